@@ -1,0 +1,113 @@
+"""The ids of a batch."""
+
+import functools
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oarlock.errors import ConfigError
+from oarlock.kernels.jit import jit
+
+
+class Slots:
+    """Lists of ids: one list, or cell, for each row and named slot.
+
+    Cell `row * len(names) + slot` holds `ids[offsets[cell]:offsets[cell + 1]]`. Ids are int64 with the
+    bits of the uint64 that was read. `weights` is None, or one float32 for each id. All stay on the CPU,
+    where the tables are.
+
+    `slots["C1"]` selects one slot, which embeds as `[rows, dim]`. `slots[["C1", "C2"]]` selects several,
+    which embed as `[rows, 2, dim]`.
+    """
+
+    def __init__(
+        self,
+        names: Sequence[str],
+        ids: torch.Tensor,
+        offsets: torch.Tensor,
+        weights: torch.Tensor | None = None,
+        *,
+        rows: int | None = None,
+    ) -> None:
+        self.names = tuple(names)
+        self.ids = ids
+        self.offsets = offsets
+        self.weights = weights
+        self._rows = rows if rows is not None else (len(offsets) - 1) // max(len(self.names), 1)
+        # How this object was selected from the batch's own, so that a table can make the same
+        # selection from the batches to come and prepare their ids while this one trains.
+        self._root: Slots | None = None
+        self._key: str | tuple[str, ...] | None = None
+        self._selections: dict[str | tuple[str, ...], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
+        # Set by datasets: the slots of the next batches, nearest first.
+        self._upcoming: Sequence[Slots] = ()
+        # Owned by SparseEmbedding: work done ahead for this batch. Shared with every selection.
+        self._prepared: dict[object, object] = {}
+
+    def __len__(self) -> int:
+        """The number of rows."""
+        return self._rows
+
+    def __repr__(self) -> str:
+        return f"Slots(names={list(self.names)}, rows={len(self)}, ids={len(self.ids)})"
+
+    def __getitem__(self, key: str | Sequence[str]) -> "Slots":
+        key = key if isinstance(key, str) else tuple(key)
+        names = (key,) if isinstance(key, str) else key
+        chosen = _positions(self.names, names)
+        root = self._root if self._root is not None else self
+        if key not in root._selections:
+            source, offsets = _select(self.offsets.numpy(), len(self), len(self.names), chosen)
+            index = torch.from_numpy(source)
+            weights = None if self.weights is None else self.weights[index]
+            root._selections[key] = (self.ids[index], torch.from_numpy(offsets), weights)
+        selection = Slots(names, *root._selections[key], rows=len(self))
+        selection._root, selection._key, selection._prepared = root, key, root._prepared
+        return selection
+
+    @property
+    def lengths(self) -> torch.Tensor:
+        """How many ids each cell holds: `[rows]` for one selected slot, else `[rows, slots]`."""
+        return self.offsets.diff().view(self._shape)
+
+    @property
+    def _shape(self) -> tuple[int, ...]:
+        return (len(self),) if isinstance(self._key, str) else (len(self), len(self.names))
+
+    def _ahead(self) -> list["Slots"]:
+        """The same selection from each batch that the dataset has read ahead."""
+        upcoming = (self._root if self._root is not None else self)._upcoming
+        return [slots if self._key is None else slots[self._key] for slots in upcoming]
+
+
+@functools.lru_cache(maxsize=4096)
+def _positions(names: tuple[str, ...], wanted: tuple[str, ...]) -> NDArray[np.int64]:
+    place = {name: index for index, name in enumerate(names)}
+    for name in wanted:
+        if name not in place:
+            raise ConfigError(f"there is no slot {name!r}; the slots are {', '.join(names) or 'none'}")
+    return np.array([place[name] for name in wanted], np.int64)
+
+
+@jit
+def _select(
+    offsets: NDArray[np.int64], rows: int, width: int, chosen: NDArray[np.int64]
+) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
+    """Return where the chosen slots' ids lie, and their new offsets."""
+    if len(offsets) != rows * width + 1:
+        raise ValueError("Slots needs one offset for each row and slot, and one more")
+    result = np.empty(rows * len(chosen) + 1, np.int64)
+    result[0] = 0
+    for row in range(rows):
+        for k in range(len(chosen)):
+            cell, new = row * width + chosen[k], row * len(chosen) + k
+            result[new + 1] = result[new] + max(offsets[cell + 1] - offsets[cell], 0)
+    source = np.empty(result[-1], np.int64)
+    for row in range(rows):
+        for k in range(len(chosen)):
+            cell, new = row * width + chosen[k], row * len(chosen) + k
+            for j in range(result[new + 1] - result[new]):
+                source[result[new] + j] = offsets[cell] + j
+    return source, result

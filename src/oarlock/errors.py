@@ -1,0 +1,31 @@
+"""The errors that Oarlock raises on purpose. The command line prints them without a traceback."""
+
+
+class OarlockError(Exception):
+    """The base of every error below."""
+
+
+class ConfigError(OarlockError, ValueError):
+    """An argument, a job file or an environment variable is wrong."""
+
+
+class DataError(OarlockError, ValueError):
+    """Input cannot be read. The message gives the file, the line and the column."""
+
+
+class StoreError(OarlockError):
+    """A model or checkpoint is missing, damaged, or cannot be written."""
+
+
+class NonFiniteError(OarlockError, ArithmeticError):
+    """A gradient holds NaN or infinity. Nothing was updated."""
+
+
+class PeerError(OarlockError):
+    """Another process is missing, frozen or dead. Restarting the job can cure it."""
+
+
+def from_name(kind: str, message: str) -> OarlockError:
+    """Rebuild an error that another process described. Kinds that are not ours become a `PeerError`."""
+    known = {error.__name__: error for error in (ConfigError, DataError, StoreError, NonFiniteError)}
+    return known.get(kind, PeerError)(message)
