@@ -2,15 +2,253 @@
 
 import atexit
 import contextlib
+import dataclasses
 import functools
 import os
+import re
 import shutil
 import tempfile
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
+from typing import Literal, NamedTuple
 
 from oarlock.errors import ConfigError
+
+_TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_OURS = ("OARLOCK_WORKERS", "OARLOCK_INDEX")
+_PADDLE = ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ID")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Cluster:
+    """A job's processes, and this one's place among them. `fleet.init` reads it from the environment by default.
+
+    Attributes:
+        workers: How many workers the job has.
+        index: This process's number among the workers, or among the servers if `role` is "server".
+        master: The `host:port` where worker 0 listens and the others find it. Without it they find
+            worker 0 through the first server.
+        servers: The `host:port` of every parameter server, in the same order for all.
+        role: "worker" or "server".
+        local_index: This worker's number on its host, which selects its GPU.
+    """
+
+    workers: int = 1
+    index: int = 0
+    master: str | None = None
+    servers: Sequence[str] = ()
+    role: Literal["worker", "server"] = "worker"
+    local_index: int = 0
+
+    def __post_init__(self) -> None:
+        if isinstance(self.servers, str):
+            raise ConfigError(f"servers is a list of addresses; write [{self.servers!r}]")
+        object.__setattr__(self, "servers", tuple(self.servers))
+        for address in (*self.servers, *filter(None, [self.master])):
+            split_address(address)
+        if len(set(self.servers)) < len(self.servers):
+            raise ConfigError(f"a server is listed twice in {','.join(self.servers)}")
+        if self.role not in ("worker", "server"):
+            raise ConfigError(f"role is {self.role!r}; it must be 'worker' or 'server'")
+        count = self.workers if self.role == "worker" else len(self.servers)
+        if not 0 <= self.index < count:
+            raise ConfigError(f"there is no {self.role} {self.index} among {count}; numbers start at 0")
+        if self.workers > 1 and self.master is None and not self.servers:
+            raise ConfigError(f"{self.workers} workers need a place to meet; set master (OARLOCK_MASTER) to HOST:PORT")
+
+
+def split_address(address: str) -> tuple[str, int]:
+    """Split `host:port` or `[v6]:port`."""
+    match = re.fullmatch(r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.-]+)):([0-9]{1,5})", address)
+    if match is None or int(match[3]) > 65535:
+        raise ConfigError(f"{address!r} is not an address; write HOST:PORT, such as 127.0.0.1:7100")
+    return match[1] or match[2], int(match[3])
+
+
+def join_address(host: str, port: int) -> str:
+    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
+
+
+def described() -> bool:
+    """Whether a launcher or a scheduler has already said who this process is."""
+    return _scheduled() is not None
+
+
+def current() -> Cluster:
+    """The cluster that the environment describes; one lone worker if it describes none."""
+    return _scheduled() or Cluster(master=_get("OARLOCK_MASTER"), servers=_list("OARLOCK_SERVERS"))
+
+
+def _scheduled() -> Cluster | None:
+    # The innermost launcher wins: ours may run under torchrun's variables, and torchrun under Slurm's.
+    if _any(_OURS):
+        return _ours()
+    if _any(_TORCH[:2]):
+        return _torchrun()
+    if _any(_PADDLE):
+        return _paddle()
+    # The script of an sbatch job has the task variables too, yet runs once.
+    in_batch_script = _get("ENVIRONMENT") == "BATCH" and not _any(["SLURM_STEP_ID"])
+    if _any(["SLURM_PROCID"]) and not in_batch_script:
+        return _slurm()
+    if _any(_TORCH) and not in_batch_script:
+        return _torchrun()
+    if _any(["OARLOCK_MASTER"]):
+        return _ours()
+    return None
+
+
+def _ours() -> Cluster:
+    _require(_OURS, "Oarlock")
+    return Cluster(
+        workers=_number("OARLOCK_WORKERS"),
+        index=_number("OARLOCK_INDEX"),
+        master=_get("OARLOCK_MASTER"),
+        servers=_list("OARLOCK_SERVERS"),
+        local_index=_number("OARLOCK_LOCAL_INDEX"),
+    )
+
+
+def _torchrun() -> Cluster:
+    _require(_TORCH, "torchrun")
+    # On one host, torchrun names the host. Loopback serves as well and exposes nothing.
+    alone = _get("LOCAL_WORLD_SIZE") == _get("WORLD_SIZE") and _get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    return Cluster(
+        workers=_number("WORLD_SIZE"),
+        index=_number("RANK"),
+        master=join_address("127.0.0.1" if alone else os.environ["MASTER_ADDR"], _number("MASTER_PORT")),
+        servers=_list("OARLOCK_SERVERS"),
+        local_index=_number("LOCAL_RANK"),
+    )
+
+
+def _paddle() -> Cluster:
+    role, servers = _get("TRAINING_ROLE"), _list("PADDLE_PSERVERS_IP_PORT_LIST")
+    workers = _number("PADDLE_TRAINERS_NUM")
+    if role == "PSERVER":
+        _require((*_PADDLE[:3], "POD_IP", "PADDLE_PORT"), "Paddle")
+        me = join_address(os.environ["POD_IP"], _number("PADDLE_PORT"))
+        if me not in servers:
+            raise ConfigError(f"POD_IP and PADDLE_PORT give {me}, which PADDLE_PSERVERS_IP_PORT_LIST does not list")
+        return Cluster(workers=workers, index=servers.index(me), servers=servers, role="server")
+    if role not in (None, "TRAINER"):
+        raise ConfigError(f"TRAINING_ROLE is {role!r}; Oarlock knows TRAINER and PSERVER")
+    endpoints = _list("PADDLE_TRAINER_ENDPOINTS")
+    # Paddle's collective jobs have endpoints, and neither roles nor servers.
+    _require(_PADDLE[2:] if endpoints and not _any(_PADDLE[:2]) else _PADDLE, "Paddle")
+    return Cluster(
+        workers=workers,
+        index=_number("PADDLE_TRAINER_ID"),
+        master=None if servers else endpoints[0],
+        servers=servers,
+        local_index=_number("PADDLE_RANK_IN_NODE"),
+    )
+
+
+def _slurm() -> Cluster | None:
+    _require(("SLURM_PROCID", "SLURM_NTASKS"), "Slurm")
+    if _number("SLURM_NTASKS") == 1:
+        return None
+    nodes = _get("SLURM_STEP_NODELIST") or _get("SLURM_JOB_NODELIST") or _get("SLURM_NODELIST")
+    master = _get("OARLOCK_MASTER")
+    if master is None:
+        if nodes is None and not _any(["MASTER_ADDR"]):
+            raise ConfigError("SLURM_PROCID is set but no node list is; run under srun, or set OARLOCK_MASTER")
+        # The first host of "a[01-03,07],b2" is a01.
+        first = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes or "").split(",")[0]
+        port = _number("MASTER_PORT") or 20000 + (_number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID")) % 10000
+        master = join_address(_get("MASTER_ADDR") or first, port)
+    return Cluster(
+        workers=_number("SLURM_NTASKS"),
+        index=_number("SLURM_PROCID"),
+        master=master,
+        servers=_list("OARLOCK_SERVERS"),
+        local_index=_number("SLURM_LOCALID"),
+    )
+
+
+def _get(name: str) -> str | None:
+    return os.environ.get(name) or None
+
+
+def _any(names: Sequence[str]) -> bool:
+    return any(map(_get, names))
+
+
+def _list(name: str) -> tuple[str, ...]:
+    return tuple((_get(name) or "").replace(",", " ").split())
+
+
+def _number(name: str) -> int:
+    text = (_get(name) or "0").strip()
+    if not text.isdecimal():
+        raise ConfigError(f"{name} is {text!r}; it must be a whole number")
+    return int(text)
+
+
+def _require(names: Sequence[str], family: str) -> None:
+    if missing := [name for name in names if not _get(name)]:
+        raise ConfigError(
+            f"some of the variables that describe a {family} job are set, but not {', '.join(missing)}. "
+            f"Set all of {', '.join(names)}, or none to run as one process"
+        )
+
+
+def torchrun_holds(master: str) -> bool:
+    """Whether the master's port is taken by the store of torchrun's agent."""
+    return _get("TORCHELASTIC_USE_AGENT_STORE") == "True" and split_address(master)[1] == _number("MASTER_PORT")
+
+
+def host_servers() -> tuple[str, ...]:
+    """The servers that the launcher started on this host. The workers put the hosts' lists together."""
+    return _list("OARLOCK_HOST_SERVERS")
+
+
+def launcher_restarts() -> int:
+    return _number("OARLOCK_RESTARTS")
+
+
+def child_environment(settings: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:
+    """This environment, with `settings` imposed, and `defaults` where the user has set nothing."""
+    return {**defaults, **os.environ, **settings}
+
+
+def use_interface(name: str, *, nccl: bool) -> None:
+    """Point Gloo, and NCCL if asked, at a network interface, unless the user has chosen one."""
+    os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
+    if nccl:
+        os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # Without "=", NCCL takes it for a prefix.
+
+
+def variable(name: str) -> str | None:
+    """A variable that belongs to another program, for `oarlock doctor` to check."""
+    return _get(name)
+
+
+def token() -> bytes | None:
+    text = (_get("OARLOCK_TOKEN") or "").strip()  # A Secret made from a file often ends in a newline.
+    return os.fsencode(text) or None
+
+
+class Tls(NamedTuple):
+    """PEM text. Processes that listen need `certificate` and `key`; callers trust `authority`."""
+
+    authority: bytes | None
+    certificate: bytes | None
+    key: bytes | None
+
+
+def tls() -> Tls:
+    def read(name: str) -> bytes | None:
+        try:
+            return Path(path).read_bytes() if (path := _get(name)) else None
+        except OSError as error:
+            raise ConfigError(f"cannot read {name}: {error}") from None
+
+    if _any(pair := ("OARLOCK_TLS_CERT", "OARLOCK_TLS_KEY")):
+        _require(pair, "TLS")
+    return Tls(read("OARLOCK_TLS_CA"), read("OARLOCK_TLS_CERT"), read("OARLOCK_TLS_KEY"))
 
 
 def timeout() -> float:

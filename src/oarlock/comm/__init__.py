@@ -1,0 +1,36 @@
+"""Exchanges between workers, on torch.distributed. Every wait has a deadline, and its error names who is missing.
+
+Collectives are called from the main thread, by every worker, in the same order. Before `fleet.init`
+there is one worker and they cost nothing.
+"""
+
+from oarlock.comm.collectives import (
+    all_gather_arrays,
+    all_gather_json,
+    all_gather_tensors,
+    all_reduce,
+    all_to_all,
+    barrier,
+    broadcast,
+    lead,
+    still_leading,
+)
+from oarlock.comm.world import abort, check, index, lockstep, note_rows, size
+
+__all__ = [
+    "abort",
+    "all_gather_arrays",
+    "all_gather_json",
+    "all_gather_tensors",
+    "all_reduce",
+    "all_to_all",
+    "barrier",
+    "broadcast",
+    "check",
+    "index",
+    "lead",
+    "lockstep",
+    "note_rows",
+    "size",
+    "still_leading",
+]

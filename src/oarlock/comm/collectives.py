@@ -1,0 +1,126 @@
+"""Collectives. `what` names the wait in errors, as in "worker 1 gave up on <what>"."""
+
+import json
+import time
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from numpy.typing import NDArray
+
+from oarlock import cluster, errors
+from oarlock.comm.world import index, size, world
+
+T = TypeVar("T")
+
+_OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+# While worker 0 leads, when the others last heard from it.
+_last_word: float | None = None
+
+
+def all_reduce(tensor: torch.Tensor, op: str = "sum", what: str = "an all-reduce") -> None:
+    """Combine `tensor` over the workers, in place."""
+    if op not in _OPS:
+        raise errors.ConfigError(f"op is {op!r}; it must be one of {', '.join(_OPS)}")
+    if world.peers:
+        world.peers.run(lambda: dist.all_reduce(tensor, _OPS[op], async_op=True), what)
+
+
+def broadcast(tensor: torch.Tensor, what: str) -> None:
+    """Overwrite `tensor` with worker 0's."""
+    if world.peers:
+        world.peers.run(lambda: dist.broadcast(tensor, 0, async_op=True), what)
+
+
+def barrier(what: str) -> None:
+    all_reduce(torch.zeros(1), what=what)
+
+
+def all_gather_tensors(tensor: torch.Tensor, what: str) -> list[torch.Tensor]:
+    """Every worker's tensor. They may differ in their first dimension."""
+    if not (peers := world.peers):
+        return [tensor]
+    counts = torch.zeros(size(), dtype=torch.int64)
+    counts[index()] = len(tensor)
+    all_reduce(counts, what=what)
+    padded = tensor.new_zeros((int(counts.max()), *tensor.shape[1:]))
+    padded[: len(tensor)] = tensor
+    gathered = [torch.empty_like(padded) for _ in range(size())]
+    if padded.numel():
+        peers.run(lambda: dist.all_gather(gathered, padded, async_op=True), what)
+    return [piece[:count] for piece, count in zip(gathered, counts.tolist(), strict=True)]
+
+
+def all_gather_arrays(array: NDArray[Any], what: str) -> list[NDArray[Any]]:
+    """Every worker's one-dimensional array, of any length."""
+    if not world.peers:
+        return [array]
+    pieces = all_gather_tensors(torch.from_numpy(np.array(array, order="C").view(np.uint8)), what)
+    return [piece.numpy().view(array.dtype) for piece in pieces]
+
+
+def all_gather_json(value: object, what: str) -> list[Any]:
+    text = np.frombuffer(json.dumps(value).encode(), np.uint8)
+    return [json.loads(piece.tobytes()) for piece in all_gather_arrays(text, what)]
+
+
+def all_to_all(pieces: Sequence[NDArray[np.uint8]], what: str) -> list[NDArray[np.uint8]]:
+    """Send `pieces[k]` to worker k, and return what each worker sent here."""
+    if not (peers := world.peers):
+        return list(pieces)
+    sent = torch.tensor([len(piece) for piece in pieces])
+    coming = torch.empty_like(sent)
+    peers.run(lambda: dist.all_to_all_single(coming, sent, async_op=True), what)
+    outgoing = torch.from_numpy(np.concatenate(pieces))
+    incoming = torch.empty(int(coming.sum()), dtype=torch.uint8)
+    peers.run(lambda: dist.all_to_all_single(incoming, outgoing, coming.tolist(), sent.tolist(), async_op=True), what)
+    return [piece.numpy() for piece in incoming.split(coming.tolist())]
+
+
+def lead(function: Callable[[], T], what: str) -> T:
+    """Run `function` on worker 0 while the others wait. All get its JSON result, or raise its `OarlockError`."""
+    global _last_word
+    if not world.peers or _last_word is not None:
+        return function()
+    if index() != 0:
+        while (word := _announce(None, what)) == {}:
+            pass
+        if "error" in word:
+            raise errors.from_name(word["error"], word["message"])
+        return cast(T, word["result"])
+    _last_word = time.monotonic()
+    try:
+        result = function()
+    except errors.OarlockError as error:
+        if isinstance(error, errors.PeerError):
+            world.peers.abort(error)
+        else:
+            _announce({"error": type(error).__name__, "message": str(error)}, what)
+        raise
+    finally:
+        _last_word = None
+    _announce({"result": result}, what)
+    return result
+
+
+def still_leading() -> None:
+    """Report progress from inside `lead`, so that long work does not run into the others' deadline."""
+    global _last_word
+    if _last_word is not None and time.monotonic() - _last_word > cluster.timeout() / 10:
+        _announce({}, "a report of progress")
+        _last_word = time.monotonic()
+
+
+def _announce(word: object, what: str) -> Any:
+    """Broadcast JSON from worker 0. Most words are short, and travel with their length."""
+    text = json.dumps(word).encode()
+    head = torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text[:248].ljust(248)), dtype=torch.uint8)
+    broadcast(head, what)
+    length = int.from_bytes(head[:8].numpy().tobytes(), "little")
+    if length <= 248:
+        return json.loads(head[8:].numpy().tobytes())
+    whole = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
+    broadcast(whole, what)
+    return json.loads(whole.numpy().tobytes())

@@ -1,0 +1,238 @@
+"""The other workers: connecting to them, waiting for them, and finding out why they do not come."""
+
+import contextlib
+import datetime
+import threading
+import time
+from collections.abc import Callable, Iterable
+from concurrent.futures import Future
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+
+from oarlock import cluster, errors
+from oarlock.cluster import Cluster
+from oarlock.comm import meeting
+from oarlock.errors import OarlockError, PeerError
+from oarlock.log import logger
+from oarlock.rpc import net
+from oarlock.rpc.caller import Caller, Refused, Unreached
+from oarlock.rpc.listener import Listener
+from oarlock.rpc.wire import Handler, Message, NotYet
+
+T = TypeVar("T")
+
+_SLICE = datetime.timedelta(seconds=0.2)
+_PROBE_SECONDS = 2.0
+# Gloo's own timeout cannot name a peer and cannot be extended, so ours must always come first.
+_NEVER = datetime.timedelta(days=20)
+
+
+class Peers:
+    """Each worker listens on a port of its own, where the others ask how it is or tell it to stop."""
+
+    def __init__(self, me: Cluster, terms: object) -> None:
+        self.index, self.size = me.index, me.workers
+        self.listener: Listener = meeting.listen(me)
+        self._meeting = meeting.Meeting(me, self.listener, terms, self._on_restart)
+        self._callers: dict[int, Caller] = {}
+        self.failure: OarlockError | None = None
+        # Collectives begun, and whether the script has ended: what others need to know to blame us or not.
+        self._begun = 0
+        self._finished = False
+        self._stopping = threading.Event()
+        self.listener.add({"status": self._on_status, "abort": self._on_abort})
+
+    def connect(self, handlers: dict[str, Handler]) -> meeting.Roster:
+        """Meet the others and set up torch.distributed."""
+        self.listener.add(handlers)
+        self.listener.start()
+        self.roster, store = self._meeting.attend()
+        members = self.roster.members
+        self._callers = {
+            index: Caller(f"worker {index}", member.address, self.check)
+            for index, member in enumerate(members)
+            if index != self.index
+        }
+        threading.Thread(target=self._watch, name="oarlock-watch", daemon=True).start()
+        if dist.is_initialized():
+            raise errors.ConfigError("torch.distributed is already set up; leave that to fleet.init()")
+        toward = cluster.split_address(members[-1 if self.index == 0 else 0].address)[0]
+        nccl = torch.cuda.is_available() and dist.is_nccl_available()
+        if interface := net.interface_of(net.source_address(toward)):
+            cluster.use_interface(interface, nccl=nccl)
+        self._begun += 1
+        started = _in_background(
+            lambda: dist.init_process_group(
+                "cpu:gloo,cuda:nccl" if nccl else "gloo",
+                store=store, rank=self.index, world_size=self.size, timeout=_NEVER,
+            )
+        )  # fmt: skip
+        self.wait_until(lambda: _done(started), "connecting Gloo")
+        return self.roster
+
+    def check(self) -> None:
+        if self.failure is not None:
+            raise self.failure
+
+    def abort(self, error: BaseException) -> None:
+        if self.failure is not None:
+            return
+        kind = type(error).__name__
+        ours = isinstance(error, OarlockError)
+        message = str(error) if ours else f"worker {self.index} failed with {kind}: {error}"
+        self.failure = errors.from_name(kind, message)
+        notice = Message({"kind": kind, "message": message[:100_000], "session": self._session})
+        self.ask(self._callers, "abort", notice)
+
+    def finish(self) -> None:
+        """Stay until every worker is done: they may still need this one's shard or store."""
+        self._finished = True
+        with contextlib.suppress(OarlockError):
+            retry = net.Retry("the other workers to finish")
+            # Only worker 0 asks everyone; it leaves last of all, so a worker that sees it go is free too.
+            waiting = set(self._callers) if self.index == 0 else {0}
+            while self.failure is None and waiting:
+                answers = self.ask(waiting, "status", Message())
+                waiting = {index for index, answer in answers.items() if not self._lets_go(answer)}
+                if waiting:
+                    retry.back_off(f"{_names(waiting)} is still running")
+        self._stopping.set()
+
+    def _lets_go(self, answer: Message | Exception) -> bool:
+        return isinstance(answer, Refused) or (
+            isinstance(answer, Message)
+            and (answer.fields["session"] != self._session or (self.index == 0 and answer.fields["finished"]))
+        )
+
+    def run(self, start: Callable[[], Any], what: str) -> None:
+        """Run one collective: `start` returns torch's handle for it."""
+        self.check()
+        self._begun += 1
+        work = start()
+
+        def done() -> bool:
+            try:
+                return bool(work.wait(_SLICE))
+            except RuntimeError:
+                return bool(work.is_completed() and work.wait())
+
+        self.wait_until(done, what)
+
+    def wait_until(self, done: Callable[[], bool], what: str) -> None:
+        """Call `done`, which waits briefly, until it is true, a worker is found missing, or the deadline passes."""
+        start, next_look, next_log = time.monotonic(), 2.0, 10.0
+        while True:
+            try:
+                if done():
+                    return
+            except RuntimeError as error:
+                time.sleep(0.2)  # A worker that failed is telling us why.
+                self._fail(what, self._diagnose()[0] or f"a connection between workers broke ({error})")
+            self.check()
+            if (waited := time.monotonic() - start) < min(next_look, limit := cluster.timeout()):
+                continue
+            blame, certain = self._diagnose()
+            if certain and not done():
+                self._fail(what, blame)
+            blame = blame or "all workers answer, so Gloo's own connections may be blocked; run `oarlock doctor`"
+            if waited >= limit:
+                self._fail(f"{what} after {limit:g} s (OARLOCK_TIMEOUT)", blame)
+            if waited >= next_log:
+                logger.warning("worker %d is waiting in %s, %.0f of %g s: %s", self.index, what, waited, limit, blame)
+                next_log = waited + min(waited, 30)
+            next_look = waited + min(waited, 10)
+
+    def ask(self, whom: Iterable[int], method: str, request: Message) -> dict[int, Message | Exception]:
+        """Make one attempt to call each of these workers, all at once."""
+
+        def attempt(caller: Caller) -> Message | Exception:
+            try:
+                return caller.attempt(method, request, _PROBE_SECONDS)
+            except (Unreached, NotYet, OarlockError) as error:
+                return error
+
+        asked = {index: _in_background(attempt, self._callers[index]) for index in whom}
+        return {index: answer.result() for index, answer in asked.items()}
+
+    def caller(self, index: int) -> Caller:
+        return self._callers[index]
+
+    @property
+    def _session(self) -> str | None:
+        return self.roster.session if self._callers else None
+
+    def _fail(self, what: str, blame: str) -> None:
+        self.abort(PeerError(f"worker {self.index} gave up on {what}: {blame}"))
+        self.check()
+
+    def _diagnose(self) -> tuple[str, bool]:
+        """Say who holds us up, and whether it is certain that they will never come."""
+        lost, late = [], []
+        for index, answer in self.ask(self._callers, "status", Message()).items():
+            whom = self._callers[index].whom
+            if self._is_dead(answer):
+                lost.append(f"{whom} has died")
+            elif not isinstance(answer, Message):
+                late.append(f"{whom}: {answer}")
+            elif answer.fields["begun"] < self._begun and answer.fields["finished"]:
+                lost.append(f"{whom} ended its script without this call, which every worker must make")
+            elif answer.fields["begun"] < self._begun:
+                late.append(f"{whom} is alive but has not got there")
+        return "; ".join(lost or late), bool(lost)
+
+    def _is_dead(self, answer: Message | Exception) -> bool:
+        if isinstance(answer, Message):
+            return answer.fields["session"] not in (self._session, None) or (
+                answer.fields["life"] not in [member.life for member in self.roster.members]
+            )
+        return isinstance(answer, Refused)
+
+    def _watch(self) -> None:
+        """Notice a death between collectives, which in the async modes are far apart. Each watches the next."""
+        caller = self._callers[index := (self.index + 1) % self.size]
+        while not self._stopping.wait(1) and self.failure is None and not self._finished:
+            with contextlib.suppress(RuntimeError):  # No new threads once the interpreter is shutting down.
+                if self._is_dead(self.ask([index], "status", Message())[index]) and not self._finished:
+                    self.abort(PeerError(f"{caller.whom} has died"))
+
+    def _on_restart(self, index: int) -> None:
+        # It may only be a stray second job, so the worker that we know is asked before it is given up.
+        if self._callers and not isinstance(self.ask([index], "status", Message())[index], Message):
+            self.abort(PeerError(f"{self._callers[index].whom} has died, and its successor is waiting to join"))
+
+    def _on_status(self, _: Message) -> Message:
+        life = self._meeting.member.life
+        return Message({"session": self._session, "life": life, "begun": self._begun, "finished": self._finished})
+
+    def _on_abort(self, request: Message) -> Message:
+        if self.failure is None and request.fields.get("session") == self._session:
+            self.failure = errors.from_name(request.field("kind", str), request.field("message", str))
+        return Message()
+
+
+def _names(indices: Iterable[int]) -> str:
+    return ", ".join(f"worker {index}" for index in sorted(indices))
+
+
+def _in_background(function: Callable[..., T], *arguments: object) -> "Future[T]":
+    """Run on a daemon thread, which unlike a pool's cannot hold up the process's exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
+
+
+def _done(result: "Future[Any]") -> bool:
+    try:
+        result.result(_SLICE.total_seconds())
+    except TimeoutError:
+        return False
+    return True

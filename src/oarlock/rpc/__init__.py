@@ -1,0 +1,1 @@
+"""Calls between Oarlock's processes: JSON and raw arrays over gRPC, retried until a deadline."""

@@ -1,0 +1,1 @@
+"""One shard of a table: its index, rows, optimizers, admission and eviction."""

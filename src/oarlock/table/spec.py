@@ -1,0 +1,75 @@
+"""Everything that a shard must know about its table."""
+
+import dataclasses
+from typing import Any, TypeVar
+
+import xxhash
+
+from oarlock.errors import ConfigError
+from oarlock.table import options
+from oarlock.table.options import Entry, SparseOptimizer, check_number, check_whole
+
+E = TypeVar("E", bound=Entry)
+
+
+@dataclasses.dataclass(frozen=True)
+class TableSpec:
+    name: str
+    dim: int
+    optimizer: SparseOptimizer = dataclasses.field(default_factory=options.RowAdagrad)
+    seed: int = 0
+    init_range: float = 0.01
+    entries: tuple[Entry, ...] = ()
+    max_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        owner = "SparseEmbedding"
+        if not isinstance(self.name, str) or not self.name:
+            raise ConfigError(f"{owner}: name is {self.name!r}; it must be text")
+        if type(self.optimizer) not in options.OPTIMIZERS.values():
+            raise ConfigError(f"{owner}: optimizer is {self.optimizer!r}; give one of ours, like oarlock.RowAdagrad()")
+        kinds = [type(entry) for entry in self.entries]
+        if not set(kinds) <= set(options.ENTRIES.values()) or len(set(kinds)) < len(kinds):
+            names = ", ".join(kind.__name__ for kind in options.ENTRIES.values())
+            raise ConfigError(f"{owner}: entry is {list(self.entries)!r}; give at most one each of {names}")
+        checked = {
+            "dim": check_whole(owner, "dim", self.dim, 1, options.MAX_DIM),
+            "seed": check_whole(owner, "seed", self.seed, -(2**63), 2**64 - 1),
+            "init_range": check_number(owner, "init_range", self.init_range),
+            "max_rows": None if self.max_rows is None else check_whole(owner, "max_rows", self.max_rows, 1),
+        }
+        for name, value in checked.items():
+            object.__setattr__(self, name, value)
+
+    @property
+    def key(self) -> int:
+        """The 64 bits from which first values and admission draws are derived."""
+        return xxhash.xxh64_intdigest(self.name.encode(), self.seed % 2**64)
+
+    @property
+    def state_width(self) -> int:
+        return self.optimizer.state_width(self.dim)
+
+    def entry(self, kind: type[E]) -> E | None:
+        return next((entry for entry in self.entries if isinstance(entry, kind)), None)
+
+    @property
+    def filters(self) -> bool:
+        """Whether an id must be admitted before it has a row."""
+        return any(not isinstance(entry, options.ShowClickEntry) for entry in self.entries)
+
+    def to_json(self) -> dict[str, Any]:
+        nested = {"optimizer": self.optimizer.to_json(), "entries": [entry.to_json() for entry in self.entries]}
+        return vars(self) | nested
+
+    @classmethod
+    def from_json(cls, fields: dict[str, Any]) -> "TableSpec":
+        def build(kinds: Any, kind: str, **arguments: object) -> Any:
+            return kinds[kind](**arguments)
+
+        try:
+            optimizer = build(options.OPTIMIZERS, **fields["optimizer"])
+            entries = tuple(build(options.ENTRIES, **entry) for entry in fields["entries"])
+            return cls(**fields | {"optimizer": optimizer, "entries": entries})
+        except (KeyError, TypeError) as error:
+            raise ConfigError(f"a table's description is malformed: {error!r}") from None
