@@ -1,0 +1,56 @@
+"""Schemas, file formats and datasets."""
+
+from typing import TYPE_CHECKING
+
+from oarlock import _lazy
+
+HASH_NAME = "xxh64(text, seed=xxh64(space))"
+"""How `hash_ids` turns text into ids. Stored models record it, so it can never change."""
+
+if TYPE_CHECKING:
+    from oarlock.data.batch import Batch
+    from oarlock.data.columns import from_columns, hash_ids
+    from oarlock.data.generator import DataGenerator
+    from oarlock.data.infer import Inferred, infer_schema
+    from oarlock.data.loader import DistributedBatchSampler, distributed_loader
+    from oarlock.data.memory import InMemoryDataset
+    from oarlock.data.passes import set_lookahead
+    from oarlock.data.schema import Schema
+    from oarlock.data.slots import Slots
+    from oarlock.data.streaming import QueueDataset
+else:
+    __getattr__ = _lazy.exports(
+        __name__,
+        {
+            "Batch": ".batch",
+            "DataGenerator": ".generator",
+            "DistributedBatchSampler": ".loader",
+            "InMemoryDataset": ".memory",
+            "Inferred": ".infer",
+            "QueueDataset": ".streaming",
+            "Schema": ".schema",
+            "Slots": ".slots",
+            "distributed_loader": ".loader",
+            "from_columns": ".columns",
+            "hash_ids": ".columns",
+            "infer_schema": ".infer",
+            "set_lookahead": ".passes",
+        },
+    )
+
+__all__ = [
+    "HASH_NAME",
+    "Batch",
+    "DataGenerator",
+    "DistributedBatchSampler",
+    "InMemoryDataset",
+    "Inferred",
+    "QueueDataset",
+    "Schema",
+    "Slots",
+    "distributed_loader",
+    "from_columns",
+    "hash_ids",
+    "infer_schema",
+    "set_lookahead",
+]

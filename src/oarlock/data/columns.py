@@ -1,0 +1,81 @@
+"""Batches and ids from values that are already in memory."""
+
+import functools
+from collections.abc import Mapping, Sized
+from typing import Any
+
+import numpy as np
+import torch
+
+from oarlock.data.assemble import Plan
+from oarlock.data.batch import Batch
+from oarlock.data.batching import one_id_each, whole
+from oarlock.data.formats.guess import WEIGHTED, check_format
+from oarlock.data.names import Header
+from oarlock.data.schema import Schema
+from oarlock.data.tables import needed_columns, parse_table
+from oarlock.data.values import Column, to_cells, to_column
+from oarlock.errors import ConfigError, DataError
+
+
+def hash_ids(space: str, values: Any) -> torch.Tensor:
+    """The ids that a CSV or Parquet column gives these values, as int64 with the bits of the uint64.
+
+    An id is the XXH64 of a value's trimmed UTF-8 text, seeded with the XXH64 of `space`: the column's name in
+    the schema, or the first name of its `shared` list. `7`, `7.0` and `"7"` are one id. A missing value gives 0.
+    The result has the shape of `values`.
+    """
+    if not isinstance(space, str):
+        raise ConfigError(f"the space of a hash is a column's name, not {space!r}")
+    if isinstance(values, str | bytes) or not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0:
+        return hash_ids(space, [values.item() if hasattr(values, "item") else values])[0]
+    column = to_column(values)
+    shape = tuple(np.shape(values)) if getattr(values, "ndim", 1) > 1 else (len(values),)
+    if column.bounds is not None and len(shape) == 1:
+        sizes = set(np.diff(column.bounds).tolist())
+        if len(sizes) > 1:
+            raise DataError("hash_ids needs lists of one length; pad them with None, or hash them end to end")
+        shape = (len(values), *sizes)
+    return torch.from_numpy(one_id_each(to_cells([Column(column.items)], column.size), space).reshape(shape))
+
+
+def from_columns(schema: Schema, columns: Any, format: str) -> Batch:
+    """One batch from a dict of columns, or a pandas or Arrow table, with the ids that a file of `format` would give.
+
+    Only the features are needed. A cell may be a list, and for libsvm and libffm a dict from id to weight.
+    """
+    check_format(format)
+    if isinstance(columns, Mapping):
+        keys = list(columns)
+    elif hasattr(columns, "columns"):
+        keys = list(getattr(columns, "column_names", None) or columns.columns)
+    else:
+        raise DataError(f"expected a dict of columns, or a pandas or Arrow table, found a {type(columns).__name__}")
+    plan, places = _plan(schema, tuple(map(str, keys)))
+    chosen = {name: columns[keys[place]] for name, place in places.items()}
+    rows = None
+    for name, column in chosen.items():
+        if (
+            isinstance(column, str | bytes | Mapping)
+            or not isinstance(column, Sized)
+            or getattr(column, "ndim", 1) == 0
+        ):
+            raise DataError(f"column {name!r}: expected a list with one value for each row, found {column!r}")
+        if rows not in (None, len(column)):
+            raise DataError(
+                f"column {name!r}: expected {rows} values, as the columns before it have, found {len(column)}"
+            )
+        rows = len(column)
+    block, faults = parse_table(plan, chosen, rows or 0, format)
+    if faults.bad.any():
+        row = int(faults.bad.argmax())
+        raise DataError(f"row {row} (counting from 0), {faults.explain(row)}")
+    return whole(block, plan.schema, format in WEIGHTED)
+
+
+@functools.lru_cache(maxsize=64)
+def _plan(schema: Schema, names: tuple[str, ...]) -> tuple[Plan, dict[str, int]]:
+    header = Header(names, "the table")
+    schema = schema.replace(keep=[name for name in schema.keep_names if name in header])
+    plan = Plan.for_header(schema, True, header)
+    return plan, needed_columns(plan, header)

@@ -1,0 +1,103 @@
+"""What the streaming and the in-memory dataset share."""
+
+import copy
+import logging
+from typing import Any, Literal, Self
+
+from oarlock import comm
+from oarlock.data.batch import Batch
+from oarlock.data.batching import cut, whole
+from oarlock.data.block import Block
+from oarlock.data.files import Paths
+from oarlock.data.order import Part, check_count, key_of
+from oarlock.data.passes import Passes, Step
+from oarlock.data.scan import Ints
+from oarlock.data.schema import Schema
+from oarlock.data.source import Source
+from oarlock.errors import ConfigError, DataError
+
+_log = logging.getLogger("oarlock")
+
+
+class Dataset(Passes[Batch]):
+    """Rows from files, cut into global batches.
+
+    Attributes:
+        skipped: How many bad rows the last pass skipped.
+    """
+
+    def __init__(
+        self,
+        files: Paths,
+        schema: Schema,
+        *,
+        format: str | None = None,
+        batch_size: int = 1024,
+        pipe_command: str | None = None,
+        max_bad_rows: int = 0,
+        shuffle_buffer: int = 0,
+        seed: int = 0,
+        split_by: Literal["rows", "files"] = "rows",
+        labels: Literal["required", "optional"] = "required",
+    ) -> None:
+        super().__init__(batch_size, seed)
+        if split_by not in ("rows", "files"):
+            raise ConfigError(f'split_by must be "rows" or "files", not {split_by!r}')
+        if labels not in ("required", "optional"):
+            raise ConfigError(f'labels must be "required" or "optional", not {labels!r}')
+        self.schema, self.split_by = schema, split_by
+        self.max_bad_rows = check_count("max_bad_rows", max_bad_rows, 0)
+        self.shuffle_buffer = check_count("shuffle_buffer", shuffle_buffer, 0)
+        self.skipped = 0
+        self._source = Source(files, schema, format, pipe_command, labels == "optional")
+        self._parts: tuple[Part, ...] = ()
+
+    @property
+    def format(self) -> str:
+        """The format that was given, or else the one that the first file has."""
+        return self._source.format
+
+    def head(self, rows: int) -> Batch:
+        """The first good rows of all the data, unshuffled. Every worker reads them for itself."""
+        block = self._source.head(check_count("rows", rows, 0), self._parts, self.max_bad_rows)
+        return whole(block, self.schema, self._source.weighted)
+
+    def split(self, fraction: float) -> tuple[Self, Self]:
+        """The rest, and a random `fraction` of the rows held out, which is never shuffled.
+
+        A row's side depends only on the seed and on its place in the files.
+        """
+        if not 0 < fraction < 1:
+            raise ConfigError(f"the fraction to hold out must be between 0 and 1, not {fraction!r}")
+        rest, held_out = copy.copy(self), copy.copy(self)
+        key = key_of("split", self.seed, len(self._parts))
+        rest._parts = (*self._parts, Part(fraction, False, key))
+        held_out._parts, held_out.shuffle_buffer = (*self._parts, Part(fraction, True, key)), 0
+        return rest, held_out
+
+    def estimated_bytes(self) -> int:
+        """Roughly how much memory the rows of all the files take, over all workers."""
+        return self._source.estimated_bytes()
+
+    def fingerprint(self) -> dict[str, Any]:
+        return self._source.fingerprint() | {
+            "batch_size": self.batch_size,
+            "seed": self.seed,
+            "split": [f"{'only' if part.held_out else 'without'} {part.fraction}" for part in self._parts],
+        }
+
+    def _cut(self, block: Block, bounds: Ints, start: float, end: float) -> list[Step]:
+        """The steps of a stretch of the pass over which progress goes from `start` to `end`."""
+        batches = cut(block, bounds, self.schema, self._source.weighted)
+        stride = (end - start) / max(len(batches), 1)
+        return [Step(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
+
+    def _count_skipped(self, total: int, example: str) -> None:
+        """Record the bad rows of all workers, and hold them to the allowance."""
+        self.skipped = total
+        if total > self.max_bad_rows:
+            raise DataError(
+                f"{example}. That is one of {total} bad rows, more than max_bad_rows = {self.max_bad_rows}."
+            )
+        if total and (comm.index() == 0 or not comm.lockstep()):
+            _log.warning("Skipped %d bad row(s) (max_bad_rows = %d)", total, self.max_bad_rows)

@@ -1,0 +1,110 @@
+"""Working out how a CSV file is written: its separator, its header, its decimal mark."""
+
+import collections
+import csv
+import dataclasses
+import functools
+import io
+import itertools
+import re
+from collections.abc import Collection, Iterable
+
+from oarlock.data.names import fold
+
+_SEPARATORS = "\t\x01;,| "  # In order of preference: a comma may be a decimal mark, and a bar may divide a list.
+_TITLE_ROWS = 30
+
+
+@dataclasses.dataclass(frozen=True)
+class Table:
+    """The start of a CSV file, split at one separator.
+
+    Attributes:
+        separator: A space stands for any run of white space.
+        rows: The rows that are not blank, with their fields trimmed.
+        lines: The line on which each row ends.
+    """
+
+    separator: str
+    rows: list[list[str]]
+    lines: list[int]
+
+    @functools.cached_property
+    def width(self) -> int:
+        """The most common number of fields."""
+        counts = collections.Counter(map(len, self.rows))
+        return max(counts, key=lambda width: (counts[width], width), default=0)
+
+    def header_row(self, names: Collection[str]) -> tuple[int, int]:
+        """The early row that has the most of these names, and how many it has."""
+        wanted = set(map(fold, names))
+        hits = [len(wanted.intersection(map(fold, row))) for row in self.rows[:_TITLE_ROWS]]
+        return (hits.index(max(hits)), max(hits)) if hits else (0, 0)
+
+    def first_row(self) -> int:
+        """The first row that is not a title: a comment, or one cell of words above a wider table."""
+        wide = self.width > 1
+        for k, row in enumerate(self.rows[:_TITLE_ROWS]):
+            alone = wide and not any(row[1:]) and (len(row) == 1 or self.width > 2)
+            comment = row[0].startswith("#") and (len(row) != self.width or alone)
+            if not (comment or row[0].startswith("sep=") or (alone and re.search(r"[^\W\d].*[\w`]|``", row[0]))):
+                return k
+        return 0
+
+
+def split(sample: str, separator: str, most: int) -> Table:
+    """Split the first rows of a sample."""
+    if separator == " ":
+        sample = re.sub(r"(?m)^ | $", "", re.sub(r"[ \t\r]+", " ", sample))
+    reader = csv.reader(
+        io.StringIO(sample.replace("\r", " "), newline="\n"), delimiter=separator, skipinitialspace=True
+    )
+    rows, lines = [], []
+    try:
+        for row in itertools.islice(reader, most):
+            if any(fields := [field.strip() for field in row]):
+                rows.append(fields)
+                lines.append(reader.line_num)
+    except csv.Error:
+        pass  # A huge field ends the sample. The real parser has its own limits and messages.
+    return Table(separator, rows, lines)
+
+
+def sniff(sample: str, names: Collection[str], widths: Collection[int] = (), most: int = 2000) -> Table:
+    """Split a sample at the separator that best finds `names` in a header, or gives rows of one of `widths`."""
+
+    def merit(table: Table) -> tuple[int, bool, bool, float]:
+        body = [len(row) for row in table.rows[table.first_row() :]]
+        steady = body.count(table.width) / max(len(body), 1)
+        # Stripped last fields make rows uneven, but leave a tab in every one.
+        if table.separator in "\t\x01" and min(body, default=0) > 1:
+            steady = 1.0
+        fits = table.width in widths or max(body, default=0) in widths
+        return table.header_row(names)[1], fits, table.width > 1, round(steady, 1)
+
+    start = "\n".join(sample.split("\n", 100)[:100])
+    tables = [split(start, separator, 100) for separator in _SEPARATORS if separator in start] or [split(start, ",", 1)]
+    best = max(tables, key=merit)
+    # One column of phrases is not a table with spaces between its fields.
+    return split(sample, max([best, split(start, ",", 100)], key=merit).separator, most)
+
+
+def decimal_mark(separator: str, numbers: Iterable[str]) -> str:
+    """The decimal mark that some cells use, or "" if either may follow. `1,234` counts only beside semicolons."""
+    marked = [cell for cell in numbers if "," in cell or "." in cell]
+    commas = [cell for cell in marked if re.fullmatch(r"[+-]?\d*,\d+([eE][+-]?\d+)?", cell)]
+    if commas and (separator == ";" or not all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)):
+        points = [cell for cell in marked if "," not in cell and not re.fullmatch(r"[+-]?\d{1,3}(\.\d{3})+", cell)]
+        return "," if len(commas) > len(points) else "."
+    return "" if separator == ";" and not marked else "."
+
+
+def strips_last_fields(table: Table, rows: list[list[str]], width: int) -> bool:
+    """Whether short rows are this file's way to write empty last fields, and not damage.
+
+    Such a file never ends a row with a separator, and has short rows as a habit.
+    """
+    short = sum(len(row) < width for row in rows)
+    if short < 2 or any(not row[-1] for row in rows):
+        return False
+    return short >= 0.05 * len(rows) or (table.separator == "\t" and any("" in row for row in rows))

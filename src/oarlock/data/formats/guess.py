@@ -1,0 +1,83 @@
+"""Telling the formats apart from the start of a file."""
+
+import collections
+import itertools
+import re
+from collections.abc import Collection
+from pathlib import PurePath
+
+from oarlock.errors import ConfigError
+
+FORMATS = ("csv", "parquet", "multislot", "slot", "slot_reversed", "libsvm", "libffm")
+HASHED = ("csv", "parquet")
+WEIGHTED = ("libsvm", "libffm")
+
+
+def check_format(name: str | None) -> str | None:
+    """Refuse a format that does not exist."""
+    if name is not None and name not in FORMATS:
+        hint = "; csv takes any separator" if name == "tsv" else ""
+        raise ConfigError(f"there is no format {name!r}; the formats are {', '.join(FORMATS)}{hint}")
+    return name
+
+
+def token_rows(sample: str, most: int) -> list[list[str]]:
+    """The first rows of a text format, split at white space."""
+    rows = (match[0].split() for match in re.finditer(r"[^\n]+", sample))
+    return list(itertools.islice((row for row in rows if row and not row[0].startswith("#")), most))
+
+
+def count_groups(tokens: list[str]) -> list[list[str]] | None:
+    """The values of each column of a multislot row, or None if it is not one."""
+    groups, at = [], 0
+    while at < len(tokens):
+        if not re.fullmatch(r"[0-9]{1,7}", tokens[at]):
+            return None
+        end = at + 1 + int(tokens[at])
+        groups.append(tokens[at + 1 : end])
+        at = end
+    return groups if at == len(tokens) else None
+
+
+def guess_format(name: str, sample: str, known: Collection[str]) -> str:
+    """The text format that most of the first rows have. `known` holds the column names that we expect."""
+    if {".csv", ".tsv"} & {suffix.lower() for suffix in PurePath(name).suffixes}:
+        return "csv"
+    rows = token_rows(sample, 50)
+    votes = collections.Counter(_shape(row) for row in rows)
+    # A row of only a label fits libsvm and libffm alike, and a bad row fits nothing.
+    shape, count = max(votes.items(), key=lambda vote: (vote[0] not in ("", "csv"), vote[1]), default=("csv", 0))
+    if shape in ("", "csv") or 2 * count < len(rows) - votes[""]:
+        return "csv"
+    if shape != "slot":
+        return shape.rstrip("0123456789")
+
+    def likeness(names: list[list[str]]) -> tuple[int, int, int]:
+        every = [name for row in names for name in row]
+        rows_named = sum(any(name in known for name in row) for row in names)
+        return rows_named, sum(not name.lstrip("+-").replace(".", "").isdigit() for name in every), -len(set(every))
+
+    left = [[token.partition(":")[0] for token in row] for row in rows]
+    right = [[token.rpartition(":")[2] for token in row] for row in rows]
+    return "slot" if likeness(left) >= likeness(right) else "slot_reversed"
+
+
+def _shape(tokens: list[str]) -> str:
+    if "#" in tokens:
+        tokens = tokens[: tokens.index("#")]
+    plain = sum(1 for _ in itertools.takewhile(lambda token: ":" not in token, tokens))
+    pairs = [token for token in tokens[plain:] if not token.startswith("qid:")]
+    if plain == len(tokens):
+        groups = count_groups(tokens)
+        if groups and len(groups) > 1:
+            return f"multislot{len(groups)}"
+        return "" if re.fullmatch(r"[+-]?[01]", "".join(tokens)) else "csv"
+    if (groups := count_groups(tokens)) and len(groups) > 1:
+        return f"multislot{len(groups)}"
+    if any(":" not in token for token in pairs) or re.search(r"[,;|]", tokens[0]):
+        return "csv"
+    if pairs and all(re.fullmatch(r"[0-9]+:-?[0-9]+:[^:]+", token) for token in pairs):
+        return "libffm"
+    if plain == 0:
+        return "slot"
+    return "libsvm" if all(re.fullmatch(r"-?[0-9]+:[^:]+", token) for token in pairs) else "csv"

@@ -1,0 +1,148 @@
+"""Cutting a stream of text into rows, which is all that a worker does with the rows of others."""
+
+from collections.abc import Callable, Iterator
+from typing import NamedTuple
+
+import numpy as np
+
+from oarlock.data.block import Block
+from oarlock.data.faults import Faults
+from oarlock.data.formats import Chunk
+from oarlock.data.scan import MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
+from oarlock.data.streams import READ_ERRORS, Stream, unreadable
+from oarlock.errors import DataError
+from oarlock.kernels.jit import helper, jit
+
+CHUNK_BYTES = 4 << 20
+CHUNK_ROWS = 16384
+
+Parser = Callable[[Text, Ints, Ints], tuple[Block, Faults]]
+"""Parses the rows `text[start:end]`. A newline follows each."""
+
+
+class Rules(NamedTuple):
+    """What makes a row. Bytes are given as integers, and -1 is none."""
+
+    separator: int = -1  # With one, a quoted field may hold line breaks, and `#` starts no comment.
+    filler: int = -1  # A line of only this and white space is blank.
+    skip: int = 0  # The lines before the first row.
+
+
+def chunks(stream: Stream, parser: Parser, rules: Rules) -> Iterator[Chunk]:
+    """Read a whole stream."""
+    rest, line, ended, done = np.empty(0, np.uint8), 1, False, 0.0
+    while not ended:
+        size, room = len(rest), len(rest) + max(CHUNK_BYTES, len(rest))
+        text = np.empty(room + 1 + PADDING, np.uint8)
+        text[:size] = rest
+        try:
+            while size < room and not ended:
+                count = stream.readinto(text.data[size:room])
+                size, ended = size + count, count == 0
+        except READ_ERRORS as error:
+            raise unreadable(f"{stream.name}, line {line + np.count_nonzero(text[:size] == 10)}", error) from error
+        text[size : size + 1 + PADDING] = 10
+        size += ended
+        at, before, done = 0, done, stream.fraction()
+        while True:
+            found = np.empty((3, CHUNK_ROWS), np.int64)
+            count, at, line, too_long = _split(text, at, size, line, ended, *rules, MAX_LINE_BYTES, found)
+            if count:
+                yield _chunk(stream.name, parser, text, found[:, :count], before + (done - before) * at / size)
+            if too_long:
+                limit = f"{MAX_LINE_BYTES >> 20} MiB"
+                raise DataError(f"{stream.name}, line {line}: expected a line of at most {limit}, found a longer one")
+            if count < CHUNK_ROWS:
+                break
+        rest = text[at:size]
+
+
+def _chunk(name: str, parser: Parser, text: Text, found: Ints, fraction: float) -> Chunk:
+    starts, ends, lines = found
+    return Chunk(
+        len(starts),
+        fraction,
+        lambda rows: parser(text, starts[rows], ends[rows]),
+        lambda row: f"{name}, line {lines[row]}",
+    )
+
+
+@helper
+def is_padding(letter: int, separator: int) -> bool:
+    """White space around a field. A tab that separates fields is none."""
+    return is_space(letter) & (letter != separator) & (letter != 10)
+
+
+@helper
+def ends_field(letter: int, separator: int) -> bool:
+    """A separator of 32 stands for any white space."""
+    return (letter == separator) | (letter == 10) | ((separator == 32) & is_space(letter))
+
+
+@helper
+def closing_quote(text: Text, at: int, end: int) -> int:
+    """The quote that closes the one at `at`, or `end`."""
+    while True:
+        at = int(find(text, at + 1, end, 34))
+        if at + 1 >= end or byte(text, at + 1) != 34:
+            return at
+        at += 1
+
+
+@helper
+def _record_end(text: Text, at: int, end: int, separator: int) -> int:
+    """The newline that ends a row with quotes in it, `end` if the text ends first, or -1 if they are malformed."""
+    while at < end:
+        while at < end and is_padding(byte(text, at), separator):
+            at += 1
+        if at < end and byte(text, at) == 34:
+            at = closing_quote(text, at, end) + 1
+            while at < end and is_padding(byte(text, at), separator):
+                at += 1
+            if at < end and not ends_field(byte(text, at), separator):
+                return -1
+        while at < end and not ends_field(byte(text, at), separator):
+            at += 1
+        if at < end and byte(text, at) == 10:
+            return at
+        at += 1
+    return end
+
+
+@jit
+def _split(
+    text: Text,
+    at: int,
+    size: int,
+    line: int,
+    ended: bool,
+    separator: int,
+    filler: int,
+    skip: int,
+    most: int,
+    found: Ints,
+) -> tuple[int, int, int, bool]:
+    """Fill `found` with starts, ends and line numbers. Return how many, where to go on, and if a line is too long."""
+    count = 0
+    while at < size and count < found.shape[1]:
+        limit = min(size, at + most + 1)
+        end = find(text, at, limit, 10)
+        if end == limit:
+            return count, at, line, limit - at > most
+        lines = 1
+        if separator >= 0 and line > skip and find(text, at, end, 34) < end:
+            # A quote that never closes must cost one row, not swallow those after it.
+            last = _record_end(text, at, limit, separator)
+            if last == size and not ended and size - at <= most:
+                break
+            while end < last < limit:
+                end = find(text, end + 1, limit, 10)
+                lines += 1
+        first = at
+        while first < end and (is_space(byte(text, first)) or byte(text, first) == filler):
+            first += 1
+        if first < end and line > skip and (separator >= 0 or byte(text, first) != 35):
+            found[0, count], found[1, count], found[2, count] = at, end, line
+            count += 1
+        at, line = end + 1, line + lines
+    return count, at, line, False

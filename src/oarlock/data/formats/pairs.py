@@ -1,0 +1,256 @@
+"""The formats whose tokens name their own column: slot, slot_reversed, libsvm and libffm."""
+
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.data import faults as fault
+from oarlock.data.assemble import Plan
+from oarlock.data.block import Block
+from oarlock.data.faults import Faults, report
+from oarlock.data.formats import Chunk, lines
+from oarlock.data.formats.guess import WEIGHTED, token_rows
+from oarlock.data.formats.roles import PLACE, SLOT, SPAN, WIDTH, Roles
+from oarlock.data.names import fold, listed
+from oarlock.data.scan import (
+    MAX_ROW_IDS,
+    POINT,
+    Floats,
+    Ints,
+    Text,
+    byte,
+    digest,
+    is_missing,
+    padded,
+    read_id,
+    read_number,
+    skip_spaces,
+    token_end,
+)
+from oarlock.data.schema import Schema
+from oarlock.data.streams import Stream
+from oarlock.errors import ConfigError, DataError
+from oarlock.kernels.jit import helper, jit
+
+_NAMED, _REVERSED, _SVM, _FFM = range(4)
+_SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:value", "libffm": "field:id:value"}
+
+
+def chunks(stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
+    """Read a file in one of the four formats."""
+    kind, sample = list(_SHAPES).index(format), token_rows(stream.sample(), 200)
+    wanted = list(dict.fromkeys((*schema.target_names, *schema.feature_names, *schema.keep_names)))
+    if format in WEIGHTED:
+        leading, keys, strict = _numbered_columns(schema, wanted, format)
+        present = {*keys.values()} - {"qid"} | {*leading[: max(map(_plain_tokens, sample), default=0)]}
+        present |= {"qid"} if any(token.startswith("qid:") for row in sample for token in row[:4]) else set()
+    else:
+        leading, keys, strict = [], {name: name for name in wanted}, False
+        present = {
+            token.partition(":")[0] if kind == _NAMED else token.rpartition(":")[2] for r in sample for token in r
+        }
+        _check_names(stream.name, schema, present, _SHAPES[format])
+    plan = Plan(schema, scoring, frozenset(schema.target_names) - present if scoring else frozenset())
+    columns = [*leading, *keys.values()]
+    roles, index = Roles(plan, columns), _index(list(keys), len(leading))
+    zeros = schema.dense_width if format in WEIGHTED else 0  # These formats leave zeros out.
+
+    def parse(text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
+        faults = Faults(len(starts))
+        numbers, counts, ids, spans = roles.outputs(starts, ends)
+        numbers[:, :zeros] = 0
+        table, longest = faults.table(), int((ends - starts).max(initial=0)) // 2 + 1
+        weights = np.empty(len(ids) if format in WEIGHTED else 0, np.float32)
+        scratch = np.empty((2, longest), np.int64), np.empty(longest, np.float32), np.empty(len(columns), np.int64)
+        outputs = numbers, counts, ids, weights, spans, table
+        total = _parse(text, starts, ends, kind, len(leading), strict, index, roles.table, scratch, outputs)
+        faults.add_table(table, text, columns, _SHAPES[format])
+        return plan.block(numbers, ids[:total], counts, roles.spans(text, spans), faults, weights[:total]), faults
+
+    return lines.chunks(stream, parse, lines.Rules())
+
+
+def _plain_tokens(row: list[str]) -> int:
+    return next((k for k, token in enumerate(row) if ":" in token), len(row))
+
+
+def _numbered_columns(schema: Schema, wanted: list[str], format: str) -> tuple[list[str], dict[str, str], bool]:
+    """The columns that lead a line without a colon, the column for each key, and whether another key is an error."""
+    slots = schema.slot_names if format == "libsvm" else ()
+    every = [name for name in dict.fromkeys((*schema.column_names, *wanted, *schema.ignore_names)) if name not in slots]
+    leading = [name for name in every if name in (*schema.label_names, schema.weight) and not name.isdigit()]
+    leading = leading or list(schema.label_names)
+    rest = [name for name in every if name not in leading and name != "qid"]
+    keys = {"qid": "qid"}
+    if all(name.isdigit() for name in rest):
+        return leading, keys | {name: name for name in rest}, False
+    if format == "libsvm":
+        odd = listed(name for name in rest if not name.isdigit())
+        raise ConfigError(f"libsvm has no column {odd}; apart from the slots, a column is `qid` or a feature's number")
+    return leading, keys | {str(field): name for field, name in enumerate(rest)}, True
+
+
+def _check_names(file: str, schema: Schema, present: set[str], shape: str) -> None:
+    """An unlisted name is ignored and an absent one is empty, so a misspelling would be silent."""
+    if present and present.isdisjoint(schema.feature_names) and not present <= set(schema.target_names):
+        raise DataError(
+            f"{file}, line 1: expected {shape} with names such as {listed(schema.feature_names, 5)}, "
+            f"found only the names {listed(sorted(present), 5)}"
+        )
+    spellings = {fold(name): name for name in present - set(schema.feature_names)}
+    for name in schema.feature_names:
+        if name not in present and fold(name) in spellings:
+            raise DataError(f"{file}: expected the name {name!r}, found {spellings[fold(name)]!r}; spell them alike")
+
+
+def _index(keys: Sequence[str], first: int) -> Ints:
+    """An open-addressing table from the digest of a key to its column."""
+    index = np.full((4 << len(keys).bit_length(), 2), -1, np.int64)
+    for column, key in enumerate(keys, first):
+        _insert(index, padded(key.encode()), len(key.encode()), column)
+    return index
+
+
+@helper
+def _probe(index: Ints, key: int) -> int:
+    at = (key ^ (key >> 29)) & (len(index) - 1)
+    while index[at, 1] >= 0 and index[at, 0] != key:
+        at = (at + 1) & (len(index) - 1)
+    return at
+
+
+@jit
+def _insert(index: Ints, text: Text, size: int, column: int) -> None:
+    key = digest(text, size - size, size)
+    at = _probe(index, key)
+    index[at, 0], index[at, 1] = key, column
+
+
+@helper
+def _colon(text: Text, at: int, end: int) -> int:
+    while at < end and byte(text, at) != 58:
+        at += 1
+    return at
+
+
+@helper
+def _parts(text: Text, start: int, stop: int, colon: int, kind: int) -> tuple[int, int, int, int, int, int]:
+    """The spans of a token's key, id and value."""
+    if kind == _NAMED:
+        return start, colon, colon + 1, stop, colon + 1, stop
+    if kind == _REVERSED:
+        colon = stop - 1
+        while byte(text, colon) != 58:
+            colon -= 1
+        return colon + 1, stop, start, colon, start, colon
+    if kind == _SVM:
+        return start, colon, start, colon, colon + 1, stop
+    second = _colon(text, colon + 1, stop)
+    return start, colon, colon + 1, second, min(second + 1, stop), stop
+
+
+@jit
+def _parse(
+    text: Text,
+    starts: Ints,
+    ends: Ints,
+    kind: int,
+    leading: int,
+    strict: bool,
+    index: Ints,
+    roles: Ints,
+    scratch: tuple[Ints, Floats, Ints],
+    outputs: tuple[Floats, NDArray[np.int32], Ints, Floats, Ints, Ints],
+) -> int:
+    found, found_weights, seen = scratch
+    numbers, counts, ids, weights, spans, table = outputs
+    total, slots = 0, counts.shape[1]
+    for row in range(len(starts)):
+        end, size, plain, code, column, first, second = ends[row], 0, 0, 0, -1, 0, 0
+        for k in range(len(seen)):
+            seen[k] = 0
+        start = skip_spaces(text, starts[row], end)
+        while start < end and not (kind >= _SVM and byte(text, start) == 35):
+            stop = token_end(text, start)
+            colon = _colon(text, start, stop)
+            id_start, id_end, first, second = start, stop, start, stop
+            if colon < stop:
+                key, key_end, id_start, id_end, first, second = _parts(text, start, stop, colon, kind)
+                column, plain = index[_probe(index, digest(text, key, key_end)), 1], leading
+            elif plain < leading:
+                column, plain = plain, plain + 1
+            else:
+                code, column = fault.PAIR, -1
+                break
+            slot, place, span = -1, -1, -1
+            if column >= 0:
+                slot, place, span = roles[column, SLOT], roles[column, PLACE], roles[column, SPAN]
+                seen[column] += 1
+            elif kind == _SVM and slots:
+                slot = min(size, slots - 1)
+            elif kind == _FFM and (strict or first == second):
+                code, first, second = fault.FIELD if strict else fault.PAIR, start, stop
+                break
+            if span >= 0:
+                spans[0, row, span] = id_start if kind == _FFM else first
+                spans[1, row, span] = id_end if kind == _FFM else second
+            number = 1.0
+            if place >= 0 or (slot >= 0 and kind >= _SVM):
+                number, after, valid = read_number(text, first, second, POINT)
+                if not valid or after != second:
+                    if place < 0 or not is_missing(text, first, second):
+                        code, first = (fault.NUMBER, first) if first < second else (fault.PAIR, start)
+                        break
+                    number = np.nan
+                if place >= 0 and seen[column] <= roles[column, WIDTH]:
+                    numbers[row, place + seen[column] - 1] = number
+            if slot >= 0 and (id_start < id_end or kind >= _SVM):
+                value, after, valid = read_id(text, id_start)
+                if not valid or after != id_end:
+                    code, first, second = fault.ID, id_start, id_end
+                    break
+                found[0, size], found[1, size], found_weights[size] = value, slot, number
+                size += 1
+            start = skip_spaces(text, stop, end)
+        for k in range(len(seen)):
+            fixed = roles[k, PLACE] >= 0 or roles[k, SPAN] >= 0
+            if code == 0 and fixed and seen[k] != 0 and seen[k] != roles[k, WIDTH]:
+                code, column, first, second = fault.WIDTH, k, roles[k, WIDTH], seen[k]
+        if code == 0 and kind == _SVM and slots > 1 and size != slots:
+            code, column, first, second = fault.ID_COUNT, -1, slots, size
+        if code == 0 and size > MAX_ROW_IDS:
+            code, column = fault.TOO_MANY, -1
+        if code:
+            report(table, row, code, column, first, second)
+        else:
+            _sort_by_slot(found, found_weights, size, counts, row, ids, weights, total)
+            total += size
+    return total
+
+
+@helper
+def _sort_by_slot(
+    found: Ints,
+    found_weights: Floats,
+    size: int,
+    counts: NDArray[np.int32],
+    row: int,
+    ids: Ints,
+    weights: Floats,
+    at: int,
+) -> None:
+    """A stable counting sort. The row's counts serve as the cursors, and are counts again at the end."""
+    for k in range(size):
+        counts[row, found[1, k]] += 1
+    before = 0
+    for slot in range(counts.shape[1]):
+        counts[row, slot], before = before, before + counts[row, slot]
+    for k in range(size):
+        place = at + counts[row, found[1, k]]
+        counts[row, found[1, k]] += 1
+        ids[place] = found[0, k]
+        if len(weights):
+            weights[place] = found_weights[k]
+    for slot in range(counts.shape[1] - 1, 0, -1):
+        counts[row, slot] -= counts[row, slot - 1]

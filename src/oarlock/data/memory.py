@@ -1,0 +1,247 @@
+"""A dataset that parses its files once and keeps the rows, each worker its share."""
+
+import contextlib
+import dataclasses
+import functools
+import threading
+import weakref
+from collections.abc import Generator, Sequence
+from typing import Any, Self
+
+import numpy as np
+
+from oarlock import comm
+from oarlock.data import names
+from oarlock.data.block import Block, offsets_of
+from oarlock.data.dataset import Dataset
+from oarlock.data.files import Paths
+from oarlock.data.order import check_count, key_of, owners, permute
+from oarlock.data.passes import Step, deferring_errors, looking_ahead, telling_others
+from oarlock.data.readahead import ReadAhead
+from oarlock.data.scan import Ints
+from oarlock.data.schema import Schema
+from oarlock.data.source import BadRows
+from oarlock.data.store import Builder, Store
+from oarlock.errors import ConfigError
+
+_GROUP_ROWS = 8192
+_GROUP_STEPS = 256
+_FILE_SHIFT = 40
+
+
+@dataclasses.dataclass
+class _Loading:
+    """One dataset's rows as they are read. Until all files are counted, a row's number is its file and its row."""
+
+    dataset: "InMemoryDataset"
+    builder: Builder
+    counts: list[int]
+    skipped: int = 0
+
+
+@dataclasses.dataclass
+class _Loaded:
+    """The rows in memory. `places` numbers all rows, the bad ones too, and `rows` only the good ones."""
+
+    store: Store
+    places: int
+    rows: int
+    # The shuffle for which this worker has the right rows, their order in it, and their places.
+    arranged: tuple[str, Ints, Ints] | None = None
+
+
+class InMemoryDataset(Dataset):
+    """Parses its files once. Each worker keeps its share of the rows as packed arrays.
+
+    It takes the arguments of `QueueDataset`, and loads by itself when first iterated. Every worker must
+    call its methods in the same order. Global batches are the same at any number of workers, however
+    the reading is split, unless `local_shuffle` is used.
+
+    Args:
+        shuffle: Shuffle across all workers, anew for each pass. A `shuffle_buffer` means the same.
+    """
+
+    def __init__(self, files: Paths, schema: Schema, *, shuffle: bool = False, **options: Any) -> None:
+        super().__init__(files, schema, **options)
+        self.shuffle = shuffle or self.shuffle_buffer > 0
+        self._local_shuffle = False
+        self._swapped: tuple[str, ...] = ()
+        self._loaded: _Loaded | None = None
+        self._preload: ReadAhead[tuple[list[_Loading], BadRows]] | None = None
+        self._twin: weakref.ref[InMemoryDataset] | None = None
+
+    def load_into_memory(self) -> None:
+        """Read the files, unless they are in memory already."""
+        self.preload_into_memory()
+        self.wait_preload_done()
+
+    def preload_into_memory(self) -> None:
+        """Start reading the files on a thread, and return at once."""
+        twin = self._twin and self._twin()
+        if self._loaded is None and self._preload is None:
+            family = [self, twin] if twin and twin._loaded is None and twin._preload is None else [self]
+            preload = ReadAhead(functools.partial(self._read, family, comm.index(), comm.size()))
+            for dataset in family:
+                dataset._preload = preload
+
+    def wait_preload_done(self) -> None:
+        """Wait for `preload_into_memory`, and raise any error that it met."""
+        if self._preload is None:
+            return
+        try:
+            with telling_others():
+                [(loadings, bad_rows)] = self._preload
+        finally:
+            self._end_preload()
+        mine = [[each.counts, each.skipped, sorted(each.builder.absent), bad_rows.first] for each in loadings]
+        gathered = comm.all_gather_json(mine, "loading the data into memory")
+        reports = [report for worker in gathered for report in worker]
+        self._count_skipped(sum(report[1] for report in reports), next((each[3] for each in reports if each[3]), ""))
+        for k, loading in enumerate(loadings):
+            counts, skipped, absent, _ = zip(*(worker[k] for worker in gathered), strict=True)
+            starts = offsets_of(np.max(counts, axis=0))
+            store, dataset = loading.builder.finish(frozenset().union(*absent)), loading.dataset
+            store.numbers[:] = starts[store.numbers >> _FILE_SHIFT] + (store.numbers & ((1 << _FILE_SHIFT) - 1))
+            dataset.skipped = sum(skipped)
+            dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped)
+
+    def release_memory(self) -> None:
+        """Drop the rows. Iterating again reads the files again."""
+        self._end_preload()
+        self._loaded = None
+
+    def get_memory_data_size(self, *, local: bool = False) -> int:
+        """How many rows are in memory: on all workers, or with `local` on this one."""
+        if self._loaded is None:
+            return 0
+        return len(self._loaded.store.block) if local else self._loaded.rows
+
+    def global_shuffle(self, seed: int | None = None) -> None:
+        """Shuffle across all workers, now and for each later pass. The order depends on the seed and `epoch`."""
+        self.shuffle = True
+        self._reseed(seed)
+        self._arrange()
+
+    def local_shuffle(self, seed: int | None = None) -> None:
+        """Shuffle each worker's own rows, for each pass from now on. No row moves between workers."""
+        self._local_shuffle = True
+        self._reseed(seed)
+
+    def slots_shuffle(self, slots: Sequence[str]) -> None:
+        """Give each row another row's values for these sparse or dense columns, to see what they are worth.
+
+        Each call replaces the one before, so `slots_shuffle([])` restores the data.
+        """
+        chosen = names.expand("slots", slots)
+        for name in set(chosen) - set(self.schema.feature_names):
+            raise ConfigError(f"there is no feature {name!r}; there are {names.listed(self.schema.feature_names)}")
+        self._swapped = chosen
+
+    def split(self, fraction: float) -> tuple[Self, Self]:
+        rest, held_out = super().split(fraction)
+        held_out.shuffle = held_out._local_shuffle = False
+        for dataset, twin in ((rest, held_out), (held_out, rest)):
+            dataset._loaded, dataset._preload, dataset._twin = None, None, weakref.ref(twin)
+        return rest, held_out
+
+    def fingerprint(self) -> dict[str, Any]:
+        local = {"local_shuffle": self._local_shuffle, "slots_shuffle": list(self._swapped), "workers": comm.size()}
+        return (
+            super().fingerprint() | {"shuffle": self.shuffle} | (local if self._local_shuffle or self._swapped else {})
+        )
+
+    def _reseed(self, seed: int | None) -> None:
+        if seed is not None:
+            self.seed = check_count("seed", seed, 0)
+
+    def _end_preload(self) -> None:
+        preload, twin = self._preload, self._twin and self._twin()
+        if preload is not None:
+            preload.close()
+            self._preload = None
+            if twin and twin._preload is preload:
+                twin._preload = None
+
+    def _read(
+        self, family: list["InMemoryDataset"], worker: int, workers: int, stop: threading.Event
+    ) -> Generator[tuple[list[_Loading], BadRows], None, None]:
+        """Parse any fair share of the rows. `_arrange` moves them to where they belong."""
+        files, bad_rows = list(range(len(self._source.files))), BadRows(self.max_bad_rows)
+        loadings = [_Loading(dataset, Builder(self.schema), [0] * len(files)) for dataset in family]
+        if self.split_by == "files":
+            files, worker, workers = self._source.deal(worker, workers), 0, 1
+        with contextlib.closing(self._source.pieces(files, stop)) as pieces:
+            for piece in pieces:
+                for loading in loadings:
+                    rows, before = piece.rows(loading.dataset._parts), loading.counts[piece.file]
+                    loading.counts[piece.file] += len(rows)
+                    mine = np.arange((worker - before - piece.file) % workers, len(rows), workers)
+                    block, bad = piece.parse(rows[mine])
+                    for describe in bad.values():
+                        bad_rows.add(describe)
+                    if bad:
+                        good = np.delete(np.arange(len(mine)), list(bad))
+                        block, mine = block.take(good), mine[good]
+                    loading.skipped += len(bad)
+                    loading.builder.add(block, mine + before + (piece.file << _FILE_SHIFT))
+        yield loadings, bad_rows
+
+    def _arrange(self) -> tuple[_Loaded, Ints, Ints]:
+        """Get the rows that this worker needs in this epoch. Return them, their order, and their places."""
+        self.load_into_memory()
+        loaded = self._loaded
+        assert loaded is not None
+        shuffle = f"{self.seed} {self.epoch}" if self.shuffle else ""
+
+        def places() -> Ints:
+            numbers = loaded.store.numbers
+            return permute(numbers, loaded.places, key_of("global", shuffle)) if shuffle else numbers
+
+        if loaded.arranged is None or loaded.arranged[0] != f"{shuffle} {self.batch_size}":
+            loaded.arranged = None
+            if comm.size() > 1:
+                takers = owners(places(), loaded.places, self.batch_size, comm.size())
+                loaded.store = loaded.store.exchange(takers, self.schema)
+            mine = places()
+            order = np.argsort(mine)
+            loaded.arranged = f"{shuffle} {self.batch_size}", order, mine[order]
+        return loaded, *loaded.arranged[1:]
+
+    def _steps(self, start: int) -> Generator[Step, None, None]:
+        loaded, order, places = self._arrange()
+        block, count, donors = loaded.store.block, -(-loaded.places // self.batch_size), None
+        if self._local_shuffle:
+            key = key_of("local", self.seed, self.epoch, comm.index())
+            order = order[permute(np.arange(len(order)), len(order), key)]
+        if swapped := self._swapped:
+            donors = order[permute(np.arange(len(order)), len(order), key_of("slots", self.seed, comm.index()))]
+        stride = min(max(_GROUP_ROWS * comm.size() // self.batch_size, 1), _GROUP_STEPS)
+
+        def groups(stop: threading.Event) -> Generator[list[Step], None, None]:
+            for first in range(start, count, stride):
+                end = min(first + stride, count)
+                bounds = places.searchsorted(np.arange(first, end + 1) * self.batch_size)
+                rows = block.take(order[bounds[0] : bounds[-1]])
+                if donors is not None:
+                    rows = _swap(rows, block.take(donors[bounds[0] : bounds[-1]]), self.schema, swapped)
+                yield self._cut(rows, bounds - bounds[0], first / count, end / count)
+
+        with contextlib.closing(ReadAhead(groups)) as reader:
+            yield from looking_ahead(deferring_errors(iter(reader)))
+
+
+def _swap(block: Block, donor: Block, schema: Schema, swapped: Sequence[str]) -> Block:
+    """`block`, with the named features taken from `donor`."""
+    dense = np.flatnonzero([name in swapped for name, width in schema.dense_columns.items() for _ in range(width)])
+    block.numbers[:, dense] = donor.numbers[:, dense]
+    taken = np.broadcast_to(np.array([name in swapped for name in schema.slot_names], np.bool_), block.counts.shape)
+    counts = np.where(taken, donor.counts, block.counts)
+    into, out_of, replaced = (np.repeat(taken, each.ravel()) for each in (counts, donor.counts, block.counts))
+
+    def merged(own: Any, other: Any) -> Any:
+        values = np.empty(len(into), own.dtype)
+        values[into], values[~into] = other[out_of] if len(other) else other, own[~replaced] if len(own) else own
+        return values
+
+    weights = merged(block.weights, donor.weights) if len(block.weights) or len(donor.weights) else block.weights
+    return dataclasses.replace(block, counts=counts, ids=merged(block.ids, donor.ids), weights=weights)

@@ -1,0 +1,105 @@
+"""Running `pipe_command` on one file."""
+
+import contextlib
+import io
+import os
+import select
+import shutil
+import signal
+import subprocess
+import tempfile
+import threading
+import time
+from typing import Any, cast
+
+from oarlock import cluster
+from oarlock.errors import DataError
+
+
+class Stopped(Exception):
+    """The reader's consumer has gone away."""
+
+
+class Filter(io.RawIOBase):
+    """The output of a shell command that has a file on its stdin. The shell never sees the file's name.
+
+    The end of the output is reported only once the command has succeeded, so that the half line of
+    a filter that died is never blamed on the data.
+    """
+
+    def __init__(self, command: str, name: str, content: Any, direct: bool, stop: threading.Event) -> None:
+        self._command, self._name, self._stop = command, name, stop
+        self._failure: Exception | None = None
+        self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
+        if direct:
+            os.lseek(content.fileno(), 0, os.SEEK_SET)
+        # Without pipefail, `broken | cat` would pass for a filter that has nothing to say.
+        bash = shutil.which("bash")
+        self._process = subprocess.Popen(
+            [bash, "-o", "pipefail", "-c", command] if bash else ["/bin/sh", "-c", command],
+            stdin=content if direct else subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            stderr=self._stderr,
+            bufsize=0,
+            process_group=0,
+        )
+        self._output = cast(io.FileIO, self._process.stdout)
+        self._poll = select.poll()
+        self._poll.register(self._output, select.POLLIN)
+        self._feeder = None if direct else threading.Thread(target=self._feed, args=(content,), daemon=True)
+        if self._feeder:
+            self._feeder.start()
+
+    def readinto(self, buffer: Any) -> int:
+        deadline = time.monotonic() + cluster.timeout()
+        while not self._poll.poll(50):
+            self._keep_waiting(deadline)
+        if self._stop.is_set():
+            raise Stopped
+        if size := self._output.readinto(buffer):
+            return size
+        while self._process.returncode is None:
+            with contextlib.suppress(subprocess.TimeoutExpired):
+                self._process.wait(0.05)
+            self._keep_waiting(deadline)
+        if self._failure:
+            raise self._failure
+        status = self._process.returncode
+        if status not in (0, 128 + signal.SIGPIPE):  # `cat | head` ends by SIGPIPE, and means to.
+            raise self._error(f"failed with exit status {status}" if status > 0 else f"was killed by signal {-status}")
+        return 0
+
+    def close(self) -> None:
+        if not self.closed:
+            with contextlib.suppress(ProcessLookupError, PermissionError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+            self._output.close()
+            if self._feeder:
+                self._feeder.join(cluster.timeout())
+            self._stderr.close()
+        super().close()
+
+    def _feed(self, content: Any) -> None:
+        stdin: Any = self._process.stdin
+        with stdin:
+            try:
+                while data := memoryview(content.read(1 << 18)):
+                    while data:
+                        data = data[stdin.write(data) :]
+            except BrokenPipeError:
+                pass  # The command has read all it wants. Its exit status says whether that is well.
+            except Exception as error:
+                self._failure = error
+
+    def _keep_waiting(self, deadline: float) -> None:
+        if self._stop.is_set():
+            raise Stopped
+        if time.monotonic() > deadline:
+            raise self._error(f"wrote nothing for {cluster.timeout():g} s (OARLOCK_TIMEOUT sets how long to wait)")
+
+    def _error(self, what: str) -> DataError:
+        self._stderr.seek(max(self._stderr.seek(0, os.SEEK_END) - 2000, 0))
+        said = self._stderr.read().decode(errors="replace").strip()
+        stderr = f"Its stderr ends:\n{said}" if said else "Its stderr is empty."
+        return DataError(f"pipe_command `{self._command}` {what} on {self._name}. {stderr}")

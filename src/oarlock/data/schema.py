@@ -1,0 +1,182 @@
+"""What the columns of a dataset mean."""
+
+import collections
+import copy
+import difflib
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+from oarlock.data import names
+from oarlock.errors import ConfigError
+
+_LABEL_WORDS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "-1": 0.0, "false": 0.0, "no": 0.0}
+
+
+class Schema:
+    """What the columns of a dataset mean. In any list of names, `C1..C26` stands for a range.
+
+    Args:
+        label: A name, a list of names (labels are then `[rows, n]`), or None.
+        dense: Columns of numbers. `name[n]` is n wide.
+        sparse: Columns of ids. With neither `dense` nor `sparse` there is one slot, `ids`, as libsvm needs.
+        columns: The order of the columns in files that do not name them. By default: label, dense, sparse.
+        positive: The label values that mean 1. 0/1, -1/1, true/false and yes/no need none.
+        negative: The label values that mean 0. Left out, every value that is not `positive` does.
+        weight: The column of sample weights.
+        group: The column that groups rows, for grouped AUC.
+        keep: Columns to carry along as text.
+        ignore: Columns to drop.
+        shared: Lists of sparse columns whose ids are hashed in one space, which takes the first one's name.
+        list_separator: What separates the values in a multi-valued cell.
+        pad_short_rows: Whether a CSV row may leave out its empty last fields. By default each file's start decides.
+    """
+
+    def __init__(
+        self,
+        label: str | Sequence[str] | None = None,
+        dense: Sequence[str] = (),
+        sparse: Sequence[str] = (),
+        *,
+        columns: Sequence[str] | None = None,
+        positive: Sequence[str | float] | None = None,
+        negative: Sequence[str | float] | None = None,
+        weight: str | None = None,
+        group: str | None = None,
+        keep: Sequence[str] = (),
+        ignore: Sequence[str] = (),
+        shared: Sequence[Sequence[str]] = (),
+        list_separator: str | None = None,
+        pad_short_rows: bool | None = None,
+    ) -> None:
+        for key, text in (("weight", weight), ("group", group), ("list_separator", list_separator)):
+            if text is not None and not (isinstance(text, str) and text):
+                raise ConfigError(f"{key} must be one string that is not empty, not {text!r}")
+        self.label = label if label is None or isinstance(label, str) else _entries(label)
+        self.dense, self.sparse, self.keep, self.ignore = map(_entries, (dense, sparse, keep, ignore))
+        self.columns = _entries(columns) or None
+        self.positive, self.negative = (list(map(str, _entries(each))) or None for each in (positive, negative))
+        self.weight, self.group = weight, group
+        if any(isinstance(space, str) for space in _entries(shared)):
+            raise ConfigError('shared is a list of lists, such as [["item", "history"]]')
+        self.shared = [_entries(space) for space in _entries(shared)]
+        self.list_separator, self.pad_short_rows = list_separator, pad_short_rows
+
+        self.label_names = names.expand("label", _entries(self.label))
+        self.many_labels = not isinstance(label, str) or len(self.label_names) > 1
+        widths = [names.split_width(entry) for entry in names.expand("dense", self.dense)]
+        self.dense_columns = dict(widths)
+        self.dense_names = tuple(field for name, width in widths for field in names.fields_of(name, width))
+        self.dense_width = len(self.dense_names)
+        self.slot_names = names.expand("sparse", self.sparse) or (() if widths else ("ids",))
+        self.keep_names = tuple(dict.fromkeys(names.expand("keep", self.keep)))
+        self.ignore_names = names.expand("ignore", self.ignore)
+        self.column_names = tuple(names.split_width(name)[0] for name in names.expand("columns", self.columns or ()))
+        self.feature_names = (*(name for name, _ in widths), *self.slot_names)
+        self.spaces = self._spaces()
+        self._meanings = {label_word(word): 0.0 for word in self.negative or ()}
+        self._meanings |= {label_word(word): 1.0 for word in self.positive or ()}
+        self._check()
+
+    def to_dict(self) -> dict[str, Any]:
+        """The keyword arguments that rebuild this schema, as JSON or TOML can hold them."""
+        return {key: copy.deepcopy(value) for key in _KEYS if (value := getattr(self, key)) not in (None, [])}
+
+    def replace(self, **changes: Any) -> "Schema":
+        """A copy with some arguments changed."""
+        for key in changes.keys() - set(_KEYS):
+            near = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0)
+            raise ConfigError(f"a schema has no key {key!r}. Did you mean {near[0]!r}?")
+        return Schema(**self.to_dict() | changes)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Schema) and all(getattr(self, key) == getattr(other, key) for key in _KEYS)
+
+    def __hash__(self) -> int:
+        return hash(self.feature_names)
+
+    def __repr__(self) -> str:
+        return f"Schema({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
+
+    @property
+    def target_names(self) -> tuple[str, ...]:
+        """The columns that training needs and scoring does not."""
+        every = (*self.label_names, self.weight, self.group)
+        return tuple(dict.fromkeys(name for name in every if name and name not in self.feature_names))
+
+    def label_value(self, text: str) -> float | None:
+        """1.0 or 0.0 for the text of a label, and None if it means neither."""
+        word = label_word(text)
+        if not self.positive:
+            return _LABEL_WORDS.get(word)
+        unknown = self.negative or word in ("", "?", "na", "n/a", "nan", "null")
+        return self._meanings.get(word, None if unknown else 0.0)
+
+    def order(self, instance_id: bool = False) -> tuple[str, ...]:
+        """The columns of a file without names. With `instance_id`, one kept or ignored column may lead unlisted."""
+        order = self.column_names or (*self.label_names, *self.feature_names)
+        wanted = dict.fromkeys((*self.target_names, *self.feature_names, *self.keep_names))
+        unplaced = [name for name in wanted if name not in order]
+        leading = unplaced or [name for name in self.ignore_names if name not in order and not self.columns]
+        if instance_id and len(leading) == 1 and leading[0] in (*self.keep_names, *self.ignore_names):
+            return (leading[0], *order)
+        if unplaced:
+            raise ConfigError(
+                f"the file does not name its columns, and nothing says where {names.listed(unplaced)} would be; "
+                "list every column in `columns`, in the file's order"
+            )
+        return order
+
+    def _spaces(self) -> tuple[str, ...]:
+        space_of: dict[str, str] = {}
+        for space in self.shared:
+            members = names.expand("shared", space)
+            for name in members:
+                if name not in self.slot_names or name in space_of:
+                    problem = "twice" if name in space_of else "but sparse does not"
+                    raise ConfigError(f"shared names {name!r} {problem}")
+                space_of[name] = members[0]
+        return tuple(space_of.get(name, name) for name in self.slot_names)
+
+    def _check(self) -> None:
+        roles = {
+            "label": self.label_names,
+            "dense": self.feature_names[: len(self.feature_names) - len(self.slot_names)],
+            "sparse": self.slot_names,
+            "weight": (self.weight,) if self.weight else (),
+            "ignore": self.ignore_names,
+        }
+        role_of: dict[str, str] = {}
+        for role, members in roles.items():
+            for name in members:
+                if name in role_of:
+                    places = f"twice in {role}" if role_of[name] == role else f"in both {role_of[name]} and {role}"
+                    raise ConfigError(f"the column {name!r} is {places}; give it one place")
+                role_of[name] = role
+        for name, count in collections.Counter(self.column_names).items():
+            if count > 1:
+                raise ConfigError(f"the column {name!r} is twice in columns; give each column a name of its own")
+        if self.negative and not self.positive:
+            raise ConfigError("negative needs positive: list the label values that mean 1")
+        if any(self._meanings[label_word(word)] for word in self.negative or ()):
+            raise ConfigError("a label value is in both positive and negative")
+
+
+_KEYS = (
+    *("label", "dense", "sparse", "columns", "positive", "negative", "weight", "group"),
+    *("keep", "ignore", "shared", "list_separator", "pad_short_rows"),
+)
+
+
+def _entries(value: object) -> list[Any]:
+    if value is None:
+        return []
+    return list(value) if isinstance(value, Iterable) and not isinstance(value, str) else [value]
+
+
+def label_word(text: str) -> str:
+    """One spelling for `>50K.` and `>50k`, and one for `+1`, `1.0` and `1,0`."""
+    word = text.strip().casefold().removesuffix(".")
+    try:
+        return f"{float(word.replace(',', '.')) + 0.0:.17g}"
+    except ValueError:
+        return word

@@ -1,0 +1,186 @@
+"""A dataset that reads its files anew on each pass, in constant memory."""
+
+import collections
+import contextlib
+import functools
+import itertools
+import threading
+from collections.abc import Callable, Generator, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from oarlock import comm
+from oarlock.data.block import Block
+from oarlock.data.dataset import Dataset
+from oarlock.data.order import key_of, own_places, permute, share
+from oarlock.data.passes import Step, deferring_errors, looking_ahead
+from oarlock.data.readahead import ReadAhead
+from oarlock.data.scan import Ints
+from oarlock.data.source import BadRows, Piece
+
+_AGREED_STEPS = 16
+_GROUP_STEPS = 256
+
+_Window = list[tuple[Piece, Ints]]
+
+
+class _Reading(NamedTuple):
+    """What one worker reads: of these files, cut into batches of `batch_size`, the slices of `worker`."""
+
+    files: list[int]
+    batch_size: int
+    worker: int
+    workers: int
+    shuffle: str | None
+
+
+class QueueDataset(Dataset):
+    """Streams files in constant memory. A thread reads and parses ahead.
+
+    Args:
+        files: A file, folder, glob or fsspec URL, or a list of them. They are read in sorted order.
+        schema: What the columns mean.
+        format: csv, parquet, multislot, slot, slot_reversed, libsvm or libffm. Left out, it is guessed.
+        batch_size: The rows in a global batch, of which each worker gets a slice.
+        pipe_command: A shell command that gets each file on stdin and writes the text to read.
+        max_bad_rows: How many bad rows a pass may skip.
+        shuffle_buffer: Shuffle the order of the files, and the rows within windows of this many.
+        seed: Decides shuffles and splits.
+        split_by: With "rows" the global batches are the same at any number of workers. With "files" they
+            are not, but each file is decompressed and filtered by one worker only.
+        labels: "optional" is for scoring: the label, weight and group may be absent, and are not checked.
+    """
+
+    _bad_rows: BadRows
+
+    def fingerprint(self) -> dict[str, Any]:
+        by_file = {"workers": comm.size()} if self.split_by == "files" else {}
+        return super().fingerprint() | {"shuffle_buffer": self.shuffle_buffer, "split_by": self.split_by} | by_file
+
+    def _steps(self, start: int) -> Generator[Step, None, None]:
+        reading, self._bad_rows = self._reading(), BadRows(self.max_bad_rows)
+        by_file = self.split_by == "files" and comm.size() > 1
+        length = self._longest_share(reading) if by_file and not comm.lockstep() else None
+        reader = ReadAhead(functools.partial(self._read, reading, start, self._bad_rows))
+        with contextlib.closing(reader):
+            steps = deferring_errors(iter(reader))
+            if length is not None:
+                steps = itertools.islice(itertools.chain(steps, self._empties()), max(length - start, 0))
+            elif by_file:
+                steps = self._until_all_end(steps)
+            yield from looking_ahead(steps)
+
+    def _finish(self) -> None:
+        reports: list[Any] = [[self._bad_rows.count, self._bad_rows.first]]
+        if comm.lockstep():
+            reports = comm.all_gather_json(reports[0], "the end of a pass over the data")
+        self._count_skipped(sum(count for count, _ in reports), next((first for _, first in reports if first), ""))
+
+    def _reading(self) -> _Reading:
+        worker, workers = comm.index(), comm.size()
+        reading = _Reading(list(range(len(self._source.files))), self.batch_size, worker, workers, None)
+        if self.split_by == "files":
+            # A worker whose slice of a batch has no rows must get no files.
+            files = self._source.deal(worker, min(workers, self.batch_size))
+            reading = _Reading(files, max(len(share(self.batch_size, worker, workers)), 1), 0, 1, None)
+        if not self.shuffle_buffer:
+            return reading
+        shuffle = f"{self.seed} {self.epoch} {reading.files[:1]}"
+        order = permute(np.arange(len(reading.files)), len(reading.files), key_of("files", shuffle))
+        return reading._replace(files=[reading.files[k] for k in order], shuffle=shuffle)
+
+    def _empties(self) -> Iterator[Step]:
+        while True:
+            yield from self._cut(Block.empty(self.schema), np.zeros(2, np.int64), 1.0, 1.0)
+
+    def _until_all_end(self, steps: Iterator[Step | Exception]) -> Iterator[Step | Exception]:
+        """Follow this worker's steps with empty ones for as long as another has rows, asking every few steps."""
+        while True:
+            ready = list(itertools.islice(steps, _AGREED_STEPS))
+            length = max(comm.all_gather_json(len(ready), "the rows left in each worker's files"))
+            yield from itertools.islice(itertools.chain(ready, self._empties()), length)
+            if length < _AGREED_STEPS:
+                return
+
+    def _longest_share(self, reading: _Reading) -> int:
+        """Workers that may not wait for each other during a pass count their rows before it."""
+        with contextlib.closing(self._source.pieces(reading.files)) as pieces:
+            rows = sum(len(piece.rows(self._parts)) for piece in pieces)
+        return int(max(comm.all_gather_json(-(-rows // reading.batch_size), "the rows in each worker's files")))
+
+    def _read(
+        self, reading: _Reading, start: int, bad_rows: BadRows, stop: threading.Event
+    ) -> Generator[list[Step], None, None]:
+        """The reader thread's work: this worker's steps from number `start` on, a group at a time."""
+        size, done, progress = reading.batch_size, 0, 0.0
+        with contextlib.closing(self._source.pieces(reading.files, stop)) as pieces:
+            for window in self._windows(pieces, reading):
+                rows = sum(len(chosen) for _, chosen in window)
+                count, skip = -(-rows // size), max(start - done, 0)
+                last, chosen = window[-1]
+                before, progress = progress, last.progress_at(int(chosen[-1]) + 1)
+                # Batches before `start` are parsed only if their bad rows count against an allowance.
+                places = own_places(rows, size, reading.worker, reading.workers)
+                places = places[0 if self.max_bad_rows else places.searchsorted(skip * size) :]
+                if len(places) or skip < count:
+                    key = key_of("rows", reading.shuffle, done)
+                    block, bad = _parse(window, permute(places, rows, key) if reading.shuffle else places)
+                    good, failure = count, None
+                    for place in sorted(bad):
+                        try:
+                            bad_rows.add(bad[place])
+                        except Exception as error:
+                            good, failure = int(places[place]) // size, error
+                            break
+                    wanted = (places >= skip * size) & (places < good * size)
+                    wanted[list(bad)] = False
+                    if not wanted.all():
+                        block, places = block.take(np.flatnonzero(wanted)), places[wanted]
+                    if skip < good:
+                        bounds, stride = (
+                            places.searchsorted(np.arange(skip, good + 1) * size),
+                            (progress - before) / count,
+                        )
+                        yield self._cut(block, bounds, before + stride * skip, before + stride * good)
+                    if failure:
+                        raise failure
+                done += count
+
+    def _windows(self, pieces: Iterator[Piece], reading: _Reading) -> Iterator[_Window]:
+        """Runs of rows that make whole batches, and at last the rest. A slice depends on its batch's size."""
+        size = reading.batch_size
+        least = -(-self.shuffle_buffer // size) * size if reading.shuffle else size
+        waiting: collections.deque[tuple[Piece, Ints]] = collections.deque()
+        held = 0
+        for piece in pieces:
+            if len(rows := piece.rows(self._parts)):
+                waiting.append((piece, rows))
+                held += len(rows)
+            while held >= least:
+                window, wanted = [], least if reading.shuffle else min(held // size, _GROUP_STEPS) * size
+                held -= wanted
+                while wanted:
+                    first, rows = waiting.popleft()
+                    if len(rows) > wanted:
+                        waiting.appendleft((first, rows[wanted:]))
+                    window.append((first, rows[:wanted]))
+                    wanted -= len(window[-1][1])
+                yield window
+        if held:
+            yield list(waiting)
+
+
+def _parse(window: _Window, wanted: Ints) -> tuple[Block, dict[int, Callable[[], str]]]:
+    """Parse the rows of a window that have these numbers, in this order. The bad ones are given by place."""
+    order = np.argsort(wanted, kind="stable")
+    ascending, blocks, first, done = wanted[order], [], 0, 0
+    bad: dict[int, Callable[[], str]] = {}
+    for piece, rows in window:
+        end = int(ascending.searchsorted(first + len(rows)))
+        block, found = piece.parse(rows[ascending[done:end] - first])
+        blocks.append(block)
+        bad |= {int(order[done + place]): describe for place, describe in found.items()}
+        first, done = first + len(rows), end
+    block = Block.join(blocks)
+    return block if np.array_equal(ascending, wanted) else block.take(np.argsort(order)), bad

@@ -1,0 +1,211 @@
+"""Columns of Python, NumPy, pandas or Arrow values, brought to one form. PyArrow is imported only for its own."""
+
+import itertools
+import math
+import sys
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.data.block import offsets_of
+from oarlock.data.cells import Cells
+from oarlock.data.scan import Ints, Text, padded
+from oarlock.errors import DataError
+from oarlock.kernels.jit import jit
+
+_LISTS = (list, tuple, np.ndarray)
+_INTEGER_BYTES = 20
+
+
+class Strings(NamedTuple):
+    """String k is `data[starts[k]:ends[k]]`."""
+
+    data: Any
+    starts: Ints
+    ends: Ints
+
+
+Items = NDArray[Any] | Strings | list[Any]
+
+
+class Column(NamedTuple):
+    """Numbers, strings or other Python values. Cell k has the items from `bounds[k]` to `bounds[k + 1]`, or item k."""
+
+    items: Items
+    bounds: Ints | None = None
+
+    @property
+    def size(self) -> int:
+        """The number of items."""
+        return len(self.items.starts if isinstance(self.items, Strings) else self.items)
+
+    @property
+    def edges(self) -> Ints:
+        """`bounds`, also for one item a cell."""
+        return np.arange(self.size + 1) if self.bounds is None else self.bounds
+
+
+def to_column(values: Any) -> Column:
+    """Bring one value for each row, or one list of values, to the common form."""
+    if type(values).__module__.startswith("pyarrow"):
+        return _from_arrow(values)
+    if type(values).__module__.startswith("pandas"):
+        if getattr(values.dtype, "storage", None) == "pyarrow":
+            return _from_arrow(sys.modules["pyarrow"].array(values))
+        plain = isinstance(values.dtype, np.dtype)
+        values = values.to_numpy() if plain else values.to_numpy(object, na_value=None)
+    if not isinstance(values, list | tuple):
+        array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
+        bounds = None if array.ndim == 1 else np.arange(len(array) + 1) * math.prod(array.shape[1:])
+        if array.dtype.kind in "biuf":
+            return Column(array.reshape(-1), bounds)
+        values = (
+            array.astype("datetime64[us]") if array.dtype.kind == "M" and "ns" in array.dtype.name else array
+        ).tolist()
+    kinds, bounds = set(map(type, values)), None
+    if any(issubclass(kind, _LISTS) for kind in kinds):
+        cells = [cell if isinstance(cell, _LISTS) else () if is_absent(cell) else (cell,) for cell in values]
+        bounds = offsets_of(np.fromiter(map(len, cells), np.int64, len(cells)))
+        values = list(itertools.chain.from_iterable(cells))
+        kinds = set(map(type, values))
+    if len(kinds) == 1 and issubclass(kind := kinds.pop(), int | float | np.integer | np.floating):
+        for dtype in (np.int64, np.uint64) if kind is int else (kind,):
+            try:
+                return Column(np.array(values, dtype), bounds)
+            except OverflowError:
+                continue
+    return Column(list(values), bounds)
+
+
+def is_absent(value: object) -> bool:
+    """None, NaN, and pandas' NA and NaT."""
+    nan = isinstance(value, float | np.floating) and value != value
+    return value is None or bool(nan) or type(value).__name__ in ("NAType", "NaTType")
+
+
+def to_cells(columns: Sequence[Column], rows: int) -> Cells:
+    """The text of some columns of `rows` cells each. One `Column` may hold several, end to end."""
+    texts, starts, ends, edges = [], [], [], []
+    size = items = 0
+    for column in columns:
+        strings = to_strings(column.items)
+        texts.append(strings.data)
+        starts.append(strings.starts + size)
+        ends.append(strings.ends + size)
+        edges.append(column.edges[:-1] + items)
+        size, items = size + len(strings.data), items + len(strings.starts)
+    bounds, none = np.concatenate([*edges, np.array([items])]), np.empty(0, np.int64)
+    shape = ((len(bounds) - 1) // rows, rows) if rows else (len(columns), 0)
+    first, last = (np.ascontiguousarray(edge.reshape(shape).T) for edge in (bounds[:-1], bounds[1:]))
+    return Cells(padded(*texts), np.concatenate([none, *starts]), np.concatenate([none, *ends]), first, last)
+
+
+def to_strings(items: Items) -> Strings:
+    """The text that a CSV file would have for each item. A missing one is empty."""
+    if isinstance(items, Strings):
+        return items
+    if isinstance(items, np.ndarray):
+        if items.dtype.kind in "iu":
+            return _from_integers(items)
+        if items.dtype.kind == "f":
+            missing = np.isnan(items)
+            numbers = np.where(missing, 0, items).astype(np.float64)
+            if ((np.abs(numbers) < 2.0**63) & (numbers == np.floor(numbers))).all():
+                data, starts, ends = _from_integers(numbers.astype(np.int64))
+                return Strings(data, np.where(missing, ends, starts), ends)
+        distinct, which = np.unique(items, return_inverse=True)
+        data, starts, ends = to_strings(list(distinct))
+        return Strings(data, starts[which], ends[which])
+    try:
+        data = "\0".join(items).encode(errors="replace")
+    except TypeError:
+        items = list(map(spelling, items))
+        data = "\0".join(items).encode(errors="replace")
+    ends = np.append(np.flatnonzero(np.frombuffer(data, np.uint8) == 0), len(data))
+    if len(ends) != len(items):  # Some have a NUL of their own.
+        ends = np.cumsum([len(item.encode(errors="replace")) + 1 for item in items], dtype=np.int64) - 1
+    return Strings(data, np.append(0, ends[:-1] + 1)[: len(ends)], ends)
+
+
+def to_list(items: Items) -> list[Any]:
+    """The items as Python values."""
+    if isinstance(items, Strings):
+        data = bytes(items.data)
+        return [data[start:end].decode(errors="replace") for start, end in zip(items.starts, items.ends, strict=True)]
+    return items if isinstance(items, list) else list(items.tolist())
+
+
+def spelling(value: object) -> str:
+    """The text of one value."""
+    if isinstance(value, str):
+        return value
+    if is_absent(value):
+        return ""
+    if isinstance(value, float | np.floating) and value.is_integer():
+        return str(int(value))
+    if isinstance(value, dict | set | list | tuple | np.ndarray):
+        raise DataError(f"expected a number or text, found a {type(value).__name__}")
+    return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def _from_arrow(array: Any) -> Column:
+    import pyarrow as pa
+
+    def is_any(*kinds: str) -> bool:
+        tests: list[Callable[[Any], bool]] = [getattr(pa.types, f"is_{kind}") for kind in kinds]
+        return any(test(array.type) for test in tests)
+
+    if isinstance(array, pa.ChunkedArray):
+        array = array.combine_chunks()
+    if is_any("dictionary"):
+        array = array.dictionary_decode()
+    if is_any("list", "large_list", "fixed_size_list"):
+        inner = _from_arrow(array.flatten())
+        bounds = offsets_of(array.value_lengths().fill_null(0).to_numpy())
+        return Column(inner.items, bounds if inner.bounds is None else inner.bounds[bounds])
+    if is_any("floating") or (is_any("integer", "boolean") and not array.null_count):
+        return Column(array.to_numpy(zero_copy_only=False))
+    if is_any("integer", "boolean", "null"):  # NumPy would make floats of them, and round large ids.
+        array = array.cast(pa.large_string())
+    if not is_any("string", "large_string", "binary", "large_binary", "fixed_size_binary", "string_view"):
+        if is_any("nested"):
+            return to_column(array.to_pylist())
+        encoded = array.dictionary_encode()
+        data, starts, ends = to_strings([*encoded.dictionary.to_pylist(), None])
+        which = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
+        return Column(Strings(data, starts[which], ends[which]))
+    if not len(array):
+        return Column([])
+    array = array.cast(pa.large_binary())
+    edges = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
+    data = memoryview(array.buffers()[2] or b"")[edges[0] : edges[-1]]
+    starts, ends = edges[:-1] - edges[0], edges[1:] - edges[0]
+    if array.null_count:
+        ends = np.where(array.is_null().to_numpy(zero_copy_only=False), starts, ends)
+    return Column(Strings(data, starts, ends))
+
+
+def _from_integers(values: NDArray[Any]) -> Strings:
+    text, starts = np.empty(len(values) * _INTEGER_BYTES, np.uint8), np.empty(len(values), np.int64)
+    _spell(values.astype(np.int64), values.dtype.kind == "i", text, starts)
+    return Strings(text.data, starts, np.arange(1, len(values) + 1) * _INTEGER_BYTES)
+
+
+@jit
+def _spell(values: Ints, signed: bool, text: Text, starts: Ints) -> None:
+    """Write each integer in decimal at the right of its own stretch of `text`."""
+    for k in range(len(values)):
+        negative = signed and values[k] < 0
+        at, rest = (k + 1) * _INTEGER_BYTES, np.uint64(-values[k] if negative else values[k])
+        while True:
+            at -= 1
+            text[np.uint64(at)] = np.uint64(48) + rest % np.uint64(10)
+            rest //= np.uint64(10)
+            if rest == 0:
+                break
+        if negative:
+            at -= 1
+            text[at] = 45
+        starts[k] = at
