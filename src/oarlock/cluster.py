@@ -77,7 +77,7 @@ def described() -> bool:
 
 def current() -> Cluster:
     """The cluster that the environment describes; one lone worker if it describes none."""
-    return _scheduled() or Cluster(master=_get("OARLOCK_MASTER"), servers=_list("OARLOCK_SERVERS"))
+    return _scheduled() or Cluster(master=_get("OARLOCK_MASTER"), servers=named_servers())
 
 
 def _scheduled() -> Cluster | None:
@@ -105,7 +105,7 @@ def _ours() -> Cluster:
         workers=_number("OARLOCK_WORKERS"),
         index=_number("OARLOCK_INDEX"),
         master=_get("OARLOCK_MASTER"),
-        servers=_list("OARLOCK_SERVERS"),
+        servers=named_servers(),
         local_index=_number("OARLOCK_LOCAL_INDEX"),
     )
 
@@ -118,7 +118,7 @@ def _torchrun() -> Cluster:
         workers=_number("WORLD_SIZE"),
         index=_number("RANK"),
         master=join_address("127.0.0.1" if alone else os.environ["MASTER_ADDR"], _number("MASTER_PORT")),
-        servers=_list("OARLOCK_SERVERS"),
+        servers=named_servers(),
         local_index=_number("LOCAL_RANK"),
     )
 
@@ -163,7 +163,7 @@ def _slurm() -> Cluster | None:
         workers=_number("SLURM_NTASKS"),
         index=_number("SLURM_PROCID"),
         master=master,
-        servers=_list("OARLOCK_SERVERS"),
+        servers=named_servers(),
         local_index=_number("SLURM_LOCALID"),
     )
 
@@ -200,6 +200,10 @@ def torchrun_holds(master: str) -> bool:
     return _get("TORCHELASTIC_USE_AGENT_STORE") == "True" and split_address(master)[1] == _number("MASTER_PORT")
 
 
+def named_servers() -> tuple[str, ...]:
+    return _list("OARLOCK_SERVERS")
+
+
 def host_servers() -> tuple[str, ...]:
     """The servers that the launcher started on this host. The workers put the hosts' lists together."""
     return _list("OARLOCK_HOST_SERVERS")
@@ -207,6 +211,13 @@ def host_servers() -> tuple[str, ...]:
 
 def launcher_restarts() -> int:
     return _number("OARLOCK_RESTARTS")
+
+
+def tell_launcher_of_progress() -> None:
+    """A new checkpoint renews the launcher's patience with restarts."""
+    if path := _get("OARLOCK_PROGRESS_FILE"):
+        with contextlib.suppress(OSError):
+            Path(path).touch()
 
 
 def child_environment(settings: Mapping[str, str], defaults: Mapping[str, str]) -> dict[str, str]:

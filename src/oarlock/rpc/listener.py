@@ -75,15 +75,6 @@ class Listener:
         return method
 
 
-def require_token(address: str, what: str) -> None:
-    """Tables are served beyond loopback only to those who hold the token."""
-    if not net.is_loopback(address) and cluster.token() is None:
-        raise ConfigError(
-            f"{what} would be open to the network on {address}. Set OARLOCK_TOKEN to the same secret for "
-            "every process of the job, for example the output of `openssl rand -hex 32`"
-        )
-
-
 def _answer(handler: wire.Handler, request: bytes, _: object) -> bytes:
     try:
         reply = handler(wire.decode(request))

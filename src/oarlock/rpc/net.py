@@ -8,7 +8,7 @@ import time
 import psutil
 
 from oarlock import cluster
-from oarlock.errors import PeerError
+from oarlock.errors import ConfigError, PeerError
 from oarlock.log import logger
 
 _jitter = random.Random()  # Our retries must not move the user's random state.
@@ -87,3 +87,12 @@ def interface_of(address: str) -> str | None:
         if any(entry.address.split("%")[0] == address for entry in entries):
             return str(name)
     return None
+
+
+def require_token(address: str, what: str) -> None:
+    """Tables are served beyond loopback only to those who hold the token."""
+    if not is_loopback(address) and cluster.token() is None:
+        raise ConfigError(
+            f"{what} would be open to the network on {address}. Set OARLOCK_TOKEN to the same secret for "
+            "every process of the job, for example the output of `openssl rand -hex 32`"
+        )

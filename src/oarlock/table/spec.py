@@ -58,6 +58,10 @@ class TableSpec:
         """Whether an id must be admitted before it has a row."""
         return any(not isinstance(entry, options.ShowClickEntry) for entry in self.entries)
 
+    @property
+    def counts_clicks(self) -> bool:
+        return self.entry(options.ShowClickEntry) is not None
+
     def to_json(self) -> dict[str, Any]:
         nested = {"optimizer": self.optimizer.to_json(), "entries": [entry.to_json() for entry in self.entries]}
         return vars(self) | nested

@@ -1,0 +1,1 @@
+"""Parameter servers, and the workers' side of them. Nothing here imports torch."""

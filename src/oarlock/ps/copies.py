@@ -1,0 +1,62 @@
+"""A worker's own copies of the rows that it trains between two exchanges, in geo mode."""
+
+import dataclasses
+from collections.abc import Callable
+
+import numpy as np
+
+from oarlock.ps.table import Table
+from oarlock.table import columns, optimizers
+from oarlock.table.columns import Columns
+from oarlock.table.hashing import Floats, Ids, distinct, frozen
+from oarlock.table.shard import Shard
+
+_TRAINED = ("ids", "weight", "state")
+
+
+class Copies:
+    """Holds only the ids of the batches since the last exchange, so its size is bounded by theirs."""
+
+    def __init__(self, table: Table, steps: int) -> None:
+        self._table = table
+        self._steps = steps
+        self.clear()
+
+    def clear(self) -> None:
+        plain = dataclasses.replace(self._table.spec, entries=(), max_rows=None)
+        # `_fetched` has a row for every id asked for. One that the servers have not admitted has no copy.
+        self._copies, self._fetched = Shard(plain), Shard(plain)
+        self._tallies: list[Columns] = []
+
+    def __len__(self) -> int:
+        return self._fetched.rows.count
+
+    def pull(self, ids: Ids, upcoming: Callable[[int], list[Ids]]) -> Floats:
+        """`upcoming(n)` gives the ids of the next n batches, so that one request serves until the exchange."""
+        if (self._fetched.rows.find(ids) < 0).any():
+            wanted = distinct(frozen(np.concatenate([ids, *upcoming(self._steps - len(self._tallies) - 1)])))[0]
+            wanted = wanted[self._fetched.rows.find(wanted) < 0]
+            found = self._table.read(wanted, _TRAINED)()
+            for shard in (self._copies, self._fetched):
+                shard.write(found)
+                if shard is self._fetched or not self._table.spec.filters:
+                    shard.pull(wanted, "create")
+        return self._copies.pull(ids, "zeros")
+
+    def train(self, update: Columns, lr: float) -> None:
+        rows = self._copies.rows
+        optimizers.update(
+            self._table.spec.optimizer, lr, rows.matrix.floats, rows.find(update["ids"]), update["gradient"]
+        )
+        self._tallies.append({name: array for name, array in update.items() if name != "gradient"})
+
+    def drain(self) -> Columns:
+        """Return the differences made since the last exchange, and drop the copies. Needs a step to have been taken."""
+        update = dict(columns.merge(self._tallies))
+        ids, spec = update["ids"], self._table.spec
+        copied = self._copies.rows.find(ids) >= 0
+        now, then = (shard.read(ids[copied], _TRAINED[1:]) for shard in (self._copies, self._fetched))
+        update["difference"] = np.zeros((len(ids), spec.dim + spec.state_width), np.float32)
+        update["difference"][copied] = np.hstack([now[name] - then[name] for name in _TRAINED[1:]])
+        self.clear()
+        return update

@@ -1,0 +1,101 @@
+"""Who may use a server, and in what order their requests take effect."""
+
+import functools
+import os
+import threading
+import time
+
+from oarlock.errors import PeerError
+from oarlock.ps.session import Session
+from oarlock.rpc.wire import Handler, Message, NotYet
+
+# A job's first worker renews its claim every second. A claim this old may be taken over.
+LEASE_SECONDS = 5.0
+_MAX_WORKERS = 1 << 16
+
+
+class Service:
+    """Serves one job at a time.
+
+    Each attempt at a job has a session name, and opening one discards the tables of the one before. So
+    a request from an earlier attempt, or to a server that has restarted, is refused rather than trained on.
+    """
+
+    def __init__(self) -> None:
+        self._changed = threading.Condition()
+        self._name: str | None = None
+        self._session = Session(0, lockstep=False)
+        self._renewed = -LEASE_SECONDS
+        # Each worker's last write: its number and its reply, for when the reply was lost and it comes again.
+        self._last: dict[int, tuple[int, Message]] = {}
+        self._notice: str | None = None
+        self.job_ended = threading.Event()
+
+    def handlers(self) -> dict[str, Handler]:
+        own = {"open": self._open, "renew": self._renew, "close": self._close, "notice": self._on_notice}
+        return own | {name: functools.partial(self._serve, name) for name in Session.READS + Session.WRITES}
+
+    @property
+    def in_use(self) -> bool:
+        return time.monotonic() - self._renewed < LEASE_SECONDS
+
+    def _open(self, request: Message) -> Message:
+        name, workers = request.field("session", str), request.number("workers", _MAX_WORKERS)
+        lockstep = request.field("lockstep", bool)
+        with self._changed:
+            if name != self._name:
+                if not self._changed.wait_for(lambda: not self.in_use, 0.5):
+                    raise NotYet("another job is using it; stop that job, or give this one servers of its own")
+                self._name, self._session, self._last = name, Session(workers, lockstep), {}
+            self._renewed = time.monotonic()
+            self._changed.notify_all()
+        return Message({"pid": os.getpid()})
+
+    def _renew(self, request: Message) -> Message:
+        # No lock: a long eviction must not make a live job look dead.
+        self._check_session(request)
+        self._renewed = time.monotonic()
+        return Message()
+
+    def _close(self, request: Message) -> Message:
+        succeeded = request.field("succeeded", bool)
+        with self._changed:
+            self._check_session(request)
+            self._name, self._session, self._last = None, Session(0, lockstep=False), {}
+            self._renewed = -LEASE_SECONDS
+            self._changed.notify_all()
+        if succeeded:
+            self.job_ended.set()
+        return Message()
+
+    def _on_notice(self, request: Message) -> Message:
+        """Hold worker 0's address for workers that know only the servers."""
+        if "address" in request.fields:
+            self._notice = request.field("address", str)
+        return Message({"address": self._notice, "in_use": self.in_use})
+
+    def _check_session(self, request: Message) -> None:
+        if request.field("session", str) != self._name:
+            cause = "it has restarted and lost them" if self._name is None else "another job has taken it over"
+            raise PeerError(f"it does not hold this job's tables: {cause}. Restart the job to load the last checkpoint")
+
+    def _serve(self, method: str, request: Message) -> Message:
+        """Run a request once every worker has pushed at least `after` steps."""
+        after = request.field("after", int)
+        with self._changed:
+            self._check_session(request)
+            session = self._session
+            worker = request.number("worker", len(session.pushed))
+            if min(session.pushed) < after:
+                self._changed.wait_for(lambda: min(session.pushed) >= after or session is not self._session, 1)
+                self._check_session(request)
+                if late := [f"worker {index}" for index, count in enumerate(session.pushed) if count < after]:
+                    raise NotYet(f"it has no gradients yet from {', '.join(late)}")
+            handler: Handler = getattr(session, method)
+            if method in Session.READS:
+                return handler(request)
+            number = request.field("number", int)
+            if worker not in self._last or number > self._last[worker][0]:
+                self._last[worker] = (number, handler(request))
+                self._changed.notify_all()
+            return self._last[worker][1]

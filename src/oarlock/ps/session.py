@@ -1,0 +1,216 @@
+"""One job's tables on one server, and the requests that act on them.
+
+Every request is checked in full before anything changes or a kernel sees it.
+"""
+
+import dataclasses
+import math
+from collections.abc import Collection
+from typing import Any, cast, get_args
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.errors import ConfigError
+from oarlock.rpc.wire import MAX_BYTES, BadMessage, Message
+from oarlock.table import columns, eviction
+from oarlock.table.columns import Columns
+from oarlock.table.hashing import BUCKETS
+from oarlock.table.rows import MAX_ROWS
+from oarlock.table.shard import Missing, Shard
+from oarlock.table.spec import TableSpec
+
+_MAX_STEP = 1 << 32
+
+
+@dataclasses.dataclass
+class _Push:
+    table: str
+    step: int
+    lr: float
+    update: Columns
+
+
+class Session:
+    """Not thread-safe. `READS` may be repeated freely; each of `WRITES` must be run once."""
+
+    READS = ("pull", "read", "export", "sizes", "histogram")
+    WRITES = ("declare", "push", "write", "reset", "shrink", "evict", "sweep", "dense")
+
+    def __init__(self, workers: int, lockstep: bool) -> None:
+        self._lockstep = lockstep
+        self._shards: dict[str, Shard] = {}
+        self._dense: dict[str, NDArray[Any]] = {}
+        # How many steps each worker has pushed. In lockstep a push is held until every worker's has come.
+        self.pushed = [0] * workers
+        self._held: dict[int, list[_Push]] = {}
+
+    def declare(self, request: Message) -> Message:
+        key, spec = request.field("table", str), TableSpec.from_json(request.field("spec", dict))
+        if key not in self._shards:
+            self._shards[key] = Shard(spec)
+        elif (known := self._shards[key].spec) != spec:
+            raise ConfigError(
+                f"workers describe one table in two ways, {known} and {spec}; build the same model on all"
+            )
+        return Message()
+
+    def pull(self, request: Message) -> Message:
+        shard, missing = self._shard(request), request.field("missing", str)
+        if missing not in get_args(Missing):
+            raise BadMessage(f"{missing!r} is not a way to treat missing ids")
+        ids = _checked(shard, request.arrays, ["ids"])["ids"]
+        _check_reply(len(ids), shard.spec.dim)
+        return Message({}, {"weight": shard.pull(ids, cast(Missing, missing))})
+
+    def push(self, request: Message) -> Message:
+        worker, steps, pushes = request.number("worker", len(self.pushed)), request.number("steps", _MAX_STEP), []
+        for index, fields in enumerate(request.field("tables", list)):
+            entry = Message(fields if isinstance(fields, dict) else {})
+            shard, prefix = self._shard(entry), f"{index}/"
+            update = {name[len(prefix) :]: array for name, array in request.arrays.items() if name.startswith(prefix)}
+            kind = "gradient" if self._lockstep or "gradient" in update else "difference"
+            counted = ("shows", "clicks") if shard.spec.counts_clicks else ()
+            _checked(shard, update, ["ids", "counts", kind, *counted], finite=True)
+            if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
+                raise BadMessage("an id's count of occurrences is out of range")
+            pushes.append(_Push(fields["table"], entry.number("step", _MAX_STEP), _real(entry, "lr"), update))
+        if self._lockstep:
+            self._hold(worker, pushes)
+        else:
+            for push in pushes:
+                self._shards[push.table].apply(push.update, push.step, push.lr)
+        self.pushed[worker] += steps
+        return self.sizes(request)
+
+    def _hold(self, worker: int, pushes: list[_Push]) -> None:
+        if worker in self._held:
+            raise BadMessage(f"worker {worker} has already pushed this step")
+        for other, theirs in self._held.items():
+            if [(push.table, push.step) for push in theirs] != [(push.table, push.step) for push in pushes]:
+                raise ConfigError(
+                    f"workers {other} and {worker} step different tables; all must call the same optimizer"
+                )
+        self._held[worker] = pushes
+        if len(self._held) == len(self.pushed):
+            held, self._held = self._held, {}
+            # Summing in the workers' order, not in order of arrival, makes a run repeatable.
+            for same in zip(*(held[index] for index in sorted(held)), strict=True):
+                merged = columns.merge([push.update for push in same])
+                self._shards[same[0].table].apply(merged, same[0].step, same[0].lr)
+
+    def sizes(self, _: Message) -> Message:
+        sizes = {name: [shard.rows.count, shard.waiting.count, shard.step] for name, shard in self._shards.items()}
+        return Message({"sizes": sizes})
+
+    def read(self, request: Message) -> Message:
+        shard = self._shard(request)
+        ids = _checked(shard, request.arrays, ["ids"])["ids"]
+        _check_reply(len(ids), shard.spec.dim + shard.spec.state_width)
+        return Message({}, shard.read(ids, _names(request)))
+
+    def export(self, request: Message) -> Message:
+        shard, start, stop = self._shard(request), request.number("start", BUCKETS), request.number("stop", BUCKETS + 1)
+        if stop <= start:
+            raise BadMessage("the range of buckets is empty")
+        waiting = request.fields.get("columns") == list(columns.WAITING)
+        share = (shard.waiting if waiting else shard.rows).count * (stop - start) // BUCKETS
+        _check_reply(share, 0 if waiting else shard.spec.dim + shard.spec.state_width)
+        if waiting:
+            return Message({}, dict(zip(columns.WAITING, shard.waiting.export(start, stop), strict=True)))
+        return Message({}, shard.export(start, stop, _names(request)))
+
+    def write(self, request: Message) -> Message:
+        shard = self._shard(request)
+        if "marks" in request.arrays:
+            shard.waiting.restore(*map(_checked(shard, request.arrays, columns.WAITING).__getitem__, columns.WAITING))
+        else:
+            shard.write(_checked(shard, request.arrays, columns.MODEL, columns.FULL))
+        return Message()
+
+    def reset(self, request: Message) -> Message:
+        """Empty a table, and make room for the rows that are about to be written."""
+        shard = Shard(self._shard(request).spec, request.number("step", _MAX_STEP))
+        shard.rows.reserve(request.number("rows", MAX_ROWS))
+        shard.waiting.reserve(request.number("waiting", MAX_ROWS))
+        self._shards[request.fields["table"]] = shard
+        return Message()
+
+    def shrink(self, request: Message) -> Message:
+        max_idle = None if request.fields.get("max_idle") is None else request.number("max_idle", 2**63)
+        decay, min_score = _real(request, "decay", 1), _real(request, "min_score")
+        return Message({"dropped": self._shard(request).shrink(decay, min_score, max_idle)})
+
+    def sweep(self, request: Message) -> Message:
+        self._shard(request).waiting.sweep()
+        return Message()
+
+    def histogram(self, request: Message) -> Message:
+        counts = self._shard(request).histogram(_digits(request, eviction.DIGITS - 1))
+        digits = np.flatnonzero(counts)
+        return Message({}, {"digits": digits, "counts": counts[digits]})
+
+    def evict(self, request: Message) -> Message:
+        return Message({"dropped": self._shard(request).evict(_digits(request, eviction.DIGITS))})
+
+    def dense(self, request: Message) -> Message:
+        """Set this server's piece of a dense vector, or add a difference to it. The reply is its value."""
+        name = request.field("name", str)
+        if list(request.arrays) not in (["value"], ["difference"]):
+            raise BadMessage("a dense request has one array: a value or a difference")
+        (array,) = request.arrays.values()
+        if array.ndim != 1 or array.dtype.kind != "f" or not all_finite(array):
+            raise BadMessage("a dense array must be a vector of finite floats")
+        if "value" in request.arrays:
+            self._dense[name] = array.copy()
+        elif name in self._dense and self._dense[name].shape == array.shape:
+            self._dense[name] += array
+        else:
+            raise BadMessage(f"there is no dense vector {name!r} of length {len(array)}")
+        return Message({}, {"value": self._dense[name].copy()})
+
+    def _shard(self, request: Message) -> Shard:
+        if (name := request.field("table", str)) not in self._shards:
+            raise BadMessage(f"no table {name!r} has been declared")
+        return self._shards[name]
+
+
+def all_finite(array: NDArray[Any]) -> bool:
+    # Both reductions keep a NaN, and unlike `isfinite` they allocate nothing.
+    return not array.size or (math.isfinite(array.max()) and math.isfinite(array.min()))
+
+
+def _checked(
+    shard: Shard, arrays: Columns, required: Collection[str], allowed: Collection[str] = (), finite: bool = False
+) -> Columns:
+    if problem := columns.problem(shard.spec, arrays, required, allowed):
+        raise BadMessage(f"table {shard.spec.name!r}: {problem}")
+    for name, array in arrays.items():
+        if finite and array.dtype.kind == "f" and not all_finite(array):
+            raise BadMessage(f"table {shard.spec.name!r}: column {name!r} holds NaN or infinity")
+    return arrays
+
+
+def _check_reply(rows: int, width: int) -> None:
+    if rows * (4 * width + 20) > MAX_BYTES:
+        raise BadMessage(f"{rows} rows would make a reply of over 1 GiB; use smaller batches or more servers")
+
+
+def _names(request: Message) -> list[str]:
+    names = request.field("columns", list)
+    if len(names) > len(columns.FULL) or not all(name in columns.FULL for name in names):
+        raise BadMessage(f"the columns are {', '.join(columns.FULL)}")
+    return names
+
+
+def _real(request: Message, name: str, high: float = 3e38) -> float:
+    if not 0 <= (value := request.field(name, float)) <= high:
+        raise BadMessage(f"field {name!r} is {value}, outside 0 to {high:g}")
+    return value
+
+
+def _digits(request: Message, most: int) -> list[int]:
+    digits = request.field("digits", list)
+    if len(digits) > most or not all(type(digit) is int and 0 <= digit < eviction.BASE for digit in digits):
+        raise BadMessage("the digits of a threshold are malformed")
+    return digits

@@ -1,0 +1,84 @@
+"""A table's contents as named arrays with one entry for each id: in messages, in files and in `state_dict`."""
+
+from collections.abc import Collection, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.kernels.jit import jit
+from oarlock.table.hashing import Floats, Ints, distinct, frozen
+from oarlock.table.spec import TableSpec
+
+Columns = Mapping[str, NDArray[Any]]
+
+# What scoring needs, what training needs, and what is kept of the ids that wait for a row.
+MODEL = ("ids", "weight")
+FULL = ("ids", "weight", "state", "shows", "clicks", "seen")
+WAITING = ("ids", "marks")
+
+
+def layout(spec: TableSpec) -> dict[str, tuple[Any, tuple[int, ...]]]:
+    """Each column's type, and its shape after the first dimension."""
+    return {
+        "ids": (np.uint64, ()),
+        "weight": (np.float32, (spec.dim,)),
+        "state": (np.float32, (spec.state_width,)),
+        "shows": (np.float32, ()),
+        "clicks": (np.float32, ()),
+        "seen": (np.uint32, ()),
+        "marks": (np.uint32, ()),
+        # An update has counts of occurrences, and either gradients or differences in weight and state.
+        "counts": (np.int64, ()),
+        "gradient": (np.float32, (spec.dim,)),
+        "difference": (np.float32, (spec.dim + spec.state_width,)),
+    }
+
+
+def problem(spec: TableSpec, columns: Columns, required: Collection[str], allowed: Collection[str] = ()) -> str | None:
+    """Why these columns must not reach a kernel, if there is a reason."""
+    if missing := [name for name in required if name not in columns]:
+        return f"column {missing[0]!r} is missing"
+    expected, count = layout(spec), columns["ids"].size
+    for name, array in columns.items():
+        if name not in required and name not in allowed:
+            return f"column {name!r} is not expected"
+        dtype, tail = expected[name]
+        if array.dtype != dtype or array.shape != (count, *tail):
+            return f"column {name!r} is {array.dtype}{list(array.shape)}, not {np.dtype(dtype)}{[count, *tail]}"
+    return None
+
+
+def take(columns: Columns, chosen: Ints) -> dict[str, NDArray[Any]]:
+    return {name: array.take(chosen, 0) for name, array in columns.items()}
+
+
+def concatenate(pieces: Sequence[Columns]) -> dict[str, NDArray[Any]]:
+    if len(pieces) == 1:
+        return dict(pieces[0])
+    return {name: np.concatenate([piece[name] for piece in pieces]) for name in pieces[0]}
+
+
+def merge(updates: Sequence[Columns]) -> Columns:
+    """Sum updates by id, in the order given, so that the result repeats bit for bit."""
+    if len(updates) == 1:
+        return updates[0]
+    ids, places, _ = distinct(frozen(np.concatenate([update["ids"] for update in updates])))
+    merged: dict[str, NDArray[Any]] = {"ids": ids}
+    for name, first in updates[0].items():
+        if name in ("gradient", "difference"):
+            merged[name], start = np.zeros((len(ids), first.shape[1]), np.float32), 0
+            for update in updates:
+                _add_rows(merged[name], places[start : start + len(update[name])], frozen(update[name]))
+                start += len(update[name])
+        elif name != "ids":
+            values = np.concatenate([update[name] for update in updates])
+            merged[name] = np.bincount(places, values, len(ids)).astype(first.dtype)
+    return merged
+
+
+@jit
+def _add_rows(totals: Floats, places: Ints, values: Floats) -> None:
+    for i in range(len(places)):
+        for j in range(values.shape[1]):
+            totals[np.uint64(places[i]), j] += values[i, j]

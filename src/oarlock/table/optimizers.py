@@ -1,0 +1,128 @@
+"""The update rules, each a kernel of its own so that a job compiles only the one it uses.
+
+A kernel takes the table's cells, the row of each gradient (negative to skip it), and its settings.
+"""
+
+import math
+from typing import Any
+
+import numpy as np
+
+from oarlock.kernels.jit import helper, jit
+from oarlock.table import options
+from oarlock.table.hashing import Floats, Ints, frozen
+from oarlock.table.rows import WEIGHT, prefetch_row
+
+# Keeps 0/0 out of a row whose gradient is zero, when a user has set eps or beta to 0.
+_TINY = np.float32(1e-30)
+
+
+def update(rule: options.SparseOptimizer, lr: float, cells: Floats, rows: Ints, gradients: Floats) -> None:
+    common = (cells, rows, frozen(gradients), np.float32(lr), np.float32(rule.weight_decay))
+    match rule:
+        case options.SGD():
+            _sgd(*common)
+        case options.Adagrad():
+            _adagrad(*common, np.float32(rule.initial_accumulator_value), np.float32(rule.eps))
+        case options.RowAdagrad():
+            _row_adagrad(*common, np.float32(rule.initial_accumulator_value), np.float32(rule.eps))
+        case options.Adam():
+            _adam(*common, *rule.betas, np.float32(rule.eps))
+        case options.FTRL() if lr > 0:  # The rule divides by the rate, and a warm-up may start at 0.
+            _ftrl(*common, np.float32(rule.beta), np.float32(rule.l1), np.float32(rule.l2))
+
+
+def add(rule: options.SparseOptimizer, dim: int, cells: Floats, rows: Ints, differences: Floats) -> None:
+    """Add the differences in weights and state that a worker made to its copies."""
+    chosen = rows[rows >= 0]
+    cells[chosen, WEIGHT:] += differences[rows >= 0]
+    if isinstance(rule, options.Adam):
+        # Several workers may each have decayed the same second moment.
+        second = slice(WEIGHT + 2 * dim, WEIGHT + 3 * dim)
+        cells[chosen, second] = np.maximum(cells[chosen, second], np.square(cells[chosen, WEIGHT + dim : second.start]))
+
+
+@helper
+def _split(cells: Floats, row: int, dim: int) -> tuple[Floats, Floats]:
+    whole = cells[np.uint64(row)]
+    return whole[WEIGHT : WEIGHT + dim], whole[WEIGHT + dim :]
+
+
+@jit
+def _sgd(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any) -> None:
+    dim = gradients.shape[1]
+    for i in range(len(rows)):
+        prefetch_row(cells, rows, i)
+        if rows[i] >= 0:
+            weight, _ = _split(cells, rows[i], dim)
+            for j in range(dim):
+                weight[j] -= lr * (gradients[i, j] + decay * weight[j])
+
+
+@jit
+def _adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
+    dim = gradients.shape[1]
+    for i in range(len(rows)):
+        prefetch_row(cells, rows, i)
+        if rows[i] >= 0:
+            weight, total = _split(cells, rows[i], dim)
+            for j in range(dim):
+                g = gradients[i, j] + decay * weight[j]
+                total[j] += g * g
+                weight[j] -= lr * g / max(np.sqrt(start + total[j]) + eps, _TINY)
+
+
+@jit
+def _row_adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
+    dim = gradients.shape[1]
+    for i in range(len(rows)):
+        prefetch_row(cells, rows, i)
+        if rows[i] >= 0:
+            weight, total = _split(cells, rows[i], dim)
+            squares = np.float32(0)
+            for j in range(dim):
+                g = gradients[i, j] + decay * weight[j]
+                squares += g * g
+            total[0] += squares / np.float32(dim)
+            rate = lr / max(np.sqrt(start + total[0]) + eps, _TINY)
+            for j in range(dim):
+                weight[j] -= rate * (gradients[i, j] + decay * weight[j])
+
+
+@jit
+def _adam(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, b1: float, b2: float, eps: Any) -> None:
+    dim = gradients.shape[1]
+    gain1, gain2 = np.float32(1 - b1), np.float32(1 - b2)
+    for i in range(len(rows)):
+        prefetch_row(cells, rows, i)
+        if rows[i] >= 0:
+            weight, state = _split(cells, rows[i], dim)
+            first, second = state[:dim], state[dim:]
+            state[2 * dim] += 1
+            steps = float(state[2 * dim])
+            rate = np.float32(lr / (1 - math.pow(b1, steps)))
+            correction = np.float32(math.sqrt(1 - math.pow(b2, steps)))
+            for j in range(dim):
+                g = gradients[i, j] + decay * weight[j]
+                first[j] += gain1 * (g - first[j])
+                second[j] += gain2 * (g * g - second[j])
+                weight[j] -= rate * first[j] / max(np.sqrt(second[j]) / correction + eps, _TINY)
+
+
+@jit
+def _ftrl(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, beta: Any, l1: Any, l2: Any) -> None:
+    dim = gradients.shape[1]
+    for i in range(len(rows)):
+        prefetch_row(cells, rows, i)
+        if rows[i] >= 0:
+            weight, state = _split(cells, rows[i], dim)
+            z, n = state[:dim], state[dim:]
+            for j in range(dim):
+                g = gradients[i, j] + decay * weight[j]
+                before, after = np.sqrt(n[j]), np.sqrt(n[j] + g * g)
+                # after - before, in a form that does not cancel when n is large.
+                sigma = g * g / max(after + before, _TINY) / lr
+                z[j] += g - sigma * weight[j]
+                n[j] += g * g
+                excess = z[j] - min(max(z[j], -l1), l1)
+                weight[j] = -excess / max((beta + after) / lr + l2, _TINY)
