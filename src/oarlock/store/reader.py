@@ -1,0 +1,74 @@
+"""Reading a model or a checkpoint. Every byte is checked before it is used."""
+
+import json
+import os
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import pydantic
+import safetensors.numpy
+from numpy.typing import NDArray
+
+from oarlock.errors import ConfigError, StoreError
+from oarlock.store import disk, manifest
+from oarlock.store.manifest import Manifest, Part
+
+
+class Reader:
+    """Damage is a `StoreError` that names the file."""
+
+    def __init__(self, path: str | os.PathLike[str]) -> None:
+        self.path = disk.surviving(Path(path))
+        if not self.path.is_dir():
+            raise StoreError(f"{path} is not a folder; give the folder of a saved model or checkpoint")
+        if not (self.path / manifest.NAME).exists() and (self.path / "model" / manifest.NAME).exists():
+            raise StoreError(f"{path} is a run's folder; its model is {self.path / 'model'}")
+        text, where = self._read(manifest.NAME), self.path / manifest.NAME
+        intact = manifest.checksum(text).encode() == self._read(manifest.CHECKSUM_NAME).strip()
+        try:
+            fields = json.loads(text)
+            if intact and fields["version"] > manifest.VERSION:
+                raise ConfigError(f"{path} has format version {fields['version']}; upgrade Oarlock to read it")
+            self.manifest = Manifest.model_validate(fields)
+        except (json.JSONDecodeError, UnicodeDecodeError, pydantic.ValidationError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise StoreError(f"{where} is damaged, or {manifest.CHECKSUM_NAME} is; restore them from a copy")
+
+    @property
+    def meta(self) -> dict[str, Any]:
+        return self.manifest.meta
+
+    def read_part(self, part: Part) -> bytes:
+        data = self._read(part.file)
+        if len(data) != part.bytes or manifest.checksum(data) != part.xxh128:
+            fault = "its checksum is wrong" if len(data) == part.bytes else f"it has {len(data)} of {part.bytes} bytes"
+            raise StoreError(f"{self.path / part.file} is damaged: {fault}")
+        return data
+
+    def pieces(self, parts: Sequence[Part]) -> Iterator[dict[str, NDArray[Any]]]:
+        for part in parts:
+            yield safetensors.numpy.load(self.read_part(part))
+
+    def verify(self) -> None:
+        for part in self.manifest.parts():
+            self.read_part(part)
+
+    def describe(self) -> dict[str, Any]:
+        contents = self.manifest
+        tables = {
+            name: {"rows": table.rows, "waiting": table.waiting, "step": table.step}
+            | {key: value for key, value in table.spec.items() if key != "name"}
+            for name, table in contents.tables.items()
+        }
+        sizes = {"files": len(contents.parts()), "bytes": sum(part.bytes for part in contents.parts())}
+        return {"kind": contents.kind, "version": contents.version, **sizes, "tables": tables, "meta": contents.meta}
+
+    def _read(self, name: str) -> bytes:
+        try:
+            return (self.path / name).read_bytes()
+        except FileNotFoundError:
+            raise StoreError(f"{self.path / name} is missing") from None
+        except OSError as error:
+            raise StoreError(f"cannot read {self.path / name}: {error.strerror}") from None
