@@ -22,8 +22,6 @@ _last_word: float | None = None
 
 def all_reduce(tensor: torch.Tensor, op: str = "sum", what: str = "an all-reduce") -> None:
     """Combine `tensor` over the workers, in place."""
-    if op not in _OPS:
-        raise errors.ConfigError(f"op is {op!r}; it must be one of {', '.join(_OPS)}")
     if world.peers:
         world.peers.run(lambda: dist.all_reduce(tensor, _OPS[op], async_op=True), what)
 

@@ -147,7 +147,9 @@ class Meeting:
         try:
             return roster, dist.TCPStore(cluster.split_address(address)[0], roster.store_port, timeout=_patience())
         except RuntimeError as error:
-            raise PeerError(f"cannot reach worker 0's second port, {roster.store_port}, at {address}: {error}") from None
+            raise PeerError(
+                f"cannot reach worker 0's second port, {roster.store_port}, at {address}: {error}"
+            ) from None
 
     # Where worker 0 has no port of its own that all know, it posts its address: in the store of
     # torchrun's agent, or on server 0. A notice from an earlier attempt leads nowhere, and is read again.

@@ -1,6 +1,7 @@
 """The other workers: connecting to them, waiting for them, and finding out why they do not come."""
 
 import contextlib
+import ctypes
 import datetime
 import threading
 import time
@@ -38,11 +39,11 @@ class Peers:
         self._meeting = meeting.Meeting(me, self.listener, terms, self._on_restart)
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
-        # Collectives begun, and whether the script has ended: what others need to know to blame us or not.
+        # Collectives begun. A worker whose count is behind is the one that the others wait for.
         self._begun = 0
-        self._finished = False
-        self._stopping = threading.Event()
-        self.listener.add({"status": self._on_status, "abort": self._on_abort})
+        # The final counts of the workers whose scripts have ended.
+        self._finished: dict[int, int] = {}
+        self.listener.add({"status": self._on_status, "abort": self._on_abort, "finished": self._on_finished})
 
     def connect(self, handlers: dict[str, Handler]) -> meeting.Roster:
         """Meet the others and set up torch.distributed."""
@@ -86,25 +87,28 @@ class Peers:
         notice = Message({"kind": kind, "message": message[:100_000], "session": self._session})
         self.ask(self._callers, "abort", notice)
 
-    def finish(self) -> None:
-        """Stay until every worker is done: they may still need this one's shard or store."""
-        self._finished = True
-        with contextlib.suppress(OarlockError):
-            retry = net.Retry("the other workers to finish")
-            # Only worker 0 asks everyone; it leaves last of all, so a worker that sees it go is free too.
-            waiting = set(self._callers) if self.index == 0 else {0}
-            while self.failure is None and waiting:
-                answers = self.ask(waiting, "status", Message())
-                waiting = {index for index, answer in answers.items() if not self._lets_go(answer)}
-                if waiting:
-                    retry.back_off(f"{_names(waiting)} is still running")
-        self._stopping.set()
+    def finish(self, *, stay: bool) -> None:
+        """Say that this worker's script has ended. With `stay`, wait for the others, who may need its shard."""
+        self._finished[self.index] = self._begun
+        notice = Message({"index": self.index, "begun": self._begun, "session": self._session})
+        retry = net.Retry("the other workers to finish")
+        # No threads here: some Pythons start none while they shut down.
+        for caller in self._callers.values():
+            _attempt(caller, "finished", notice)
+        with contextlib.suppress(PeerError):
+            while stay and self.failure is None and (waiting := self._callers.keys() - self._finished.keys()):
+                if self._is_dead(_attempt(self._callers[min(waiting)], "status", Message())):
+                    self._finished[min(waiting)] = 0
+                else:
+                    retry.back_off(f"worker {min(waiting)} is still running")
 
-    def _lets_go(self, answer: Message | Exception) -> bool:
-        return isinstance(answer, Refused) or (
-            isinstance(answer, Message)
-            and (answer.fields["session"] != self._session or (self.index == 0 and answer.fields["finished"]))
-        )
+    def close(self) -> None:
+        if self.failure is None and dist.is_initialized():
+            dist.destroy_process_group()
+        elif dist.is_initialized():
+            # Gloo cannot abandon a collective, and destroying the group would wait for it for ever.
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
+        self.listener.stop()
 
     def run(self, start: Callable[[], Any], what: str) -> None:
         """Run one collective: `start` returns torch's handle for it."""
@@ -146,18 +150,8 @@ class Peers:
 
     def ask(self, whom: Iterable[int], method: str, request: Message) -> dict[int, Message | Exception]:
         """Make one attempt to call each of these workers, all at once."""
-
-        def attempt(caller: Caller) -> Message | Exception:
-            try:
-                return caller.attempt(method, request, _PROBE_SECONDS)
-            except (Unreached, NotYet, OarlockError) as error:
-                return error
-
-        asked = {index: _in_background(attempt, self._callers[index]) for index in whom}
+        asked = {index: _in_background(_attempt, self._callers[index], method, request) for index in whom}
         return {index: answer.result() for index, answer in asked.items()}
-
-    def caller(self, index: int) -> Caller:
-        return self._callers[index]
 
     @property
     def _session(self) -> str | None:
@@ -172,30 +166,32 @@ class Peers:
         lost, late = [], []
         for index, answer in self.ask(self._callers, "status", Message()).items():
             whom = self._callers[index].whom
-            if self._is_dead(answer):
+            if index in self._finished:
+                if self._finished[index] < self._begun:
+                    lost.append(f"{whom} ended its script without this call, which every worker must make")
+            elif self._is_dead(answer):
                 lost.append(f"{whom} has died")
             elif not isinstance(answer, Message):
                 late.append(f"{whom}: {answer}")
-            elif answer.fields["begun"] < self._begun and answer.fields["finished"]:
-                lost.append(f"{whom} ended its script without this call, which every worker must make")
             elif answer.fields["begun"] < self._begun:
                 late.append(f"{whom} is alive but has not got there")
         return "; ".join(lost or late), bool(lost)
 
     def _is_dead(self, answer: Message | Exception) -> bool:
-        if isinstance(answer, Message):
-            return answer.fields["session"] not in (self._session, None) or (
-                answer.fields["life"] not in [member.life for member in self.roster.members]
-            )
+        if isinstance(answer, Message):  # Its successor may answer on the same port.
+            return answer.fields["life"] not in [member.life for member in self.roster.members]
         return isinstance(answer, Refused)
 
     def _watch(self) -> None:
         """Notice a death between collectives, which in the async modes are far apart. Each watches the next."""
-        caller = self._callers[index := (self.index + 1) % self.size]
-        while not self._stopping.wait(1) and self.failure is None and not self._finished:
-            with contextlib.suppress(RuntimeError):  # No new threads once the interpreter is shutting down.
-                if self._is_dead(self.ask([index], "status", Message())[index]) and not self._finished:
-                    self.abort(PeerError(f"{caller.whom} has died"))
+        caller = self._callers[index := (self.index + 1) % self.size].twin()
+        while True:
+            time.sleep(1)
+            dead = self._is_dead(_attempt(caller, "status", Message()))
+            if self.failure is not None or self.index in self._finished or index in self._finished:
+                return
+            if dead:
+                self.abort(PeerError(f"{caller.whom} has died"))
 
     def _on_restart(self, index: int) -> None:
         # It may only be a stray second job, so the worker that we know is asked before it is given up.
@@ -203,8 +199,12 @@ class Peers:
             self.abort(PeerError(f"{self._callers[index].whom} has died, and its successor is waiting to join"))
 
     def _on_status(self, _: Message) -> Message:
-        life = self._meeting.member.life
-        return Message({"session": self._session, "life": life, "begun": self._begun, "finished": self._finished})
+        return Message({"life": self._meeting.member.life, "begun": self._begun})
+
+    def _on_finished(self, request: Message) -> Message:
+        if request.fields.get("session") == self._session:
+            self._finished[request.number("index", self.size)] = request.field("begun", int)
+        return Message()
 
     def _on_abort(self, request: Message) -> Message:
         if self.failure is None and request.fields.get("session") == self._session:
@@ -212,8 +212,11 @@ class Peers:
         return Message()
 
 
-def _names(indices: Iterable[int]) -> str:
-    return ", ".join(f"worker {index}" for index in sorted(indices))
+def _attempt(caller: Caller, method: str, request: Message) -> Message | Exception:
+    try:
+        return caller.attempt(method, request, _PROBE_SECONDS)
+    except (Unreached, NotYet, OarlockError) as error:
+        return error
 
 
 def _in_background(function: Callable[..., T], *arguments: object) -> "Future[T]":

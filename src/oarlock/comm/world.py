@@ -11,8 +11,9 @@ if TYPE_CHECKING:
 class World:
     peers: "Peers | None" = None  # None for a lone worker.
     lockstep: bool = True
-    # Rows in the slice that a dataset handed out last, while its pass lasts.
-    noted_rows: int | None = None
+    # Rows in the slice being trained, which weigh this worker's gradient, and whether a dataset said so.
+    rows: int = 1
+    rows_noted: bool = False
     # True while a model runs on made-up rows because its slice is empty. They must leave no trace.
     standing_in: bool = False
 
@@ -34,7 +35,8 @@ def lockstep() -> bool:
 
 
 def note_rows(rows: int | None) -> None:
-    world.noted_rows = rows
+    """Tell the wrappers the size of the slice that a dataset hands out, or None at the end of its pass."""
+    world.rows, world.rows_noted = (1, False) if rows is None else (rows, True)
 
 
 def check() -> None:

@@ -25,7 +25,7 @@ class DistributedStrategy(pydantic.BaseModel):
 
     mode: Literal["sync", "async", "geo"] = "sync"
     k_steps: int = pydantic.Field(default=16, ge=1)
-    max_ahead: int | None = pydantic.Field(default=None, ge=0)
+    max_ahead: int | None = pydantic.Field(default=None, ge=1)
     on_nonfinite: Literal["raise", "skip"] = "raise"
 
     def __init__(self, **settings: Any) -> None:
@@ -45,4 +45,6 @@ class DistributedStrategy(pydantic.BaseModel):
     def _check_together(self) -> Self:
         if self.mode == "sync" and self.max_ahead is not None:
             raise ValueError('max_ahead needs mode "async" or "geo"; in "sync" no worker runs ahead')
+        if self.mode == "geo" and self.max_ahead is not None and self.max_ahead < self.k_steps:
+            raise ValueError(f"max_ahead must be at least k_steps, {self.k_steps}, the steps that one exchange covers")
         return self

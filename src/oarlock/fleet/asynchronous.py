@@ -1,0 +1,139 @@
+"""The async and geo modes: a worker steps by itself, and servers add up the differences that workers make."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from oarlock import comm
+from oarlock.comm.world import world
+from oarlock.data import set_lookahead
+from oarlock.fleet import finite
+from oarlock.fleet.modes import Mode
+from oarlock.fleet.replica import share
+from oarlock.ps import table as tables
+from oarlock.ps.client import Client, Replies
+from oarlock.ps.copies import Copies
+from oarlock.rpc.wire import Message
+
+if TYPE_CHECKING:
+    from oarlock.fleet.replica import Replica
+    from oarlock.fleet.worker import Worker
+
+
+class Asynchronous(Mode):
+    """Async exchanges after every step, and collects the replies one step later. Geo does so every `k_steps`."""
+
+    def __init__(self, replica: "Replica", client: Client, worker: "Worker") -> None:
+        super().__init__(replica)
+        self._client = client
+        self._geo = replica.strategy.mode == "geo"
+        self._period = replica.strategy.k_steps if self._geo else 1
+        self._key = worker.table_key("dense")
+        self._parameters: list[torch.Tensor] = []
+        # The parameters as they were after the last exchange.
+        self._base = torch.empty(0)
+        self._steps: list[tables.Step] = []
+        self._stepped = False
+        self._unsent = 0
+        self._pushed: Replies | None = None
+        self._added: Replies | None = None
+        set_lookahead(max(self._period - 1, 1))
+        for backing in self.backings.values():
+            backing.flush = self.flush
+            backing.copies = Copies(backing.table, self._period) if self._geo else None
+        worker.before_exit.append(self.flush)
+
+    def adopt(self, parameters: list[torch.Tensor]) -> None:
+        self.settle()
+        self._parameters += [parameter for parameter in parameters if parameter.is_floating_point()]
+        self.reloaded()
+
+    def review(self) -> str | None:
+        if world.rows == 0:
+            self.discard()
+            for parameter in self.replica.parameters.values():
+                parameter.grad = None
+        fault = finite.bad_table(self.backings) or finite.bad_parameter(self.replica.parameters)
+        return fault and f"{fault} on worker {comm.index()}"
+
+    def push(self, rates: Mapping[str, float]) -> None:
+        self._stepped = True
+        for name, backing in self.backings.items():
+            if backing.copies is not None:
+                backing.copies.train(backing.take_update(), rates[name])
+            else:
+                self._steps.append(tables.Step(backing.table, backing.take_update(), rates[name]))
+
+    def end_step(self) -> None:
+        if not self._stepped:  # A skipped step still counts, or `max_ahead` would stall the others.
+            self.discard()
+            self.push(dict.fromkeys(self.backings, 0.0))
+        self._stepped = False
+        for backing in self.backings.values():
+            backing.table.step += 1
+        self._unsent += 1
+        if self._unsent == self._period:
+            self._exchange()
+            if self._geo or self.replica.strategy.max_ahead is not None or self._bounded():
+                self._collect()
+
+    def flush(self) -> None:
+        """Send what is unsent and wait for the servers, though not for other workers."""
+        if self._unsent:
+            self._exchange()
+        self._collect(dense=False)
+
+    def settle(self) -> None:
+        self.flush()
+        self._collect()
+        comm.barrier("waiting for every worker's last step")
+        self._added = self._send_dense("difference", torch.zeros_like(self._base))
+        self._collect()
+        share(list(self.replica.model.buffers()))
+        comm.barrier("waiting for every worker to fetch the model")
+
+    def reloaded(self) -> None:
+        self.discard()
+        self._base = self._flat()
+        comm.lead(lambda: len(self._send_dense("value", self._base)()), "sending the dense weights to the servers")
+
+    def _bounded(self) -> list[tables.Table]:
+        return [backing.table for backing in self.backings.values() if backing.spec.max_rows is not None]
+
+    def _exchange(self) -> None:
+        self._collect()
+        for backing in self.backings.values():
+            if backing.copies is not None:
+                self._steps.append(tables.Step(backing.table, backing.copies.drain(), 0.0))
+        self._pushed = tables.push(self._client, self._steps, self._unsent)
+        self._steps, self._unsent = [], 0
+        now = self._flat()
+        self._added, self._base = self._send_dense("difference", now - self._base), now
+
+    def _collect(self, *, dense: bool = True) -> None:
+        """Take the replies to the last exchange. `dense` rewrites the parameters, so never in mid-forward."""
+        if self._pushed is not None:
+            replies, self._pushed = self._pushed(), None
+            for table in self._bounded():
+                table.bound(table.sizes_in(replies))
+        if dense and self._added is not None:
+            pieces, self._added = [torch.tensor(reply.arrays["value"]) for reply in self._added()], None
+            if pieces:
+                served = torch.cat(pieces)
+                # The servers' value, plus what this worker has done since it asked.
+                self._assign(served + (self._flat() - self._base))
+                self._base = served
+
+    def _send_dense(self, kind: str, vector: torch.Tensor) -> Replies:
+        pieces = vector.tensor_split(len(self._client))
+        requests = [Message({"name": self._key}, {kind: piece.numpy()}) if len(piece) else None for piece in pieces]
+        return self._client.send("dense", requests)
+
+    def _flat(self) -> torch.Tensor:
+        return torch.cat([torch.empty(0), *(parameter.detach().reshape(-1).cpu() for parameter in self._parameters)])
+
+    @torch.no_grad()
+    def _assign(self, flat: torch.Tensor) -> None:
+        for parameter, values in zip(self._parameters, flat.split([p.numel() for p in self._parameters]), strict=True):
+            parameter.copy_(values.view_as(parameter))

@@ -1,0 +1,175 @@
+"""A run's checkpoints: everything that training depends on, as of one step."""
+
+import json
+import random
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import torch
+
+from oarlock import cluster, comm
+from oarlock.errors import ConfigError, StoreError
+from oarlock.fleet import saving
+from oarlock.log import logger
+from oarlock.nn.embedding import tables_of
+from oarlock.store import Reader, Writer, disk, tree
+
+_NAME = re.compile(r"step-(\d+)")
+
+
+class Stateful(Protocol):
+    def state_dict(self) -> Mapping[str, Any]: ...
+    def load_state_dict(self, state: Any, /) -> object: ...
+
+
+class Checkpoints:
+    """Every worker calls every method. Worker 0 alone touches `folder`."""
+
+    def __init__(
+        self,
+        folder: Path,
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        state: Mapping[str, Stateful],
+        job: Mapping[str, Any],
+        keep: int,
+    ) -> None:
+        self._folder, self._model, self._optimizer, self._state, self._keep = folder, model, optimizer, state, keep
+        tables = {name: table._backing.spec.to_json() for name, table in tables_of(model).items()}
+        kind = type(getattr(optimizer, "_inner", optimizer)).__name__
+        self._identity = {"job": dict(job), "tables": tables, "optimizer": kind, "state": sorted(state)}
+        for name, thing in state.items():
+            if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
+                raise ConfigError(f"state[{name!r}] needs the methods state_dict and load_state_dict")
+            tree.pack(thing.state_dict(), f"state[{name!r}]")  # Better to fail now than at the first checkpoint.
+        self._restored: dict[str, Any] | None = None
+        self._changes: list[int] = []
+
+    def save(self, step: int, meta: Mapping[str, Any]) -> None:
+        saving.settle(self._model, "a checkpoint")
+        # In the async modes each worker has an optimizer of its own. In sync they are all equal.
+        own = {"random": _random_state()} | (
+            {} if comm.lockstep() and comm.index() else {"optimizer": self._optimizer.state_dict()}
+        )
+        workers = saving.to_first(own, "a checkpoint")
+
+        def write() -> None:
+            with Writer.open(
+                self._folder / f"step-{step:09}", "checkpoint", {**meta, "identity": self._identity}
+            ) as writer:
+                saving.write_model(writer, self._model, for_training=True)
+                tree.write(writer, "workers", workers)
+                tree.write(writer, "state", {name: thing.state_dict() for name, thing in self._state.items()})
+            for old in self._listed()[self._keep :]:
+                disk.remove_folder(old)
+
+        comm.lead(write, "worker 0's writing of a checkpoint")
+        cluster.tell_launcher_of_progress()
+
+    def restore(self) -> dict[str, Any] | None:
+        """Load the newest checkpoint that is whole, and return its `meta`."""
+        saving.settle(self._model, "fleet.Run")
+        self._restored = saving.from_first(self._read_newest, "worker 0's reading of a checkpoint")
+        if self._restored is None:
+            return None
+        self._apply(self._restored)
+        return dict(self._restored["meta"])
+
+    def restore_again(self) -> None:
+        """Undo what the script has done on its way back to the place of the checkpoint: it had done that before."""
+        restored, self._restored = self._restored, None
+        if restored is not None:
+            saving.settle(self._model, "resuming")
+            if self._changes != self._count_changes():
+                comm.lead(lambda: saving.read_tables(Reader(restored["path"]), self._model), "resuming")
+            self._apply(restored)
+
+    def _apply(self, restored: dict[str, Any]) -> None:
+        restored = tree.unpack(tree.pack(restored, "checkpoint"))  # Optimizers keep the tensors that they are given.
+        saving.set_dense(self._model, restored["dense"])
+        workers = restored["workers"]
+        own = workers[comm.index() % len(workers)]
+        self._optimizer.load_state_dict(
+            own["optimizer"] if "optimizer" in own and not comm.lockstep() else workers[0]["optimizer"]
+        )
+        for name, thing in self._state.items():
+            thing.load_state_dict(restored["state"][name])
+        if comm.index() < len(workers):  # A new worker keeps its own, and so differs from the others.
+            _set_random_state(own["random"])
+        self._changes = self._count_changes()
+
+    def _count_changes(self) -> list[int]:
+        return [table._backing.changes + table._backing.table.step for table in tables_of(self._model).values()]
+
+    def _listed(self) -> list[Path]:
+        """The newest first."""
+        found = [path for path in self._folder.glob("step-*") if _NAME.fullmatch(path.name)]
+        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
+
+    def _read_newest(self) -> dict[str, Any] | None:
+        disk.recover(self._folder)
+        damaged: dict[Path, StoreError] = {}
+        for path in self._listed():
+            try:
+                restored = self._read(path)
+            except StoreError as error:
+                logger.warning("%s; looking for an earlier checkpoint", error)
+                damaged[path] = error
+                continue
+            for broken in damaged:  # Out of the way of the checkpoints to come, but not deleted.
+                disk.set_aside(broken, "damaged")
+            return restored
+        if damaged:
+            raise StoreError(
+                f"no checkpoint in {self._folder} is whole: {'; '.join(map(str, damaged.values()))}. "
+                "Restore one from a copy, or delete that folder to train from the start"
+            )
+        return None
+
+    def _read(self, path: Path) -> dict[str, Any]:
+        reader = Reader(path)
+        refuse_changes(path, reader.meta["identity"], self._identity)
+        dense = saving.check_fit(reader, self._model)
+        saving.read_tables(reader, self._model)
+        trees = {name: tree.read(reader, name) for name in ("workers", "state")}
+        return {"path": str(path), "meta": reader.meta, "dense": dense, **trees}
+
+
+def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
+    if differences := list(_differences("", before, json.loads(json.dumps(now)))):
+        shown = "".join(f"\n  {line}" for line in differences[:10]) + "\n  ..." * (len(differences) > 10)
+        raise ConfigError(
+            f"cannot resume from {where}, because of what has changed:{shown}\nUndo that, or train in another folder."
+        )
+
+
+def _differences(path: str, before: Any, now: Any) -> Iterator[str]:
+    if isinstance(before, dict) and isinstance(now, dict):
+        for key in before | now:
+            yield from _differences(
+                f"{path}.{key}".removeprefix(".").removeprefix("job."), before.get(key), now.get(key)
+            )
+    elif before != now:
+        was, is_now = (
+            "absent" if value is None else json.dumps(value, ensure_ascii=False)[:300] for value in (before, now)
+        )
+        yield f"{path} was {was} and is now {is_now}"
+
+
+def _random_state() -> dict[str, Any]:
+    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
+    # As an array, Python's 625 numbers stay out of the manifest.
+    state["python"] = (state["python"][0], np.array(state["python"][1], np.int64), state["python"][2])  # type: ignore[index]
+    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
+
+
+def _set_random_state(state: Mapping[str, Any]) -> None:
+    version, numbers, gauss = state["python"]
+    random.setstate((version, tuple(numbers.tolist()), gauss))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])

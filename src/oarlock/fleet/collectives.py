@@ -1,0 +1,99 @@
+"""Collectives for users' code. Every worker calls each, in the same order.
+
+A worker's gradient is later multiplied by its share of the batch's rows. The gradients made here
+allow for that, so that the sum over workers is the gradient that one process would get.
+"""
+
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+
+from oarlock import comm
+from oarlock.comm.world import world
+from oarlock.errors import ConfigError
+from oarlock.fleet import runtime
+
+T = TypeVar("T")
+
+_FOLDS: dict[str, Any] = {"sum": sum, "max": max, "min": min}
+
+
+def barrier_worker() -> None:
+    """Wait until every worker has got here."""
+    runtime.worker()
+    comm.barrier("fleet.barrier_worker")
+
+
+def all_reduce(value: T, op: str = "sum") -> T:
+    """The "sum", "max" or "min" over workers of a tensor, an array or a number. It has no gradient."""
+    runtime.worker()
+    if op not in _FOLDS:
+        raise ConfigError(f"fleet.all_reduce: op is {op!r}; it must be one of {', '.join(_FOLDS)}")
+    if isinstance(value, torch.Tensor):
+        result = value.detach().clone(memory_format=torch.contiguous_format)
+        comm.all_reduce(result, op, "fleet.all_reduce")
+        return cast(T, result)
+    if isinstance(value, int | float):
+        # A total may be the int 0 on a worker that had no rows and a float on the others.
+        numbers = comm.all_gather_json(value, "fleet.all_reduce")
+        return cast(T, _FOLDS[op](numbers))
+    array = np.array(value)
+    comm.all_reduce(torch.from_numpy(array), op, "fleet.all_reduce")
+    return cast(T, array.tolist() if isinstance(value, list) else array[()])
+
+
+def all_gather(tensor: torch.Tensor) -> torch.Tensor:
+    """Join the workers' tensors along their first dimension, which may differ. Gradients flow back to each."""
+    runtime.worker()
+    tensor = torch.atleast_1d(tensor)
+    return cast(torch.Tensor, _Gather.apply(_real(tensor))) if comm.size() > 1 else tensor
+
+
+def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tensor:
+    """The weighted mean of every worker's `values`, with the gradient that it has in one process.
+
+    Use it for a loss that is not a plain mean over rows: sample weights, tokens, or only some rows.
+    Values of weight 0 are ignored, even NaN, and a mean of nothing is 0. In the async and geo modes no
+    step waits, so a mean that needs a gradient is this worker's alone.
+    """
+    runtime.worker()
+    values = values if values.dtype in (torch.float32, torch.float64) else values.float()
+    if weight is None:
+        values = _real(values)
+        total, count = values.sum(), values.new_tensor(values.numel())
+    else:
+        # Weights of shape [rows] weigh the rows of [rows, n], where broadcasting would match them to n.
+        if weight.ndim > values.ndim or any(w not in (1, v) for w, v in zip(weight.shape, values.shape, strict=False)):
+            raise ConfigError(f"fleet.mean: weights {list(weight.shape)} do not fit values {list(values.shape)}")
+        weight = weight.detach().to(values).reshape(*weight.shape, *[1] * (values.ndim - weight.ndim)).expand_as(values)
+        total, count = _real(values.where(weight != 0, 0) * weight).sum(), _real(weight).sum()
+    if comm.size() == 1 or (not comm.lockstep() and values.requires_grad):
+        return total / count.where(count != 0, 1)
+    sums = torch.tensor([total.item(), count.item(), world.rows], dtype=torch.float64)
+    comm.all_reduce(sums, what="fleet.mean")
+    all_total, all_count, all_rows = sums.tolist()
+    all_count = all_count or 1
+    return all_total / all_count + (total - total.detach()) * (all_rows / max(world.rows, 1) / all_count)
+
+
+def _real(tensor: torch.Tensor) -> torch.Tensor:
+    return torch.atleast_1d(tensor)[:0] if world.standing_in else tensor
+
+
+class _Gather(torch.autograd.Function):
+    @staticmethod
+    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
+        pieces = comm.all_gather_tensors(tensor, "fleet.all_gather")
+        start = sum(map(len, pieces[: comm.index()]))
+        context.own = slice(start, start + len(tensor))
+        return torch.cat(pieces)
+
+    @staticmethod
+    def backward(context: Any, *gradients: Any) -> torch.Tensor:
+        # An empty worker's loss may be NaN, which multiplying by zero would keep.
+        weighted = (
+            (gradients[0] * world.rows).contiguous() if world.rows else gradients[0].new_zeros(gradients[0].shape)
+        )
+        comm.all_reduce(weighted, what="the gradient of fleet.all_gather")
+        return cast(torch.Tensor, weighted[context.own] / max(world.rows, 1))

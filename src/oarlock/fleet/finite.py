@@ -1,0 +1,29 @@
+"""Finding gradients that must not be applied."""
+
+import math
+from collections.abc import Mapping
+
+import torch
+
+from oarlock.nn.backing import Backing
+
+# Optimizers square gradients, and the square of anything larger is infinite in float32.
+_LARGEST = 1e18
+
+
+def bad_table(backings: Mapping[str, Backing]) -> str | None:
+    for name, backing in backings.items():
+        for update in backing.gradients:
+            gradient = update["gradient"]
+            if gradient.size and not -_LARGEST < gradient.min() <= gradient.max() < _LARGEST:
+                return f"table {name!r}"
+    return None
+
+
+def bad_parameter(parameters: Mapping[str, torch.Tensor]) -> str | None:
+    gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+    # A sum is the cheapest test. It can overflow on finite values, so a bad one is only a reason to look closer.
+    sums = [gradient.sum() for gradient in gradients.values()]
+    if not sums or math.isfinite(sum(sums[1:], sums[0]) if sums[0].is_cuda else sum(map(float, sums))):
+        return None
+    return next((f"parameter {name!r}" for name, gradient in gradients.items() if not gradient.isfinite().all()), None)

@@ -1,0 +1,93 @@
+"""A run's folder: its lock, its status file and its logs. Used on worker 0 alone."""
+
+import contextlib
+import fcntl
+import json
+import logging
+import os
+import socket
+import threading
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, ClassVar
+
+from oarlock import cluster
+from oarlock.errors import ConfigError, StoreError
+from oarlock.log import logger
+from oarlock.store import disk
+
+# A killed predecessor may take a moment to let go.
+_LOCK_SECONDS = 3.0
+
+
+class Folder:
+    # A notebook that builds its Run again is the same job, so the new one takes over from the old.
+    _open: ClassVar[dict[Path, "Folder"]] = {}
+
+    def __init__(self, path: Path) -> None:
+        self._path = path.resolve()
+        if (earlier := self._open.get(self._path)) is not None:
+            earlier.close()
+        self._stack = contextlib.ExitStack()
+        try:
+            (path / "logs").mkdir(parents=True, exist_ok=True)
+            self._lock(path)
+            handler = logging.FileHandler(path / "logs" / "run.log", encoding="utf-8")
+        except BaseException as error:
+            self._stack.close()
+            if isinstance(error, OSError):
+                raise StoreError(f"cannot use {path} for the run: {error.strerror}; choose another folder") from None
+            raise
+        handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
+        logger.addHandler(handler)
+        self._stack.callback(handler.close)
+        self._stack.callback(logger.removeHandler, handler)
+        self._open[self._path] = self
+        self._writing = threading.Lock()
+        self._closed = threading.Event()
+        self._status: Callable[[], dict[str, Any]] | None = None
+
+    def last_status(self) -> dict[str, Any]:
+        with contextlib.suppress(OSError, ValueError, TypeError):
+            return dict(json.loads((self._path / "status.json").read_bytes()))
+        return {}
+
+    def publish(self, status: Callable[[], dict[str, Any]]) -> None:
+        """Write `status()` now, and then every second until the folder is closed."""
+
+        def repeat() -> None:
+            while not self._closed.wait(1):
+                self.write_status()
+
+        self._status = status
+        self.write_status()
+        threading.Thread(target=repeat, name="oarlock-status", daemon=True).start()
+
+    def write_status(self) -> None:
+        # A status that cannot be written is no reason to stop training.
+        with self._writing, contextlib.suppress(OSError):
+            if self._status is not None:
+                disk.replace_file(self._path / "status.json", json.dumps(self._status()) + "\n", sync=False)
+
+    def close(self) -> None:
+        self._closed.set()
+        self.write_status()
+        with self._writing:
+            self._status = None
+        self._stack.close()
+        if self._open.get(self._path) is self:
+            del self._open[self._path]
+
+    def _lock(self, path: Path) -> None:
+        file = self._stack.enter_context((path / ".lock").open("a+"))
+        for _ in cluster.polls(_LOCK_SECONDS):
+            with contextlib.suppress(BlockingIOError, PermissionError):
+                # Unlike flock, this kind of lock is not inherited by a loader's processes, which may outlive us.
+                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                file.truncate(0)
+                file.write(f"process {os.getpid()} on {socket.gethostname()}")
+                with contextlib.suppress(OSError):
+                    file.flush()
+                return
+        file.seek(0)
+        raise ConfigError(f"another job is using {path} ({file.read(200)}); stop it, or give this one another folder")

@@ -1,0 +1,63 @@
+"""What a step does in each mode, around the dense optimizer's own update."""
+
+import abc
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from oarlock.ps.client import Client
+
+if TYPE_CHECKING:
+    from oarlock.fleet.replica import Replica
+    from oarlock.fleet.worker import Worker
+
+
+class Mode(abc.ABC):
+    def __init__(self, replica: "Replica") -> None:
+        self.replica = replica
+        self.backings = {name: table._backing for name, table in replica.tables.items()}
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether gradients wait for a step. Workers must agree, so the async modes always say no."""
+        return False
+
+    @abc.abstractmethod
+    def adopt(self, parameters: list[torch.Tensor]) -> None:
+        """Take on more parameters. They are equal on all workers."""
+
+    @abc.abstractmethod
+    def review(self) -> str | None:
+        """Finish the gradients. If some are not finite, say which worker's and where."""
+
+    @abc.abstractmethod
+    def push(self, rates: Mapping[str, float]) -> None:
+        """Step the tables, at these learning rates. It need not wait for the shards."""
+
+    @abc.abstractmethod
+    def end_step(self) -> None:
+        """Called after the dense optimizer's update, or in place of one that was skipped."""
+
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Bring all workers and shards to one model. Every worker calls this."""
+
+    @abc.abstractmethod
+    def reloaded(self) -> None:
+        """The parameters were overwritten, alike on all workers. Every worker calls this."""
+
+    def discard(self) -> None:
+        """Forget the gradients that have not been applied."""
+        for backing in self.backings.values():
+            backing.gradients = []
+
+
+def choose(replica: "Replica", client: Client | None, worker: "Worker") -> Mode:
+    from oarlock.fleet.asynchronous import Asynchronous
+    from oarlock.fleet.synchronous import Synchronous
+
+    if replica.strategy.mode == "sync":
+        return Synchronous(replica)
+    assert client is not None
+    return Asynchronous(replica, client, worker)

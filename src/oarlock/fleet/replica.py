@@ -1,0 +1,123 @@
+"""`fleet.distributed_model`: one worker's copy of a model, and what keeps it in step with the others."""
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, TypeVar
+
+import torch
+
+from oarlock import comm
+from oarlock.comm.world import world
+from oarlock.errors import ConfigError
+from oarlock.fleet import runtime, standin
+from oarlock.nn.embedding import tables_of
+
+if TYPE_CHECKING:
+    from oarlock.fleet.modes import Mode
+
+M = TypeVar("M", bound=torch.nn.Module)
+
+_ATTRIBUTE = "_oarlock_replica"
+
+
+def distributed_model(model: M) -> M:
+    """Make `model` this worker's copy of the job's model, and return it. Every worker calls this.
+
+    It is the same module, with hooks. It takes worker 0's weights, and its tables move to the job's shards.
+    Move it to its device first.
+    """
+    if not isinstance(model, torch.nn.Module):
+        raise ConfigError(f"fleet.distributed_model takes a torch.nn.Module, not a {type(model).__name__}")
+    if replica_of(model) is None:
+        setattr(model, _ATTRIBUTE, Replica(model))
+        if _before_forward not in model._forward_pre_hooks.values():  # A deep copy has the hooks already.
+            model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+            model.register_forward_hook(_after_forward, always_call=True)
+    return model
+
+
+def replica_of(model: torch.nn.Module) -> "Replica | None":
+    return getattr(model, _ATTRIBUTE, None)
+
+
+class Replica:
+    def __init__(self, model: torch.nn.Module) -> None:
+        from oarlock.fleet import modes
+
+        worker = runtime.worker()
+        self.model = model
+        self.strategy = worker.strategy
+        self.tables = tables_of(model)
+        self.parameters: dict[str, torch.Tensor] = {}
+        self.paused: list[torch.nn.Module] = []
+        self._check_same()
+        client = worker.client() if self.tables or not world.lockstep else None
+        for name, table in self.tables.items():
+            assert client is not None
+            table._backing.move(client, name, worker.table_key(name))
+        self.mode: Mode = modes.choose(self, client, worker)
+        self.adopt(model.named_parameters())
+        share(list(model.buffers()))
+
+    def adopt(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
+        """Keep these parameters in step too, starting from worker 0's values."""
+        known = {id(parameter) for parameter in self.parameters.values()}
+        if new := {name: parameter for name, parameter in named if id(parameter) not in known}:
+            self.parameters |= new
+            share(list(new.values()))
+            self.mode.adopt(list(new.values()))
+
+    def _check_same(self) -> None:
+        for path, module in self.model.named_modules():
+            if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
+                raise ConfigError(f"{path} has sparse=True; use oarlock.SparseEmbedding, or set sparse=False")
+        tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
+        if lazy := [name for name, tensor in tensors if torch.nn.parameter.is_lazy(tensor)]:
+            raise ConfigError(f"{lazy[0]} has no shape yet; run the model once before fleet.distributed_model")
+        mine = [f"{name} {tensor.dtype}{list(tensor.shape)}" for name, tensor in tensors] + [*self.tables]
+        first, *others = comm.all_gather_json(mine, "fleet.distributed_model")
+        for index, theirs in enumerate(others, 1):
+            if theirs != first:
+                difference = ", ".join(sorted({*first} ^ {*theirs})[:4]) or "the order of their parameters"
+                raise ConfigError(f"workers 0 and {index} built different models; they differ in {difference}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a distributed model is a plain one."""
+        return type(None), ()
+
+
+def share(tensors: Sequence[torch.Tensor]) -> None:
+    """Give every worker the values that worker 0 has."""
+    if comm.size() == 1:
+        return
+    with torch.no_grad():
+        for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors if tensor.numel()):
+            group = [tensor for tensor in tensors if (tensor.dtype, tensor.device) == kind]
+            flat = torch.cat([tensor.reshape(-1) for tensor in group])
+            comm.broadcast(flat.view(torch.uint8), "sharing worker 0's weights")
+            for tensor, values in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                tensor.copy_(values.view_as(tensor))
+
+
+def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
+    if (replica := replica_of(model)) is None:
+        return None
+    rows, certain = standin.count_rows(inputs, named)
+    if rows is not None and (certain or not world.rows_noted) and torch.is_grad_enabled():
+        world.rows = rows
+    if rows != 0:
+        return None
+    world.standing_in = True
+    # Blank rows must not enter running statistics.
+    replica.paused = [m for m in model.modules() if m.training and getattr(m, "track_running_stats", False)]
+    for module in replica.paused:
+        module.training = False
+    return standin.fill((inputs, named))  # type: ignore[no-any-return]
+
+
+def _after_forward(model: torch.nn.Module, _: Any, outputs: Any) -> Any:
+    if not world.standing_in or (replica := replica_of(model)) is None:
+        return None
+    world.standing_in = False
+    for module in replica.paused:
+        module.training = True
+    return standin.cut(outputs)

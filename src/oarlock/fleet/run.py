@@ -1,0 +1,299 @@
+"""`fleet.Run`: a training loop that resumes by itself."""
+
+import collections
+import contextlib
+import dataclasses
+import itertools
+import json
+import os
+import time
+import weakref
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+import xxhash
+
+from oarlock import cluster, comm
+from oarlock.comm.world import world
+from oarlock.errors import ConfigError
+from oarlock.fleet import runtime
+from oarlock.fleet.checkpoints import Checkpoints, Stateful, refuse_changes
+from oarlock.fleet.folder import Folder
+from oarlock.fleet.gate import Gate, Woken
+from oarlock.fleet.optimizer import DistributedOptimizer
+from oarlock.fleet.progress import Progress
+from oarlock.log import logger
+from oarlock.table.options import check_whole
+
+T = TypeVar("T")
+
+_CHECKPOINT_SECONDS = 300.0
+_END = object()
+
+
+@dataclasses.dataclass
+class _Place:
+    """Where a script is. A loop is one call of `batches`, and is numbered within its pass."""
+
+    passes_done: list[str] = dataclasses.field(default_factory=list)
+    in_pass: str | None = None
+    loops_done: int = 0
+    # The same count for loops that are in no pass.
+    outer_loops_done: int = 0
+    # Of the loop in progress, if there is one: its data's fingerprint, and how many batches are done.
+    data: dict[str, Any] | None = None
+    batches_done: int = 0
+    # The next shuffle of each dataset that has been seen, by the digest of its fingerprint.
+    epochs: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class Run:
+    """Checkpoints a training loop in `folder`, and resumes it from there. Every worker makes one.
+
+    It restores the last checkpoint at once. The script then runs as it did before, and `passes` and
+    `batches` skip what is done. On SIGTERM or Ctrl-C it checkpoints and exits.
+
+    Args:
+        checkpoint_every: Steps between checkpoints; each pass ends with one too. None is every five
+            minutes. 0 is only when asked to stop.
+        state: More objects to checkpoint, such as a scheduler. Each has `state_dict` and `load_state_dict`,
+            and is the same on all workers.
+        job: JSON that describes the job. Resuming is refused if it has changed.
+        keep: How many checkpoints to keep.
+
+    Attributes:
+        step: Batches finished.
+        rows: Rows in those batches on all workers, as of the last checkpoint or the end of the last loop.
+        restarts: How many times the run has been started again.
+        seconds_before: The time that earlier attempts took to reach the checkpoint that this one began at.
+    """
+
+    def __init__(
+        self,
+        folder: str | os.PathLike[str],
+        model: torch.nn.Module,
+        optimizer: torch.optim.Optimizer,
+        *,
+        checkpoint_every: int | None = None,
+        state: Mapping[str, Stateful] | None = None,
+        job: Mapping[str, Any] | None = None,
+        keep: int = 3,
+    ) -> None:
+        if not isinstance(optimizer, DistributedOptimizer):
+            raise ConfigError("fleet.Run takes the optimizer that fleet.distributed_optimizer returns")
+        self._every = checkpoint_every and check_whole("fleet.Run", "checkpoint_every", checkpoint_every, 0)
+        self._path, self._model, self._mode = Path(folder), model, optimizer._replica.mode
+        keep = check_whole("fleet.Run", "keep", keep, 1)
+        self._checkpoints = Checkpoints(self._path / "checkpoints", model, optimizer, state or {}, job or {}, keep)
+        self._worker, self._gate = runtime.worker(), Gate()
+        self._folder: Folder | None = None
+        self._progress: Progress | None = None
+        self._datasets: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
+        self._own_rows, self._due, self._finished = 0, False, False
+
+        last = comm.lead(self._open_folder, "fleet.Run")
+        try:
+            meta = self._checkpoints.restore() or {}
+            if last.get("finished") and meta.get("step") != last.get("step"):
+                raise ConfigError(f"{folder} holds a finished run. To train again, delete it or choose another folder")
+        except BaseException:
+            self.close()
+            raise
+        self.step: int = meta.get("step", 0)
+        self.rows: int = meta.get("rows", 0)
+        self.seconds_before: float = meta.get("seconds", 0.0)
+        self.restarts: int = max(cluster.launcher_restarts(), last.get("restarts", -1) + (not last.get("finished")))
+        # `_place` follows the script. `_goal` is the checkpoint's place, until the script is back there.
+        self._goal = _Place(**meta["place"]) if meta else None
+        self._place = _Place(epochs=self._goal.epochs) if self._goal else _Place()
+        self._started = self._saved = time.monotonic()
+        if self._folder is not None:
+            self._folder.publish(self._status)
+            if meta:
+                logger.info("resuming %s from step %d", folder, self.step)
+        self._worker.before_exit.append(self._finish)
+
+    def passes(self, names: Iterable[T]) -> Iterator[T]:
+        """Yield those of `names` whose passes have not finished. They may be endless, and are compared as text."""
+        place, source = self._place, iter(names)
+        finished = collections.Counter(self._goal.passes_done if self._goal else ()) - collections.Counter(
+            place.passes_done
+        )
+        restore_signals = self._gate.catch_signals()
+        try:
+            while (name := self._next_name(source, finished)) is not _END:
+                place.in_pass, place.loops_done = str(name), 0
+                yield name
+                self._reach_goal()
+                place.passes_done.append(str(name))
+                place.in_pass = None
+                self._end_stage(checkpoint=self._every != 0)
+        finally:
+            place.in_pass = None
+            restore_signals()
+
+    def batches(self, data: Iterable[T]) -> Iterator[T]:
+        """Yield the batches of `data` that have not been trained on, and checkpoint between them.
+
+        `data` is one of our datasets or loaders. Any other iterable is resumed by reading past what is done.
+        """
+        place, ours = self._place, hasattr(data, "fingerprint")
+        fingerprint = json.loads(json.dumps(data.fingerprint())) if ours else {}  # type: ignore[attr-defined]
+        start = self._resume_loop(fingerprint)
+        restore_signals = self._gate.catch_signals()
+        try:
+            if start is None:
+                return
+            place.data, place.batches_done = fingerprint, start
+            source = self._open(data, fingerprint, start) if ours else itertools.islice(data, start, None)
+            if comm.index() == 0:
+                title = "training" if place.in_pass is None else f"pass {place.in_pass}"
+                self._progress = Progress(title, getattr(data, "progress", lambda: None))
+            yield from self._train(source)
+        finally:
+            self._leave_loop()
+            restore_signals()
+        self._end_stage(checkpoint=place.in_pass is None and self._every != 0)
+
+    def log(self, **values: float | torch.Tensor) -> None:
+        """Show figures, such as `loss=loss`, beside the progress."""
+        if self._progress is not None:
+            self._progress.record(values)
+
+    def close(self) -> None:
+        """Let go of the folder before the process ends."""
+        if self._folder is not None:
+            self._folder.close()
+
+    def _train(self, source: Iterable[T]) -> Iterator[T]:
+        rows_before = self.rows
+        with contextlib.closing(source) if hasattr(source, "close") else contextlib.nullcontext():  # type: ignore[type-var]
+            for batch in source:
+                if self._goal is not None:
+                    self._reach_goal()
+                noted = world.rows if world.rows_noted else None
+                yield batch
+                self._own_rows += world.rows if noted is None else noted
+                self.step += 1
+                self._place.batches_done += 1
+                self._after_step()
+                if self._progress is not None:
+                    self._progress.update(self.step, self.rows - rows_before + self._own_rows * comm.size())
+        self._mode.settle()
+        self._count_rows()
+        if self._progress is not None:
+            self._progress.finish(self.step, self.rows - rows_before)
+
+    def _after_step(self) -> None:
+        overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
+        self._due |= self._gate.arrive(self.step, wanted=overdue) or bool(self._every and not self.step % self._every)
+        # A gradient that is still being accumulated is in no checkpoint, so we wait for its step.
+        if self._due and not self._mode.accumulating:
+            self._end_stage(checkpoint=True)
+
+    def _end_stage(self, *, checkpoint: bool) -> None:
+        """All workers are here. Checkpoint if asked, or if one of them has been told to stop, and then stop."""
+        signal = self._count_rows()
+        if checkpoint or signal:
+            self._save()
+        if signal:
+            if comm.index() == 0:
+                logger.info("stopped at step %d with a checkpoint; run the same command to go on", self.step)
+            self._worker.before_exit.remove(self._finish)
+            self._worker.interrupted = True
+            self.close()
+            raise SystemExit(128 + signal)
+
+    def _count_rows(self) -> int | None:
+        """Add up the workers' rows, and return the signal that any of them has had."""
+        answers = comm.all_gather_json([self._own_rows, self._gate.signal], "fleet.Run")
+        self.rows, self._own_rows = self.rows + sum(rows for rows, _ in answers), 0
+        return next((signal for _, signal in answers if signal), None)
+
+    def _save(self) -> None:
+        if self._goal is not None:  # Nothing has been trained since the checkpoint that is there.
+            return
+        self._place.epochs |= {key: data.epoch for key, data in self._datasets.items()}
+        seconds = self.seconds_before + time.monotonic() - self._started
+        meta = {"step": self.step, "rows": self.rows, "seconds": seconds, "place": dataclasses.asdict(self._place)}
+        self._checkpoints.save(self.step, meta)
+        self._due, self._saved = False, time.monotonic()
+
+    def _next_name(self, source: Iterator[Any], finished: "collections.Counter[str]") -> Any:
+        place, name = self._place, _END
+        with contextlib.suppress(Woken):
+            try:
+                self._gate.idle = True
+                while (
+                    self._gate.signal is None and (name := next(source, _END)) is not _END and finished[str(name)] > 0
+                ):
+                    finished[str(name)] -= 1
+                    place.passes_done.append(str(name))
+            finally:
+                self._gate.idle = False
+        self._end_stage(checkpoint=False)
+        if (goal := self._goal) is not None and (name is not _END or goal.in_pass is None):
+            if goal.in_pass is not None and goal.in_pass != str(name):
+                refuse_changes(self._path, {"the unfinished pass": goal.in_pass}, {"the unfinished pass": str(name)})
+            if name is not _END or len(place.passes_done) >= len(goal.passes_done):
+                place.passes_done = list(goal.passes_done)  # Old passes may no longer be listed.
+            if (
+                goal.in_pass is None
+                and goal.data is None
+                and place.passes_done == goal.passes_done
+                and goal.outer_loops_done <= place.outer_loops_done
+            ):
+                self._reach_goal()
+        return name
+
+    def _resume_loop(self, fingerprint: dict[str, Any]) -> int | None:
+        """The batch that this loop starts at, or None if it finished before the checkpoint."""
+        place, goal = self._place, self._goal
+        if goal is None:
+            return 0
+        inside = place.in_pass is not None
+        if (place.loops_done < goal.loops_done) if inside else (place.outer_loops_done < goal.outer_loops_done):
+            return None
+        if goal.data is not None:
+            refuse_changes(self._path, {"data": goal.data}, {"data": fingerprint})
+        start = goal.batches_done if goal.data is not None else 0
+        if fingerprint or not start:  # Other iterables may draw random numbers as they are read past.
+            self._reach_goal()
+        return start
+
+    def _reach_goal(self) -> None:
+        if self._goal is not None:
+            self._goal = None
+            self._checkpoints.restore_again()
+
+    def _open(self, data: Any, fingerprint: dict[str, Any], start: int) -> Iterator[Any]:
+        # A script that skips passes has not advanced its datasets' shuffles, so the run remembers them.
+        key = xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
+        data.epoch = self._place.epochs.get(key, 0) if start else max(data.epoch, self._place.epochs.get(key, 0))
+        self._datasets[key] = data
+        try:
+            yield from data.batches(start)
+        finally:
+            self._place.epochs[key] = data.epoch
+
+    def _leave_loop(self) -> None:
+        place = self._place
+        place.data, place.batches_done = None, 0
+        place.loops_done += place.in_pass is not None
+        place.outer_loops_done += place.in_pass is None
+        if self._progress is not None:
+            self._progress.close()
+            self._progress = None
+
+    def _open_folder(self) -> dict[str, Any]:
+        self._folder = Folder(self._path)
+        return self._folder.last_status()
+
+    def _status(self) -> dict[str, Any]:
+        return {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}
+
+    def _finish(self) -> None:
+        self._finished = self._place.data is None and self.step > 0
+        self.close()

@@ -1,0 +1,54 @@
+"""Running a model on an empty slice.
+
+Ordinary code such as `x.view(len(x), -1)` fails on no rows, and the worker must still take part in the
+step. So the model runs on two blank rows, which touch no table, and its outputs are cut back to none.
+"""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves, tree_map
+
+from oarlock.data.batch import Batch
+from oarlock.data.slots import Slots
+
+# One row would lose its dimension to `squeeze()`.
+_ROWS = 2
+
+
+def count_rows(inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[int | None, bool]:
+    """How many rows a model is called on, and whether that is certain or a tensor's first dimension."""
+    if inputs and isinstance(inputs[0], Batch):
+        return len(inputs[0]), True
+    leaves = tree_leaves((inputs, named))
+    if ours := [leaf for leaf in leaves if isinstance(leaf, Batch | Slots)]:
+        return len(ours[0]), True
+    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim), None), False
+
+
+def fill(inputs: Any) -> Any:
+    return tree_map(_fill, inputs)
+
+
+def cut(outputs: Any) -> Any:
+    def one(leaf: Any) -> Any:
+        by_row = isinstance(leaf, torch.Tensor) and not isinstance(leaf, torch.nn.Parameter) and leaf.ndim > 0
+        return leaf[:0] if by_row and len(leaf) % _ROWS == 0 else leaf
+
+    return tree_map(one, outputs)
+
+
+def _fill(leaf: Any) -> Any:
+    match leaf:
+        case torch.Tensor() if leaf.ndim and not len(leaf):
+            return leaf.new_zeros((_ROWS, *leaf.shape[1:]))
+        case Slots() if not len(leaf):
+            offsets = torch.zeros(_ROWS * len(leaf.names) + 1, dtype=torch.int64)
+            slots = Slots(leaf.names, leaf.ids, offsets, leaf.weights, rows=_ROWS)
+            return slots[leaf._key] if isinstance(leaf._key, str) else slots
+        case Batch() if not len(leaf):
+            fields = {field.name: _fill(getattr(leaf, field.name)) for field in dataclasses.fields(leaf)}
+            return Batch(**fields | {"keep": {name: np.full(_ROWS, "") for name in leaf.keep}})
+    return leaf

@@ -1,0 +1,141 @@
+"""A worker's connections to the rest of its job, from `fleet.init` until the process ends."""
+
+import contextlib
+import itertools
+import os
+import secrets
+import sys
+import threading
+from collections.abc import Callable
+from types import TracebackType
+
+import torch
+
+from oarlock import cluster, comm
+from oarlock.cluster import Cluster
+from oarlock.comm.world import world
+from oarlock.errors import ConfigError, OarlockError
+from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.ps.client import Client
+from oarlock.ps.service import Service
+from oarlock.rpc import net
+
+
+class Worker:
+    def __init__(self, me: Cluster, strategy: DistributedStrategy) -> None:
+        self.cluster = me
+        self.strategy = strategy
+        self.servers = [*me.servers] or [*cluster.host_servers()]
+        self.pids = {"worker-0": os.getpid()}
+        # Run in order when the script has ended well.
+        self.before_exit: list[Callable[[], None]] = []
+        # Set when the job stops on a signal, to be run again.
+        self.interrupted = False
+        self._client: Client | None = None
+        self._shard: Service | None = None
+        self._hosts_tables = False
+        self._failed = self._finished = self._ready = False
+        self._table_numbers = itertools.count()
+        self._guard_exit()
+        if torch.cuda.is_available():
+            torch.cuda.set_device(me.local_index % torch.cuda.device_count())
+        if me.workers > 1:
+            self._meet()
+
+    def use(self, strategy: DistributedStrategy) -> None:
+        """Open a session on the shards, unless the one that is open will do."""
+        if self._ready and strategy == self.strategy:
+            return
+        if strategy.mode != "sync" and not self.servers:
+            raise ConfigError(f'mode "{strategy.mode}" needs a parameter server; add --servers 1, or use mode "sync"')
+        self.strategy, self._ready = strategy, True
+        world.lockstep = strategy.mode == "sync"
+        if not self.servers and self._shard is None:
+            return
+        if self._client is not None:
+            comm.barrier("fleet.init")
+            comm.lead(lambda: self._close_session(succeeded=False), "fleet.init")
+        self._client = client = self._connect(comm.lead(lambda: secrets.token_hex(8), "fleet.init"))
+        pids = comm.lead(client.open, "waiting for worker 0 to reach the servers")
+        if self.servers:
+            self.pids |= {f"server-{index}": pid for index, pid in enumerate(pids)}
+        if self.servers and comm.index() == 0:
+            client.hold(comm.abort)
+
+    def client(self) -> Client:
+        """The way to the shards, for a new model's tables."""
+        if self._client is not None:
+            self._hosts_tables = not self.servers
+            return self._client
+        if world.peers is not None:
+            net.require_token(world.peers.listener.host, "with no servers the workers hold the tables, which")
+        return Client.private()
+
+    def table_key(self, name: str) -> str:
+        return f"{next(self._table_numbers)}:{name}"
+
+    def fail(self, error: BaseException) -> None:
+        self._failed = True
+        comm.abort(error)
+
+    def finish(self) -> None:
+        if self._finished or os.getpid() != self._pid:
+            return
+        self._finished = True
+        peers = world.peers
+        if not self._failed and (peers is None or peers.failure is None):
+            with contextlib.suppress(OarlockError):
+                for action in self.before_exit:
+                    action()
+            if peers is not None:
+                peers.finish(stay=self._hosts_tables or peers.index == 0)
+        if comm.index() == 0:
+            self._close_session(
+                succeeded=not (self._failed or self.interrupted) and (peers is None or peers.failure is None)
+            )
+        if peers is not None:
+            peers.close()
+
+    def _meet(self) -> None:
+        from oarlock.comm.peers import Peers
+
+        world.peers = peers = Peers(self.cluster, self.strategy.model_dump(mode="json"))
+        if not self.servers and (cluster.token() is not None or net.is_loopback(peers.listener.host)):
+            self._shard = Service()
+        members = peers.connect(self._shard.handlers() if self._shard else {}).members
+        self.pids = {f"worker-{index}": member.pid for index, member in enumerate(members)}
+        hosted = dict.fromkeys(address for member in members for address in member.host_servers)
+        self.servers = [*self.cluster.servers] or [*hosted]
+
+    def _connect(self, session: str) -> Client:
+        from oarlock.rpc.caller import Caller
+
+        hosts: list[Caller | Service] = [Caller(f"server {k}", at, comm.check) for k, at in enumerate(self.servers)]
+        if not hosts and world.peers is not None and self._shard is not None:
+            hosts = [Caller(f"worker {k}", m.address, comm.check) for k, m in enumerate(world.peers.roster.members)]
+            hosts[comm.index()] = self._shard
+        return Client(
+            hosts,
+            session=session,
+            worker=comm.index(),
+            workers=comm.size(),
+            lockstep=world.lockstep,
+            max_ahead=self.strategy.max_ahead,
+            check=comm.check,
+        )
+
+    def _close_session(self, *, succeeded: bool) -> None:
+        if self._client is not None:
+            self._client.close(succeeded=succeeded)
+
+    def _guard_exit(self) -> None:
+        self._pid, previous = os.getpid(), sys.excepthook
+
+        def on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            self.fail(error)
+            previous(kind, error, trace)
+
+        sys.excepthook = on_error
+        # Plain atexit runs after the thread pools that serve our shard have shut down. These hooks run
+        # last in, first out, and the pools' own was registered when ps.client imported them.
+        threading._register_atexit(self.finish)  # type: ignore[attr-defined]

@@ -1,0 +1,5 @@
+"""Layers."""
+
+from oarlock.nn.embedding import SparseEmbedding
+
+__all__ = ["SparseEmbedding"]

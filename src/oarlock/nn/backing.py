@@ -1,0 +1,139 @@
+"""The table behind a `SparseEmbedding`: fetching rows for it, and holding its gradients until the step."""
+
+import dataclasses
+from collections.abc import Callable, Mapping
+from concurrent.futures import Future
+from typing import Any, TypeVar, cast
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock import comm
+from oarlock.data.slots import Slots
+from oarlock.nn import plan
+from oarlock.nn.plan import Plan
+from oarlock.ps.client import Client
+from oarlock.ps.copies import Copies
+from oarlock.ps.table import Sizes, Table
+from oarlock.table import columns
+from oarlock.table.columns import Columns
+from oarlock.table.hashing import Floats, Ids
+from oarlock.table.shard import Missing
+from oarlock.table.spec import TableSpec
+
+T = TypeVar("T")
+
+_WAITING = "waiting_"
+
+
+class Backing:
+    """Starts with a shard of its own. `move` hands its rows to the job's shards."""
+
+    def __init__(self, spec: TableSpec) -> None:
+        self.table = Table(Client.private(), spec)
+        # Set by the wrappers.
+        self.copies: Copies | None = None
+        self.has_optimizer = False
+        self.on_gradient: Callable[[], None] = lambda: None
+        self.flush: Callable[[], None] = lambda: None
+        self.gradients: list[dict[str, NDArray[Any]]] = []
+        # Counts the changes made outside steps, which outdate rows that were fetched ahead.
+        self.changes = 0
+
+    @property
+    def spec(self) -> TableSpec:
+        return self.table.spec
+
+    def fetch(self, wanted: Plan, slots: Slots | None, padding: int | None, *, training: bool) -> Floats:
+        """The rows of `wanted`. If they are a dataset's `slots`, work on the next batch starts too."""
+        # A row is stored by its first step, so that what a worker reads never depends on how far the
+        # others have got. Only a table that no optimizer steps stores rows as they are looked up.
+        missing: Missing = "zeros" if not training else "first" if self.has_optimizer else "create"
+        ahead = slots._ahead() if slots is not None else []
+        plans = [plan.prepare(upcoming, padding) for upcoming in ahead]
+        if self.copies is not None and training:
+            return self.copies.pull(wanted.ids, lambda count: [made.result().ids for made in plans[:count]])
+        if self.copies is not None and len(self.copies):
+            self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
+        if self.table.client.lockstep or slots is None:
+            return self.table.pull(wanted.ids, missing)()
+        key = ("rows", id(self), slots._key, missing, self.changes)
+        early = cast("Future[Callable[[], Floats]] | None", slots._prepared.pop(key, None))
+        rows = self.table.pull(wanted.ids, missing) if early is None else early.result()
+        if ahead and key not in ahead[0]._prepared:
+            ahead[0]._prepared[key] = plan.background().submit(lambda: self.table.pull(plans[0].result().ids, missing))
+        return rows()
+
+    def take_update(self) -> Columns:
+        """This step's gradients and counts, summed by id."""
+        gradients, self.gradients = self.gradients, []
+        counted = ("shows", "clicks") if self.spec.counts_clicks else ()
+        return columns.merge(gradients) if gradients else self.table.empty(("ids", "counts", "gradient", *counted))
+
+    def change(self, action: Callable[[], T], what: str) -> T:
+        """Change the table outside a step. Every worker calls this, and worker 0 does it while all stand still."""
+        self.flush()
+        self.changes += 1
+        if self.table.client.alone:
+            result, self.table.step = action(), self.table.sizes().step
+            return result
+        self.table.sizes()  # Its reply proves that this worker's pushes have arrived.
+        comm.barrier(what)
+        result, self.table.step = comm.lead(lambda: (action(), self.table.sizes().step), what)
+        return result
+
+    def move(self, client: Client, name: str, key: str) -> None:
+        """Continue on `client`'s shards, with worker 0's rows."""
+        old, self.table = self.table, Table(client, dataclasses.replace(self.spec, name=name), key)
+
+        def copy() -> None:
+            self.table.reset(old.sizes())
+            for names in (columns.FULL, columns.WAITING):
+                for piece in old.export(names):
+                    self.table.write(piece)
+                    comm.still_leading()
+
+        self.change(copy, "setting up a table")
+
+    def read(self, ids: Ids) -> Floats:
+        self.flush()
+        step = max(1, (32 << 20) // (4 * self.spec.dim))
+        pieces = [self.table.pull(ids[start : start + step], "zeros")() for start in range(0, len(ids) or 1, step)]
+        return np.concatenate(pieces)
+
+    def gather(self, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
+        """These columns of the whole table, in this process's memory."""
+        self.flush()
+        return columns.concatenate([self.table.empty(names), *self.table.export(names)])
+
+    def snapshot(self) -> dict[str, NDArray[Any]]:
+        waiting = {_WAITING + name: array for name, array in self.gather(columns.WAITING).items()}
+        return self.gather(columns.FULL) | waiting | {"step": np.array(self.table.sizes().step)}
+
+    def snapshot_names(self) -> list[str]:
+        return [*columns.FULL, *(_WAITING + name for name in columns.WAITING), "step"]
+
+    def restore(self, snapshot: Mapping[str, NDArray[Any]]) -> str | None:
+        """Replace the table's contents, or say why they do not fit."""
+        rows = {name: snapshot[name] for name in columns.FULL}
+        waiting = {name: snapshot[_WAITING + name] for name in columns.WAITING}
+        if problem := columns.problem(self.spec, rows, rows) or columns.problem(self.spec, waiting, waiting):
+            return problem
+
+        def replace() -> None:
+            self.table.reset(Sizes(len(rows["ids"]), len(waiting["ids"]), int(snapshot["step"])))
+            self.table.write(rows)
+            self.table.write(waiting)
+
+        self.change(replace, "load_state_dict")
+        return None
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy has all the rows, in a shard of its own, and belongs to no job."""
+        return _rebuild, (self.spec, self.snapshot())
+
+
+def _rebuild(spec: TableSpec, snapshot: Mapping[str, NDArray[Any]]) -> Backing:
+    backing = Backing(spec)
+    backing.restore(snapshot)
+    return backing

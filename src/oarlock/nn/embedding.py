@@ -1,0 +1,274 @@
+"""The embedding layer."""
+
+import contextlib
+import contextvars
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, Self, cast, get_args
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oarlock.comm.world import world
+from oarlock.data.slots import Slots
+from oarlock.errors import ConfigError
+from oarlock.nn import plan
+from oarlock.nn.backing import Backing
+from oarlock.nn.lookup import Lookup
+from oarlock.nn.plan import Plan
+from oarlock.nn.pooling import Pooling
+from oarlock.table import columns
+from oarlock.table.hashing import frozen
+from oarlock.table.options import Entry, RowAdagrad, SparseOptimizer, check_number, check_whole
+from oarlock.table.spec import TableSpec
+
+_OWNER = "SparseEmbedding"
+_tables_left_out = contextvars.ContextVar("tables_left_out", default=False)
+
+
+class SparseEmbedding(torch.nn.Module):
+    """An embedding table with a row for any 64-bit id. It grows as ids come, and its optimizer runs on its shards.
+
+    `len()` is its number of rows. In `eval()` mode it changes nothing, and an unknown id reads as zeros.
+
+    `state_dict()` holds every row with its optimizer state and counts, and `copy.deepcopy` gives an
+    independent table in this process. Both gather the whole table in memory; `fleet.save` streams it.
+
+    Args:
+        dim: The width of a row.
+        optimizer: `SGD`, `Adagrad`, `RowAdagrad` (the default), `Adam` or `FTRL`.
+        name: The table's name in stored models. By default, its path in the model.
+        seed: With the name and the id, it decides a row's first value.
+        pooling: How a cell's ids are combined: "sum", "mean" or "max". An empty cell gives zeros.
+            Weights multiply the rows, and a weighted mean divides by the sum of the weights.
+        padding_id: An id that reads as zeros, and is never stored or counted.
+        init_range: First values are uniform between this and its negative.
+        entry: A `CountFilterEntry`, `ProbabilityEntry` or `ShowClickEntry`, or a list of them.
+        max_rows: When a step leaves more rows than this, the lowest scores go until nine tenths remain.
+    """
+
+    _like: torch.Tensor
+
+    def __init__(
+        self,
+        dim: int,
+        *,
+        optimizer: SparseOptimizer | None = None,
+        name: str | None = None,
+        seed: int = 0,
+        pooling: Pooling = "sum",
+        padding_id: int | None = None,
+        init_range: float = 0.01,
+        entry: Entry | Sequence[Entry] | None = None,
+        max_rows: int | None = None,
+    ) -> None:
+        super().__init__()
+        if pooling not in get_args(Pooling):
+            raise ConfigError(f"{_OWNER}: pooling is {pooling!r}; it must be 'sum', 'mean' or 'max'")
+        if padding_id is not None:
+            padding_id = check_whole(_OWNER, "padding_id", padding_id, -(2**63), 2**64 - 1) % 2**64
+        entries = () if entry is None else tuple(entry) if isinstance(entry, list | tuple) else (cast(Entry, entry),)
+        rule = RowAdagrad() if optimizer is None else optimizer
+        spec = TableSpec("embedding" if name is None else name, dim, rule, seed, init_range, entries, max_rows)
+        self.dim = spec.dim
+        self.pooling = pooling
+        self.padding_id = padding_id
+        self._given_name = name
+        self._backing = Backing(spec)
+        # Autograd calls our backward only if some input needs a gradient.
+        self._anchor = torch.empty(0, requires_grad=True)
+        # Results take this buffer's device and type, which follow `model.to(...)`.
+        self.register_buffer("_like", torch.empty(0), persistent=False)
+
+    @property
+    def name(self) -> str:
+        return self._backing.spec.name
+
+    def __len__(self) -> int:
+        self._backing.flush()
+        return self._backing.table.sizes().rows
+
+    def __bool__(self) -> bool:
+        return True  # Code that tests a module for truth does not mean its length.
+
+    def extra_repr(self) -> str:
+        return f"{self.dim}, name={self.name!r}, optimizer={self._backing.spec.optimizer}, pooling={self.pooling!r}"
+
+    def requires_grad_(self, requires_grad: bool = True) -> Self:
+        """Freeze the table, or thaw it. A frozen table reads as it does in `eval()` mode."""
+        self._anchor.requires_grad_(requires_grad)
+        return self
+
+    @torch.compiler.disable
+    def forward(
+        self, ids: Slots | torch.Tensor, *, clicks: torch.Tensor | None = None, shows: torch.Tensor | None = None
+    ) -> torch.Tensor:
+        """Look up slots, giving `[rows, slots, dim]` (`[rows, dim]` for one), or an int64 tensor, giving `[..., dim]`.
+
+        With a `ShowClickEntry`, `clicks` and `shows` give one number for each row of the batch. They default to 0 and 1.
+        """
+        if isinstance(ids, Slots):
+            return self._look_up(plan.of_slots(ids, self.padding_id), ids, ids._shape, self.pooling, clicks, shows)
+        if not isinstance(ids, torch.Tensor):
+            raise ConfigError(f"{_OWNER} looks up batch.sparse or an int64 tensor, not a {type(ids).__name__}")
+        return self._look_up(plan.of_tensor(ids, self.padding_id), None, ids.shape, "sum", clicks, shows)
+
+    @torch.compiler.disable
+    def sequence(
+        self,
+        slot: Slots,
+        max_len: int | None = None,
+        *,
+        clicks: torch.Tensor | None = None,
+        shows: torch.Tensor | None = None,
+    ) -> tuple[torch.Tensor, torch.Tensor]:
+        """Look up one slot without pooling. Returns `[rows, length, dim]` and a `[rows, length]` mask of real ids.
+
+        Each row keeps its last `max_len` ids, in order, from position 0. `length` is `max_len` if that is
+        given, so that it does not depend on which rows a worker has, and otherwise the longest row's.
+        """
+        if not isinstance(slot, Slots) or len(slot.names) != 1:
+            raise ConfigError('sequence() takes one slot, such as batch.sparse["history"]')
+        ids, offsets, factors = plan.checked(slot)
+        real = np.flatnonzero(ids != np.uint64(self.padding_id)) if self.padding_id is not None else np.arange(len(ids))
+        ends = np.searchsorted(real, offsets)
+        lengths = np.diff(ends)
+        length = int(lengths.max(initial=1)) if max_len is None else check_whole("sequence", "max_len", max_len, 1)
+        lengths = np.minimum(lengths, length)
+        mask = np.arange(length) < lengths[:, None]
+        kept = real[((ends[1:] - lengths)[:, None] + np.arange(length))[mask]]
+        cells = np.concatenate([[0], np.cumsum(mask)])
+        wanted = plan.make(frozen(ids[kept]), cells, factors[kept] if len(factors) else factors, None)
+        vectors = self._look_up(wanted, None, mask.shape, "sum", clicks, shows)
+        return vectors, torch.from_numpy(mask).to(vectors.device)
+
+    def read_rows(self, ids: torch.Tensor) -> torch.Tensor:
+        """The rows of these ids, `[..., dim]`, with zeros for an id that has none. Any one worker may call it."""
+        ids = torch.as_tensor(ids)
+        return torch.from_numpy(self._backing.read(plan.as_ids(ids))).view(*ids.shape, self.dim)
+
+    def write_rows(self, ids: torch.Tensor, weights: torch.Tensor) -> None:
+        """Set rows, whatever the entry rules say. Optimizer state is kept, and a new row counts as shown once.
+
+        Every worker calls this, and worker 0's arguments are used.
+        """
+        ids, weights = torch.as_tensor(ids), torch.as_tensor(weights).detach().to("cpu", torch.float32)
+        if weights.shape != (*ids.shape, self.dim) or not weights.isfinite().all():
+            raise ConfigError(
+                f"weights must be finite and of shape {[*ids.shape, self.dim]}; got {list(weights.shape)}"
+            )
+        rows = {"ids": plan.as_ids(ids), "weight": weights.reshape(-1, self.dim).numpy()}
+        if self.padding_id is not None:
+            rows = columns.take(rows, np.flatnonzero(rows["ids"] != np.uint64(self.padding_id)))
+        table = self._backing.table
+
+        def write() -> None:
+            table.write(rows)
+            table.bound(table.sizes())
+
+        self._backing.change(write, "write_rows")
+
+    def all_rows(self) -> tuple[torch.Tensor, torch.Tensor]:
+        """Every id, as int64 in rising order, and its row. Any one worker may call it."""
+        rows = self._backing.gather(columns.MODEL)
+        ids, order = torch.from_numpy(rows["ids"].view(np.int64)).sort()
+        return ids, torch.from_numpy(rows["weight"])[order]
+
+    def shrink(self, *, decay: float = 0.98, min_score: float = 0.05, max_idle: int | None = None) -> int:
+        """Multiply shows and clicks by `decay`, and drop rows. Returns how many went. Every worker calls this.
+
+        A row goes if it then scores under `min_score`, or if none of the last `max_idle` steps touched it.
+        By default, an id that was shown once goes at the 35th shrink.
+        """
+        decay, min_score = check_number("shrink", "decay", decay, 0, 1), check_number("shrink", "min_score", min_score)
+        max_idle = None if max_idle is None else check_whole("shrink", "max_idle", max_idle, 1)
+        return self._backing.change(lambda: self._backing.table.shrink(decay, min_score, max_idle), "shrink")
+
+    def _look_up(
+        self,
+        wanted: Plan,
+        slots: Slots | None,
+        shape: Sequence[int],
+        how: Pooling,
+        clicks: torch.Tensor | None,
+        shows: torch.Tensor | None,
+    ) -> torch.Tensor:
+        training = self.training and self._anchor.requires_grad
+        if world.standing_in:
+            return self._like.new_zeros((*shape, self.dim), requires_grad=training and torch.is_grad_enabled())
+        tally = self._tally(wanted, shape, clicks, shows)
+        rows = self._backing.fetch(wanted, slots, self.padding_id, training=training)
+        lookup = Lookup(self._backing, rows, wanted.cells.pooled_by(how), how, (*shape, self.dim), tally)
+        return (lookup.tracked(self._anchor) if training else lookup.forward()).to(self._like)
+
+    def _tally(
+        self, wanted: Plan, shape: Sequence[int], clicks: torch.Tensor | None, shows: torch.Tensor | None
+    ) -> dict[str, NDArray[Any]]:
+        tally: dict[str, NDArray[Any]] = {"ids": wanted.ids, "counts": wanted.counts}
+        if not self._backing.spec.counts_clicks:
+            if clicks is not None or shows is not None:
+                raise ConfigError(f"table {self.name!r} counts no clicks; give it entry=oarlock.ShowClickEntry()")
+            return tally
+        for name, given, default in (("shows", shows, 1), ("clicks", clicks, 0)):
+            if given is None or not self.training:
+                tally[name] = (wanted.counts * default).astype(np.float32)
+                continue
+            values = given.detach().to("cpu", torch.float32)
+            if values.shape != tuple(shape[: values.ndim]) or not (values.isfinite() & (values >= 0)).all():
+                raise ConfigError(f"{name} must hold a number, 0 or more, for each of the batch's {shape[0]} rows")
+            each_cell = values.reshape(*values.shape, *[1] * (len(shape) - values.ndim)).expand(shape)
+            tally[name] = wanted.totals(each_cell.reshape(-1).numpy())
+        return tally
+
+    def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        if not _tables_left_out.get():
+            for name, array in self._backing.snapshot().items():
+                destination[prefix + name] = torch.from_numpy(array.view(_SIGNED.get(array.dtype.type, array.dtype)))
+
+    def _load_from_state_dict(
+        self,
+        state_dict: Mapping[str, Any],
+        prefix: str,
+        local_metadata: object,
+        strict: bool,
+        missing_keys: list[str],
+        unexpected_keys: list[str],
+        error_msgs: list[str],
+    ) -> None:
+        if _tables_left_out.get():
+            return
+        keys = {prefix + name: name for name in self._backing.snapshot_names()}
+        unexpected_keys += [key for key in state_dict if key.startswith(prefix) and key not in keys]
+        if absent := [key for key in keys if key not in state_dict]:
+            missing_keys += absent
+            return
+        arrays = {name: state_dict[key].cpu().numpy() for key, name in keys.items()}
+        snapshot = {name: array.view(_UNSIGNED.get(array.dtype.type, array.dtype)) for name, array in arrays.items()}
+        if problem := self._backing.restore(snapshot):
+            error_msgs.append(f"the rows for table {self.name!r} do not fit it: {problem}")
+
+
+# Torch's unsigned types support few operations, so a state dict has the same bits as signed ones.
+_SIGNED: dict[type, type] = {np.uint64: np.int64, np.uint32: np.int32}
+_UNSIGNED = {signed: unsigned for unsigned, signed in _SIGNED.items()}
+
+
+@contextlib.contextmanager
+def tables_left_out() -> Iterator[None]:
+    """Within this, state dicts hold only what is dense."""
+    token = _tables_left_out.set(True)
+    try:
+        yield
+    finally:
+        _tables_left_out.reset(token)
+
+
+def tables_of(model: torch.nn.Module) -> dict[str, SparseEmbedding]:
+    """A model's tables, by the names that they have or would be given."""
+    found: dict[str, SparseEmbedding] = {}
+    for path, module in getattr(model, "_orig_mod", model).named_modules():  # torch.compile wraps a model.
+        if isinstance(module, SparseEmbedding):
+            if (name := module._given_name or path or module.name) in found:
+                raise ConfigError(f"two tables are named {name!r}; to share rows, use one SparseEmbedding twice")
+            found[name] = module
+    return found

@@ -1,0 +1,88 @@
+"""What a lookup works out from its ids alone. For the batches to come, that is done on another thread."""
+
+import functools
+import os
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import NamedTuple, cast
+
+import numpy as np
+import torch
+
+from oarlock.data.slots import Slots
+from oarlock.errors import ConfigError
+from oarlock.nn.pooling import NO_FACTORS, Cells
+from oarlock.table.hashing import Floats, Ids, Ints, distinct, frozen
+
+
+class Plan(NamedTuple):
+    ids: Ids  # Distinct, and without the padding id.
+    counts: Ints
+    cells: Cells
+
+    def totals(self, values: Floats) -> Floats:
+        """Sum, for each distinct id, one value for each cell that it occurs in."""
+        each = np.repeat(values, np.diff(self.cells.offsets))
+        return np.bincount(self.cells.places + 1, each, len(self.ids) + 1)[1:].astype(np.float32)
+
+
+def as_ids(ids: torch.Tensor) -> Ids:
+    if ids.dtype not in (torch.int64, torch.uint64, torch.int32):
+        raise ConfigError(f"ids must be an int64 tensor, not {ids.dtype}; oarlock.hash_ids turns text into ids")
+    ids = ids.long() if ids.dtype == torch.int32 else ids
+    return frozen(ids.cpu().numpy().reshape(-1).view(np.uint64))
+
+
+def make(ids: Ids, offsets: Ints, factors: Floats, padding: int | None) -> Plan:
+    unique, places, counts = distinct(ids)
+    if padding is not None and len(found := np.flatnonzero(unique == np.uint64(padding))):
+        places = np.where(places == found[0], -1, places - (places > found[0]))
+        unique, counts = np.delete(unique, found), np.delete(counts, found)
+    return Plan(unique, counts, Cells(places, offsets, factors))
+
+
+def of_tensor(ids: torch.Tensor, padding: int | None) -> Plan:
+    return make(as_ids(ids), np.arange(ids.numel() + 1), NO_FACTORS, padding)
+
+
+def of_slots(slots: Slots, padding: int | None) -> Plan:
+    """The plan for `slots`, which is made once however many tables look them up."""
+    key = ("plan", slots._key, padding)
+    known = slots._prepared.get(key)
+    if known is None:
+        return _of_slots(slots, padding)
+    return cast("Future[Plan]", known).result()
+
+
+def prepare(slots: Slots, padding: int | None) -> "Future[Plan]":
+    key = ("plan", slots._key, padding)
+    if key not in slots._prepared:
+        slots._prepared[key] = background().submit(_of_slots, slots, padding)
+    return cast("Future[Plan]", slots._prepared[key])
+
+
+@functools.cache
+def background() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "oarlock-plan")
+
+
+os.register_at_fork(after_in_child=background.cache_clear)
+
+
+def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
+    """The arrays of `slots`. Users can build Slots, and the kernels check no bounds."""
+    ids, offsets = as_ids(slots.ids), np.ascontiguousarray(slots.offsets.numpy(), np.int64)
+    factors = NO_FACTORS if slots.weights is None else np.ascontiguousarray(slots.weights.detach().numpy(), np.float32)
+    if (
+        offsets.shape != (len(slots) * len(slots.names) + 1,)
+        or (offsets[0], offsets[-1]) != (0, len(ids))
+        or (offsets[1:] < offsets[:-1]).any()
+        or (slots.weights is not None and factors.shape != ids.shape)
+    ):
+        raise ConfigError(
+            "these Slots are inconsistent: offsets must rise from 0 to len(ids), with a weight for each id"
+        )
+    return ids, offsets, factors
+
+
+def _of_slots(slots: Slots, padding: int | None) -> Plan:
+    return make(*checked(slots), padding)
