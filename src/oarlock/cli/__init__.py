@@ -1,0 +1,40 @@
+"""The `oarlock` command. Commands import what they need when they run, so that `--help` is quick."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+from oarlock import __version__, log
+from oarlock.cli import cluster, jobs, stored
+from oarlock.errors import OarlockError
+
+app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
+
+for _command in (jobs.demo, jobs.train, jobs.evaluate, jobs.predict, stored.inspect, cluster.server):
+    app.command()(_command)
+# All that follows the script's name is the script's own.
+app.command(context_settings={"allow_interspersed_args": False})(cluster.launch)
+
+
+def _show_version(wanted: bool) -> None:
+    if wanted:
+        print(__version__)
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[bool, typer.Option("--version", callback=_show_version, help="Print the version.")] = False,
+) -> None:
+    """Distributed training for PyTorch, with embedding tables that grow without bound."""
+
+
+def main() -> None:
+    log.to_stderr()
+    try:
+        app(prog_name="oarlock")
+    except OarlockError as error:
+        if (runtime := sys.modules.get("oarlock.fleet.runtime")) is not None:
+            runtime.fail(error)
+        sys.exit(f"error: {error}")

@@ -1,0 +1,89 @@
+"""What a launched process runs: `python -m oarlock.launch.child LIFELINE REPORT COMMAND...`.
+
+An error goes to the file REPORT and not to stderr, so that the launcher can show the one that began
+the trouble, once. The exit code says whether another attempt could help.
+"""
+
+import os
+import runpy
+import signal
+import sys
+import traceback
+from collections.abc import Sequence
+from pathlib import Path
+
+from oarlock import log
+from oarlock.errors import OarlockError, PeerError
+from oarlock.launch.supervisor import RETRY, STOPPED
+
+
+def main(lifeline: str, report: str, *command: str) -> None:
+    _die_with_launcher(int(lifeline))
+    try:
+        _run(command)
+    except SystemExit as stop:
+        if stop.code in (0, None, *STOPPED):
+            raise
+        _fail(stop, report, *(("", stop.code) if isinstance(stop.code, int) else (str(stop.code), 1)))
+    except OarlockError as error:
+        _fail(error, report, f"error: {error}", RETRY if isinstance(error, PeerError) else 1)
+    except BaseException as error:
+        frames = error.__traceback__
+        while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
+            frames = frames.tb_next
+        _fail(error, report, "".join(traceback.format_exception(type(error), error, frames)).rstrip(), 1)
+
+
+def _run(command: Sequence[str]) -> None:
+    if command[0] == "--server":
+        from oarlock.ps.server import serve
+
+        log.to_stderr()
+        log.logger.setLevel("WARNING")
+        serve(command[1])
+    elif command[0] == "-m":
+        sys.argv = list(command[1:])
+        runpy.run_module(command[1], run_name="__main__", alter_sys=True)
+    else:
+        _run_script(command)
+
+
+def _run_script(command: Sequence[str]) -> None:
+    """As `python SCRIPT` does. Its module stays `__main__` to the end, for exit hooks and loader processes."""
+    path = Path(command[0]).absolute()
+    sys.argv = list(command)
+    sys.path.insert(0, str(path.resolve().parent))
+    script = type(sys)("__main__")
+    script.__file__ = str(path)
+    sys.modules["__main__"] = script
+    exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(script))
+
+
+def _fail(error: BaseException, report: str, text: str, code: int) -> None:
+    # Written first, so that it is older than the reports of the workers that are about to be told.
+    try:
+        Path(report).write_text(text, errors="backslashreplace")
+    except OSError:
+        print(text, file=sys.stderr)
+    if (runtime := sys.modules.get("oarlock.fleet.runtime")) is not None:
+        runtime.fail(error)
+    sys.exit(code)
+
+
+def _die_with_launcher(lifeline: int) -> None:
+    """End this process, and all that it starts, when the launcher goes, even by SIGKILL.
+
+    The launcher holds the other end of the pipe `lifeline`. The watcher is a process, so that it works
+    when this one is frozen or already dead.
+    """
+    if os.fork() == 0:
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, signal.SIG_IGN)
+        os.closerange(0, 3)
+        os.read(lifeline, 1)
+        os.killpg(0, signal.SIGKILL)
+    os.close(lifeline)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,110 @@
+"""Which processes this host runs, and what each is told."""
+
+import contextlib
+import dataclasses
+import math
+import os
+import secrets
+import socket
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from oarlock import cluster
+from oarlock.errors import ConfigError
+from oarlock.rpc import net
+
+
+@dataclasses.dataclass(frozen=True)
+class Layout:
+    """`workers` and `servers` count this host's. Every host runs the same number of workers."""
+
+    workers: int = 1
+    servers: int = 0
+    nnodes: int = 1
+    node_rank: int = 0
+    master: str | None = None
+    max_restarts: int = 3
+
+    def __post_init__(self) -> None:
+        for name, least in (("workers", 1), ("servers", 0), ("nnodes", 1), ("node_rank", 0), ("max_restarts", 0)):
+            if getattr(self, name) < least:
+                raise ConfigError(f"--{name.replace('_', '-')} is {getattr(self, name)}; it must be {least} or more")
+        if self.node_rank >= self.nnodes:
+            raise ConfigError(
+                f"--node-rank is {self.node_rank}; with --nnodes {self.nnodes} it runs from 0 to {self.nnodes - 1}"
+            )
+        if self.master is not None:
+            cluster.split_address(self.master)
+        elif self.nnodes > 1:
+            raise ConfigError(
+                "several hosts need --master HOST:PORT: the host with --node-rank 0, and a free port on it"
+            )
+
+
+class Role(NamedTuple):
+    name: str
+    command: list[str]
+    environment: dict[str, str]
+
+
+@contextlib.contextmanager
+def roles(command: Sequence[str], layout: Layout, restarts: int, progress: Path) -> Iterator[list[Role]]:
+    """The processes of one attempt. Their ports stay reserved within the block."""
+    cluster.timeout()  # A bad value should be reported once, not by every process.
+    if layout.servers and (named := cluster.named_servers()):
+        raise ConfigError(f"OARLOCK_SERVERS names running servers ({','.join(named)}); unset it or drop --servers")
+    settings = {
+        "OARLOCK_WORKERS": str(layout.workers * layout.nnodes),
+        "OARLOCK_RESTARTS": str(restarts),
+        "OARLOCK_PROGRESS_FILE": str(progress),
+    }
+    host = "127.0.0.1"
+    if layout.nnodes > 1 and layout.servers and layout.master is not None:
+        host = net.await_source_address("worker 0", layout.master)
+        net.require_token(host, "this host's servers")
+    elif layout.nnodes == 1 and cluster.token() is None and not cluster.named_servers():
+        # Loopback is open to every user of the host, and nobody outside this job needs to get in.
+        settings["OARLOCK_TOKEN"] = secrets.token_hex(32)
+    with contextlib.ExitStack() as stack:
+        servers = [stack.enter_context(_reserved(host)) for _ in range(layout.servers)]
+        settings["OARLOCK_MASTER"] = layout.master or stack.enter_context(_reserved(host))
+        settings["OARLOCK_HOST_SERVERS"] = ",".join(servers)
+        defaults = {"PYTHONUNBUFFERED": "1", **_threads(layout)}
+        first = layout.node_rank * layout.workers
+        places = [{"OARLOCK_INDEX": str(first + k), "OARLOCK_LOCAL_INDEX": str(k)} for k in range(layout.workers)]
+        yield [
+            Role(f"server-{k}", ["--server", address], cluster.child_environment(settings, defaults))
+            for k, address in enumerate(servers)
+        ] + [
+            Role(f"worker-{first + k}", list(command), cluster.child_environment(settings | place, defaults))
+            for k, place in enumerate(places)
+        ]
+
+
+@contextlib.contextmanager
+def _reserved(host: str) -> Iterator[str]:
+    """A free port. While our socket is bound and not listening, the system gives the port to nobody who
+    asks for any, and a listener that asks for this one gets it."""
+    with socket.socket(net.family(host)) as holder:
+        holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
+        holder.bind((host, 0))
+        address = cluster.join_address(host, holder.getsockname()[1])
+        if os.uname().sysname != "Linux":  # Only Linux lets the second socket in.
+            holder.close()
+        yield address
+
+
+def _threads(layout: Layout) -> dict[str, str]:
+    """Share out the cores. An OpenMP thread that spins beside another process slows both several times over."""
+    threads = str(max((cores() - layout.servers) // layout.workers, 1))
+    return {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
+
+
+def cores() -> int:
+    """The cores that this process may use, a container's quota included."""
+    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
+    with contextlib.suppress(OSError, ValueError):
+        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
+        return min(count, math.ceil(int(quota) / int(period)))
+    return count

@@ -1,0 +1,83 @@
+"""Running real processes from tests, each with a deadline."""
+
+import contextlib
+import os
+import signal
+import socket
+import subprocess
+import sys
+import textwrap
+import time
+from pathlib import Path
+
+import psutil
+
+DEADLINE = 240
+OARLOCK = [sys.executable, "-m", "oarlock"]
+
+
+def environment(extra=None):
+    """Scripts can import the tests' helpers, and no wait in them lasts long."""
+    base = {"OARLOCK_TIMEOUT": "120", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)}
+    return os.environ | base | {name: str(value) for name, value in (extra or {}).items()}
+
+
+@contextlib.contextmanager
+def started(command, cwd=None, env=None):
+    """A process with its output piped, killed with its group on the way out."""
+    pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
+    with subprocess.Popen(
+        [*map(str, command)], cwd=cwd, env=environment(env), start_new_session=True, **pipes
+    ) as process:
+        try:
+            yield process
+        finally:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, signal.SIGKILL)
+
+
+def finish(process, check=True):
+    stdout, stderr = process.communicate(timeout=DEADLINE)
+    assert not check or process.returncode == 0, f"exit {process.returncode}\n{stdout}\n{stderr}"
+    return subprocess.CompletedProcess(process.args, process.returncode, stdout, stderr)
+
+
+def run(command, cwd=None, env=None, check=True):
+    with started(command, cwd, env) as process:
+        return finish(process, check)
+
+
+def oarlock(*args, cwd=None, env=None, check=True):
+    return run([*OARLOCK, *args], cwd, env, check)
+
+
+def write_script(text, folder):
+    path = Path(folder) / "script.py"
+    path.write_text(textwrap.dedent(text))
+    return path
+
+
+def run_workers(script_text, tmp_path, workers=3, servers=0, args=(), env=None, check=True):
+    script = write_script(script_text, tmp_path)
+    layout = ["--workers", workers, "--servers", servers]
+    return oarlock("launch", *layout, script, *args, cwd=tmp_path, env=env, check=check)
+
+
+def wait_for(condition, what, seconds=DEADLINE):
+    deadline = time.monotonic() + seconds
+    while not (result := condition()):
+        assert time.monotonic() < deadline, f"timed out waiting for {what}"
+        time.sleep(0.02)
+    return result
+
+
+def free_port():
+    with socket.create_server(("127.0.0.1", 0)) as holder:
+        return holder.getsockname()[1]
+
+
+def alive(pid):
+    try:
+        return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        return False
