@@ -1,0 +1,133 @@
+"""The commands that train and score: `train`, `evaluate`, `predict` and `demo`."""
+
+import json
+import os
+import shlex
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Servers, Workers
+from oarlock.errors import ConfigError
+
+if TYPE_CHECKING:
+    from oarlock.jobs.config import Job
+    from oarlock.launch import Layout
+
+
+def _without_job(metavar: str, text: str) -> Any:
+    return typer.Option(metavar=metavar, help=text, rich_help_panel="Without a job file")
+
+
+Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's folder, or its run's.")]
+Files = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
+Format = Annotated[str | None, typer.Option(metavar="NAME", help="The files' format, if it is not the model's.")]
+PipeCommand = Annotated[str | None, typer.Option(metavar="COMMAND", help="A shell command to filter each file.")]
+MaxBadRows = Annotated[int, typer.Option(min=0, help="How many unreadable rows to skip.")]
+Overrides = Annotated[
+    list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job's key, as in train.epochs=3.")
+]
+
+
+def train(
+    source: Annotated[list[str], typer.Argument(metavar="JOB.toml | DATA...", help="A job file, or training data.")],
+    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")] = None,
+    overrides: Overrides = None,
+    label: Annotated[str | None, _without_job("NAME", "The column to predict.")] = None,
+    test: Annotated[list[str] | None, _without_job("DATA", "Data to report on. Left out: a tenth of the rows.")] = None,
+    sparse: Annotated[list[str] | None, _without_job("A,B", "Columns that are ids, whatever they look like.")] = None,
+    dense: Annotated[list[str] | None, _without_job("A,B", "Columns that are quantities.")] = None,
+    ignore: Annotated[list[str] | None, _without_job("A,B", "Columns to leave out.")] = None,
+    columns: Annotated[list[str] | None, _without_job("A,B", "Every column's name, if there is no header.")] = None,
+    positive: Annotated[list[str] | None, _without_job("VALUE", "A label value that means 1.")] = None,
+    format: Annotated[str | None, _without_job("NAME", "The files' format. Left out, it is guessed.")] = None,
+    workers: Workers = 1,
+    servers: Servers = 0,
+    nnodes: Nnodes = 1,
+    node_rank: NodeRank = 0,
+    master: Master = None,
+    max_restarts: MaxRestarts = 3,
+) -> None:
+    """Train, evaluate and save a model. Run again on the same folder, it resumes."""
+    from oarlock.jobs import inference, jobfile
+    from oarlock.launch import Layout
+
+    layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
+    keys = {"label": label, "test": test, "ignore": _split(ignore), "columns": _split(columns)}
+    keys = {key: value for key, value in (keys | {"positive": positive, "format": format}).items() if value}
+    if len(source) == 1 and source[0].lower().endswith(".toml"):
+        for key in [*keys, *["sparse"] * bool(sparse), *["dense"] * bool(dense)]:
+            raise ConfigError(f"--{key} is for training without a job file; with one, use --set data.{key}=VALUE")
+        job = jobfile.read(Path(source[0]), overrides or ())
+    elif label:
+        values = {"data": {"train": source, "test": 0.1} | keys}
+        job = jobfile.build(values, overrides or (), folder=Path(), source="the command line")
+    else:
+        raise ConfigError("give one job file whose name ends in .toml, or data and --label NAME, the column to predict")
+    job = inference.name_columns(job, sparse=_split(sparse), dense=_split(dense))
+    _run(job, out or _default_folder(source[0]), layout)
+
+
+def demo(
+    out: Annotated[Path, typer.Option(metavar="DIR", help="The run's folder.")] = Path("runs/demo"),
+    overrides: Overrides = None,
+    workers: Workers = 2,
+    servers: Servers = 1,
+) -> None:
+    """Learn from real flight records which flights will arrive 30 or more minutes late."""
+    from oarlock.jobs.demo import prepare
+    from oarlock.launch import Layout
+
+    layout = Layout(workers, servers)
+    _run(prepare(out, overrides or ()), out, layout)
+    print(
+        f"\nScore the held-out flights:\n  {shlex.join(['oarlock', 'predict', f'{out}/model', f'{out}/data/test.csv'])}"
+    )
+
+
+def evaluate(
+    model: Model, data: Files, format: Format = None, pipe_command: PipeCommand = None, max_bad_rows: MaxBadRows = 0
+) -> None:
+    """Print a model's rows, AUC and log loss on some data, as one JSON object."""
+    from oarlock.jobs import scoring
+
+    scores = scoring.evaluate(model, data, format=format, pipe_command=pipe_command, max_bad_rows=max_bad_rows)
+    print(json.dumps(scores))
+
+
+def predict(
+    model: Model,
+    data: Files,
+    keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to print after the score.")] = None,
+    format: Format = None,
+    pipe_command: PipeCommand = None,
+    max_bad_rows: MaxBadRows = 0,
+) -> None:
+    """Print one probability a line, in input order. The data needs no label."""
+    from oarlock.jobs import scoring
+
+    options = {"format": format, "pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
+    for lines in scoring.predict(model, data, keep=_split(keep), **options):
+        sys.stdout.write(lines)
+
+
+def _split(options: list[str] | None) -> list[str]:
+    return [name.strip() for option in options or () for name in option.split(",") if name.strip()]
+
+
+def _default_folder(source: str) -> Path:
+    """`runs/` and the source's name up to its first dot, or its folder's name if it is a glob."""
+    parts = reversed(Path(os.path.abspath(source)).parts[1:])  # noqa: PTH100
+    names = (part.partition(".")[0] for part in parts if not set(part) & set("*?["))
+    return Path("runs", next(filter(None, names), "job"))
+
+
+def _run(job: "Job", out: Path, layout: "Layout") -> None:
+    from oarlock.jobs import start, summary
+
+    if (metrics := start.start(job, out, layout)) is not None:
+        paths = [("Model", f"{out}/model"), ("Job file", f"{out}/job.toml"), ("Metrics", f"{out}/metrics.json")]
+        for heading, text in [*summary.results(metrics), *paths]:
+            print(f"{heading:<11} {text}")

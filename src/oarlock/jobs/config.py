@@ -1,0 +1,177 @@
+"""The sections and keys of a job file. A key that is None was left out, and is off or chosen later."""
+
+from typing import Annotated, Any, Literal, Self
+
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+
+from oarlock.data import Schema
+from oarlock.data.formats.guess import check_format
+from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.table import options
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+Name = Annotated[str, Field(min_length=1)]
+Names = Annotated[list[Name], BeforeValidator(_listed)]
+Files = Annotated[Names, Field(min_length=1)]
+Labels = Annotated[list[str | int | float | bool], BeforeValidator(_listed)]
+Fraction = Annotated[float, Field(gt=0, lt=1)]
+Count = Annotated[int, Field(gt=0)]
+Rate = Annotated[float, Field(gt=0)]
+Factor = Annotated[float, Field(gt=0, le=1)]
+Amount = Annotated[float, Field(ge=0)]
+
+
+class _Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
+
+
+class Columns(_Section):
+    """The keys of `[data]` that are a `Schema`'s."""
+
+    label: Name | Annotated[list[Name], Field(min_length=1)]
+    dense: Names | None = None
+    sparse: Names | None = None
+    columns: Names | None = None
+    positive: Labels | None = None
+    negative: Labels | None = None
+    weight: Name | None = None
+    group: Name | None = None
+    keep: Names | None = None
+    ignore: Names | None = None
+    shared: list[list[Name]] | None = None
+    list_separator: Name | None = None
+    pad_short_rows: bool | None = None
+
+    def to_schema(self) -> Schema:
+        """The schema that these keys describe."""
+        return Schema(**self.model_dump(include=set(Columns.model_fields), exclude_none=True))
+
+
+class Data(Columns):
+    """`[data]`: the files, their columns, and how to read them."""
+
+    train: Files
+    valid: Fraction | Files | None = None
+    test: Fraction | Files | None = None
+    format: str | None = None
+    shuffle: bool | None = None
+    shuffle_buffer: int = Field(default=0, ge=0)
+    split_by: Literal["rows", "files"] = "rows"
+    pipe_command: Name | None = None
+    pipe_folder: Name | None = None
+    max_bad_rows: int = Field(default=0, ge=0)
+
+    @model_validator(mode="after")
+    def _check(self) -> Self:
+        check_format(self.format)
+        self.to_schema()
+        return self
+
+
+class Model(_Section):
+    """`[model]`. A model ignores the keys that it has no use for, so that changing `name` is enough to compare."""
+
+    name: Literal["lr", "fm", "dnn", "wide_deep", "deepfm", "dcn"] = "deepfm"
+    dim: Count = 16
+    hidden: list[Count] = Field(default=[256, 128, 64])
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    batch_norm: bool = False
+    cross_layers: Count = 3
+
+
+class Table(_Section):
+    """`[table]`: how the ids' rows start, learn, are admitted and are dropped."""
+
+    optimizer: Literal["sgd", "adagrad", "row_adagrad", "adam", "ftrl"] = "row_adagrad"
+    lr: Rate | None = None
+    weight_decay: Amount = 0.0
+    l1: Amount | None = None
+    l2: Amount | None = None
+    pooling: Literal["sum", "mean", "max"] = "sum"
+    init_range: Amount = 0.01
+    admit_count: Count | None = None
+    admit_probability: Factor | None = None
+    show_click: bool = False
+    max_rows: Count | None = None
+    shrink_every: Count | None = None
+    shrink_decay: Factor | None = None
+    shrink_min_score: Amount | None = None
+    shrink_max_idle: Count | None = None
+
+    @model_validator(mode="after")
+    def _refuse_idle_keys(self) -> Self:
+        if self.optimizer != "ftrl" and (self.l1 is not None or self.l2 is not None):
+            raise ValueError(f'l1 and l2 belong to optimizer = "ftrl"; with "{self.optimizer}" use weight_decay')
+        if self.shrink_every is None and self.shrink_arguments():
+            raise ValueError("the other shrink keys do nothing without shrink_every; set it to a number of steps")
+        return self
+
+    def arguments(self) -> dict[str, Any]:
+        """The keyword arguments of `SparseEmbedding`."""
+        settings = self.model_dump(include={"lr", "weight_decay", "l1", "l2"}, exclude_none=True)
+        entry: list[object] = [options.ShowClickEntry()] if self.show_click else []
+        if self.admit_count is not None:
+            entry.append(options.CountFilterEntry(self.admit_count))
+        if self.admit_probability is not None:
+            entry.append(options.ProbabilityEntry(self.admit_probability))
+        shared = self.model_dump(include={"pooling", "init_range", "max_rows"})
+        return {"optimizer": options.OPTIMIZERS[self.optimizer](**settings), "entry": entry or None, **shared}
+
+    def shrink_arguments(self) -> dict[str, Any]:
+        """The keyword arguments of `SparseEmbedding.shrink`."""
+        given = self.model_dump(include={"shrink_decay", "shrink_min_score", "shrink_max_idle"}, exclude_none=True)
+        return {key.removeprefix("shrink_"): value for key, value in given.items()}
+
+
+class Train(_Section):
+    """`[train]`: the loop and the dense optimizer."""
+
+    batch_size: Count | None = None
+    epochs: Count | None = None
+    patience: Count | None = None
+    lr_decay: Factor | None = None
+    lr: Rate | None = None
+    seed: int = Field(default=0, ge=0, lt=2**63)
+    checkpoint_every: int | None = Field(default=None, ge=0)
+
+
+class Job(_Section):
+    """A whole job file, with every default filled in that does not depend on the data."""
+
+    data: Data
+    model: Model = Field(default_factory=Model)
+    table: Table = Field(default_factory=Table)
+    train: Train = Field(default_factory=Train)
+    strategy: DistributedStrategy = Field(default_factory=DistributedStrategy)
+
+    @model_validator(mode="after")
+    def _fill_defaults(self) -> Self:
+        data, table, train = self.data, self.table, self.train
+        if train.epochs is None:
+            train.patience = train.patience or 2
+            train.lr_decay = train.lr_decay or 0.3
+        if data.valid is None and (train.patience or train.lr_decay):
+            data.valid = 0.1
+        # With no hidden layer to amplify them, the weights themselves must travel far.
+        shallow = self.model.name in ("lr", "fm")
+        train.lr = train.lr or (0.01 if shallow else 0.001)
+        table.lr = table.lr or _TABLE_RATES[table.optimizer][shallow]
+        return self
+
+    def to_dict(self) -> dict[str, Any]:
+        """The job as JSON or TOML values, without the keys that are None."""
+        return self.model_dump(mode="json", exclude_none=True)
+
+
+# For each optimizer, the default rate under a network and in a shallow model.
+_TABLE_RATES = {
+    "sgd": (1.0, 1.0),
+    "adagrad": (0.02, 0.1),
+    "row_adagrad": (0.02, 0.1),
+    "adam": (0.003, 0.01),
+    "ftrl": (0.1, 0.1),
+}

@@ -1,0 +1,88 @@
+"""The files that a job adds to its run's folder: `job.toml`, `model/` and, last of all, `metrics.json`."""
+
+import json
+import logging
+import os
+from pathlib import Path
+from typing import Any
+
+from oarlock import store
+from oarlock.errors import ConfigError, StoreError
+from oarlock.jobs import jobfile
+from oarlock.jobs.config import Job
+
+log = logging.getLogger("oarlock")
+
+
+class RunFolder:
+    """A run's folder. Only the first worker, and the launcher on its host, may touch it."""
+
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.job = path / "job.toml"
+        self.model = path / "model"
+        self.metrics = path / "metrics.json"
+
+    def holds(self, job: Job) -> bool:
+        """Whether `job` has finished here. Refuses a folder where running it would overwrite other work."""
+        if self.path.exists() and not self.path.is_dir():
+            raise ConfigError(f"{self.path} is a file; give --out a folder")
+        if not (self.job.is_file() and self.job.read_bytes().startswith(jobfile.HEADER.encode())):
+            for path in (self.job, self.model, self.metrics):
+                if path.exists():
+                    raise ConfigError(f"this run would overwrite {path}, which no job wrote; give --out another folder")
+            return False
+        if not self.metrics.exists():
+            return False
+        meta = store.Reader(self.model).meta
+        before, now = identity(meta["job"]), identity(job.to_dict())
+        differences = [
+            f"  {key} was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
+            for key in before | now
+            if before.get(key) != now.get(key) and (key in now or key not in meta["chosen"])
+        ]
+        if differences:
+            advice = "Give --out another folder, or delete this one."
+            raise ConfigError(
+                "\n".join([f"{self.path} holds a finished run of a different job:", *differences, advice])
+            )
+        log.info("%s has already finished this job. To train again, delete it or give --out another folder.", self.path)
+        return True
+
+    def write_job(self, job: Job) -> None:
+        """Record the resolved job."""
+        _publish(self.job, jobfile.dumps(job))
+
+    def write_metrics(self, metrics: dict[str, Any]) -> None:
+        """Record the results, which marks the run as finished."""
+        _publish(self.metrics, json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+
+    def read_metrics(self) -> dict[str, Any]:
+        """The results of a finished run."""
+        try:
+            return dict(json.loads(self.metrics.read_bytes()))
+        except (OSError, ValueError) as error:
+            raise StoreError(f"cannot read {self.metrics}: {error}. Delete it and run the job again.") from None
+
+
+def identity(job: dict[str, Any]) -> dict[str, Any]:
+    """The dotted keys and values of a job that must stay the same from one attempt to the next."""
+    flat = {f"{section}.{key}": value for section, keys in job.items() for key, value in keys.items()}
+    flat.pop("train.checkpoint_every", None)
+    return flat
+
+
+def _shown(value: object) -> str:
+    return "left out" if value is None else json.dumps(value, ensure_ascii=False)
+
+
+def _publish(path: Path, text: str) -> None:
+    draft = path.with_name(f".{path.name}.tmp")
+    try:
+        with draft.open("w", encoding="utf-8") as file:
+            file.write(text)
+            file.flush()
+            os.fsync(file.fileno())
+        draft.replace(path)
+    except OSError as error:
+        raise StoreError(f"cannot write {path}: {error.strerror}") from None

@@ -1,0 +1,45 @@
+"""Fills in the columns of a job that names none."""
+
+import logging
+from collections.abc import Sequence
+from typing import Any
+
+from oarlock.data import infer_schema
+from oarlock.errors import ConfigError
+from oarlock.jobs.config import Data, Job
+
+log = logging.getLogger("oarlock")
+
+
+def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] = ()) -> Job:
+    """If the job has neither `dense` nor `sparse`, choose both from its data and say why. The arguments overrule."""
+    data = job.data
+    if data.dense is not None or data.sparse is not None:
+        if sparse or dense:
+            raise ConfigError(
+                "--sparse and --dense adjust inferred columns; they cannot join --set data.sparse or dense"
+            )
+        return job
+    if data.pipe_command:
+        raise ConfigError("columns are not inferred through a pipe_command; list them in data.dense and data.sparse")
+    given = data.to_schema()
+    label, *other_labels = given.label_names
+    taken = [*other_labels, *([data.weight] if data.weight else []), *given.keep_names]
+    inferred = infer_schema(
+        data.train,
+        label,
+        format=data.format,
+        sparse=[*sparse, *(name for space in given.shared for name in space)],
+        dense=dense,
+        ignore=[*given.ignore, *taken],
+        columns=data.columns,
+        positive=given.positive,
+    )
+    for note in inferred.notes:
+        log.info("%s", note)
+    found = inferred.schema
+    keys: dict[str, Any] = {"dense": [], "sparse": []} | found.to_dict() | data.model_dump(exclude_none=True)
+    keys |= {"format": inferred.format, "ignore": [name for name in found.ignore_names if name not in taken] or None}
+    if not other_labels:
+        keys["label"] = found.label if isinstance(data.label, str) else [found.label]  # As the file spells it.
+    return job.model_copy(update={"data": Data.model_validate(keys)})

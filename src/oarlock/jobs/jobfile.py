@@ -1,0 +1,145 @@
+"""Reads and writes job files, and explains what is wrong with one."""
+
+import difflib
+import json
+import os
+import re
+import tomllib
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from oarlock.errors import ConfigError
+from oarlock.jobs.config import Job
+
+HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"
+# tomli-w gives every item of a list a line of its own.
+_LONG_LIST = re.compile(r"^(\w+ = )\[\n((?: {4}[^ \[].*,\n)+)\]", re.MULTILINE)
+
+
+def read(path: Path, overrides: Sequence[str] = ()) -> Job:
+    """Read a job file and apply `section.key=VALUE` overrides. Paths in both are relative to the file."""
+    try:
+        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+    except OSError as error:
+        raise ConfigError(f"cannot read the job file {path}: {error.strerror}") from None
+    except UnicodeDecodeError as error:
+        line = error.object.count(b"\n", 0, error.start) + 1
+        raise ConfigError(f"{path}, line {line}: this is not UTF-8 text; save the job file as UTF-8") from None
+    except tomllib.TOMLDecodeError as error:
+        hint = 'Write key = value, with text in straight quotes, / in paths and lists in brackets: sparse = ["a", "b"]'
+        raise ConfigError(f"{path} is not valid TOML: {error}. {hint}") from None
+    return build(values, overrides, folder=path.parent, source=str(path))
+
+
+def build(values: dict[str, Any], overrides: Sequence[str] = (), *, folder: Path, source: str) -> Job:
+    """Check a job's values after applying overrides, and make its paths absolute, starting from `folder`."""
+    overridden = {_override(values, text) for text in overrides}
+    try:
+        job = Job.model_validate({"data": {}} | values)
+    except ValidationError as error:
+        raise ConfigError(_explain(error, source, overridden)) from None
+    data = job.data
+    for key in ("train", "valid", "test"):
+        if isinstance(files := getattr(data, key), list):
+            setattr(data, key, [_absolute(file, folder) for file in files])
+    data.pipe_folder = _absolute(data.pipe_folder or ".", folder) if data.pipe_command else None
+    return job
+
+
+def dumps(job: Job) -> str:
+    """The text of a job file that `read` turns back into `job`, from any folder."""
+    values = job.to_dict()
+    files = {key: values["data"][key] for key in ("train", "valid", "test") if key in values["data"]}
+    text = tomli_w.dumps(values | {"data": files | values["data"]})
+    return f"{HEADER}\n{_LONG_LIST.sub(_on_one_line, text)}"
+
+
+def _on_one_line(match: re.Match[str]) -> str:
+    items = match[2].strip().removesuffix(",").replace(",\n    ", ", ")
+    line = f"{match[1]}[{items}]"
+    return line if len(line) <= 120 else match[0]
+
+
+def _absolute(file: str, folder: Path) -> str:
+    # Not Path.resolve: a link such as `latest` keeps its name.
+    return file if "://" in file else os.path.normpath(folder.resolve() / os.path.expanduser(file))  # noqa: PTH111
+
+
+def _override(values: dict[str, Any], text: str) -> str:
+    """Apply one `section.key=VALUE` and return its key."""
+    key, equals, written = (part.strip() for part in text.partition("="))
+    if not (key and equals and written):
+        raise ConfigError(f"--set {text!r}: expected section.key=VALUE, such as --set train.epochs=3")
+    try:
+        value = tomllib.loads(f"value = {written}")["value"]
+    except tomllib.TOMLDecodeError:
+        if written[0] in "[{\"'":
+            example = """--set 'data.sparse=["a", "b"]'"""
+            raise ConfigError(f"--set {text!r}: the value is not valid TOML; quote it like {example}") from None
+        value = written  # The shell has taken the quotes off a string.
+    *sections, last = key.split(".")
+    for section in sections:
+        values = values.setdefault(section, {})
+        if not isinstance(values, dict):
+            raise ConfigError(f"--set {text!r}: {section} is not a section")
+    values[last] = value
+    return key
+
+
+def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
+    """The dotted name of every section and key."""
+    names = []
+    for name, field in model.model_fields.items():
+        names.append(prefix + name)
+        if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
+            names += _keys(field.annotation, f"{prefix}{name}.")
+    return names
+
+
+def _explain(error: ValidationError, source: str, overridden: set[str]) -> str:
+    """One line for each wrong key. Pydantic reports a key once for each type that it might have had."""
+    by_key: dict[str, list[ErrorDetails]] = {}
+    for problem in error.errors():
+        place = problem["loc"] if problem["type"] == "extra_forbidden" else problem["loc"][:2]
+        by_key.setdefault(".".join(map(str, place)), []).append(problem)
+    lines = []
+    for key, problems in by_key.items():
+        origin = "--set" if key in overridden else source
+        lines.append(f"{origin}: {_describe(key, problems)}")
+    return "\n".join(lines)
+
+
+def _describe(key: str, problems: list[ErrorDetails]) -> str:
+    kind, found = problems[0]["type"], problems[0]["input"]
+    if kind == "extra_forbidden":
+        return _unknown(key, found)
+    if kind == "missing":
+        section, _, name = key.partition(".")
+        return f'{key} is missing; add {name} = "..." under [{section}]'
+    if kind == "model_type":
+        return f"{key} must be a section; write [{key}] on a line of its own, with its keys below"
+    if kind == "value_error":
+        return f"[{key}]: {problems[0]['msg'].removeprefix('Value error, ')}"
+    # A value of the right type but out of range is better explained by the range alone.
+    specific = [problem for problem in problems if not problem["type"].endswith("_type")] or problems
+    wishes = dict.fromkeys(problem["msg"].removeprefix("Input should ") for problem in specific)
+    shown = json.dumps(specific[0]["input"], default=str, ensure_ascii=False)
+    verb = "holds" if isinstance(specific[0]["loc"][-1], int) else "is"
+    lead = "it should " if specific[0]["msg"].startswith("Input should ") else ""
+    return f"{key} {verb} {shown}; {lead}{' or '.join(wishes)}"
+
+
+def _unknown(key: str, value: object) -> str:
+    known = _keys(Job)
+    section, _, name = key.rpartition(".")
+    siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
+    elsewhere = [] if isinstance(value, dict) else [other for other in known if other.endswith(f".{name}")]
+    close = difflib.get_close_matches(name.lower(), siblings, n=1)
+    if guesses := elsewhere or [f"{section}.{guess}".lstrip(".") for guess in close]:
+        return f"unknown key {key}; did you mean {' or '.join(guesses)}?"
+    return f"unknown key {key}; {f'the keys of [{section}]' if section else 'the sections'} are {', '.join(siblings)}"

@@ -1,0 +1,25 @@
+"""A job's results in words."""
+
+from typing import Any
+
+
+def figures(scores: dict[str, Any]) -> str:
+    """One line for what `evaluation.measure` returns."""
+    if scores["logloss"] is None:
+        return "no rows"
+    auc = "no AUC (one class only)" if scores["auc"] is None else f"AUC {scores['auc']:.4f}"
+    return f"{auc}, log loss {scores['logloss']:.4f}, {scores['rows']:,} rows"
+
+
+def results(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+    """Headings and lines for the content of `metrics.json`."""
+    speed = f"{metrics['rows']:,} rows in {metrics['seconds']:.1f} s ({metrics['rows_per_second']:,.0f} a second)"
+    kept = f", of which epoch {metrics['best_epoch']} was the best and is kept" if "best_epoch" in metrics else ""
+    lines = [("Trained", speed), ("Epochs", f"{metrics['epochs']}{kept}"), ("Table", f"{metrics['table_rows']:,} ids")]
+    for key, heading in (("valid", "Validation"), ("test", "Test")):
+        if key in metrics:
+            lines.append((heading, figures(metrics[key])))
+            lines += [
+                (f"  {name}", figures(metrics[key] | own)) for name, own in metrics[key].get("labels", {}).items()
+            ]
+    return lines

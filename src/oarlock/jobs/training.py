@@ -1,0 +1,115 @@
+"""A job's training loop, as every worker runs it."""
+
+import importlib
+import itertools
+import logging
+import time
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from oarlock import comm, fleet
+from oarlock.data import Batch
+from oarlock.data.dataset import Dataset
+from oarlock.jobs import datasets, recipe
+from oarlock.jobs.config import Job
+from oarlock.jobs.evaluation import measure
+from oarlock.jobs.folder import RunFolder, identity
+from oarlock.jobs.plateau import Plateau
+from oarlock.jobs.summary import figures
+from oarlock.models import ClickModel, DenseTransform
+
+log = logging.getLogger("oarlock")
+
+
+def train(request: Job, out: Path) -> None:
+    """Train, evaluate and save a job in `out`, going on from the last checkpoint there."""
+    folder = RunFolder(out)
+    if comm.lead(lambda: folder.holds(request), "a look at the run's folder"):
+        return
+    # The first torch optimizer imports this, which takes a second and is no part of training.
+    importlib.import_module("torch._dynamo")
+    opened = time.monotonic()
+    job = datasets.resolve(request)
+    data = datasets.open_all(job)
+    schema, keys = job.data.to_schema(), identity(job.to_dict())
+    chosen = {key: keys[key] for key in sorted(keys.keys() - identity(request.to_dict()).keys())}
+    if chosen:
+        _say(f"Chosen from the data: {', '.join(f'{key} = {str(value).lower()}' for key, value in chosen.items())}")
+
+    torch.manual_seed(job.train.seed)
+    model = fleet.distributed_model(recipe.build(job, DenseTransform.fit(data.sample.dense)))
+    # With one seed, every worker would drop the same units in its slice.
+    torch.manual_seed(int(np.random.SeedSequence([job.train.seed, fleet.worker_index()]).generate_state(1)[0]))
+    assert job.train.lr is not None
+    optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), job.train.lr, fused=True), model)
+    plateau, meta = Plateau(), recipe.meta(job, model, list(chosen))
+    every, patience = job.train.checkpoint_every, job.train.patience
+    run = fleet.Run(out, model, optimizer, checkpoint_every=every, state={"plateau": plateau}, job=keys)
+    comm.lead(lambda: folder.write_job(job), "job.toml")
+
+    updated = time.monotonic()
+    for epoch in run.passes(itertools.islice(itertools.count(1), job.train.epochs)):
+        # Stopping here, and not at the end of the pass before, lets that pass finish and be checkpointed.
+        if patience and plateau.waited >= patience:
+            break
+        _train_epoch(job, run, model, optimizer, data.train)
+        updated = time.monotonic()
+        if data.valid is None:
+            continue
+        best = plateau.record(scores := measure(model, data.valid, schema))
+        _say(f"Epoch {epoch}, validation: {figures(scores)}{' (best so far)' if best else ''}")
+        if best and patience:
+            # Before the checkpoint that calls this epoch the best. A kill in between repeats the epoch and the save.
+            fleet.save(folder.model, model, meta=meta)
+        if not best and job.train.lr_decay:
+            for group in optimizer.param_groups:
+                group["lr"] *= job.train.lr_decay
+
+    if patience:
+        fleet.load(folder.model, model)
+    else:
+        fleet.save(folder.model, model, meta=meta)
+    seconds = run.seconds_before + updated - opened
+    metrics: dict[str, Any] = {
+        "rows": run.rows,
+        "seconds": seconds,
+        "rows_per_second": run.rows / seconds,
+        "table_rows": 0 if model.embed is None else len(model.embed),
+        "restarts": run.restarts,
+        "epochs": plateau.epochs or job.train.epochs,
+    }
+    if patience:
+        metrics["best_epoch"] = plateau.best_epoch
+    for name, rows in (("valid", data.valid), ("test", data.test)):
+        if rows is not None:
+            metrics[name] = measure(model, rows, schema)
+    comm.lead(lambda: folder.write_metrics(metrics), "metrics.json")
+
+
+def _train_epoch(job: Job, run: fleet.Run, model: ClickModel, optimizer: torch.optim.Optimizer, data: Dataset) -> None:
+    shrink_every = job.table.shrink_every
+    for batch in run.batches(data):
+        loss = _loss(model(batch), batch)
+        optimizer.zero_grad()
+        loss.backward()
+        optimizer.step()
+        if shrink_every and model.embed is not None and (run.step + 1) % shrink_every == 0:
+            model.embed.shrink(**job.table.shrink_arguments())
+        run.log(loss=loss)
+
+
+def _loss(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
+    assert batch.label is not None
+    if batch.weight is None:
+        return binary_cross_entropy_with_logits(logits, batch.label)
+    losses = binary_cross_entropy_with_logits(logits, batch.label, reduction="none")
+    return fleet.mean(losses if losses.ndim == 1 else losses.mean(1), batch.weight)
+
+
+def _say(message: str) -> None:
+    if fleet.is_first_worker():
+        log.info("%s", message)

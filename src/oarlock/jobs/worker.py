@@ -1,0 +1,24 @@
+"""One process of a job: `python -m oarlock.jobs.worker JOB.toml FOLDER`."""
+
+import sys
+from pathlib import Path
+
+from oarlock import fleet
+from oarlock.jobs import jobfile
+from oarlock.jobs.config import Job
+
+
+def play(job: Job, out: Path) -> bool:
+    """Play the role that the environment gives this process, and say whether it was the first worker's."""
+    fleet.init(job.strategy)
+    if fleet.is_server():
+        fleet.run_server()
+        return False
+    from oarlock.jobs.training import train
+
+    train(job, out)
+    return fleet.is_first_worker()
+
+
+if __name__ == "__main__":
+    play(jobfile.read(Path(sys.argv[1])), Path(sys.argv[2]))

@@ -1,0 +1,73 @@
+"""What every built-in model shares: one table, the dense transform and the shape of the output."""
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+
+from oarlock.data import Batch, Slots
+from oarlock.models.dense import DenseTransform
+from oarlock.nn import SparseEmbedding
+
+
+@dataclasses.dataclass(frozen=True)
+class Inputs:
+    """Describes the batches that a model will get.
+
+    Attributes:
+        slots: The number of sparse columns.
+        dense: The transform of the dense columns.
+        labels: The length of the list of labels. None is a single label, and logits of shape `[rows]`.
+        table: Makes the table, given its width.
+        count_clicks: Whether training tells the table the (first) label, which `ShowClickEntry` needs.
+    """
+
+    slots: int
+    dense: DenseTransform
+    labels: int | None = None
+    table: Callable[[int], SparseEmbedding] = SparseEmbedding
+    count_clicks: bool = False
+
+    @property
+    def outputs(self) -> int:
+        """The number of logits in a row."""
+        return self.labels or 1
+
+
+class ClickModel(torch.nn.Module):
+    """The base of the built-in models. All slots share one table, `embed`, which is None if there are no slots."""
+
+    def __init__(self, inputs: Inputs, width: int) -> None:
+        super().__init__()
+        self.inputs = inputs
+        self.width = width
+        self.dense = inputs.dense
+        self.embed = inputs.table(width) if inputs.slots else None
+
+    def forward(self, batch: Batch) -> torch.Tensor:
+        """Logits: `[rows]`, or `[rows, n]` for a list of labels."""
+        logits = self.logits(batch, self.dense(batch.dense))
+        return logits if self.inputs.labels else logits.squeeze(1)
+
+    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+        """`[rows, outputs]`, from a batch and its transformed dense columns. Each model defines it."""
+        raise NotImplementedError
+
+    def fields(self, batch: Batch) -> torch.Tensor:
+        """The pooled row of each slot: `[rows, slots, width]`."""
+        return self._look_up(batch, batch.sparse, slice(None))
+
+    def ids(self, batch: Batch, cells: torch.Tensor) -> torch.Tensor:
+        """The weighted row of each id, unpooled: `[ids, width]`. `cells` is the cell that each id is in."""
+        sparse = batch.sparse
+        singles = Slots(["id"], sparse.ids, torch.arange(len(sparse.ids) + 1), sparse.weights)
+        return self._look_up(batch, singles, cells // self.inputs.slots).squeeze(1)
+
+    def _look_up(self, batch: Batch, slots: Slots, rows: torch.Tensor | slice) -> torch.Tensor:
+        if self.embed is None:
+            return batch.dense.new_zeros(len(batch), 0, self.width)
+        clicks = None
+        if self.inputs.count_clicks and self.training and batch.label is not None:
+            clicks = (batch.label[:, 0] if self.inputs.labels else batch.label)[rows]
+        found: torch.Tensor = self.embed(slots, clicks=clicks)
+        return found

@@ -1,0 +1,78 @@
+"""Turns raw dense columns into inputs that a network trains well on."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+_LIMIT = 10.0
+_QUANTILES = 256
+
+
+class DenseTransform(torch.nn.Module):
+    """Maps each column through `sign(x) * log1p(|x| / scale)`, standardises it, and clamps it to ±10.
+
+    A large scale leaves a column linear and a small one makes it logarithmic. A missing value becomes 0,
+    the mean. Each column in `flagged` gains a second one, after all the others, that is 1 where it is missing.
+    """
+
+    rate: torch.Tensor
+    gain: torch.Tensor
+    shift: torch.Tensor
+
+    def __init__(self, columns: int, flagged: Sequence[int] = ()) -> None:
+        super().__init__()
+        self.flagged = list(flagged)
+        self.width = columns + len(self.flagged)
+        self.register_buffer("rate", torch.ones(columns))
+        self.register_buffer("gain", torch.ones(columns))
+        self.register_buffer("shift", torch.zeros(columns))
+
+    @classmethod
+    def fit(cls, sample: torch.Tensor) -> "DenseTransform":
+        """Choose each column's scale, mean and spread from `[rows, columns]` raw values."""
+        columns = sample.numpy().T
+        missing = np.isnan(columns)
+        transform = cls(len(columns), np.flatnonzero(missing.any(axis=1)).tolist())
+        for index, (column, absent) in enumerate(zip(columns, missing, strict=True)):
+            fitted = _fit_column(np.sort(column[~absent]).astype(np.float64))
+            transform.rate[index], transform.gain[index], transform.shift[index] = fitted
+        return transform
+
+    def forward(self, raw: torch.Tensor) -> torch.Tensor:
+        """`[rows, columns]` to `[rows, width]`."""
+        values = raw.abs().mul_(self.rate).log1p_().copysign_(raw)
+        values = torch.addcmul(self.shift, values, self.gain).clamp_(-_LIMIT, _LIMIT).nan_to_num_(0.0)
+        return torch.cat([values, raw[:, self.flagged].isnan()], 1) if self.flagged else values
+
+
+def _squash(values: NDArray[np.float64], scale: float | NDArray[np.float64]) -> NDArray[np.float64]:
+    return np.copysign(np.log1p(np.abs(values) / scale), values)
+
+
+def _fit_column(ordered: NDArray[np.float64]) -> tuple[float, float, float]:
+    """Return the rate, gain and shift that bring a column's sorted values nearest to a standard normal."""
+    if not len(ordered):
+        return 1.0, 1.0, 0.0
+    if ordered[0] == ordered[-1]:
+        scale = max(abs(float(ordered[0])), 1.0)
+        return 1 / scale, 1.0, -float(_squash(ordered[:1], scale)[0])
+    # The floor keeps the rate within float32.
+    typical = max(float(np.median(np.abs(ordered[ordered != 0]))), 1e-20)
+    scales = typical * 2.0 ** np.arange(6, -9, -1)
+    # The scale whose normal probability plot is straightest. Likelihood would not do: with many zeros
+    # in the column, it grows without bound as the scale shrinks.
+    levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
+    normal = torch.special.ndtri(torch.from_numpy(levels)).numpy()
+    plots = _squash(ordered[(levels * len(ordered)).astype(np.int64)], scales[:, None])
+    plots -= plots.mean(axis=1, keepdims=True)
+    straightness = (plots * normal).mean(axis=1) / np.maximum(plots.std(axis=1), 1e-30)
+    # Rounding makes near-ties go to the most linear scale, the same on every host.
+    scale = float(scales[np.argmax(straightness.round(4))])
+    values = _squash(ordered, scale)
+    mean = float(values.mean())
+    # In a column that is nearly all zeros, the other values lie many deviations out. Keep them inside the clamp.
+    reach = float(np.quantile(np.abs(np.unique(values) - mean), 0.99))
+    spread = max(float(values.std()), 2 * reach / _LIMIT, 1e-30)
+    return 1 / scale, 1 / spread, -mean / spread

@@ -1,0 +1,51 @@
+"""Rendle, "Factorization Machines" (2010)."""
+
+import torch
+
+from oarlock.data import Batch
+from oarlock.models.base import ClickModel, Inputs
+from oarlock.models.layers import Linear
+
+
+class FM(ClickModel):
+    """`bias + w·x + Σ <v_i, v_j> x_i x_j` over all pairs of features: ids and dense columns alike.
+
+    Each label has a machine of its own. A table row is an id's weight for each label, then its factors for each.
+    Two ids in one slot form a pair too, unless the table pools by mean or max, which makes a slot one feature.
+    """
+
+    def __init__(self, inputs: Inputs, dim: int) -> None:
+        super().__init__(inputs, inputs.outputs * (1 + dim))
+        self.dim = dim
+        self.linear = Linear(inputs.dense.width, inputs.outputs)
+        factors = torch.empty(inputs.dense.width, inputs.outputs * dim).uniform_(-0.01, 0.01)
+        self.dense_factors = torch.nn.Parameter(factors) if inputs.dense.width else None
+
+    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+        return self.machine(batch, dense)[0]
+
+    def machine(self, batch: Batch, dense: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+        """The logits, and each slot's pooled factors as `[rows, slots, outputs * dim]`."""
+        outputs = self.inputs.outputs
+        fields, squares = self._fields_and_squares(batch)
+        sums = fields.sum(1)
+        first, sums, squares = sums[:, :outputs], sums[:, outputs:], squares[:, outputs:]
+        if self.dense_factors is not None:
+            sums = torch.addmm(sums, dense, self.dense_factors)
+            squares = torch.addmm(squares, dense.square(), self.dense_factors.square())
+        # The paper's lemma 3.1: the sum over pairs is half of (the square of the sum - the sum of the squares).
+        pairs = (sums.square() - squares).unflatten(1, (outputs, self.dim)).sum(2) / 2
+        return self.linear(first, dense) + pairs, fields[:, :, outputs:]
+
+    def _fields_and_squares(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+        """The slots' pooled rows, and the `[rows, width]` sum of the features' squared rows."""
+        lengths = batch.sparse.lengths.flatten()
+        if self.embed is None or self.embed.pooling != "sum" or not (lengths > 1).any():
+            fields = self.fields(batch)
+            return fields, (fields * fields).sum(1)
+        # Squares cannot be had from a sum, so these ids are pooled here instead of in the table.
+        cells = torch.repeat_interleave(lengths).to(batch.dense.device)
+        ids = self.ids(batch, cells)
+        fields = ids.new_zeros(len(lengths), self.width).index_add_(0, cells, ids)
+        squares = ids.new_zeros(len(batch), self.width).index_add_(0, cells // self.inputs.slots, ids * ids)
+        return fields.view(len(batch), self.inputs.slots, self.width), squares

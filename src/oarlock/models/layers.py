@@ -1,0 +1,76 @@
+"""The feed-forward network inside the deep models."""
+
+import dataclasses
+import itertools
+from collections.abc import Sequence
+
+import torch
+from torch.nn import functional
+
+
+@dataclasses.dataclass(frozen=True)
+class Hidden:
+    """The hidden layers of a network. Each is linear, then batch norm if asked, ReLU, and dropout if asked."""
+
+    widths: Sequence[int]
+    dropout: float = 0.0
+    batch_norm: bool = False
+
+    def after(self, width: int) -> list[torch.nn.Module]:
+        """What follows a linear layer of this width."""
+        norm: list[torch.nn.Module] = [_BatchNorm(width)] if self.batch_norm else []
+        drop: list[torch.nn.Module] = [torch.nn.Dropout(self.dropout)] if self.dropout else []
+        return [*norm, torch.nn.ReLU(inplace=True), *drop]
+
+
+class Tower(torch.nn.Module):
+    """Hidden layers and a linear output, over embeddings and dense values side by side.
+
+    The first layer has one weight matrix for each of the two inputs. That equals a layer over their
+    concatenation, without copying the embeddings on the way in and their gradient on the way back.
+    """
+
+    def __init__(self, sparse: int, dense: int, hidden: Hidden, outputs: int) -> None:
+        super().__init__()
+        widths = [*hidden.widths, outputs]
+        first = torch.nn.Linear(sparse + dense, widths[0])
+        weight = first.weight.detach()
+        self.sparse_weight = torch.nn.Parameter(weight[:, :sparse].clone()) if sparse else None
+        self.dense_weight = torch.nn.Parameter(weight[:, sparse:].clone()) if dense else None
+        self.bias = first.bias
+        self.rest = torch.nn.Sequential()
+        for before, after in itertools.pairwise(widths):
+            for layer in [*hidden.after(before), torch.nn.Linear(before, after)]:
+                self.rest.append(layer)
+
+    def forward(self, fields: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
+        """`[rows, slots, dim]` and `[rows, width]` to `[rows, outputs]`."""
+        total: torch.Tensor = self.bias
+        if self.dense_weight is not None:
+            total = functional.linear(dense, self.dense_weight, total)
+        if self.sparse_weight is not None:
+            total = torch.addmm(total, fields.flatten(1), self.sparse_weight.t())
+        logits: torch.Tensor = self.rest(total)
+        return logits
+
+
+class Linear(torch.nn.Module):
+    """The first-order term, `bias + w·x`. The weights of the ids are in the table; the rest start at zero."""
+
+    def __init__(self, dense: int, outputs: int) -> None:
+        super().__init__()
+        self.weight = torch.nn.Parameter(torch.zeros(outputs, dense)) if dense else None
+        self.bias = torch.nn.Parameter(torch.zeros(outputs))
+
+    def forward(self, ids: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
+        """Add the term of the dense columns to `ids`, the `[rows, outputs]` sum of the ids' weights."""
+        return ids + (self.bias if self.weight is None else functional.linear(dense, self.weight, self.bias))
+
+
+class _BatchNorm(torch.nn.BatchNorm1d):
+    """Batch norm that uses its running statistics for a worker's slice of one row, which has no variance."""
+
+    def forward(self, input: torch.Tensor) -> torch.Tensor:
+        if len(input) > 1:
+            return super().forward(input)
+        return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)
