@@ -15,7 +15,7 @@ import time
 from collections.abc import Callable
 from typing import Any
 
-import torch.distributed as dist
+from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
 from oarlock import cluster
 from oarlock.cluster import Cluster
@@ -75,15 +75,15 @@ class Meeting:
         if me.index == 0:
             listener.add({"join": self._on_join})
 
-    def attend(self) -> tuple[Roster, dist.Store]:
+    def attend(self) -> tuple[Roster, Store]:
         return self._host() if self._me.index == 0 else self._join()
 
-    def _host(self) -> tuple[Roster, dist.Store]:
+    def _host(self) -> tuple[Roster, Store]:
         host = self._listener.host
         # Left to itself, the store would listen on every interface.
         port_holder = socket.create_server((host, 0), family=net.family(host), backlog=1024)
         port = port_holder.getsockname()[1]
-        store = dist.TCPStore(
+        store = TCPStore(
             host, port, is_master=True, timeout=_patience(), wait_for_workers=False,
             master_listen_fd=port_holder.detach(),
         )  # fmt: skip
@@ -129,7 +129,7 @@ class Meeting:
         time.sleep(0.5)
         raise NotYet(f"it is in a job that already has a worker {index}, and must end or restart first")
 
-    def _join(self) -> tuple[Roster, dist.Store]:
+    def _join(self) -> tuple[Roster, Store]:
         request = Message({"index": self._me.index, "terms": self._terms, "member": dataclasses.asdict(self.member)})
         retry = net.Retry(f"worker 0 at {self._me.master}" if self._me.master else "worker 0")
         while True:
@@ -145,7 +145,7 @@ class Meeting:
         first, *others = (Member(**member) for member in fields["members"])
         roster = Roster(fields["session"], fields["store_port"], [dataclasses.replace(first, address=address), *others])
         try:
-            return roster, dist.TCPStore(cluster.split_address(address)[0], roster.store_port, timeout=_patience())
+            return roster, TCPStore(cluster.split_address(address)[0], roster.store_port, timeout=_patience())
         except RuntimeError as error:
             raise PeerError(
                 f"cannot reach worker 0's second port, {roster.store_port}, at {address}: {error}"
@@ -176,7 +176,7 @@ class Meeting:
         if self._notices is None and self._me.master is None:
             self._notices = Caller("server 0", self._me.servers[0])
         elif self._notices is None and self._me.master is not None:
-            self._notices = dist.TCPStore(*cluster.split_address(self._me.master), timeout=_patience())
+            self._notices = TCPStore(*cluster.split_address(self._me.master), timeout=_patience())
         return self._notices
 
 

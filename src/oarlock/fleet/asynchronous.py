@@ -75,7 +75,7 @@ class Asynchronous(Mode):
         self._unsent += 1
         if self._unsent == self._period:
             self._exchange()
-            if self._geo or self.replica.strategy.max_ahead is not None or self._bounded():
+            if self._geo or self.replica.strategy.max_ahead is not None or self.bounded:
                 self._collect()
 
     def flush(self) -> None:
@@ -98,9 +98,6 @@ class Asynchronous(Mode):
         self._base = self._flat()
         comm.lead(lambda: len(self._send_dense("value", self._base)()), "sending the dense weights to the servers")
 
-    def _bounded(self) -> list[tables.Table]:
-        return [backing.table for backing in self.backings.values() if backing.spec.max_rows is not None]
-
     def _exchange(self) -> None:
         self._collect()
         for backing in self.backings.values():
@@ -115,7 +112,7 @@ class Asynchronous(Mode):
         """Take the replies to the last exchange. `dense` rewrites the parameters, so never in mid-forward."""
         if self._pushed is not None:
             replies, self._pushed = self._pushed(), None
-            for table in self._bounded():
+            for table in self.bounded:
                 table.bound(table.sizes_in(replies))
         if dense and self._added is not None:
             pieces, self._added = [torch.tensor(reply.arrays["value"]) for reply in self._added()], None

@@ -47,7 +47,7 @@ def all_gather(tensor: torch.Tensor) -> torch.Tensor:
     """Join the workers' tensors along their first dimension, which may differ. Gradients flow back to each."""
     runtime.worker()
     tensor = torch.atleast_1d(tensor)
-    return cast(torch.Tensor, _Gather.apply(_real(tensor))) if comm.size() > 1 else tensor
+    return cast(torch.Tensor, _Gather.apply(_real(tensor))) if comm.size() > 1 else tensor  # type: ignore[no-untyped-call]
 
 
 def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tensor:
@@ -74,7 +74,8 @@ def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tens
     comm.all_reduce(sums, what="fleet.mean")
     all_total, all_count, all_rows = sums.tolist()
     all_count = all_count or 1
-    return all_total / all_count + (total - total.detach()) * (all_rows / max(world.rows, 1) / all_count)
+    slope: float = all_rows / max(world.rows, 1) / all_count
+    return (total - total.detach()) * slope + float(all_total / all_count)
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:

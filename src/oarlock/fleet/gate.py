@@ -4,22 +4,25 @@ A thread on worker 0 asks every worker for the first step that it has not finish
 latest of the answers. Between the two messages, a few milliseconds, workers do not finish that step.
 """
 
+import contextlib
 import signal
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import Any
+from typing import TypeVar
 
 from oarlock import cluster, comm
 from oarlock.comm.world import world
 from oarlock.rpc.wire import Message
 
+T = TypeVar("T")
+
 # A worker goes on if the second message has not come by then.
 _HOLD_SECONDS = 30.0
 
 
-class Woken(BaseException):
+class _Woken(BaseException):
     """A signal has interrupted a wait for the next pass."""
 
 
@@ -33,9 +36,7 @@ class Gate:
         # The signal that asked this worker, or one that told us of it, to stop.
         self.signal: int | None = None
         self._told = False
-        self._previous: dict[int, Any] = {}
-        # While set, the worker is waiting for data, and a signal raises `Woken`.
-        self.idle = False
+        self._idle = False
         if world.peers is not None:
             world.peers.listener.add({"hold": self._on_hold, "release": self._on_release, "stop": self._on_stop})
 
@@ -57,28 +58,40 @@ class Gate:
             self._in_background(self._tell_first)
         return False
 
-    def catch_signals(self) -> Callable[[], None]:
-        """Turn SIGTERM and Ctrl-C into a request to stop, until the result is called."""
-        if self._previous or threading.current_thread() is not threading.main_thread():
-            return lambda: None
-        numbers = [number for number in (signal.SIGTERM, signal.SIGINT) if signal.getsignal(number) != signal.SIG_IGN]
-        self._previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+    @contextlib.contextmanager
+    def catching_signals(self) -> Iterator[None]:
+        """Turn SIGTERM and Ctrl-C into a request to stop."""
+        numbers = [
+            number
+            for number in (signal.SIGTERM, signal.SIGINT)
+            if _on_main_thread() and signal.getsignal(number) not in (signal.SIG_IGN, self._on_signal)
+        ]
+        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in previous.items():
+                if _on_main_thread():  # An abandoned generator can be collected on any thread.
+                    signal.signal(number, handler or signal.SIG_DFL)
 
-        def restore() -> None:
-            previous, self._previous = self._previous, {}
-            if threading.current_thread() is threading.main_thread():  # A generator can be collected on any thread.
-                for number, handler in previous.items():
-                    signal.signal(number, handler if handler is not None else signal.SIG_DFL)
-
-        return restore
+    def wait_for(self, function: Callable[[], T], instead: T) -> T:
+        """Call `function`, which may wait for hours, unless a signal comes first."""
+        with contextlib.suppress(_Woken):
+            try:
+                self._idle = True
+                if self.signal is None:
+                    return function()
+            finally:
+                self._idle = False
+        return instead
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self.signal is not None:
             raise KeyboardInterrupt
         self.signal = number
-        if self.idle:
-            self.idle = False
-            raise Woken
+        if self._idle:
+            self._idle = False
+            raise _Woken
 
     def _in_background(self, function: Callable[[], None]) -> None:
         def run() -> None:
@@ -129,3 +142,7 @@ class Gate:
     def _on_stop(self, request: Message) -> Message:
         self.signal = self.signal or request.number("signal", signal.NSIG)
         return Message()
+
+
+def _on_main_thread() -> bool:
+    return threading.current_thread() is threading.main_thread()

@@ -17,6 +17,7 @@ class Mode(abc.ABC):
     def __init__(self, replica: "Replica") -> None:
         self.replica = replica
         self.backings = {name: table._backing for name, table in replica.tables.items()}
+        self.bounded = [backing.table for backing in self.backings.values() if backing.spec.max_rows is not None]
 
     @property
     def accumulating(self) -> bool:

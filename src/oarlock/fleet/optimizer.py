@@ -36,7 +36,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         super().__init__([{"params": []}], inner.defaults)
         self._inner, self._replica = inner, replica
         self.steps = self.skipped = 0
-        self._table_groups = [
+        self._table_groups: list[dict[str, Any]] = [
             inner.defaults | {"params": [], "table": name, "lr": table._backing.spec.optimizer.lr}
             for name, table in replica.tables.items()
         ]

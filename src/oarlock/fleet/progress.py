@@ -53,7 +53,6 @@ class Progress:
             self._bar.update(self._task, total=fraction and 1, completed=fraction, figures=figures, refresh=True)
 
     def finish(self, step: int, rows: int) -> None:
-        self.close()
         logger.info("%s done: %s", self._title, self._figures(step, rows))
 
     def close(self) -> None:

@@ -8,7 +8,7 @@ import json
 import os
 import time
 import weakref
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -19,10 +19,11 @@ from oarlock import cluster, comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import runtime
-from oarlock.fleet.checkpoints import Checkpoints, Stateful, refuse_changes
+from oarlock.fleet.checkpoints import Checkpoints, Stateful
 from oarlock.fleet.folder import Folder
-from oarlock.fleet.gate import Gate, Woken
+from oarlock.fleet.gate import Gate
 from oarlock.fleet.optimizer import DistributedOptimizer
+from oarlock.fleet.place import Place, Tracker
 from oarlock.fleet.progress import Progress
 from oarlock.log import logger
 from oarlock.table.options import check_whole
@@ -31,22 +32,6 @@ T = TypeVar("T")
 
 _CHECKPOINT_SECONDS = 300.0
 _END = object()
-
-
-@dataclasses.dataclass
-class _Place:
-    """Where a script is. A loop is one call of `batches`, and is numbered within its pass."""
-
-    passes_done: list[str] = dataclasses.field(default_factory=list)
-    in_pass: str | None = None
-    loops_done: int = 0
-    # The same count for loops that are in no pass.
-    outer_loops_done: int = 0
-    # Of the loop in progress, if there is one: its data's fingerprint, and how many batches are done.
-    data: dict[str, Any] | None = None
-    batches_done: int = 0
-    # The next shuffle of each dataset that has been seen, by the digest of its fingerprint.
-    epochs: dict[str, int] = dataclasses.field(default_factory=dict)
 
 
 class Run:
@@ -105,9 +90,7 @@ class Run:
         self.rows: int = meta.get("rows", 0)
         self.seconds_before: float = meta.get("seconds", 0.0)
         self.restarts: int = max(cluster.launcher_restarts(), last.get("restarts", -1) + (not last.get("finished")))
-        # `_place` follows the script. `_goal` is the checkpoint's place, until the script is back there.
-        self._goal = _Place(**meta["place"]) if meta else None
-        self._place = _Place(epochs=self._goal.epochs) if self._goal else _Place()
+        self._tracker = Tracker(Place(**meta["place"]) if meta else None, self._checkpoints.restore_again, folder)
         self._started = self._saved = time.monotonic()
         if self._folder is not None:
             self._folder.publish(self._status)
@@ -117,45 +100,36 @@ class Run:
 
     def passes(self, names: Iterable[T]) -> Iterator[T]:
         """Yield those of `names` whose passes have not finished. They may be endless, and are compared as text."""
-        place, source = self._place, iter(names)
-        finished = collections.Counter(self._goal.passes_done if self._goal else ()) - collections.Counter(
-            place.passes_done
-        )
-        restore_signals = self._gate.catch_signals()
-        try:
-            while (name := self._next_name(source, finished)) is not _END:
-                place.in_pass, place.loops_done = str(name), 0
-                yield name
-                self._reach_goal()
-                place.passes_done.append(str(name))
-                place.in_pass = None
+        source = iter(names)
+        with self._gate.catching_signals():
+            while (name := self._next_name(source)) is not _END:
+                self._tracker.enter_pass(str(name))
+                finished = False
+                try:
+                    yield name
+                    finished = True
+                finally:
+                    self._tracker.leave_pass(finished=finished)
                 self._end_stage(checkpoint=self._every != 0)
-        finally:
-            place.in_pass = None
-            restore_signals()
 
     def batches(self, data: Iterable[T]) -> Iterator[T]:
         """Yield the batches of `data` that have not been trained on, and checkpoint between them.
 
         `data` is one of our datasets or loaders. Any other iterable is resumed by reading past what is done.
         """
-        place, ours = self._place, hasattr(data, "fingerprint")
-        fingerprint = json.loads(json.dumps(data.fingerprint())) if ours else {}  # type: ignore[attr-defined]
-        start = self._resume_loop(fingerprint)
-        restore_signals = self._gate.catch_signals()
-        try:
-            if start is None:
-                return
-            place.data, place.batches_done = fingerprint, start
-            source = self._open(data, fingerprint, start) if ours else itertools.islice(data, start, None)
-            if comm.index() == 0:
-                title = "training" if place.in_pass is None else f"pass {place.in_pass}"
-                self._progress = Progress(title, getattr(data, "progress", lambda: None))
-            yield from self._train(source)
-        finally:
-            self._leave_loop()
-            restore_signals()
-        self._end_stage(checkpoint=place.in_pass is None and self._every != 0)
+        if self._tracker.skips_loop():
+            self._tracker.leave_loop()
+            self._tracker.arrive_if_there()
+            return
+        fingerprint = json.loads(json.dumps(data.fingerprint())) if hasattr(data, "fingerprint") else {}
+        with self._gate.catching_signals():
+            start = self._tracker.enter_loop(fingerprint)
+            try:
+                with contextlib.closing(self._open(data, fingerprint, start)) as source:
+                    yield from self._train(source, getattr(data, "progress", lambda: None))
+            finally:
+                self._tracker.leave_loop()
+            self._end_stage(checkpoint=self._tracker.now.in_pass is None and self._every != 0)
 
     def log(self, **values: float | torch.Tensor) -> None:
         """Show figures, such as `loss=loss`, beside the progress."""
@@ -167,24 +141,46 @@ class Run:
         if self._folder is not None:
             self._folder.close()
 
-    def _train(self, source: Iterable[T]) -> Iterator[T]:
-        rows_before = self.rows
-        with contextlib.closing(source) if hasattr(source, "close") else contextlib.nullcontext():  # type: ignore[type-var]
+    def _open(self, data: Any, fingerprint: dict[str, Any], start: int) -> Generator[Any, None, None]:
+        if not fingerprint:
+            source = iter(data)
+            collections.deque(itertools.islice(source, start), maxlen=0)
+            self._tracker.arrive()  # Only now, because reading past those batches may draw random numbers.
+            yield from source
+            return
+        self._tracker.arrive()
+        # A script that skips passes has not advanced its datasets' shuffles, so the run remembers them.
+        epochs = self._tracker.now.epochs
+        key = xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
+        data.epoch = epochs.get(key, 0) if start else max(data.epoch, epochs.get(key, 0))
+        self._datasets[key] = data
+        try:
+            yield from data.batches(start)
+        finally:
+            epochs[key] = data.epoch
+
+    def _train(self, source: Iterator[T], fraction: Callable[[], float | None]) -> Iterator[T]:
+        place, rows_before = self._tracker.now, self.rows
+        title = "training" if place.in_pass is None else f"pass {place.in_pass}"
+        self._progress = progress = Progress(title, fraction) if comm.index() == 0 else None
+        try:
             for batch in source:
-                if self._goal is not None:
-                    self._reach_goal()
                 noted = world.rows if world.rows_noted else None
                 yield batch
                 self._own_rows += world.rows if noted is None else noted
                 self.step += 1
-                self._place.batches_done += 1
+                place.batches_done += 1
                 self._after_step()
-                if self._progress is not None:
-                    self._progress.update(self.step, self.rows - rows_before + self._own_rows * comm.size())
+                if progress is not None:
+                    progress.update(self.step, self.rows - rows_before + self._own_rows * comm.size())
+        finally:
+            self._progress = None
+            if progress is not None:
+                progress.close()
         self._mode.settle()
         self._count_rows()
-        if self._progress is not None:
-            self._progress.finish(self.step, self.rows - rows_before)
+        if progress is not None:
+            progress.finish(self.step, self.rows - rows_before)
 
     def _after_step(self) -> None:
         overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
@@ -213,79 +209,22 @@ class Run:
         return next((signal for _, signal in answers if signal), None)
 
     def _save(self) -> None:
-        if self._goal is not None:  # Nothing has been trained since the checkpoint that is there.
+        if self._tracker.goal is not None:  # Nothing has been trained since the checkpoint that is there.
             return
-        self._place.epochs |= {key: data.epoch for key, data in self._datasets.items()}
+        place = self._tracker.now
+        place.epochs |= {key: data.epoch for key, data in self._datasets.items()}
         seconds = self.seconds_before + time.monotonic() - self._started
-        meta = {"step": self.step, "rows": self.rows, "seconds": seconds, "place": dataclasses.asdict(self._place)}
+        meta = {"step": self.step, "rows": self.rows, "seconds": seconds, "place": dataclasses.asdict(place)}
         self._checkpoints.save(self.step, meta)
         self._due, self._saved = False, time.monotonic()
 
-    def _next_name(self, source: Iterator[Any], finished: "collections.Counter[str]") -> Any:
-        place, name = self._place, _END
-        with contextlib.suppress(Woken):
-            try:
-                self._gate.idle = True
-                while (
-                    self._gate.signal is None and (name := next(source, _END)) is not _END and finished[str(name)] > 0
-                ):
-                    finished[str(name)] -= 1
-                    place.passes_done.append(str(name))
-            finally:
-                self._gate.idle = False
-        self._end_stage(checkpoint=False)
-        if (goal := self._goal) is not None and (name is not _END or goal.in_pass is None):
-            if goal.in_pass is not None and goal.in_pass != str(name):
-                refuse_changes(self._path, {"the unfinished pass": goal.in_pass}, {"the unfinished pass": str(name)})
-            if name is not _END or len(place.passes_done) >= len(goal.passes_done):
-                place.passes_done = list(goal.passes_done)  # Old passes may no longer be listed.
-            if (
-                goal.in_pass is None
-                and goal.data is None
-                and place.passes_done == goal.passes_done
-                and goal.outer_loops_done <= place.outer_loops_done
-            ):
-                self._reach_goal()
-        return name
-
-    def _resume_loop(self, fingerprint: dict[str, Any]) -> int | None:
-        """The batch that this loop starts at, or None if it finished before the checkpoint."""
-        place, goal = self._place, self._goal
-        if goal is None:
-            return 0
-        inside = place.in_pass is not None
-        if (place.loops_done < goal.loops_done) if inside else (place.outer_loops_done < goal.outer_loops_done):
-            return None
-        if goal.data is not None:
-            refuse_changes(self._path, {"data": goal.data}, {"data": fingerprint})
-        start = goal.batches_done if goal.data is not None else 0
-        if fingerprint or not start:  # Other iterables may draw random numbers as they are read past.
-            self._reach_goal()
-        return start
-
-    def _reach_goal(self) -> None:
-        if self._goal is not None:
-            self._goal = None
-            self._checkpoints.restore_again()
-
-    def _open(self, data: Any, fingerprint: dict[str, Any], start: int) -> Iterator[Any]:
-        # A script that skips passes has not advanced its datasets' shuffles, so the run remembers them.
-        key = xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
-        data.epoch = self._place.epochs.get(key, 0) if start else max(data.epoch, self._place.epochs.get(key, 0))
-        self._datasets[key] = data
-        try:
-            yield from data.batches(start)
-        finally:
-            self._place.epochs[key] = data.epoch
-
-    def _leave_loop(self) -> None:
-        place = self._place
-        place.data, place.batches_done = None, 0
-        place.loops_done += place.in_pass is not None
-        place.outer_loops_done += place.in_pass is None
-        if self._progress is not None:
-            self._progress.close()
-            self._progress = None
+    def _next_name(self, source: Iterator[Any]) -> Any:
+        while True:
+            name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
+            if name is _END or not self._tracker.skips_pass(str(name)):
+                self._end_stage(checkpoint=False)
+                return name
+            self._tracker.arrive_if_there()
 
     def _open_folder(self) -> dict[str, Any]:
         self._folder = Folder(self._path)
@@ -295,5 +234,5 @@ class Run:
         return {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}
 
     def _finish(self) -> None:
-        self._finished = self._place.data is None and self.step > 0
+        self._finished = self._tracker.now.data is None and self.step > 0
         self.close()

@@ -50,5 +50,6 @@ def _fill(leaf: Any) -> Any:
             return slots[leaf._key] if isinstance(leaf._key, str) else slots
         case Batch() if not len(leaf):
             fields = {field.name: _fill(getattr(leaf, field.name)) for field in dataclasses.fields(leaf)}
-            return Batch(**fields | {"keep": {name: np.full(_ROWS, "") for name in leaf.keep}})
+            fields["keep"] = {name: np.full(_ROWS, "") for name in leaf.keep}
+            return Batch(**fields)
     return leaf

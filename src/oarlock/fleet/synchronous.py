@@ -85,9 +85,9 @@ class Synchronous(Mode):
         if self._buffers_changed:
             share(list(self.replica.model.buffers()))
             self._buffer_versions, self._buffers_changed = self._versions(), False
-        if bounded := [backing.table for backing in self.backings.values() if backing.spec.max_rows is not None]:
+        if self.bounded:
             # The others wait, so that none reads a row that is about to go.
-            comm.lead(lambda: [table.bound(table.sizes()) for table in bounded], "keeping to max_rows")
+            comm.lead(self._bound, "keeping to max_rows")
 
     def discard(self) -> None:
         super().discard()
@@ -100,6 +100,10 @@ class Synchronous(Mode):
 
     def reloaded(self) -> None:
         self.discard()
+
+    def _bound(self) -> None:
+        for table in self.bounded:
+            table.bound(table.sizes())
 
     def _bad_parameter(self) -> str | None:
         return finite.bad_parameter(self.replica.parameters)
@@ -129,7 +133,7 @@ class Synchronous(Mode):
         used = [rows > 0 and parameter.grad is not None for parameter in parameters]
         for parameter, piece, is_used in zip(parameters, pieces, used, strict=True):
             if is_used:
-                piece.view_as(parameter).copy_(parameter.grad).mul_(rows)  # type: ignore[arg-type]
+                piece.view_as(parameter).copy_(parameter.grad).mul_(rows)
             else:
                 piece.zero_()
         if not math.isfinite(flat[: sum(sizes)].sum()):

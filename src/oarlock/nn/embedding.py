@@ -2,8 +2,9 @@
 
 import contextlib
 import contextvars
-from collections.abc import Iterator, Mapping, Sequence
-from typing import Any, Self, cast, get_args
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, Self, TypeVar, cast, get_args
 
 import numpy as np
 import torch
@@ -22,8 +23,20 @@ from oarlock.table.hashing import frozen
 from oarlock.table.options import Entry, RowAdagrad, SparseOptimizer, check_number, check_whole
 from oarlock.table.spec import TableSpec
 
+F = TypeVar("F", bound=Callable[..., Any])
+
 _OWNER = "SparseEmbedding"
 _tables_left_out = contextvars.ContextVar("tables_left_out", default=False)
+
+
+def _never_compiled(method: F) -> F:
+    """`torch.compiler.disable`, without the second that importing the compiler costs those who never use it."""
+
+    @functools.wraps(method)
+    def call(*args: Any, **kwargs: Any) -> Any:
+        return (torch.compiler.disable(method) if torch.compiler.is_compiling() else method)(*args, **kwargs)
+
+    return cast(F, call)
 
 
 class SparseEmbedding(torch.nn.Module):
@@ -99,13 +112,13 @@ class SparseEmbedding(torch.nn.Module):
         self._anchor.requires_grad_(requires_grad)
         return self
 
-    @torch.compiler.disable
+    @_never_compiled
     def forward(
         self, ids: Slots | torch.Tensor, *, clicks: torch.Tensor | None = None, shows: torch.Tensor | None = None
     ) -> torch.Tensor:
         """Look up slots, giving `[rows, slots, dim]` (`[rows, dim]` for one), or an int64 tensor, giving `[..., dim]`.
 
-        With a `ShowClickEntry`, `clicks` and `shows` give one number for each row of the batch. They default to 0 and 1.
+        With a `ShowClickEntry`, `clicks` and `shows` give a number for each row, by default 0 and 1.
         """
         if isinstance(ids, Slots):
             return self._look_up(plan.of_slots(ids, self.padding_id), ids, ids._shape, self.pooling, clicks, shows)
@@ -113,7 +126,7 @@ class SparseEmbedding(torch.nn.Module):
             raise ConfigError(f"{_OWNER} looks up batch.sparse or an int64 tensor, not a {type(ids).__name__}")
         return self._look_up(plan.of_tensor(ids, self.padding_id), None, ids.shape, "sum", clicks, shows)
 
-    @torch.compiler.disable
+    @_never_compiled
     def sequence(
         self,
         slot: Slots,

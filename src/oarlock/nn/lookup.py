@@ -31,7 +31,7 @@ class Lookup:
         self.backing.gradients.append(self.tally | {"gradient": totals})
 
     def tracked(self, anchor: torch.Tensor) -> torch.Tensor:
-        return cast(torch.Tensor, _Tracked.apply(anchor, self))
+        return cast(torch.Tensor, _Tracked.apply(anchor, self))  # type: ignore[no-untyped-call]
 
 
 class _Tracked(torch.autograd.Function):

@@ -52,7 +52,7 @@ def unpool(rows: Floats, cells: Cells, pooling: Pooling, gradient: torch.Tensor)
 
 @helper
 def _factor(factors: Floats, i: int) -> np.float32:
-    return factors[np.uint64(i)] if len(factors) else np.float32(1)  # type: ignore[no-any-return]
+    return factors[np.uint64(i)] if len(factors) else np.float32(1)
 
 
 @jit

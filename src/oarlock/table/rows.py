@@ -40,8 +40,9 @@ class Rows:
         """Give a row with its first value to each id whose entry of `rows` is -1, and note it there."""
         if missing := int(np.count_nonzero(rows == -1)):
             self.reserve(self.count + missing)
-            views = self.matrix.words, self.matrix.floats
-            self.count = _insert(self._index, *views, self.count, frozen(ids), rows, *self._first)
+            self.count = _insert(
+                self._index, self.matrix.words, self.matrix.floats, self.count, frozen(ids), rows, *self._first
+            )
 
     def reserve(self, count: int) -> None:
         """Call before inserting ids in hash order: they would pile up in one corner of a small index."""
@@ -70,7 +71,7 @@ class Rows:
 
 
 @helper
-def id_at(words: Words, row: int) -> Any:
+def id_at(words: Words, row: Any) -> Any:
     return np.uint64(words[row, 0]) | (np.uint64(words[row, 1]) << HALF)
 
 

@@ -74,6 +74,7 @@ class TableSpec:
         try:
             optimizer = build(options.OPTIMIZERS, **fields["optimizer"])
             entries = tuple(build(options.ENTRIES, **entry) for entry in fields["entries"])
-            return cls(**fields | {"optimizer": optimizer, "entries": entries})
+            plain = {key: value for key, value in fields.items() if key not in ("optimizer", "entries")}
+            return cls(optimizer=optimizer, entries=entries, **plain)
         except (KeyError, TypeError) as error:
             raise ConfigError(f"a table's description is malformed: {error!r}") from None

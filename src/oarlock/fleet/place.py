@@ -1,0 +1,92 @@
+"""Where a script is among its passes and loops, and its way back there after a restart."""
+
+import collections
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+from oarlock.errors import ConfigError
+from oarlock.fleet.checkpoints import refuse_changes
+
+
+@dataclasses.dataclass
+class Place:
+    """Stored in checkpoints. A loop is one call of `Run.batches`."""
+
+    passes_done: list[str] = dataclasses.field(default_factory=list)
+    in_pass: str | None = None
+    # Loops finished in this pass, and loops finished outside any pass.
+    inner_loops: int = 0
+    outer_loops: int = 0
+    # Of the loop in progress, if there is one: its data's fingerprint, and how many batches are done.
+    data: dict[str, Any] | None = None
+    batches_done: int = 0
+    # The next shuffle of each dataset that has been seen, by the digest of its fingerprint.
+    epochs: dict[str, int] = dataclasses.field(default_factory=dict)
+
+
+class Tracker:
+    """Follows the script in `now`. `goal` is the checkpoint's place until the script is back there, when
+    `on_arrival` is called."""
+
+    def __init__(self, goal: Place | None, on_arrival: Callable[[], None], folder: object) -> None:
+        self.goal, self._on_arrival, self._folder = goal, on_arrival, folder
+        self.now = Place(list(goal.passes_done), epochs=dict(goal.epochs)) if goal else Place()
+        self._to_skip = collections.Counter(self.now.passes_done)
+
+    def skips_pass(self, name: str) -> bool:
+        if name not in self._to_skip:
+            return False
+        self._to_skip[name] -= 1
+        if not self._to_skip[name]:
+            del self._to_skip[name]
+        return True
+
+    def arrive_if_there(self) -> None:
+        """Call after skipping a pass or a loop, since a checkpoint may have been taken just after it."""
+        goal, now = self.goal, self.now
+        if goal is None or goal.data is not None or (self._to_skip and now.in_pass is None):
+            return
+        if (goal.in_pass, goal.inner_loops, goal.outer_loops) == (now.in_pass, now.inner_loops, now.outer_loops):
+            self.arrive()
+
+    def arrive(self) -> None:
+        if self.goal is not None:
+            self.goal = None
+            self._on_arrival()
+
+    def enter_pass(self, name: str) -> None:
+        if self.goal is not None and self.goal.in_pass is not None:
+            refuse_changes(self._folder, {"the unfinished pass": self.goal.in_pass}, {"the unfinished pass": name})
+        else:  # Finished passes need not be listed any more, so we may not have noticed the last go by.
+            self.arrive()
+        self.now.in_pass = name
+
+    def leave_pass(self, *, finished: bool) -> None:
+        if finished and self.now.in_pass is not None:
+            self.arrive()
+            self.now.passes_done.append(self.now.in_pass)
+        self.now.in_pass, self.now.inner_loops = None, 0
+
+    def skips_loop(self) -> bool:
+        goal, now = self.goal, self.now
+        if goal is None:
+            return False
+        return now.outer_loops < goal.outer_loops if now.in_pass is None else now.inner_loops < goal.inner_loops
+
+    def enter_loop(self, fingerprint: dict[str, Any]) -> int:
+        """Return the batch to start at."""
+        if self.now.data is not None:
+            raise ConfigError("run.batches is already in a loop; iterate a validation set directly, without the run")
+        start = 0
+        if self.goal is not None and self.goal.data is not None:
+            refuse_changes(self._folder, {"data": self.goal.data}, {"data": fingerprint})
+            start = self.goal.batches_done
+        self.now.data, self.now.batches_done = fingerprint, start
+        return start
+
+    def leave_loop(self) -> None:
+        now = self.now
+        now.data, now.batches_done = None, 0
+        now.inner_loops += now.in_pass is not None
+        now.outer_loops += now.in_pass is None
