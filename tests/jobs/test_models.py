@@ -129,9 +129,16 @@ def transformed(*columns):
     [lambda z: np.exp(3 * z + 8), lambda z: z * 1e-6, lambda z: 1.6e9 + z * 1e6, lambda z: np.sinh(3 * z) * 100],
     ids=["counts to millions", "tiny", "timestamps", "both signs"],
 )
-def test_transform_recovers_a_standard_normal(distort):
+def test_transform_comes_near_a_standard_normal(distort):
     normal = np.random.default_rng(0).normal(size=5000)
-    assert np.abs(transformed(distort(normal))[:, 0] - normal).mean() < 0.08
+    values = transformed(distort(normal))[:, 0]
+    assert (values.mean(), values.std()) == pytest.approx((0, 1), abs=0.01)
+    assert np.corrcoef(values, normal)[0, 1] > 0.93
+
+
+def test_transform_leaves_a_mild_skew_nearly_linear():
+    column = np.random.default_rng(0).exponential(size=5000)
+    assert np.corrcoef(transformed(column)[:, 0], column)[0, 1] > 0.98
 
 
 def test_transform_keeps_the_order_of_rare_values():

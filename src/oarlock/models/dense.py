@@ -8,6 +8,8 @@ from numpy.typing import NDArray
 
 _LIMIT = 10.0
 _QUANTILES = 256
+# Squashing tames long tails but bends effects that were linear, so we do no more of it than this needs.
+_STRAIGHT_ENOUGH = 0.95
 
 
 class DenseTransform(torch.nn.Module):
@@ -52,7 +54,7 @@ def _squash(values: NDArray[np.float64], scale: float | NDArray[np.float64]) -> 
 
 
 def _fit_column(ordered: NDArray[np.float64]) -> tuple[float, float, float]:
-    """Return the rate, gain and shift that bring a column's sorted values nearest to a standard normal."""
+    """Return the rate, gain and shift that bring a column's sorted values near to a standard normal."""
     if not len(ordered):
         return 1.0, 1.0, 0.0
     if ordered[0] == ordered[-1]:
@@ -61,15 +63,14 @@ def _fit_column(ordered: NDArray[np.float64]) -> tuple[float, float, float]:
     # The floor keeps the rate within float32.
     typical = max(float(np.median(np.abs(ordered[ordered != 0]))), 1e-20)
     scales = typical * 2.0 ** np.arange(6, -9, -1)
-    # The scale whose normal probability plot is straightest. Likelihood would not do: with many zeros
-    # in the column, it grows without bound as the scale shrinks.
+    # The largest scale whose normal probability plot is nearly the straightest. Likelihood would not do:
+    # with many zeros in the column, it grows without bound as the scale shrinks.
     levels = (np.arange(_QUANTILES) + 0.5) / _QUANTILES
     normal = torch.special.ndtri(torch.from_numpy(levels)).numpy()
     plots = _squash(ordered[(levels * len(ordered)).astype(np.int64)], scales[:, None])
     plots -= plots.mean(axis=1, keepdims=True)
     straightness = (plots * normal).mean(axis=1) / np.maximum(plots.std(axis=1), 1e-30)
-    # Rounding makes near-ties go to the most linear scale, the same on every host.
-    scale = float(scales[np.argmax(straightness.round(4))])
+    scale = float(scales[np.argmax(straightness >= straightness.max() * _STRAIGHT_ENOUGH)])
     values = _squash(ordered, scale)
     mean = float(values.mean())
     # In a column that is nearly all zeros, the other values lie many deviations out. Keep them inside the clamp.
