@@ -3,10 +3,12 @@
 import contextlib
 import ctypes
 import datetime
+import os
 import threading
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import Future
+from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
@@ -71,6 +73,8 @@ class Peers:
             )
         )  # fmt: skip
         self.wait_until(lambda: _done(started), "connecting Gloo")
+        self.run(lambda: dist.all_reduce(torch.zeros(1), async_op=True), "a first all-reduce")
+        _calm_gloo()
         return self.roster
 
     def check(self) -> None:
@@ -210,6 +214,17 @@ class Peers:
         if self.failure is None and request.fields.get("session") == self._session:
             self.failure = errors.from_name(request.field("kind", str), request.field("message", str))
         return Message()
+
+
+def _calm_gloo() -> None:
+    """Keep Gloo's socket thread from preempting the thread whose lock it then spins on.
+
+    Where the workers fill the cores, that costs a time slice for each message and doubles a collective's time.
+    """
+    for name in Path("/proc/self/task").glob("*/comm"):
+        with contextlib.suppress(OSError):
+            if name.read_text().strip() == "gloo_tcp_loop":
+                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _attempt(caller: Caller, method: str, request: Message) -> Message | Exception:

@@ -1,0 +1,145 @@
+import ipaddress
+import json
+import os
+import signal
+import sys
+from pathlib import Path
+
+import numpy as np
+import psutil
+import pytest
+import torch
+from processes import OARLOCK, alive, finish, oarlock, run, run_workers, started, wait_for, write_script
+
+from oarlock import store
+from oarlock.launch import layout
+from oarlock.store import tree
+
+EXAMPLE = Path(__file__).parents[2] / "examples" / "clicks.py"
+
+
+def test_the_example_trains_alike_under_python_our_launcher_and_torchrun(tmp_path):
+    rng = np.random.default_rng(0)
+    lines = [
+        f"1 {rng.integers(2)} 13 {' '.join(map(str, rng.random(13).round(2)))} {' '.join(f'1 {i}' for i in ids)}\n"
+        for ids in rng.integers(0, 500, (2049, 26))
+    ]
+    seeded = write_script(f"import runpy, torch\ntorch.manual_seed(0)\nrunpy.run_path({str(EXAMPLE)!r})", tmp_path)
+    torchrun = [sys.executable, "-m", "torch.distributed.run", "--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0"]
+    models = []
+    for name, launcher in {
+        "python": [sys.executable],
+        "ours": [*OARLOCK, "launch", "--workers", 2, "--servers", 1],
+        "torchrun": [*torchrun, "--local-addr=127.0.0.1", "--nproc-per-node=2"],
+    }.items():
+        (tmp_path / name / "clicks/multislot/train").mkdir(parents=True)
+        (tmp_path / name / "clicks/multislot/train/part-0").write_text("".join(lines))
+        run([*launcher, seeded], cwd=tmp_path / name)
+        reader = store.Reader(tmp_path / name / "run/model")
+        (rows,) = reader.pieces(reader.manifest.tables["embed"].parts)
+        models.append([tree.read(reader, "dense"), rows["weight"]])
+        assert (len(rows["ids"]), reader.manifest.tables["embed"].step) == (500, 6)
+    torch.testing.assert_close(models[1:], [models[0]] * 2, rtol=0, atol=1e-5)
+
+
+# Each worker leaves a child of its own running, and then does as its first argument says.
+LINGERING = """
+    import os, pathlib, subprocess, sys, time
+    child = subprocess.Popen([sys.executable, "-c", "import time; time.sleep(200)"])
+    index = os.environ["OARLOCK_INDEX"]
+    pathlib.Path(f"ready-{index}").touch()
+    while not pathlib.Path("go").exists():
+        time.sleep(0.02)
+    if sys.argv[1] == "raise":
+        raise ValueError("my own mistake")
+    if sys.argv[1] == "exit":
+        sys.exit(7) if index == "1" else time.sleep(200)
+"""
+
+
+@pytest.mark.parametrize(("ending", "code"), [("return", 0), ("raise", 1), ("exit", 7), ("sigkill", -9)])
+def test_no_process_is_left_behind(tmp_path, ending, code):
+    script = write_script(LINGERING, tmp_path)
+    with started([*OARLOCK, "launch", "--workers", 2, "--servers", 1, script, ending], tmp_path) as launcher:
+        wait_for(lambda: len(list(tmp_path.glob("ready-*"))) == 2, "the workers")
+        family = psutil.Process(launcher.pid).children(recursive=True)
+        assert len(family) >= 5
+        if ending == "sigkill":
+            psutil.Process(launcher.pid).children()[-1].suspend()  # A frozen process must go too.
+            launcher.kill()
+        else:
+            (tmp_path / "go").touch()
+        result = finish(launcher, check=False)
+        wait_for(lambda: not any(alive(process.pid) for process in family), "every process to end", 20)
+    assert result.returncode == code
+    assert result.stderr.count("ValueError: my own mistake") == (ending == "raise")
+    assert "restarting" not in result.stderr and "oarlock/launch" not in result.stderr
+
+
+def test_a_job_listens_on_loopback_only_and_its_servers_do_not_load_torch(tmp_path):
+    script = """
+        import pathlib, time
+        from oarlock import fleet
+        fleet.init()
+        fleet.barrier_worker()
+        pathlib.Path("ready").touch()
+        time.sleep(200)
+    """
+    command = [*OARLOCK, "launch", "--workers", 2, "--servers", 1, write_script(script, tmp_path)]
+    with started(command, tmp_path) as launcher:
+        wait_for((tmp_path / "ready").exists, "the job")
+        top = psutil.Process(launcher.pid)
+        listening = [c.laddr.ip for p in top.children() for c in p.net_connections() if c.status == "LISTEN"]
+        assert len(listening) >= 6  # The server, the store, and each worker's own port and Gloo's.
+        assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
+        with_torch = [any("libtorch" in entry.path for entry in p.memory_maps()) for p in [top, *top.children()]]
+        assert with_torch.count(True) == 2
+
+
+def test_a_script_gets_its_arguments_and_its_share_of_the_cores(tmp_path, monkeypatch):
+    script = "import json, os, sys; print(json.dumps([__name__, sys.argv[1:], os.environ['OMP_NUM_THREADS']]))"
+    result = run_workers(script, tmp_path, 1, args=["--workers", "$(x) y", "--help"], env={"OMP_NUM_THREADS": 5})
+    assert json.loads(result.stdout) == ["__main__", ["--workers", "$(x) y", "--help"], "5"]
+    monkeypatch.setattr(layout, "cores", lambda: 16)
+    monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
+    for workers, servers, threads in ((1, 0, "16"), (3, 2, "4"), (20, 1, "1")):
+        with layout.roles(["x.py"], layout.Layout(workers, servers), 0, tmp_path) as roles:
+            assert roles[-1].environment["OMP_NUM_THREADS"] == threads
+
+
+def test_restarts_are_bounded_and_progress_renews_them(tmp_path):
+    script = """
+        import os, signal, sys
+        from oarlock import cluster
+        print(cluster.launcher_restarts(), flush=True)
+        if cluster.launcher_restarts() == 2:
+            cluster.tell_launcher_of_progress()
+        os.kill(os.getpid(), signal.SIGKILL)
+    """
+    result = oarlock("launch", "--max-restarts", 2, write_script(script, tmp_path), check=False)
+    assert (result.returncode, result.stdout.split()) == (75, ["0", "1", "2", "3", "4"])
+    assert "worker 0 was killed by SIGKILL" in result.stderr and "giving up after 2 restarts" in result.stderr
+
+
+def test_a_second_signal_stops_a_job_that_ignores_the_first(tmp_path):
+    script = "import pathlib, signal, time\nsignal.signal(15, lambda *_: pathlib.Path('told').touch())\n"
+    script += "pathlib.Path('ready').touch()\ntime.sleep(200)"
+    with started([*OARLOCK, "launch", write_script(script, tmp_path)], tmp_path) as launcher:
+        for sign in ("ready", "told"):
+            wait_for((tmp_path / sign).exists, sign)
+            os.kill(launcher.pid, signal.SIGINT)
+        assert finish(launcher, check=False).returncode == 130
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["nowhere.py"], "there is no script nowhere.py"),
+        (["--workers", 0, __file__], "--workers is 0"),
+        (["--nnodes", 2, __file__], "--master HOST:PORT"),
+        (["--nnodes", 2, "--master", "host", __file__], "'host' is not an address"),
+    ],
+)
+def test_mistakes_get_a_message_and_no_traceback(arguments, message):
+    result = oarlock("launch", *arguments, check=False)
+    assert result.returncode == 1 and message in result.stderr and "Traceback" not in result.stderr

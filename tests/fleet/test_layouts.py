@@ -1,0 +1,65 @@
+"""The same training at any cluster size. One test, since every layout is compared with the same first run."""
+
+import safetensors.torch
+import scenarios
+import torch
+from processes import oarlock
+from torch.nn.functional import binary_cross_entropy_with_logits
+
+from oarlock import SparseEmbedding
+
+
+def plain_torch(count, seed, activation):
+    """Predictions of scenarios.Net, trained with a dense table and nothing of ours but the first values."""
+    train, test = list(scenarios.rows(count, seed)), list(scenarios.rows(65, 2))
+    ids = sorted({id for _, _, cells in train for cell in cells for id in cell})
+    place = {id: k for k, id in enumerate(ids)}
+    first = SparseEmbedding(4, name="embed", init_range=0.1)(torch.tensor(ids, dtype=torch.uint64))
+    table, squares = first.detach().requires_grad_(), torch.zeros(len(ids), 1)
+    torch.manual_seed(0)
+    head = scenarios.Net(activation).head
+    adam = torch.optim.Adam(head.parameters(), 0.003)
+
+    def logits(rows):
+        counts = torch.zeros(len(rows), 3, len(ids)).numpy()
+        for row, (_, _, cells) in enumerate(rows):
+            for slot, cell in enumerate(cells):
+                for id in filter(place.__contains__, cell):
+                    counts[row, slot, place[id]] += 1
+        fields = (torch.from_numpy(counts) @ table).flatten(1)
+        return head(torch.cat([fields, torch.tensor([dense for _, dense, _ in rows])], 1)).squeeze(1)
+
+    for start in range(0, len(train), scenarios.BATCH):
+        rows = train[start : start + scenarios.BATCH]
+        binary_cross_entropy_with_logits(logits(rows), torch.tensor([float(row[0]) for row in rows])).backward()
+        adam.step()
+        adam.zero_grad()
+        squares += table.grad.square().mean(1, keepdim=True)
+        table.data -= 0.02 * table.grad / (squares.sqrt() + 1e-8)
+        table.grad = None
+    return logits(test).sigmoid().detach()
+
+
+def test_every_layout_computes_what_one_process_and_plain_torch_compute(tmp_path):
+    scenarios.write_all(tmp_path)
+
+    def run(workers, servers):
+        oarlock("launch", "--workers", workers, "--servers", servers, scenarios.__file__, "out", cwd=tmp_path)
+        return safetensors.torch.load((tmp_path / "out").read_bytes())
+
+    alone = run(1, 0)
+    for name, reference in (
+        ("relu_20_steps", plain_torch(19 * 32 + 1, 0, torch.nn.ReLU)),
+        ("tanh_200_steps", plain_torch(199 * 32 + 1, 1, torch.nn.Tanh)),
+    ):
+        torch.testing.assert_close(alone[f"{name}.predictions"], reference, rtol=0, atol=1e-5)
+    assert alone["tanh_200_steps.predictions"].std() > 0.1
+    assert alone["one_id.ids"].tolist() == [7]
+    most_rows, most_wide_rows, most_dropped = alone["every_option.sizes"].amax(0).tolist()
+    assert 36 <= most_rows <= 40 and 90 <= most_wide_rows <= 100 and most_dropped > 0
+    assert len(alone["every_option.waiting_ids"]) > 0
+
+    for layout in [(1, 1), (2, 0), (2, 1), (3, 2)]:
+        results = run(*layout)
+        torch.testing.assert_close(results, alone, rtol=0, atol=1e-5, msg=f"on {layout}: {{}}".format)
+    torch.testing.assert_close(run(3, 2), results, rtol=0, atol=0)
