@@ -75,12 +75,17 @@ class Data(Columns):
 class Model(_Section):
     """`[model]`. A model ignores the keys that it has no use for, so that changing `name` is enough to compare."""
 
-    name: Literal["lr", "fm", "dnn", "wide_deep", "deepfm", "dcn"] = "deepfm"
+    name: Literal["lr", "fm", "dnn", "wide_deep", "deepfm", "dcn"] = "dnn"
     dim: Count = 16
     hidden: list[Count] = Field(default=[256, 128, 64])
     dropout: float = Field(default=0.0, ge=0, lt=1)
     batch_norm: bool = False
     cross_layers: Count = 3
+
+    @property
+    def is_shallow(self) -> bool:
+        """Whether no hidden layer amplifies the weights, so that they need larger learning rates."""
+        return self.name in ("lr", "fm")
 
 
 class Table(_Section):
@@ -150,28 +155,15 @@ class Job(_Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        data, table, train = self.data, self.table, self.train
+        data, train = self.data, self.train
         if train.epochs is None:
             train.patience = train.patience or 2
             train.lr_decay = train.lr_decay or 0.3
         if data.valid is None and (train.patience or train.lr_decay):
             data.valid = 0.1
-        # With no hidden layer to amplify them, the weights themselves must travel far.
-        shallow = self.model.name in ("lr", "fm")
-        train.lr = train.lr or (0.01 if shallow else 0.001)
-        table.lr = table.lr or _TABLE_RATES[table.optimizer][shallow]
+        train.lr = train.lr or (0.01 if self.model.is_shallow else 0.001)
         return self
 
     def to_dict(self) -> dict[str, Any]:
         """The job as JSON or TOML values, without the keys that are None."""
         return self.model_dump(mode="json", exclude_none=True)
-
-
-# For each optimizer, the default rate under a network and in a shallow model.
-_TABLE_RATES = {
-    "sgd": (1.0, 1.0),
-    "adagrad": (0.02, 0.1),
-    "row_adagrad": (0.02, 0.1),
-    "adam": (0.003, 0.01),
-    "ftrl": (0.1, 0.1),
-}

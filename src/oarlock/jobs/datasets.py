@@ -5,6 +5,7 @@ No choice here may depend on the cluster's shape or on the machine: a job must t
 
 import dataclasses
 import logging
+import math
 import shlex
 from collections.abc import Sequence
 from typing import Any
@@ -23,6 +24,15 @@ _FITS_EASILY = 1024 * _MIB
 _SCORING_BATCH = 8192
 _LARGEST_BATCH = 1024
 _STEPS_AN_EPOCH = 128
+_IDS_AT_FULL_RATE = 32
+# For each optimizer, the default rate under a network and in a shallow model.
+_TABLE_RATES = {
+    "sgd": (1.0, 1.0),
+    "adagrad": (0.02, 0.1),
+    "row_adagrad": (0.02, 0.1),
+    "adam": (0.003, 0.01),
+    "ftrl": (0.1, 0.1),
+}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,7 +46,7 @@ class Datasets:
 
 
 def resolve(job: Job) -> Job:
-    """A copy of the job with `format`, `shuffle` and `batch_size` filled in."""
+    """A copy of the job with `format`, `shuffle`, `batch_size` and the table's `lr` filled in."""
     job = job.model_copy(deep=True)
     data = job.data
     rows = QueueDataset(data.train, data.to_schema(), format=data.format, **_reading(data))
@@ -47,7 +57,14 @@ def resolve(job: Job) -> Job:
         # A small file needs small batches to get enough updates out of an epoch.
         plenty = _LARGEST_BATCH * _STEPS_AN_EPOCH
         count = plenty if rows.estimated_bytes() > 64 * _MIB else len(rows.head(plenty))
-        job.train.batch_size = max(1 << (count // _STEPS_AN_EPOCH * 3 // 2).bit_length() >> 1, 32)
+        job.train.batch_size = max(2 ** round(math.log2(max(count, 1) / _STEPS_AN_EPOCH)), 32)
+    if job.table.lr is None:
+        rate = _TABLE_RATES[job.table.optimizer][job.model.is_shallow]
+        if job.model.name not in ("dnn", "dcn"):
+            # The other models add every id's step straight to the logit, and FMs every pair's.
+            first = rows.head(256)
+            rate /= max(len(first.sparse.ids) / max(len(first), 1) / _IDS_AT_FULL_RATE, 1)
+        job.table.lr = float(f"{rate:.2g}")
     return job
 
 

@@ -2,7 +2,6 @@
 
 import json
 import logging
-import os
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ from oarlock import store
 from oarlock.errors import ConfigError, StoreError
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import Job
+from oarlock.store import disk
 
 log = logging.getLogger("oarlock")
 
@@ -77,12 +77,7 @@ def _shown(value: object) -> str:
 
 
 def _publish(path: Path, text: str) -> None:
-    draft = path.with_name(f".{path.name}.tmp")
     try:
-        with draft.open("w", encoding="utf-8") as file:
-            file.write(text)
-            file.flush()
-            os.fsync(file.fileno())
-        draft.replace(path)
+        disk.replace_file(path, text)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from None
