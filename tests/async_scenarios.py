@@ -1,0 +1,150 @@
+"""Checks of the async and geo modes, for two workers. Each asserts for itself."""
+
+import os
+import signal
+import time
+from pathlib import Path
+
+import scenarios
+import torch
+from processes import wait_for
+from torch import nn
+
+import oarlock
+from oarlock import fleet
+from oarlock.fleet import runtime
+
+
+class Counter(nn.Module):
+    """With SGD at rate 1, a row counts its id's occurrences and `steps` the steps, if nothing is lost or repeated."""
+
+    def __init__(self, **table):
+        super().__init__()
+        self.embed = oarlock.SparseEmbedding(1, optimizer=oarlock.SGD(1.0), init_range=0, **table)
+        self.steps = nn.Parameter(torch.zeros(3))
+
+    def forward(self, ids):
+        return -self.embed(ids).sum() - self.steps.sum()
+
+
+def counter(table=None, **strategy):
+    fleet.init(fleet.DistributedStrategy(**strategy))
+    model = Counter(**table or {})
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 1.0), model)
+
+    def step(ids, poison=1.0):
+        optimizer.zero_grad()
+        (model(ids) * poison).backward()
+        optimizer.step()
+
+    return model, optimizer, step
+
+
+def settled(model):
+    fleet.save("model", model)
+    return dict(zip(*(column.flatten().tolist() for column in model.embed.all_rows()), strict=True))
+
+
+def a_frozen_worker_does_not_stop_the_other(mode):
+    model, _, step = counter(mode=mode, k_steps=4)
+    other = runtime.worker().pids["worker-1"]
+    if fleet.is_first_worker():
+        os.kill(other, signal.SIGSTOP)
+        for _ in range(50):
+            step(torch.tensor([1, 2]))
+        os.kill(other, signal.SIGCONT)
+    else:
+        for _ in range(7):
+            step(torch.tensor([2, 3, 3]))
+    assert settled(model) == {1: 50, 2: 57, 3: 14}
+    assert model.steps.tolist() == [57] * 3
+
+
+def max_ahead_holds_the_faster_worker_back():
+    model, _, step = counter(mode="async", max_ahead=3)
+    if not fleet.is_first_worker():
+        wait_for(Path("step-3").exists, "worker 0's third step")
+        time.sleep(1)
+        assert not Path("step-4").exists()
+    for number in range(1, 11):
+        step(torch.tensor([1]))
+        if fleet.is_first_worker():
+            Path(f"step-{number}").touch()
+    assert settled(model) == {1: 20}
+
+
+def the_next_pull_is_sent_during_this_step():
+    model, optimizer, _ = counter(mode="async")
+    table, pulled = model.embed._backing.table, []
+    pull = table.pull
+    table.pull = lambda ids, missing: pulled.append(ids) or pull(ids, missing)
+    for number, batch in enumerate(scenarios.dataset("short"), 1):
+        loss = model(batch.sparse)
+        wait_for(lambda number=number: len(pulled) >= min(number + 1, 20), "the next pull", 20)
+        loss.backward()
+        optimizer.step()
+    assert len(pulled) == 20
+    settled(model)
+
+
+def both_modes_count_every_id_once_and_geo_needs_fewer_messages():
+    expected, messages, most_copies = {}, {}, 0
+    for _, _, cells in scenarios.rows(199 * scenarios.BATCH + 1, 1):
+        for id in (id for cell in cells for id in cell):
+            signed = id - (id >> 63 << 64)
+            expected[signed] = expected.get(signed, 0) + 1
+    for mode in ("async", "geo"):
+        model, _, step = counter(mode=mode, k_steps=8)
+        backing = model.embed._backing
+        for batch in scenarios.dataset("long"):
+            step(batch.sparse)
+            most_copies = max(most_copies, len(backing.copies or ()))
+        messages[mode] = backing.table.client.messages
+        assert settled(model) == expected
+        assert model.steps.tolist() == [399] * 3  # Worker 1's last slice is empty.
+    assert messages["async"] > 5 * messages["geo"], messages
+    assert 0 < most_copies < len(expected) * 2 / 3
+
+
+def options_hold(mode):
+    entry = [oarlock.CountFilterEntry(3), oarlock.ShowClickEntry()]
+    model, _, step = counter({"entry": entry, "max_rows": 20}, mode=mode, k_steps=2)
+    for number in range(40):
+        step(torch.tensor([7, 1000 + number, 2000 + number, 2000 + number, 2000 + number]))
+    rows = settled(model)
+    assert 7 in rows and 0 < len(rows) <= 20 and not any(1000 <= id < 2000 for id in rows), rows
+    assert model.embed.shrink(min_score=3) == len(rows) - 1
+
+
+def bad_steps_can_be_skipped(mode):
+    model, optimizer, step = counter(mode=mode, k_steps=2, on_nonfinite="skip")
+    for number in range(5):
+        step(torch.tensor([1]), poison=float("nan") if (number, fleet.worker_index()) == (2, 1) else 1.0)
+    # In sync a step is the mean of the workers', and they skip it together.
+    total, skipped = (4, 1) if mode == "sync" else (9, fleet.worker_index())
+    assert (settled(model), model.steps.tolist(), optimizer.skipped) == ({1: total}, [total] * 3, skipped)
+
+
+def every_mode_learns():
+    for mode in ("sync", "async", "geo"):
+        fleet.init(fleet.DistributedStrategy(mode=mode, k_steps=4))
+        model, optimizer = scenarios.wrap(scenarios.Net)
+        scenarios.train(model, optimizer, "long")
+        model.eval()
+        auc = fleet.AUC()
+        for batch in scenarios.dataset("short"):
+            auc.update(model(batch).sigmoid(), batch.label)
+        assert auc.compute() > 0.74, (mode, auc.compute())
+
+
+if __name__ == "__main__":
+    for mode in ("async", "geo"):
+        a_frozen_worker_does_not_stop_the_other(mode)
+        options_hold(mode)
+    max_ahead_holds_the_faster_worker_back()
+    the_next_pull_is_sent_during_this_step()
+    both_modes_count_every_id_once_and_geo_needs_fewer_messages()
+    for mode in ("sync", "async", "geo"):
+        bad_steps_can_be_skipped(mode)
+    every_mode_learns()
+    print("checked")
