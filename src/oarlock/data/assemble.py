@@ -73,7 +73,8 @@ class Plan:
 
         keys = np.empty(len(starts), np.int64)
         _digests(text, starts, ends, keys)
-        distinct = np.unique(keys)
+        ordered = np.sort(keys)
+        distinct = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
         kinds = distinct.searchsorted(keys)
         examples = np.empty(len(distinct), np.int64)
         examples[kinds] = np.arange(len(kinds))

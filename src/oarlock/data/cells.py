@@ -9,7 +9,18 @@ from numpy.typing import NDArray
 from oarlock.data import faults as fault
 from oarlock.data.faults import Faults, report
 from oarlock.data.hashing import hash_text, seeds_of
-from oarlock.data.scan import MAX_ROW_IDS, Floats, Ints, Text, byte, is_missing, is_space, read_number, skip_spaces
+from oarlock.data.scan import (
+    MAX_ROW_IDS,
+    Floats,
+    Ints,
+    Text,
+    borrowed,
+    byte,
+    is_missing,
+    is_space,
+    read_number,
+    skip_spaces,
+)
 from oarlock.kernels.jit import helper, jit
 
 
@@ -95,7 +106,7 @@ def _hash_cells(
     ids: Ints,
     counts: NDArray[np.int32],
 ) -> int:
-    total = 0
+    text, mark, seeds, total = borrowed(text), borrowed(mark), borrowed(seeds), 0
     for row in range(first.shape[0]):
         for column in range(first.shape[1]):
             before = total
@@ -123,6 +134,7 @@ def _read_cells(
     numbers: Floats,
     table: Ints,
 ) -> None:
+    text, mark = borrowed(text), borrowed(mark)
     for row in range(first.shape[0]):
         place = 0
         for column in range(first.shape[1]):

@@ -30,7 +30,7 @@ def hash_ids(space: str, values: Any) -> torch.Tensor:
     if isinstance(values, str | bytes) or not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0:
         return hash_ids(space, [values.item() if hasattr(values, "item") else values])[0]
     column = to_column(values)
-    shape = tuple(np.shape(values)) if getattr(values, "ndim", 1) > 1 else (len(values),)
+    shape = tuple(getattr(values, "shape", [len(values)]))
     if column.bounds is not None and len(shape) == 1:
         sizes = set(np.diff(column.bounds).tolist())
         if len(sizes) > 1:

@@ -183,7 +183,7 @@ class InMemoryDataset(Dataset):
                         good = np.delete(np.arange(len(mine)), list(bad))
                         block, mine = block.take(good), mine[good]
                     loading.skipped += len(bad)
-                    loading.builder.add(block, mine + before + (piece.file << _FILE_SHIFT))
+                    loading.builder.add(block, mine + before + (piece.file << _FILE_SHIFT), piece.span[1])
         yield loadings, bad_rows
 
     def _arrange(self) -> tuple[_Loaded, Ints, Ints]:

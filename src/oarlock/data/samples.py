@@ -106,7 +106,7 @@ def _texts(array: Any) -> list[str]:
 
 def from_multislot(file: str, text: str, label: str, columns: Sequence[str]) -> Sample:
     """Sample a multislot file. It has no names, so a label of any name is looked for by its values."""
-    rows = [groups for row in token_rows(text, 2000) if (groups := count_groups(row))]
+    rows = list(filter(None, map(count_groups, token_rows(text, 2000))))
     if not rows:
         raise DataError(f"{file}, line 1: expected multislot rows of `count value...`, found none")
     [(width, _)] = collections.Counter(map(len, rows)).most_common(1)

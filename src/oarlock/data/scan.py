@@ -1,6 +1,6 @@
 """The pieces that every compiled parser is built from.
 
-Text is a uint8 array with `PADDING` spare bytes at its end, so that eight bytes can be read at once
+Text is a uint8 array with `PADDING` spare bytes at its end, so that 32 bytes can be read at once
 from any place in it. Under NUMBA_BOUNDSCHECK every read here is checked.
 """
 
@@ -18,13 +18,12 @@ Text = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-PADDING = 16
+PADDING = 40
 POINT: Any = np.int64(ord("."))  # Not a Python integer: Numba would compile a helper again for the constant.
 MAX_LINE_BYTES = 16 << 20
 MAX_ROW_IDS = 1_000_000
 
-_TENS = np.array([10**n for n in range(9)], np.uint64)
-_ROOM = np.array([(2**64 - 1) // 10**n for n in range(9)], np.uint64)
+_EIGHT: Any = np.int64(8)
 _POWERS = np.array([float(10**n) for n in range(309)])
 _FLOAT32_LIMIT = float(2**128 - 2**103)  # From here on a number rounds to infinity.
 _MISSING = np.array(
@@ -47,6 +46,18 @@ def _address(context: Any, builder: Any, kind: Any, text: Any, start: Any, size:
         cgutils.do_boundscheck(context, builder, start, array.nitems)
         cgutils.do_boundscheck(context, builder, builder.add(start, size), builder.add(array.nitems, size.type(1)))
     return builder.gep(array.data, [start])
+
+
+@intrinsic
+def borrowed(typing: Any, array: Any) -> Any:
+    """A kernel's argument without its reference count, which Numba would update atomically at each helper call."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        view = context.make_array(array)(context, builder, args[0])
+        view.meminfo = cgutils.get_null_value(view.meminfo.type)
+        return view._getvalue()
+
+    return array(array), build
 
 
 @intrinsic
@@ -89,13 +100,22 @@ def find(typing: Any, text: Any, start: Any, end: Any, wanted: Any) -> Any:
 
 
 @intrinsic
-def _zero_bytes(typing: Any, value: Any) -> Any:
-    """How many of the low bytes are zero."""
+def _run(typing: Any, text: Any, at: Any, low: Any, spread: Any) -> Any:
+    """How many of the next 32 bytes in a row are from `low` to `low + spread`, modulo 256. One vector comparison."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        return builder.lshr(builder.cttz(args[0], cgutils.false_bit), args[0].type(3))
+        vector = ir.VectorType(ir.IntType(8), 32)
 
-    return types.int64(types.uint64), build
+        def splat(value: Any) -> Any:
+            one = builder.insert_element(vector(None), builder.trunc(value, vector.element), ir.IntType(32)(0))
+            return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), 32)(None))
+
+        address = _address(context, builder, text, args[0], args[1], args[1].type(32))
+        letters = builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
+        outside = builder.icmp_unsigned(">", builder.sub(letters, splat(args[2])), splat(args[3]))
+        return builder.zext(builder.cttz(builder.bitcast(outside, ir.IntType(32)), cgutils.false_bit), args[1].type)
+
+    return types.int64(text, types.int64, types.int64, types.int64), build
 
 
 @helper
@@ -114,13 +134,10 @@ def skip_spaces(text: Text, at: int, end: int) -> int:
 def token_end(text: Text, at: int) -> int:
     """The next white space. Every line ends in some."""
     while True:
-        eight = word(text, at)
-        run: int = _zero_bytes((eight - np.uint64(0x2121212121212121)) & ~eight & np.uint64(0x8080808080808080))
+        run: int = _run(text, at, 33, 223)
         at += run
-        if run < 8:
-            if byte(text, at) != 0:
-                return at
-            at += 1
+        if run < 32:
+            return at
 
 
 @helper
@@ -142,69 +159,83 @@ def digest(text: Text, start: int, end: int) -> int:
 
 
 @helper
+def _decimal(letters: Any, count: int) -> Any:
+    """The value of the first 0 to 8 digits in a word."""
+    half = np.uint64(32 - 4 * count)  # Two shifts, because one of 64 bits is undefined.
+    part = (letters & np.uint64(0x0F0F0F0F0F0F0F0F)) << half << half
+    part = (part * np.uint64(2561) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
+    part = (part * np.uint64(6553601) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
+    return part * np.uint64(42949672960001) >> np.uint64(32)
+
+
+@helper
+def digit_run(text: Text, at: int) -> int:
+    """How many digits follow, up to 32."""
+    run: int = _run(text, at, 48, 9)
+    return run
+
+
+@helper
+def digits_value(text: Text, at: int, run: int) -> tuple[Any, bool]:
+    """The value of `run` digits, and whether there are any and they fit 64 bits."""
+    if run <= 8:
+        return _decimal(word(text, at), run), run > 0
+    value = _decimal(word(text, at + run - 8), _EIGHT)
+    if run <= 16:
+        return value + _decimal(word(text, at), run - 8) * np.uint64(10**8), True
+    top = _decimal(word(text, at), min(run - 16, 8))
+    value += _decimal(word(text, at + run - 16), _EIGHT) * np.uint64(10**8) + top * np.uint64(10**16)
+    # From 1844 * 10^16 on, a sum that has wrapped round is small.
+    return value, top + np.uint64(value < np.uint64(1 << 63)) <= np.uint64(1844)
+
+
+@helper
 def read_id(text: Text, at: int) -> tuple[Any, int, bool]:
-    """Read an integer from -2^63 to 2^64-1, eight digits at a time. Return its bits, its end, and success."""
-    sign = byte(text, at)
-    if sign == 45 or sign == 43:
-        at += 1
-    start, value, overflow = at, np.uint64(0), False
-    while True:
-        digits = word(text, at) ^ np.uint64(0x3030303030303030)
-        run = _zero_bytes(((digits + np.uint64(0x7676767676767676)) | digits) & np.uint64(0x8080808080808080))
-        half = np.uint64(32 - 4 * run)  # Two shifts, because one of 64 bits is undefined.
-        part = digits << half << half
-        part = (part * np.uint64(2561) >> np.uint64(8)) & np.uint64(0x00FF00FF00FF00FF)
-        part = (part * np.uint64(6553601) >> np.uint64(16)) & np.uint64(0x0000FFFF0000FFFF)
-        part = part * np.uint64(42949672960001) >> np.uint64(32)
-        overflow |= value > _ROOM[np.uint64(run)]
-        value = value * _TENS[np.uint64(run)] + part
-        overflow |= value < part
-        at += run
-        if run < 8:
-            break
-        if overflow:
-            return np.int64(0), at, False
-    valid = at > start and not overflow
+    """Read an integer from -2^63 to 2^64-1. Return its bits, its end, and success."""
+    run, sign = digit_run(text, at), 0
+    if run == 0 or run > 20:  # Looking for a sign only now keeps it off the path from one id to the next.
+        sign = byte(text, at)
+        at += (sign == 45) | (sign == 43)
+        while byte(text, at) == 48 and digit_run(text, at) > 1:
+            at += 1
+        run = digit_run(text, at)
+    value, valid = digits_value(text, at, run)
+    at += run
     if sign == 45:
         valid &= value <= np.uint64(1 << 63)
         value = np.uint64(0) - value
     if byte(text, at) == 46:
-        at += 1
-        while byte(text, at) == 48:
-            at += 1
-    return np.int64(value), at, valid
+        at += 1 + _run(text, at + 1, 48, 0)
+    return np.int64(value), at, valid and run <= 20
 
 
 @helper
 def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, bool]:
     """Read a decimal that fits a float32. Return it, its end, and success. `point` 0 allows `.` and `,`."""
-    sign = byte(text, at)
-    if sign == 45 or sign == 43:
+    run, sign = digit_run(text, at), byte(text, at)
+    if run == 0 and at < end and (sign == 45 or sign == 43):
         at += 1
-    mantissa, scale, digits, fraction = 0, 0, 0, 0
-    while at < end:
-        letter = byte(text, at)
-        if 48 <= letter <= 57:
-            digits += 1
-            if mantissa < 100_000_000_000_000_000:
-                mantissa = mantissa * 10 + letter - 48
-                scale -= fraction
-            else:
-                scale += 1 - fraction
-        elif fraction == 0 and (letter == point if point else letter | 2 == 46):
-            fraction = 1
+        run = digit_run(text, at)
+    mantissa, scale, digits, fraction = 0.0, 0, 0, 0
+    while True:
+        run = min(run, min(end - at, 8))
+        if mantissa < 1e30:
+            mantissa = mantissa * _POWERS[np.uint64(run)] + np.int64(_decimal(word(text, at), run))
+            scale -= run * fraction
         else:
-            break
-        at += 1
+            scale += run * (1 - fraction)
+        at, digits = at + run, digits + run
+        if run < 8:
+            if fraction or at == end or (byte(text, at) != point if point else byte(text, at) | 2 != 46):
+                break
+            at, fraction = at + 1, 1
+        run = digit_run(text, at)
     if at + 1 < end and byte(text, at) | 32 == 101:
         direction = byte(text, at + 1)
         at += 2 if direction == 45 or direction == 43 else 1
-        start, exponent = at, 0
-        while at < end and 48 <= byte(text, at) <= 57:
-            exponent = min(exponent * 10 + byte(text, at) - 48, 1 << 40)
-            at += 1
-        scale += -exponent if direction == 45 else exponent
-        digits = digits if at > start else 0
+        run = min(digit_run(text, at), min(end - at, 8))
+        exponent: Any = np.int64(_decimal(word(text, at), run))
+        at, digits, scale = at + run, digits * run, scale + (-exponent if direction == 45 else exponent)
     power = _POWERS[np.uint64(min(abs(scale), 308))]
     value = mantissa / power if scale < 0 else mantissa * power
     return -value if sign == 45 else value, at, digits > 0 and value < _FLOAT32_LIMIT

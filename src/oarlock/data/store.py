@@ -25,29 +25,37 @@ class Store:
         """Send each row to its owner, in rounds of bounded size. Every worker must call this."""
         sizes = comm.all_gather_json(self.block.nbytes, "the size of each worker's rows")
         rounds, builder = max(sizes) // _ROUND_BYTES + 1, Builder(schema)
-        for rows in np.array_split(np.arange(len(self.block)), rounds):
+        for done, rows in enumerate(np.array_split(np.arange(len(self.block)), rounds)):
             shares = (rows[owners[rows] == worker] for worker in range(comm.size()))
             parcels = [_pack((*self.block.take(mine).arrays, self.numbers[mine])) for mine in shares]
-            for parcel in comm.all_to_all(parcels, "rows being shuffled"):
-                builder.add(*_unpack(parcel, schema))
+            for k, parcel in enumerate(comm.all_to_all(parcels, "rows being shuffled"), 1):
+                builder.add(*_unpack(parcel, schema), (done + k / comm.size()) / rounds)
         return builder.finish(self.block.absent)
 
 
 class Builder:
-    """Collects rows into one store without ever holding two copies: a large bytearray grows by remapping."""
+    """Collects rows into one store, without holding two copies at the end.
+
+    It reserves what the rows so far predict. Pages that are never written cost nothing.
+    """
 
     def __init__(self, schema: Schema) -> None:
         self.absent: frozenset[str] = frozenset()
         self._empty = Block.empty(schema)
-        self._buffers = [bytearray() for _ in range(6)]
+        self._buffers = [np.empty(0, np.uint8) for _ in range(6)]
+        self._sizes = [0] * 6
         self._counts: list[NDArray[Any]] = []
 
-    def add(self, block: Block, numbers: Ints) -> None:
-        """Append rows."""
+    def add(self, block: Block, numbers: Ints, progress: float) -> None:
+        """Append rows. With them, about the fraction `progress` of all rows is here."""
         self.absent |= block.absent
         arrays: Any = block.numbers, block.lengths, block.ids, block.weights, block.text, numbers
-        for buffer, array in zip(self._buffers, arrays, strict=True):
-            buffer += _raw(array).data
+        for k, raw in enumerate(map(_raw, arrays)):
+            start, end, old = self._sizes[k], self._sizes[k] + len(raw), self._buffers[k]
+            if end > len(old):
+                self._buffers[k] = np.empty(int(1.25 * end / max(progress, 1e-3)), np.uint8)
+                self._buffers[k][:start] = old[:start]
+            self._buffers[k][start:end], self._sizes[k] = raw, end
         # Most data has one id in every cell, and then the counts take no memory.
         most = int(block.counts.max(initial=0))
         uniform = most <= 1 and len(block.ids) == block.counts.size
@@ -57,10 +65,11 @@ class Builder:
     def finish(self, absent: frozenset[str]) -> Store:
         """All that was added."""
         like, rows = self._empty, sum(map(len, self._counts))
+        for buffer, size in zip(self._buffers, self._sizes, strict=True):
+            buffer.resize(size, refcheck=False)
         kinds: Any = like.numbers, like.lengths, like.ids, like.weights, like.text, like.ids
         values, lengths, ids, weights, text, numbers = (
-            _shaped(np.frombuffer(buffer, np.uint8), kind, rows)
-            for buffer, kind in zip(self._buffers, kinds, strict=True)
+            _shaped(buffer, kind, rows) for buffer, kind in zip(self._buffers, kinds, strict=True)
         )
         if any(any(counts.strides) for counts in self._counts if counts.size):
             counts = np.concatenate(self._counts)

@@ -52,7 +52,7 @@ class Stream:
             encoding = "utf-16-le" if head[0] else "utf-16-be"
         self._ended = len(head) < SAMPLE_BYTES
         self.is_parquet = head.startswith(b"PAR1") and b"\0" in head
-        if encoding or not head.isascii():
+        if encoding or not (head.isascii() or self.is_parquet):
             self._decoder = codecs.getincrementaldecoder(encoding or "utf-8-sig")("strict" if encoding else _LEGACY)
         head = self._convert(head)
         if b"\r" in head[:-1] and b"\n" not in head:

@@ -11,14 +11,16 @@ from numpy.typing import NDArray
 
 from oarlock.data import values
 from oarlock.data.assemble import Plan
-from oarlock.data.block import Block, gather, offsets_of
+from oarlock.data.block import Block, offsets_of
 from oarlock.data.cells import check_id_limit
 from oarlock.data.faults import Faults, quoted
 from oarlock.data.formats.guess import HASHED, WEIGHTED
 from oarlock.data.names import Header, fields_of
 from oarlock.data.scan import Floats, Ints
+from oarlock.data.schema import Schema
 from oarlock.data.values import Column, to_cells, to_column
 from oarlock.errors import DataError
+from oarlock.kernels.jit import jit
 
 
 def needed_columns(plan: Plan, header: Header) -> dict[str, int]:
@@ -36,14 +38,14 @@ def parse_table(plan: Plan, columns: Mapping[str, Any], rows: int, format: str) 
         fields = {name: width} if name in columns else dict.fromkeys(fields_of(name, width), 1)
         for k, (field, size) in enumerate(fields.items()):
             with _naming([field]):
-                column = to_column(columns[field])
+                column = to_column(columns[field], exact=False)
                 numbers[:, place + k : place + k + size] = _numbers(column, field, size, schema.list_separator, faults)
     slots, weights = [columns[name] for name in schema.slot_names], None
     with _naming(schema.slot_names):
         if format in WEIGHTED:
             slots, weights = _without_weights(slots, rows)
         if format in HASHED and rows:
-            ids, counts = to_cells(_joined(slots), rows).ids(schema.spaces, schema.list_separator)
+            ids, counts = _hashed_ids(slots, rows, schema)
         else:
             ids, counts = _written_ids(_joined(slots), rows, schema.slot_names, faults)
     check_id_limit(counts, len(ids), faults)
@@ -92,6 +94,15 @@ def _one_text(raw: Any, separator: str | None) -> Column:
     return Column([(separator or " ").join(items[start:end]) for start, end in itertools.pairwise(column.bounds)])
 
 
+def _hashed_ids(columns: list[Any], rows: int, schema: Schema) -> tuple[Ints, NDArray[np.int32]]:
+    if rows < 1000 or len(columns) < 2:
+        return to_cells(_joined(columns), rows).ids(schema.spaces, schema.list_separator)
+    # Long columns go one at a time, so that each stays in the processor's cache.
+    each = (to_cells([to_column(column)], rows) for column in columns)
+    found = [cells.ids((space,), schema.list_separator) for cells, space in zip(each, schema.spaces, strict=True)]
+    return _by_row(np.concatenate([ids for ids, _ in found]), np.concatenate([sizes for _, sizes in found]), rows)
+
+
 def _written_ids(
     columns: list[Column], rows: int, names: Sequence[str], faults: Faults
 ) -> tuple[Ints, NDArray[np.int32]]:
@@ -121,10 +132,26 @@ def _written_ids(
     return _by_row(np.concatenate(parts), np.concatenate(sizes), rows)
 
 
-def _by_row(items: NDArray[Any], sizes: Ints, rows: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
+def _by_row(items: NDArray[Any], sizes: NDArray[Any], rows: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
     """From slot by slot to row by row."""
-    starts, counts = offsets_of(sizes)[:-1].reshape(-1, rows).T, sizes.reshape(-1, rows).T
-    return gather(items, starts, starts + counts), counts.astype(np.int32, order="C")
+    by_slot = sizes.astype(np.int32, copy=False).reshape(-1, rows)
+    result, counts = np.empty_like(items), np.empty(by_slot.shape[::-1], np.int32)
+    _interleave(items, by_slot, offsets_of(by_slot.sum(axis=1)), result, counts)
+    return result, counts
+
+
+@jit
+def _interleave(
+    items: NDArray[Any], by_slot: NDArray[np.int32], cursors: Ints, result: NDArray[Any], counts: NDArray[np.int32]
+) -> None:
+    done = 0
+    for row in range(counts.shape[0]):
+        for slot in range(counts.shape[1]):
+            counts[row, slot] = by_slot[slot, row]
+            for _ in range(by_slot[slot, row]):
+                result[done] = items[cursors[slot]]
+                cursors[slot] += 1
+                done += 1
 
 
 def _written_id(item: object) -> int | None:

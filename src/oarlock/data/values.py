@@ -3,7 +3,7 @@
 import itertools
 import math
 import sys
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -47,13 +47,13 @@ class Column(NamedTuple):
         return np.arange(self.size + 1) if self.bounds is None else self.bounds
 
 
-def to_column(values: Any) -> Column:
-    """Bring one value for each row, or one list of values, to the common form."""
+def to_column(values: Any, exact: bool = True) -> Column:
+    """Bring one value for each row, or one list of values, to the common form. If not `exact`, floats will do."""
     if type(values).__module__.startswith("pyarrow"):
-        return _from_arrow(values)
+        return _from_arrow(values, exact)
     if type(values).__module__.startswith("pandas"):
         if getattr(values.dtype, "storage", None) == "pyarrow":
-            return _from_arrow(sys.modules["pyarrow"].array(values))
+            return _from_arrow(sys.modules["pyarrow"].array(values), exact)
         plain = isinstance(values.dtype, np.dtype)
         values = values.to_numpy() if plain else values.to_numpy(object, na_value=None)
     if not isinstance(values, list | tuple):
@@ -87,6 +87,9 @@ def is_absent(value: object) -> bool:
 
 def to_cells(columns: Sequence[Column], rows: int) -> Cells:
     """The text of some columns of `rows` cells each. One `Column` may hold several, end to end."""
+    if len(columns) == 1 and columns[0].bounds is None and columns[0].size == rows:
+        data, *span = to_strings(columns[0].items)
+        return Cells.single(padded(data), span[0][:, None], span[1][:, None])
     texts, starts, ends, edges = [], [], [], []
     size = items = 0
     for column in columns:
@@ -150,40 +153,39 @@ def spelling(value: object) -> str:
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
 
 
-def _from_arrow(array: Any) -> Column:
+def _from_arrow(array: Any, exact: bool) -> Column:
     import pyarrow as pa
-
-    def is_any(*kinds: str) -> bool:
-        tests: list[Callable[[Any], bool]] = [getattr(pa.types, f"is_{kind}") for kind in kinds]
-        return any(test(array.type) for test in tests)
 
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
-    if is_any("dictionary"):
+    if isinstance(array, pa.DictionaryArray):
         array = array.dictionary_decode()
-    if is_any("list", "large_list", "fixed_size_list"):
-        inner = _from_arrow(array.flatten())
+    if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
+        inner = _from_arrow(array.flatten(), exact)
         bounds = offsets_of(array.value_lengths().fill_null(0).to_numpy())
         return Column(inner.items, bounds if inner.bounds is None else inner.bounds[bounds])
-    if is_any("floating") or (is_any("integer", "boolean") and not array.null_count):
-        return Column(array.to_numpy(zero_copy_only=False))
-    if is_any("integer", "boolean", "null"):  # NumPy would make floats of them, and round large ids.
-        array = array.cast(pa.large_string())
-    if not is_any("string", "large_string", "binary", "large_binary", "fixed_size_binary", "string_view"):
-        if is_any("nested"):
-            return to_column(array.to_pylist())
+    if isinstance(array, pa.BooleanArray) and not exact:
+        array = array.cast(pa.int8())
+    if isinstance(array, pa.FloatingPointArray | pa.IntegerArray):
+        if not (exact and array.null_count) or isinstance(array, pa.FloatingPointArray):
+            return Column(array.to_numpy(zero_copy_only=False))
+        data, starts, ends = _from_integers(array.fill_null(0).to_numpy())  # As floats, large ids would be rounded.
+    elif not len(array) or pa.types.is_nested(array.type) or pa.types.is_null(array.type):
+        return to_column(array.to_pylist())
+    elif isinstance(array, pa.StringArray | pa.BinaryArray | pa.LargeStringArray | pa.LargeBinaryArray):
+        _, offsets, text = array.buffers()
+        large = isinstance(array, pa.LargeStringArray | pa.LargeBinaryArray)
+        edges = np.frombuffer(offsets, np.int64 if large else np.int32, array.offset + len(array) + 1)[array.offset :]
+        data, edges = memoryview(text or b"")[edges[0] : edges[-1]], edges.astype(np.int64) - int(edges[0])
+        starts, ends = edges[:-1], edges[1:]
+    else:  # Dates, decimals and the like are spelled by Python, each distinct value once.
         encoded = array.dictionary_encode()
         data, starts, ends = to_strings([*encoded.dictionary.to_pylist(), None])
-        which = encoded.indices.fill_null(len(encoded.dictionary)).to_numpy()
-        return Column(Strings(data, starts[which], ends[which]))
-    if not len(array):
-        return Column([])
-    array = array.cast(pa.large_binary())
-    edges = np.frombuffer(array.buffers()[1], np.int64, len(array) + 1, 8 * array.offset)
-    data = memoryview(array.buffers()[2] or b"")[edges[0] : edges[-1]]
-    starts, ends = edges[:-1] - edges[0], edges[1:] - edges[0]
+        which = encoded.indices.fill_null(0).to_numpy()
+        starts, ends = starts[which], ends[which]
     if array.null_count:
-        ends = np.where(array.is_null().to_numpy(zero_copy_only=False), starts, ends)
+        valid = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")[array.offset :]
+        ends = starts + (ends - starts) * valid[: len(array)]
     return Column(Strings(data, starts, ends))
 
 

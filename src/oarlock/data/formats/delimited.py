@@ -17,8 +17,8 @@ from oarlock.data.cells import Cells, check_id_limit
 from oarlock.data.faults import Faults, quoted, report
 from oarlock.data.formats import Chunk, dialect, lines
 from oarlock.data.formats.lines import closing_quote, ends_field, is_padding
-from oarlock.data.names import Header, fields_of, listed
-from oarlock.data.scan import Ints, Text, byte, skip_spaces
+from oarlock.data.names import Header, fields_of, fold, listed
+from oarlock.data.scan import Ints, Text, borrowed, byte, skip_spaces
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
 from oarlock.errors import ConfigError, DataError
@@ -31,7 +31,8 @@ def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
     """Read a CSV file."""
     stream.recode()
     wanted = (*schema.target_names, *schema.feature_names, *schema.keep_names)
-    table = dialect.sniff(stream.sample(), wanted, [len(layout) for layout in _unnamed_layouts(schema, scoring)])
+    widths = [len(layout) for layout in _unnamed_layouts(schema, scoring)]
+    table = dialect.sniff(stream.sample(), wanted, widths, list_separator=schema.list_separator)
     if not table.rows:
         return lines.chunks(stream, _Parser.refuse(stream.name), lines.Rules())
     header, body = _find_header(stream.name, table, schema, scoring, wanted)
@@ -65,9 +66,11 @@ def _find_header(
     """The names of the fields, and the first row of data."""
     top, hits = table.header_row(wanted)
     first = table.first_row()
-    # A row of data may hold a column's name by chance, above all if the name is a number.
-    words = table.header_row([name for name in wanted if not name.isdigit()])[1]
-    if hits == len(set(wanted)) or (words and (top == first or 2 * hits > len(wanted))):
+    # A row of data may hold some columns' names by chance, above all if they are numbers.
+    words = {fold(name) for name in wanted if not name.isdigit()}
+    named = [k for k, field in enumerate(table.rows[top]) if fold(field) in words]
+    recurs = any(row[k : k + 1] == [table.rows[top][k]] for row in table.rows[top + 1 : top + 100] for k in named)
+    if hits == len(set(wanted)) or (named and not recurs and (top == first or 2 * hits > len(schema.feature_names))):
         names = table.rows[top]
         while not names[-1]:
             names = names[:-1]
@@ -148,7 +151,7 @@ def _split_fields(
     text: Text, starts: Ints, ends: Ints, separator: int, least: int, most: int, spans: Ints, table: Ints
 ) -> None:
     """Find each field's text, without padding or quotes. Doubled quotes are undone in place."""
-    width = spans.shape[2] - 1
+    text, width = borrowed(text), spans.shape[2] - 1
     for row in range(len(starts)):
         at, end, field, overflow = starts[row], ends[row], 0, False
         while at <= end:

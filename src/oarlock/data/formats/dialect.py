@@ -70,7 +70,9 @@ def split(sample: str, separator: str, most: int) -> Table:
     return Table(separator, rows, lines)
 
 
-def sniff(sample: str, names: Collection[str], widths: Collection[int] = (), most: int = 2000) -> Table:
+def sniff(
+    sample: str, names: Collection[str], widths: Collection[int], most: int = 500, list_separator: str | None = None
+) -> Table:
     """Split a sample at the separator that best finds `names` in a header, or gives rows of one of `widths`."""
 
     def merit(table: Table) -> tuple[int, bool, bool, float]:
@@ -82,11 +84,13 @@ def sniff(sample: str, names: Collection[str], widths: Collection[int] = (), mos
         fits = table.width in widths or max(body, default=0) in widths
         return table.header_row(names)[1], fits, table.width > 1, round(steady, 1)
 
-    start = "\n".join(sample.split("\n", 100)[:100])
-    tables = [split(start, separator, 100) for separator in _SEPARATORS if separator in start] or [split(start, ",", 1)]
-    best = max(tables, key=merit)
-    # One column of phrases is not a table with spaces between its fields.
-    return split(sample, max([best, split(start, ",", 100)], key=merit).separator, most)
+    # Python's reader refuses a very long field, and only a field's start matters here.
+    if max(map(len, sample.split("\n"))) > 100_000:
+        sample = re.sub(r'[^\n"\t\x01;,]+', lambda field: field[0][:100_000], sample)
+    start = "\n".join(sample.split("\n", 60)[:60])
+    # The comma always stands, since it also covers one column, of phrases perhaps.
+    separators = [mark for mark in _SEPARATORS if mark == "," or (mark in start and mark != list_separator)]
+    return split(sample, max((split(start, mark, 60) for mark in separators), key=merit).separator, most)
 
 
 def decimal_mark(separator: str, numbers: Iterable[str]) -> str:

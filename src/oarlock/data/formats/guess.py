@@ -31,7 +31,7 @@ def count_groups(tokens: list[str]) -> list[list[str]] | None:
     """The values of each column of a multislot row, or None if it is not one."""
     groups, at = [], 0
     while at < len(tokens):
-        if not re.fullmatch(r"[0-9]{1,7}", tokens[at]):
+        if not (tokens[at].isdecimal() and len(tokens[at]) < 8):
             return None
         end = at + 1 + int(tokens[at])
         groups.append(tokens[at + 1 : end])

@@ -21,9 +21,9 @@ Parser = Callable[[Text, Ints, Ints], tuple[Block, Faults]]
 
 
 class Rules(NamedTuple):
-    """What makes a row. Bytes are given as integers, and -1 is none."""
+    """What makes a row. Bytes are given as integers."""
 
-    separator: int = -1  # With one, a quoted field may hold line breaks, and `#` starts no comment.
+    separator: int | None = None  # With one, a quoted field may hold line breaks, and `#` starts no comment.
     filler: int = -1  # A line of only this and white space is blank.
     skip: int = 0  # The lines before the first row.
 
@@ -116,7 +116,7 @@ def _split(
     size: int,
     line: int,
     ended: bool,
-    separator: int,
+    separator: int | None,
     filler: int,
     skip: int,
     most: int,
@@ -130,9 +130,9 @@ def _split(
         if end == limit:
             return count, at, line, limit - at > most
         lines = 1
-        if separator >= 0 and line > skip and find(text, at, end, 34) < end:
+        if separator is not None:  # Numba compiles this branch only for CSV.
             # A quote that never closes must cost one row, not swallow those after it.
-            last = _record_end(text, at, limit, separator)
+            last = _record_end(text, at, limit, separator) if line > skip and find(text, at, end, 34) < end else end
             if last == size and not ended and size - at <= most:
                 break
             while end < last < limit:
@@ -141,7 +141,7 @@ def _split(
         first = at
         while first < end and (is_space(byte(text, first)) or byte(text, first) == filler):
             first += 1
-        if first < end and line > skip and (separator >= 0 or byte(text, first) != 35):
+        if first < end and line > skip and (separator is not None or byte(text, first) != 35):
             found[0, count], found[1, count], found[2, count] = at, end, line
             count += 1
         at, line = end + 1, line + lines

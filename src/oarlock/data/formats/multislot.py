@@ -19,17 +19,23 @@ from oarlock.data.scan import (
     Floats,
     Ints,
     Text,
+    borrowed,
     byte,
+    digit_run,
+    digits_value,
     is_missing,
     is_space,
     read_id,
     read_number,
     skip_spaces,
     token_end,
+    word,
 )
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
 from oarlock.kernels.jit import jit
+
+_ONE_VALUE = np.uint64(int.from_bytes(b" 1 ", "little"))
 
 
 def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
@@ -71,12 +77,10 @@ def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
     labelled = all(Schema("label").label_value(word) is not None for word in words)
     labelled |= any(schema.label_value(word) for word in words) and len(words) < len(leading)
     has_id = all(len(values) == 1 for values in leading) and not labelled
-    layouts = [order]
-    if scoring:
-        for dropped in (schema.label_names, schema.target_names):
-            layouts.append(tuple(name for name in order if name not in dropped or name in schema.keep_names))
-    if has_id:
-        layouts += [("instance id", *layout) for layout in layouts]
+    layouts = []
+    for dropped in ((), schema.target_names, schema.label_names) if scoring else ((),):
+        layout = tuple(name for name in order if name not in dropped or name in schema.keep_names)
+        layouts += [layout, ("instance id", *layout)] if has_id else [layout]
     return next((layout for layout in layouts if len(layout) == width), order)
 
 
@@ -92,11 +96,20 @@ def _parse(
     spans: Ints,
     table: Ints,
 ) -> int:
-    total = 0
+    text, total = borrowed(text), 0
     for row in range(len(starts)):
         at, end, before = starts[row], ends[row], total
         code, column, start, count = 0, 0, 0, 0
         for column in range(len(roles)):
+            slot = roles[column, SLOT]
+            # Most columns are a plain slot with one id, written in the plainest way.
+            if slot >= 0 and roles[column, SPAN] < 0 and word(text, at) & np.uint64(0xFFFFFF) == _ONE_VALUE:
+                run = digit_run(text, at + 3)
+                value, valid = digits_value(text, at + 3, run)
+                if valid and run <= 20 and is_space(byte(text, at + 3 + run)):
+                    ids[np.uint64(total)], counts[row, slot] = value, 1
+                    at, total = at + 3 + run, total + 1
+                    continue
             start = at = skip_spaces(text, at, end)
             count = byte(text, at) - 48
             if 0 <= count <= 9 and byte(text, at + 1) == 32:
@@ -106,7 +119,7 @@ def _parse(
                 if not (valid and is_space(byte(text, at)) and 0 <= count <= MAX_ROW_IDS):
                     code = fault.COUNT
                     break
-            slot, place, opening = roles[column, SLOT], roles[column, PLACE], at
+            place, opening = roles[column, PLACE], at
             if (place >= 0 or roles[column, ONLY_ONE]) and count != 0 and count != roles[column, WIDTH]:
                 code = fault.WIDTH
                 break
@@ -114,11 +127,11 @@ def _parse(
                 counts[row, slot] = count
                 for _ in range(count):
                     start = skip_spaces(text, at, end)
-                    value, at, valid = read_id(text, start)
+                    id_bits, at, valid = read_id(text, start)
                     if not (valid and is_space(byte(text, at))):
                         code = fault.ID
                         break
-                    ids[np.uint64(total)] = value
+                    ids[np.uint64(total)] = id_bits
                     total += 1
             else:
                 for k in range(count):

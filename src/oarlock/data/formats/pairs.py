@@ -19,6 +19,7 @@ from oarlock.data.scan import (
     Floats,
     Ints,
     Text,
+    borrowed,
     byte,
     digest,
     is_missing,
@@ -39,7 +40,7 @@ _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:va
 
 def chunks(stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
     """Read a file in one of the four formats."""
-    kind, sample = list(_SHAPES).index(format), token_rows(stream.sample(), 200)
+    kind, sample = list(_SHAPES).index(format), token_rows(stream.sample(), 50)
     wanted = list(dict.fromkeys((*schema.target_names, *schema.feature_names, *schema.keep_names)))
     if format in WEIGHTED:
         leading, keys, strict = _numbered_columns(schema, wanted, format)
@@ -165,7 +166,7 @@ def _parse(
 ) -> int:
     found, found_weights, seen = scratch
     numbers, counts, ids, weights, spans, table = outputs
-    total, slots = 0, counts.shape[1]
+    text, index, total, slots = borrowed(text), borrowed(index), 0, counts.shape[1]
     for row in range(len(starts)):
         end, size, plain, code, column, first, second = ends[row], 0, 0, 0, -1, 0, 0
         for k in range(len(seen)):

@@ -19,7 +19,7 @@ from oarlock.data.schema import Schema
 from oarlock.data.tables import needed_columns, parse_table
 from oarlock.errors import DataError, OarlockError
 
-CHUNK_ROWS = 16384
+CHUNK_ROWS = 12_000
 
 
 @contextlib.contextmanager

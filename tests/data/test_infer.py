@@ -1,0 +1,99 @@
+import numpy as np
+import pandas as pd
+import pytest
+from data.rows import random_text, rows_of, schema_for, write
+
+from oarlock import ConfigError, DataError, QueueDataset
+from oarlock.data import infer_schema
+
+
+@pytest.fixture(scope="module")
+def table():
+    rng, n = np.random.default_rng(0), 3000
+    route, level = rng.integers(1, 60, n), rng.integers(1, 60, n)
+    chance = 0.05 + 0.4 * rng.random(60)[route] + level / 120
+    return pd.DataFrame(
+        {
+            "row": np.arange(n),
+            "request": [f"r{k:x}" for k in rng.permutation(n)],
+            "user": rng.integers(1, 2000, n),
+            "itemId": rng.integers(1, 50, n),
+            "token": rng.choice(["12345678", "123e4567", "55501234"], n),
+            "agent": rng.choice(["007", "12", "9"], n),
+            "mystery": rng.choice(rng.integers(10**9, 2 * 10**9, 500), n),
+            "route": route,
+            "tags": rng.choice(["1|2", "3", ""], n),
+            "level": level,
+            "user_age": rng.integers(18, 90, n),
+            "signal": rng.normal(size=n),
+            "salary": rng.permutation(n) * 37 + 10_000,
+            "outcome": np.where(rng.random(n) < chance * 0.7, "bought", "left"),
+        }
+    )
+
+
+@pytest.mark.parametrize("format", ["csv", "parquet"])
+def test_ids_that_look_like_numbers_are_ids(tmp_path, table, format):
+    getattr(table, f"to_{format}")(tmp_path / "rows", index=False)
+    inferred = infer_schema(tmp_path / "rows", "Outcome")
+    assert inferred.format == format
+    assert inferred.schema.to_dict() == {
+        "label": "outcome",
+        "positive": ["bought"],
+        "negative": ["left"],
+        "ignore": ["row", "request"],
+        "sparse": ["user", "itemId", "token", "agent", "mystery", "route", "tags"],
+        "dense": ["level", "user_age", "signal", "salary"],
+        "list_separator": "|",
+    }
+    assert "Ignored (unique to each row): row, request" in inferred.notes
+    assert any("'bought' means 1" in note for note in inferred.notes)
+    labels = [row[0] for row in rows_of(QueueDataset(tmp_path / "rows", inferred.schema))]
+    assert labels == (table.outcome == "bought").tolist()
+
+
+def test_the_user_overrules(tmp_path, table):
+    table[:100].to_csv(path := tmp_path / "rows", index=False)
+    schema = infer_schema(path, "outcome", sparse=["row"], dense=["USER"], ignore=["signal"], positive=["left"]).schema
+    assert ("row" in schema.sparse, "user" in schema.dense, "signal" in schema.ignore) == (True, True, True)
+    assert schema.positive == ["left"]
+    with pytest.raises(DataError, match="no column 'usr'"):
+        infer_schema(path, "outcome", sparse=["usr"])
+    with pytest.raises(DataError, match=r"no column 'outcom'.*Did you mean 'outcome'"):
+        infer_schema(path, "outcom")
+    with pytest.raises(DataError, match=r"expected a label with two values.*--positive"):
+        infer_schema(path, "agent")
+
+
+def test_a_file_without_a_header_gets_names(tmp_path):
+    path = write(tmp_path / "rows", "|A title\n" + "39, State-gov, <=50K.\n50, ?, <=50K.\n?, Private, >50K.\n" * 10)
+    with pytest.raises(ConfigError, match=r"column1\.\.column3.*column2=State-gov.*--columns"):
+        infer_schema(path, "income")
+    assert infer_schema(path, "column3").schema.dense == ["column1"]
+    schema = infer_schema(path, "income", columns=["age", "work", "income"]).schema
+    assert (schema.dense, schema.sparse) == (["age"], ["work"])
+    assert [row[0] for row in rows_of(QueueDataset(path, schema))] == [0, 0, 1] * 10
+
+
+def test_one_dirty_cell_is_reported_rather_than_making_ids_of_numbers(tmp_path):
+    path = write(tmp_path / "rows", "y,x\n" + "".join(f"{k % 2},{k}.5\n" for k in range(60)) + "1,about 3\n")
+    with pytest.raises(DataError, match="line 62, column 'x'"):
+        list(QueueDataset(path, infer_schema(path, "y").schema))
+
+
+@pytest.mark.parametrize("format", ["multislot", "slot", "slot_reversed", "libsvm", "libffm"])
+def test_the_text_formats_are_inferred(tmp_path, format):
+    path = write(tmp_path / "rows", random_text(format, 0, 100, labels=("0", "1")))
+    inferred = infer_schema(path, "label")
+
+    def content(schema):
+        return [(y, sorted(map(repr, dense)), sorted(ids)) for y, dense, ids in rows_of(QueueDataset(path, schema))]
+
+    assert inferred.format == format
+    assert content(inferred.schema) == content(schema_for(format))
+
+
+def test_libsvm_fields_are_found_when_each_has_its_own_range(tmp_path):
+    path = write(tmp_path / "rows", "".join(f"{k % 2} {k % 7}:1 {10 + k % 5}:1\n" for k in range(40)))
+    assert infer_schema(path, "y").schema.slot_names == ("field1", "field2")
+    assert infer_schema(path, "y", sparse=["user", "item"]).schema.slot_names == ("user", "item")

@@ -1,0 +1,82 @@
+import gzip
+import sys
+
+import pytest
+from data.rows import NUMBERED, numbers_of, rows_of, write, write_numbered
+from processes import alive, wait_for
+
+from oarlock import DataError, QueueDataset, Schema
+
+GENERATOR = """
+import oarlock
+
+class Words(oarlock.DataGenerator):
+    def generate_sample(self, line):
+        label, price, *ids = line.strip().split(",")
+        if label != "label":
+            yield {"label": label == "yes", "price": float(price), "ids": map(int, ids)}
+
+class AsInPaddle(Words):
+    def generate_sample(self, line):
+        def samples():
+            yield None
+            yield from (zip(sample, sample.values()) for sample in Words.generate_sample(self, line))
+        return samples
+"""
+
+
+@pytest.mark.parametrize("name", ["Words", "AsInPaddle"])
+def test_a_generator_turns_any_line_into_rows(tmp_path, name):
+    script = write(tmp_path / "convert.py", f"{GENERATOR}\n{name}().run_from_stdin()")
+    options = {"schema": Schema("label", ["price"], ["ids"]), "pipe_command": f"{sys.executable} {script}"}
+    data = QueueDataset(write(tmp_path / "rows.csv", "label,price\nyes,0.5,7,8\nno,2\n"), **options)
+    assert rows_of(data) == [(1, [0.5], [[7, 8]]), (0, [2], [[]])]
+    with pytest.raises(DataError, match=r"(?s)exit status 1 on .*bad.*could not convert.*at line 2 of its input"):
+        list(QueueDataset(write(tmp_path / "bad", "yes,1\nno,cheap\n"), **options))
+
+
+def test_the_command_runs_once_a_file_and_never_sees_its_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path / "data" / "a; touch ran $(touch ran) '\"", "1\n2\n")
+    write(tmp_path / "data" / "b.gz", gzip.compress(b"3\n"))
+    data = QueueDataset("data", NUMBERED, pipe_command="echo >> runs; sed 's/^/1 0 1 /'")
+    assert (numbers_of(data), data.format) == ([[1, 2, 3]], "multislot")
+    assert (tmp_path / "runs").read_text() == "\n\n" and not (tmp_path / "ran").exists()
+
+
+@pytest.mark.parametrize(
+    ("command", "message"),
+    [
+        ("printf '1 0 1 1\\n1 0'; echo 'out of cheese' >&2; exit 3", "exit status 3 on .*part-0.*out of cheese"),
+        ("printf '1 0'; kill -9 $$", "killed by signal 9"),
+        ("no-such-filter | cat", "exit status 127.*no-such-filter"),
+    ],
+)
+def test_a_dead_filter_is_not_blamed_on_the_data(tmp_path, command, message):
+    with pytest.raises(DataError, match=f"(?s)^pipe_command .*{message}") as caught:
+        list(QueueDataset(write_numbered(tmp_path, [5]), NUMBERED, pipe_command=command, max_bad_rows=9))
+    assert command in str(caught.value)
+
+
+def test_a_filter_may_stop_reading_but_its_input_may_not_be_cut_off(tmp_path):
+    packed = gzip.compress(b"1 0 1 7\n" * 200_000)
+    path = write(tmp_path / "rows", packed)
+    assert numbers_of(QueueDataset(path, NUMBERED, pipe_command="cat | head -2")) == [[7, 7]]
+    with pytest.raises(DataError, match="cut off"):
+        list(QueueDataset(write(path, packed[:-100]), NUMBERED, pipe_command="cat"))
+
+
+def test_a_silent_filter_meets_the_deadline(tmp_path, monkeypatch):
+    monkeypatch.setenv("OARLOCK_TIMEOUT", "0.2")
+    with pytest.raises(DataError, match=r"`sleep 100` wrote nothing for 0\.2 s"):
+        list(QueueDataset(write_numbered(tmp_path, [1]), NUMBERED, pipe_command="sleep 100"))
+
+
+def test_stopping_early_ends_the_filter_and_its_children(tmp_path):
+    command = f"sleep 100 & echo $! > {tmp_path}/pid; yes '1 0 1 7' | head -c 5000000; wait"
+    batches = QueueDataset(write_numbered(tmp_path / "data", [1]), NUMBERED, pipe_command=command).batches()
+    next(batches)
+    child = int((tmp_path / "pid").read_text())
+    assert alive(child)
+    batches.close()
+    wait_for(lambda: not alive(child), "the filter to end", 20)
