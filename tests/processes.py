@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import select
 import signal
 import socket
 import subprocess
@@ -81,3 +82,24 @@ def alive(pid):
         return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
     except psutil.NoSuchProcess:
         return False
+
+
+@contextlib.contextmanager
+def running_server(address="127.0.0.1:0", env=None):
+    """A parameter server that has begun to listen, and its address."""
+    with started([*OARLOCK, "server", "--listen", address], env=env) as server:
+        assert select.select([server.stderr], [], [], DEADLINE)[0], "the server did not start"
+        line = server.stderr.readline()
+        assert line.startswith("server listening on "), line
+        yield server, line.split()[-1]
+
+
+def plant(folder, *faults):
+    """Plant faults for resumable.py."""
+    (folder / "faults").mkdir(exist_ok=True)
+    for fault in faults:
+        (folder / "faults" / fault).touch()
+
+
+def stored_bytes(folder):
+    return {path.name: path.read_bytes() for path in folder.glob("*.safetensors")}

@@ -271,6 +271,10 @@ def timeout() -> float:
     raise ConfigError(f"OARLOCK_TIMEOUT is {text!r}; set it to a number of seconds above 0, such as 300")
 
 
+def set_timeout(seconds: float) -> None:
+    os.environ["OARLOCK_TIMEOUT"] = str(seconds)
+
+
 def polls(seconds: float, pause: float = 0.02) -> Iterator[None]:
     """Yield at once, and then after every `pause`, until `seconds` have passed."""
     deadline = time.monotonic() + seconds

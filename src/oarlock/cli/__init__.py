@@ -11,10 +11,10 @@ from oarlock.errors import OarlockError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for _command in (jobs.demo, jobs.train, jobs.evaluate, jobs.predict, stored.inspect, cluster.server):
+for _command in (jobs.demo, jobs.train, jobs.evaluate, jobs.predict, stored.inspect, cluster.server, cluster.doctor):
     app.command()(_command)
-# All that follows the script's name is the script's own.
-app.command(context_settings={"allow_interspersed_args": False})(cluster.launch)
+for _runner in (cluster.launch, cluster.k8s):  # All that follows their first argument is the user's command.
+    app.command(context_settings={"allow_interspersed_args": False})(_runner)
 
 
 def _show_version(wanted: bool) -> None:

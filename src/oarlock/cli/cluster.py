@@ -31,3 +31,48 @@ def server(
     from oarlock.ps.server import serve
 
     serve(listen)
+
+
+def doctor(
+    workers: Workers = 1,
+    nnodes: Nnodes = 1,
+    node_rank: NodeRank = 0,
+    master: Master = None,
+    timeout: Annotated[float, typer.Option(min=1, help="Seconds to wait for the other hosts.")] = 60,
+) -> None:
+    """Explain why a cluster would not start. Run it on every host at once, as the job would be run."""
+    from oarlock.launch import Layout
+    from oarlock.launch.doctor import examine
+
+    failed = False
+    for finding in examine(Layout(workers, 0, nnodes, node_rank, master, max_restarts=0), timeout):
+        print(f"{finding.level:4}  {finding.text}", flush=True)
+        failed |= finding.level == "FAIL"
+    raise typer.Exit(int(failed))
+
+
+def k8s(
+    command: Annotated[
+        list[str] | None, typer.Argument(help="`train JOB.toml ...` or `launch SCRIPT ...`. By default: train job.toml")
+    ] = None,
+    name: Annotated[str, typer.Option(help="The job's name.")] = "oarlock",
+    image: Annotated[str, typer.Option(help="An image with Oarlock installed; see the Dockerfile.")] = "oarlock",
+    workers: Annotated[int, typer.Option(help="Worker pods.")] = 2,
+    servers: Annotated[int, typer.Option(help="Server pods.")] = 1,
+    namespace: Annotated[str | None, typer.Option(help="By default, kubectl's.")] = None,
+    cpu: Annotated[str, typer.Option(help="Cores for each pod.")] = "4",
+    memory: Annotated[str, typer.Option(help="Memory for each worker.")] = "8Gi",
+    server_memory: Annotated[str, typer.Option(help="Memory for each server.")] = "16Gi",
+    gpus: Annotated[int, typer.Option(help="NVIDIA GPUs for each worker pod.")] = 0,
+    storage: Annotated[str, typer.Option(help="Size of the volume for data and checkpoints.")] = "100Gi",
+    claim: Annotated[str | None, typer.Option(help="An existing PersistentVolumeClaim to use instead.")] = None,
+) -> None:
+    """Print Kubernetes manifests for a job. Paths are relative to its volume."""
+    from oarlock.launch.kubernetes import Deployment
+
+    deployment = Deployment(
+        name=name, image=image, command=command or ["train", "job.toml"], workers=workers, servers=servers,
+        namespace=namespace, cpu=cpu, memory=memory, server_memory=server_memory, gpus=gpus, storage=storage,
+        claim=claim,
+    )  # fmt: skip
+    print(deployment.render(), end="")

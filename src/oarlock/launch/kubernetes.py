@@ -1,0 +1,176 @@
+"""Kubernetes manifests for a job. They are built as data and dumped, so a user's text is never read as YAML."""
+
+import dataclasses
+import re
+from collections.abc import Sequence
+from typing import Any
+
+import yaml
+
+from oarlock.errors import ConfigError
+
+Manifest = dict[str, Any]
+
+_SERVER_PORT, _MASTER_PORT = 7100, 7000
+_MOUNT = "/oarlock"
+_USER = 10001
+_OURS = ("--servers", "--nnodes", "--node-rank", "--master")
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Deployment:
+    """Workers are an indexed Job, which replaces a failed pod under the same name. Servers are a StatefulSet."""
+
+    name: str
+    image: str
+    command: Sequence[str]
+    workers: int
+    servers: int
+    namespace: str | None = None
+    cpu: str = "4"
+    memory: str = "8Gi"
+    server_memory: str = "16Gi"
+    gpus: int = 0
+    storage: str = "100Gi"
+    claim: str | None = None
+
+    def __post_init__(self) -> None:
+        # A StatefulSet's name may have 52 characters, and ours add a suffix.
+        _check("--name", self.name, r"[a-z]([a-z0-9-]{0,43}[a-z0-9])?", "up to 45 lower-case letters, digits and -")
+        for flag, value in (("--namespace", self.namespace), ("--claim", self.claim)):
+            _check(flag, value, r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "lower-case letters, digits and -")
+        _check("--image", self.image, r"\S+", "an image's name, such as example.com/team/trainer:1")
+        for key in ("cpu", "memory", "server_memory", "storage"):
+            _check(
+                f"--{key.replace('_', '-')}", getattr(self, key), r"\d+(\.\d+)?([mkMGTP]|[KMGTP]i)?", "like 4 or 8Gi"
+            )
+        if self.workers < 1 or self.servers < 0 or self.gpus < 0:
+            raise ConfigError("a job needs 1 or more workers, and 0 or more servers and GPUs")
+        if not self.command or self.command[0] not in ("train", "launch"):
+            raise ConfigError("end with what the workers run: `train JOB.toml ...` or `launch SCRIPT ...`")
+        if self.command[0] == "train" and (taken := [word for word in self.command if word.split("=")[0] in _OURS]):
+            raise ConfigError(f"leave {taken[0]} out of the workers' command; the manifests set it")
+
+    def render(self) -> str:
+        secret = f"kubectl create secret generic {self.name}-token --from-literal=token=$(openssl rand -hex 32)"
+        note = f"# First make the job's token:\n#   {secret}{f' -n {self.namespace}' if self.namespace else ''}\n"
+        return note + str(yaml.dump_all(self.manifests(), Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+
+    def manifests(self) -> list[Manifest]:
+        everyone = {"matchLabels": self._labels()}
+        # Names must resolve before pods are ready, since workers become ready by finding each other.
+        names = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels()}
+        # Gloo picks its own ports, so the job's pods may reach each other on any, and nobody else on none.
+        fence = {
+            "podSelector": everyone,
+            "policyTypes": ["Ingress"],
+            "ingress": [{"from": [{"podSelector": everyone}]}],
+        }
+        volume = {"accessModes": ["ReadWriteMany"], "resources": {"requests": {"storage": self.storage}}}
+        return [
+            self._object("v1", "Service", self.name, names),
+            self._object("networking.k8s.io/v1", "NetworkPolicy", self.name, fence),
+            *([] if self.claim else [self._object("v1", "PersistentVolumeClaim", self.name, volume)]),
+            *([self._servers()] if self.servers else []),
+            self._workers(),
+        ]
+
+    def _servers(self) -> Manifest:
+        health = {"grpc": {"port": _SERVER_PORT}, "periodSeconds": 10, "timeoutSeconds": 5}
+        container = self._container("server", ["server", "--listen", f"0.0.0.0:{_SERVER_PORT}"], self.server_memory, [])
+        container |= {
+            "ports": [{"name": "tables", "containerPort": _SERVER_PORT}],
+            "readinessProbe": health,
+            # Generous, because restarting a server costs every worker its steps since the last checkpoint.
+            "livenessProbe": health | {"initialDelaySeconds": 30, "failureThreshold": 12},
+        }
+        spec = {
+            "serviceName": self.name,
+            "replicas": self.servers,
+            "podManagementPolicy": "Parallel",
+            "selector": {"matchLabels": self._labels("server")},
+            "template": self._pod("server", container, {}),
+        }
+        return self._object("apps/v1", "StatefulSet", f"{self.name}-server", spec)
+
+    def _workers(self) -> Manifest:
+        index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
+        servers = ",".join(f"{self.name}-server-{k}.{self.name}:{_SERVER_PORT}" for k in range(self.servers))
+        variables = [{"name": "NODE_RANK", "valueFrom": index}, {"name": "OARLOCK_SERVERS", "value": servers}]
+        place = [f"--nnodes={self.workers}", "--node-rank=$(NODE_RANK)"]
+        place += [f"--master={self.name}-worker-0.{self.name}:{_MASTER_PORT}"] * (self.workers > 1)
+        # Kubernetes expands $(NAME) in arguments, and reads $$ as $.
+        arguments = [self.command[0], *place, *(word.replace("$", "$$") for word in self.command[1:])]
+        container = self._container("worker", arguments, self.memory, variables)
+        container |= {"workingDir": _MOUNT, "volumeMounts": [{"name": "work", "mountPath": _MOUNT}]}
+        if self.gpus:
+            container["resources"]["limits"]["nvidia.com/gpu"] = self.gpus
+        volumes = [{"name": "work", "persistentVolumeClaim": {"claimName": self.claim or self.name}}]
+        rules = [
+            {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            # A mistake in the code, the data or the arguments would only happen again.
+            {"action": "FailJob", "onExitCodes": {"containerName": "worker", "operator": "In", "values": [1, 2]}},
+        ]
+        spec = {
+            "completionMode": "Indexed",
+            "completions": self.workers,
+            "parallelism": self.workers,
+            "backoffLimit": 20 * self.workers,  # One loss fails every worker.
+            "podFailurePolicy": {"rules": rules},
+            "template": self._pod(
+                "worker", container, {"restartPolicy": "Never", "subdomain": self.name, "volumes": volumes}
+            ),
+        }
+        return self._object("batch/v1", "Job", f"{self.name}-worker", spec)
+
+    def _container(self, role: str, arguments: list[str], memory: str, variables: Sequence[object]) -> Manifest:
+        token = {"secretKeyRef": {"name": f"{self.name}-token", "key": "token"}}
+        return {
+            "name": role,
+            "image": self.image,
+            "command": ["oarlock"],
+            "args": arguments,
+            "env": [{"name": "OARLOCK_TOKEN", "valueFrom": token}, *variables],
+            "resources": {
+                "requests": {"cpu": self.cpu, "memory": memory},
+                "limits": {"cpu": self.cpu, "memory": memory},
+            },
+            "securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}},
+        }
+
+    def _pod(self, role: str, container: Manifest, extra: Manifest) -> Manifest:
+        spec = {
+            "terminationGracePeriodSeconds": 300,  # Time for the checkpoint that SIGTERM asks for.
+            "automountServiceAccountToken": False,
+            # A Service named "oarlock" would otherwise set variables that begin with OARLOCK_.
+            "enableServiceLinks": False,
+            "securityContext": {"runAsNonRoot": True, "runAsUser": _USER, "fsGroup": _USER},
+            "containers": [container],
+        }
+        return {"metadata": {"labels": self._labels(role)}, "spec": spec | extra}
+
+    def _labels(self, role: str | None = None) -> dict[str, str]:
+        labels = {"app.kubernetes.io/name": "oarlock", "app.kubernetes.io/instance": self.name}
+        return labels | ({"app.kubernetes.io/component": role} if role else {})
+
+    def _object(self, version: str, kind: str, name: str, spec: Manifest) -> Manifest:
+        metadata = {"name": name, "labels": self._labels()} | ({"namespace": self.namespace} if self.namespace else {})
+        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # Kubernetes reads more bare words as numbers and booleans than PyYAML does, such as 1e3 and y.
+        bare = re.fullmatch(r"[A-Za-z][\w./-]+", text, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if bare else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+def _check(flag: str, value: str | None, pattern: str, wanted: str) -> None:
+    if value is not None and not re.fullmatch(pattern, value, re.ASCII):
+        raise ConfigError(f"{flag} is {value!r}; it must be {wanted}")

@@ -1,0 +1,71 @@
+"""`python -m oarlock.launch.probe REPORT SECONDS`: a worker that only tries an all-reduce, for `oarlock doctor`.
+
+It never opens a session on a server, so it is safe beside a running job.
+"""
+
+import json
+import sys
+from pathlib import Path
+from typing import Any
+
+from oarlock import cluster, log
+from oarlock.errors import OarlockError
+
+
+def describe_torch() -> dict[str, Any]:
+    import torch
+    import torch.distributed as dist
+
+    gpus = [torch.cuda.get_device_name(index) for index in range(torch.cuda.device_count())]
+    nccl = ".".join(map(str, torch.cuda.nccl.version())) if dist.is_nccl_available() else None
+    return {
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "rocm": torch.version.hip,
+        "nccl": nccl,
+        "gpus": gpus,
+    }
+
+
+def try_all_reduce(versions: dict[str, Any]) -> dict[str, Any]:
+    import torch
+
+    from oarlock import comm
+    from oarlock.comm.peers import Peers
+    from oarlock.comm.world import world
+
+    me = cluster.current()
+    world.peers = peers = Peers(me, "doctor")
+    try:
+        peers.connect({})
+        everyone = comm.all_gather_json([versions, me.local_index], "the doctor's exchange of versions")
+        devices = ["cpu"]
+        # NCCL refuses two workers on one GPU.
+        if all(theirs["nccl"] and len(theirs["gpus"]) > local_index for theirs, local_index in everyone):
+            torch.cuda.set_device(me.local_index)
+            devices.append("cuda")
+        for device in devices:
+            values = torch.full((1 << 18,), me.index + 1.0, device=device)
+            comm.all_reduce(values, what=f"the doctor's all-reduce on {device}")
+            if not bool((values == me.workers * (me.workers + 1) / 2).all()):
+                return {"error": f"an all-reduce on {device} gave a wrong sum"}
+        peers.finish(stay=True)
+    finally:
+        peers.close()
+    return {"workers": me.workers, "devices": devices, "torches": sorted({theirs["torch"] for theirs, _ in everyone})}
+
+
+def main(report: str, seconds: str) -> None:
+    log.to_stderr()
+    cluster.set_timeout(float(seconds))
+    found = describe_torch()
+    try:
+        found |= try_all_reduce(found)
+    except OarlockError as error:
+        found["error"] = str(error)
+    if cluster.current().local_index == 0 or not Path(report).exists():
+        Path(report).write_text(json.dumps(found))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

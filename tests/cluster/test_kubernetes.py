@@ -1,0 +1,86 @@
+import itertools
+import warnings
+
+import pytest
+import yaml
+from processes import oarlock
+from typer.main import get_command
+
+from oarlock import ConfigError, cli
+from oarlock.launch.kubernetes import Deployment
+
+with warnings.catch_warnings():
+    warnings.simplefilter("ignore", DeprecationWarning)
+    import kubernetes_validate
+
+pytestmark = pytest.mark.filterwarnings("ignore::DeprecationWarning:kubernetes_validate")
+PLAIN = {"name": "ctr", "image": "example.com/ctr:1", "command": ["train", "job.toml"], "workers": 3, "servers": 2}
+
+
+def rendered(**changes):
+    return {each["kind"]: each for each in yaml.safe_load_all(Deployment(**PLAIN | changes).render())}
+
+
+def validate(manifest):
+    kubernetes_validate.validate(manifest, kubernetes_validate.latest_version(), strict=True)
+
+
+def container(manifest):
+    return manifest["spec"]["template"]["spec"]["containers"][0]
+
+
+@pytest.mark.parametrize("changes", [{}, {"servers": 0, "workers": 1, "gpus": 1, "claim": "data", "namespace": "ads"}])
+def test_manifests_match_the_kubernetes_schema(changes):
+    manifests = rendered(**changes)
+    assert len(manifests) == (3 if changes else 5)
+    for manifest in manifests.values():
+        validate(manifest)
+    container(manifests["Job"])["misspelt"] = 1
+    with pytest.raises(kubernetes_validate.ValidationError):
+        validate(manifests["Job"])
+
+
+def test_names_ports_and_labels_fit_together():
+    manifests = rendered()
+    job, servers, service = (manifests[kind] for kind in ("Job", "StatefulSet", "Service"))
+    domain, port = service["metadata"]["name"], container(servers)["livenessProbe"]["grpc"]["port"]
+    assert job["spec"]["template"]["spec"]["subdomain"] == servers["spec"]["serviceName"] == domain
+    variables = {variable["name"]: variable.get("value") for variable in container(job)["env"]}
+    assert variables["OARLOCK_SERVERS"].split(",") == [
+        f"{servers['metadata']['name']}-{k}.{domain}:{port}" for k in (0, 1)
+    ]
+    selectors = [service["spec"]["selector"], manifests["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"]]
+    for selector, workload in itertools.product(selectors, (job, servers)):
+        assert selector.items() <= workload["spec"]["template"]["metadata"]["labels"].items()
+
+    def parsed(manifest):
+        name, *arguments = (word.replace("$(NODE_RANK)", "2") for word in container(manifest)["args"])
+        return get_command(cli.app).commands[name].make_context(name, arguments).params
+
+    assert parsed(servers)["listen"] == f"0.0.0.0:{port}"
+    assert [parsed(job)[key] for key in ("nnodes", "node_rank")] == [3, 2]
+    assert parsed(job)["master"].startswith(f"{job['metadata']['name']}-0.{domain}:")
+
+
+def test_a_users_text_stays_text():
+    awkward = ["a b.py", "--flag", "$(OARLOCK_TOKEN)", "x\n---\nkind: Pod", "1e3", "y", "no"]
+    text = oarlock("k8s", "--workers", 1, "launch", *awkward).stdout
+    (job,) = (each for each in yaml.safe_load_all(text) if each["kind"] == "Job")
+    assert container(job)["args"][-7:] == [word.replace("$", "$$") for word in awkward]
+    assert '- "1e3"' in text and '- "y"' in text
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"name": "My_Job"}, "--name"),
+        ({"namespace": "a\nb"}, "--namespace"),
+        ({"memory": "8GB"}, "--memory"),
+        ({"workers": 0}, "1 or more workers"),
+        ({"command": ["python", "x.py"]}, "launch SCRIPT"),
+        ({"command": ["train", "job.toml", "--servers=2"]}, "leave --servers=2 out"),
+    ],
+)
+def test_what_kubernetes_would_refuse_is_refused_here(changes, message):
+    with pytest.raises(ConfigError, match=message):
+        Deployment(**PLAIN | changes)
