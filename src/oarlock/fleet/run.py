@@ -117,11 +117,13 @@ class Run:
 
         `data` is one of our datasets or loaders. Any other iterable is resumed by reading past what is done.
         """
+        fingerprint = json.loads(json.dumps(data.fingerprint())) if hasattr(data, "fingerprint") else {}
         if self._tracker.skips_loop():
+            if fingerprint:
+                self._set_epoch(data, fingerprint, exactly=False)
             self._tracker.leave_loop()
             self._tracker.arrive_if_there()
             return
-        fingerprint = json.loads(json.dumps(data.fingerprint())) if hasattr(data, "fingerprint") else {}
         with self._gate.catching_signals():
             start = self._tracker.enter_loop(fingerprint)
             try:
@@ -149,15 +151,19 @@ class Run:
             yield from source
             return
         self._tracker.arrive()
-        # A script that skips passes has not advanced its datasets' shuffles, so the run remembers them.
-        epochs = self._tracker.now.epochs
-        key = xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
-        data.epoch = epochs.get(key, 0) if start else max(data.epoch, epochs.get(key, 0))
-        self._datasets[key] = data
+        key = self._set_epoch(data, fingerprint, exactly=start > 0)
         try:
             yield from data.batches(start)
         finally:
-            epochs[key] = data.epoch
+            self._tracker.now.epochs[key] = data.epoch
+
+    def _set_epoch(self, data: Any, fingerprint: dict[str, Any], *, exactly: bool) -> str:
+        """A script that skips work has not advanced its datasets' shuffles, so the run remembers them."""
+        key = xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
+        remembered = self._tracker.now.epochs.get(key, 0)
+        data.epoch = remembered if exactly else max(data.epoch, remembered)
+        self._datasets[key] = data
+        return key
 
     def _train(self, source: Iterator[T], fraction: Callable[[], float | None]) -> Iterator[T]:
         place, rows_before = self._tracker.now, self.rows

@@ -88,7 +88,8 @@ class Worker:
                 for action in self.before_exit:
                     action()
             if peers is not None:
-                peers.finish(stay=self._hosts_tables or peers.index == 0)
+                # A launcher stops its host's servers when its workers have gone.
+                peers.finish(stay=self._hosts_tables or peers.index == 0 or bool(cluster.host_servers()))
         if comm.index() == 0:
             self._close_session(
                 succeeded=not (self._failed or self.interrupted) and (peers is None or peers.failure is None)

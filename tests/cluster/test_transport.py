@@ -1,0 +1,301 @@
+"""A worker's calls to a server, over real sockets, with things going wrong in between."""
+
+import contextlib
+import copy
+import os
+import random
+import signal
+import socket
+import threading
+
+import grpc
+import numpy as np
+import pytest
+import trustme
+from grpc_health.v1 import health_pb2, health_pb2_grpc
+from processes import finish, free_port, oarlock, running_server, wait_for
+
+from oarlock import SGD, ConfigError, CountFilterEntry, OarlockError, PeerError
+from oarlock.ps import service, table
+from oarlock.ps.client import Client
+from oarlock.rpc import caller, net, wire
+from oarlock.rpc.caller import Caller
+from oarlock.rpc.listener import Listener
+from oarlock.rpc.wire import Message
+from oarlock.table import columns
+from oarlock.table.spec import TableSpec
+
+IDS = np.array([3, 2**64 - 1], np.uint64)
+
+
+@pytest.fixture(autouse=True)
+def deadline(monkeypatch):
+    monkeypatch.setenv("OARLOCK_TIMEOUT", "60")
+
+
+@contextlib.contextmanager
+def serving(address="127.0.0.1:0"):
+    listener = Listener(address)
+    listener.add(service.Service().handlers())
+    listener.start()
+    try:
+        yield listener.address
+    finally:
+        listener.stop(0)
+
+
+def connect(address, session="one", **terms):
+    client = Client([Caller("server 0", address)], session=session, **terms)
+    client.open()
+    return table.Table(client, TableSpec("t", 2, SGD(), init_range=0))
+
+
+def step(rows):
+    rows.step += 1
+    update = {"ids": IDS, "counts": np.ones(2, np.int64), "gradient": -np.ones((2, 2), np.float32)}
+    table.push(rows.client, [table.Step(rows, update, 1.0)])()
+
+
+def values(rows):
+    return rows.pull(IDS, "zeros")()[:, 0].tolist()
+
+
+class Relay:
+    """Forwards connections. `fault` is what befalls the next request: its reply is "reset" or "swallowed"."""
+
+    def __init__(self, target):
+        self.target, self.fault, self.faults = ("127.0.0.1", int(target.rpartition(":")[2])), None, 0
+        self.listener = socket.create_server(("127.0.0.1", 0))
+        self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
+        self.sockets = [self.listener]
+        threading.Thread(target=self.accept, daemon=True).start()
+
+    def accept(self):
+        with contextlib.suppress(OSError):
+            while True:
+                near, far = self.listener.accept()[0], socket.create_connection(self.target)
+                self.sockets += [near, far]
+                for ends in ((near, far, False), (far, near, True)):
+                    threading.Thread(target=self.pump, args=ends, daemon=True).start()
+
+    def pump(self, source, sink, replies):
+        with contextlib.suppress(OSError):
+            while data := source.recv(1 << 16):
+                if replies and self.fault and b"sizes" in data:  # The server has applied the push.
+                    fault, self.fault, self.faults = self.fault, None, self.faults + 1
+                    return sink.shutdown(socket.SHUT_RDWR) if fault == "reset" else None
+                sink.sendall(data)
+        return None
+
+    def close(self):
+        for each in self.sockets:
+            with contextlib.suppress(OSError):
+                each.shutdown(socket.SHUT_RDWR)
+            each.close()
+
+
+@pytest.mark.parametrize("lockstep", [True, False])
+def test_a_push_resent_after_a_lost_reply_applies_once(monkeypatch, lockstep):
+    monkeypatch.setattr(caller, "_FIRST_PATIENCE", 1.5)
+    with serving() as address, contextlib.closing(Relay(address)) as relay:
+        rows = connect(relay.address, lockstep=lockstep)
+        for relay.fault in (None, "reset", "swallowed", None):
+            step(rows)
+        assert (values(rows), relay.faults) == ([4, 4], 2)
+
+
+def test_a_name_that_resolves_late_and_then_moves_is_followed(monkeypatch, caplog):
+    real, asked = socket.getaddrinfo, []
+
+    def lookup(host, *args, **kwargs):
+        if host != "ps.test":
+            return real(host, *args, **kwargs)
+        asked.append(host)
+        if len(asked) < 3:
+            raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+        return real("127.0.0.2" if len(asked) < 6 else "127.0.0.1", *args, **kwargs)
+
+    monkeypatch.setattr(socket, "getaddrinfo", lookup)
+    with serving() as address:
+        rows = connect(address.replace("127.0.0.1", "ps.test"))
+        step(rows)
+        assert (values(rows), len(asked)) == ([1, 1], 6)
+
+
+def test_retries_back_off_with_jitter_up_to_a_cap_and_say_whom_they_wait_for(monkeypatch, caplog):
+    pauses = []
+    clock = type("Clock", (), {"sleep": pauses.append, "monotonic": lambda: sum(pauses)})
+    monkeypatch.setattr(net, "time", clock)
+    retry = net.Retry("server 1 at a:1", 300)
+    with pytest.raises(PeerError, match=r"gave up on server 1 at a:1 after 300 s \(OARLOCK_TIMEOUT\): refused"):
+        for _ in range(1000):
+            retry.back_off("refused")
+    assert pauses[0] < 0.05 and 1.5 < max(pauses) <= 2 and len(set(pauses[-50:])) == 50
+    assert 5 < caplog.text.count("waiting for server 1 at a:1") < 20
+
+
+def test_each_way_of_being_absent_ends_in_an_error_that_names_peer_and_cause(monkeypatch):
+    def fails(address, cause):
+        with pytest.raises(PeerError, match=f"server 0 at {address} after 0.5 s .*{cause}"):
+            Caller("server 0", address).call("notice", Message(), 0.5)
+
+    fails(f"127.0.0.1:{free_port()}", "connection refused")
+    with socket.create_server(("127.0.0.1", 0)) as silent:
+        fails(f"127.0.0.1:{silent.getsockname()[1]}", "no answer")
+    with running_server() as (server, address):
+        server.send_signal(signal.SIGSTOP)
+        fails(address, "frozen")
+
+    def unknown(*args, **kwargs):
+        raise socket.gaierror(socket.EAI_NONAME, "Name or service not known")
+
+    monkeypatch.setattr(socket, "getaddrinfo", unknown)
+    fails("ps.test:1", "not in DNS")
+
+
+def test_a_step_that_waits_for_a_worker_names_it(monkeypatch):
+    with serving() as address:
+        rows = connect(address, workers=3)
+        step(rows)
+        monkeypatch.setenv("OARLOCK_TIMEOUT", "0.5")
+        with pytest.raises(PeerError, match="no gradients yet from worker 1, worker 2"):
+            values(rows)
+
+
+def test_proxy_variables_are_ignored_and_left_set(monkeypatch):
+    with socket.create_server(("127.0.0.1", 0)) as proxy, serving() as address:
+        url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
+        for name in ("grpc_proxy", "https_proxy", "http_proxy"):
+            monkeypatch.setenv(name, url)
+        for name in ("no_proxy", "no_grpc_proxy"):
+            monkeypatch.delenv(name, raising=False)
+        assert values(connect(address)) == [0, 0]
+        proxy.setblocking(False)
+        with pytest.raises(BlockingIOError):
+            proxy.accept()
+        assert os.environ["https_proxy"] == url
+
+
+def test_a_server_that_came_back_empty_is_never_trained_on():
+    with serving() as address:
+        rows = connect(address)
+        step(rows)
+    with serving(address), pytest.raises(PeerError, match=f"server 0 at {address}: .*has restarted"):
+        step(rows)
+
+
+def test_a_server_serves_one_job_until_its_claim_lapses(monkeypatch):
+    with serving() as address:
+        first = connect(address)
+        monkeypatch.setenv("OARLOCK_TIMEOUT", "0.2")
+        with pytest.raises(PeerError, match="another job is using it"):
+            connect(address, "two")
+        monkeypatch.setenv("OARLOCK_TIMEOUT", "60")
+        step(first)
+        monkeypatch.setattr(service, "LEASE_SECONDS", 0)
+        assert values(connect(address, "two")) == [0, 0]
+        with pytest.raises(PeerError, match="taken it over"):
+            step(first)
+
+
+def test_on_sigterm_a_server_waits_for_its_job():
+    with running_server() as (server, address):
+        rows = connect(address)
+        rows.client.hold(lambda error: None)
+        server.terminate()
+        assert "once its job has let go" in server.stderr.readline()
+        step(rows)
+        assert values(rows) == [1, 1]
+        rows.client.close(succeeded=False)
+        finish(server)
+
+
+def test_a_taken_port_and_an_open_address_without_a_token_are_refused():
+    with serving() as address:
+        assert "the port is in use" in oarlock("server", "--listen", address, check=False).stderr
+    result = oarlock("server", "--listen", "0.0.0.0:0", check=False)
+    assert result.returncode == 1 and "Set OARLOCK_TOKEN" in result.stderr
+
+
+def test_only_the_right_token_gets_in_but_health_checks_need_none(monkeypatch):
+    with running_server(env={"OARLOCK_TOKEN": "s3crét\n"}) as (_, address):
+        for token in ("", "s3cr", "s3crét!"):
+            monkeypatch.setenv("OARLOCK_TOKEN", token)
+            with pytest.raises(ConfigError, match="refused our token"):
+                connect(address)
+        monkeypatch.setenv("OARLOCK_TOKEN", "s3crét")
+        assert values(connect(address)) == [0, 0]
+        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
+            answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
+        assert answer.status == health_pb2.HealthCheckResponse.SERVING
+
+
+def test_tls_works_and_a_stranger_is_not_trusted(tmp_path, monkeypatch):
+    ours, other = trustme.CA(), trustme.CA()
+    issued = ours.issue_cert("localhost")
+    for name, pem in (("CA", ours.cert_pem), ("CERT", issued.cert_chain_pems[0]), ("KEY", issued.private_key_pem)):
+        pem.write_to_path(tmp_path / name)
+        monkeypatch.setenv(f"OARLOCK_TLS_{name}", str(tmp_path / name))
+    with serving() as address:
+        address = address.replace("127.0.0.1", "localhost")
+        assert values(connect(address)) == [0, 0]
+        other.cert_pem.write_to_path(tmp_path / "CA")
+        with pytest.raises(PeerError, match="TLS failed"):
+            Caller("server 0", address).call("notice", Message(), 0.3)
+        for name in ("CA", "CERT", "KEY"):
+            monkeypatch.delenv(f"OARLOCK_TLS_{name}")
+        with pytest.raises(PeerError, match="only one side uses TLS"):
+            Caller("server 0", address).call("notice", Message(), 0.3)
+
+
+def malformed(fields, arrays, rng):
+    """A request with one thing wrong."""
+    fields, arrays = copy.deepcopy(fields), dict(arrays)
+    if arrays and rng.random() < 0.5:
+        name = rng.choice(list(arrays))
+        array = arrays.pop(name)
+        arrays |= rng.choice([{}, {name: np.concatenate([array, array])[1:, None]}, {name: array.astype(np.float64)}])
+    else:
+        inner = rng.choice([fields, *fields.get("tables", [])])
+        inner[rng.choice(list(inner))] = rng.choice([None, "x", [{}], {"a": 1}, -1.5, float("nan")])
+    return wire.encode(Message(fields, arrays))
+
+
+def test_malformed_requests_are_refused_and_harm_nothing():
+    rng, update = random.Random(0), {"counts": np.ones(2, np.int64), "gradient": np.ones((2, 2), np.float32)}
+    common = {"session": "one", "worker": 0, "after": 0}
+    written = common | {"number": 10**6, "table": "t"}
+    requests = {
+        "pull": (common | {"table": "t", "missing": "create"}, {"ids": IDS}),
+        "read": (common | {"table": "t", "columns": ["weight"]}, {"ids": IDS}),
+        "export": (common | {"table": "t", "columns": ["ids"], "start": 0, "stop": 9}, {}),
+        "write": (written, {"ids": IDS, "weight": update["gradient"]}),
+        "reset": (written | {"rows": 0, "waiting": 0, "step": 0}, {}),
+        "evict": (written | {"digits": [65535]}, {}),
+        "shrink": (written | {"decay": 0.0, "min_score": 9.0}, {}),
+        "declare": (written | {"spec": TableSpec("t", 1, entries=(CountFilterEntry(1),)).to_json()}, {}),
+        "push": (
+            common | {"number": 10**6, "steps": 1, "tables": [{"table": "t", "step": 2, "lr": 1.0}]},
+            {f"0/{name}": array for name, array in ({"ids": IDS} | update).items()},
+        ),
+    }
+    with running_server(env={"NUMBA_BOUNDSCHECK": 1}) as (server, address):
+        rows, raw = connect(address), Caller("server 0", address)
+        step(rows)
+        before = list(rows.export(columns.FULL))
+        for _ in range(1500):
+            method, (fields, arrays) = rng.choice(list(requests.items()))
+            whole = wire.encode(Message(fields, arrays))
+            cut = whole[: rng.randrange(len(whole))]
+            request = rng.choice([malformed(fields, arrays, rng), cut, whole + b"\0" * 16, rng.randbytes(40)])
+            if method == "declare" and b'"table":"x"' in request:
+                continue  # That is a good request for another table.
+            with pytest.raises(OarlockError):
+                raw._send(method, request, 30)
+        np.testing.assert_equal(list(rows.export(columns.FULL)), before)
+        step(rows)
+        assert values(rows) == [2, 2]
+        rows.client.close(succeeded=True)
+        server.terminate()
+        wait_for(lambda: server.poll() is not None, "the server to stop")
+        assert "Traceback" not in finish(server).stderr  # Each was refused by a check, none by an accident.

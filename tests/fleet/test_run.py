@@ -1,0 +1,243 @@
+"""Resuming, in one process, where a crash is an exception and so can be tried at every step."""
+
+import itertools
+import json
+import os
+import shutil
+import signal
+import sys
+import time
+from pathlib import Path
+
+import pytest
+import scenarios
+import torch
+from processes import run as run_process
+from processes import started, wait_for, write_script
+
+import oarlock
+from oarlock import ConfigError, StoreError, fleet
+from oarlock.fleet import run as run_module
+
+
+class Crash(Exception):
+    pass
+
+
+@pytest.fixture(autouse=True)
+def folder(tmp_path, monkeypatch, lone_worker):
+    monkeypatch.chdir(tmp_path)
+    scenarios.write("data", 36)
+
+
+class Script:
+    """One attempt. It crashes at the `crash_at`th call of `tick`."""
+
+    def __init__(self, folder="run", crash_at=None, batch_size=8, table=None, **options):
+        self.model, self.optimizer = scenarios.wrap(lambda: scenarios.Net(**table or {}))
+        self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
+        self.data = oarlock.QueueDataset("data", scenarios.SCHEMA, batch_size=batch_size, shuffle_buffer=16)
+        options = {"checkpoint_every": 2, "state": {"scheduler": self.scheduler}} | options
+        self.run = fleet.Run(folder, self.model, self.optimizer, **options)
+        self.ticks, self.crash_at = 0, crash_at
+
+    def tick(self):
+        self.ticks += 1
+        if self.ticks == self.crash_at:
+            raise Crash
+
+    def train(self, data=None, accumulate=1):
+        for batch in self.run.batches(data or self.data):
+            self.tick()
+            scenarios.log_loss(torch.nn.functional.dropout(self.model(batch), 0.3), batch.label).backward()
+            if (self.run.step + 1) % accumulate == 0:
+                self.optimizer.step()
+                self.optimizer.zero_grad()
+
+    def meddle(self):
+        """Something that must happen exactly once, however often it is replayed."""
+        self.scheduler.step()
+        self.model.embed.shrink(decay=0.9)
+        torch.rand(1)
+        self.tick()
+
+    def result(self):
+        self.run.close()
+        return [self.model.state_dict(), self.scheduler.get_last_lr(), self.run.step, self.run.rows, torch.rand(1)]
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *_):
+        self.run.close()
+
+
+def passes(script):
+    for _ in script.run.passes(["a", "b", "a"]):
+        script.meddle()
+        script.train()
+        script.meddle()
+
+
+def two_loops_in_a_pass(script):
+    for _ in script.run.passes(range(2)):
+        script.train()
+        script.meddle()
+        script.train(list(itertools.islice(script.data, 3)))
+
+
+def no_passes(script):
+    for _ in range(3):
+        script.train()
+        script.meddle()
+
+
+def two_phases_with_accumulation(script):
+    for _ in script.run.passes(range(1)):
+        script.train()
+    script.meddle()
+    for _ in script.run.passes(range(2)):
+        script.train(accumulate=5)
+
+
+@pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
+@pytest.mark.parametrize("loop", [passes, two_loops_in_a_pass, no_passes, two_phases_with_accumulation])
+def test_a_crash_anywhere_ends_where_an_unbroken_run_ends(loop):
+    with Script("unbroken") as unbroken:
+        loop(unbroken)
+        expected = unbroken.result()
+    for crash_at in range(1, unbroken.ticks + 1):
+        with Script(f"run-{crash_at}", crash_at) as script, pytest.raises(Crash):
+            loop(script)
+        with Script(f"run-{crash_at}") as script:
+            loop(script)
+            assert script.run.restarts == 1
+            torch.testing.assert_close(script.result(), expected, rtol=0, atol=0, msg=f"at {crash_at}: {{}}".format)
+    assert script.ticks < unbroken.ticks / 2
+
+
+def crashed(**options):
+    """A run of one pass of five steps, with checkpoints at steps 2 and 4."""
+    with Script(crash_at=5, **options) as script, pytest.raises(Crash):
+        script.train()
+
+
+def names():
+    return sorted(path.name for path in Path("run/checkpoints").iterdir())
+
+
+def test_finished_passes_are_skipped_even_if_no_longer_listed():
+    with Script(keep=2) as script:
+        for name in script.run.passes(itertools.count()):
+            if name == 3:
+                break
+            script.train()
+    assert names() == ["step-000000014", "step-000000015"]
+    with Script() as script:
+        assert list(script.run.passes(range(2, 5))) == [3, 4]
+
+
+@pytest.mark.parametrize("damage", [Path.unlink, lambda path: path.write_bytes(path.read_bytes()[:-1] + b"?")])
+def test_a_damaged_file_is_named_and_the_checkpoint_before_is_used(damage, caplog):
+    crashed()
+    shutil.copytree("run", "whole")
+    for name in sorted(path.name for path in Path("whole/checkpoints/step-000000004").iterdir()):
+        shutil.rmtree("run")
+        shutil.copytree("whole", "run")
+        damage(Path("run/checkpoints/step-000000004", name))
+        with Script() as script:
+            assert script.run.step == 2 and name in caplog.text
+            script.train()
+    for checkpoint in Path("run/checkpoints").iterdir():
+        damage(checkpoint / "dense-00000.safetensors")
+    before = names()
+    with pytest.raises(StoreError, match="no checkpoint in run/checkpoints is whole"):
+        Script()
+    assert names() == before
+
+
+@pytest.mark.parametrize(
+    ("change", "difference"),
+    [
+        ({"job": {"lr": 2}}, "lr was 1 and is now 2"),
+        ({"batch_size": 4}, "batch_size was 8 and is now 4"),
+        ({"table": {"optimizer": oarlock.SGD()}}, 'optimizer.kind was "row_adagrad" and is now "sgd"'),
+        ({"state": {}}, "state was"),
+        ({}, "data"),
+    ],
+)
+def test_resuming_something_else_is_refused_with_the_difference(change, difference):
+    crashed(job={"lr": 1})
+    if not change:
+        scenarios.write("data", 36, seed=9)
+    with (
+        pytest.raises(ConfigError, match=f"(?s)cannot resume.*{difference}"),
+        Script(**{"job": {"lr": 1}} | change) as script,
+    ):
+        script.train()
+    assert names() == ["step-000000002", "step-000000004"]
+
+
+def test_left_alone_checkpoints_come_by_the_clock_and_with_zero_only_on_a_signal(monkeypatch):
+    monkeypatch.setattr(run_module, "_CHECKPOINT_SECONDS", 0)
+    crashed(checkpoint_every=None)
+    assert names() == ["step-000000002", "step-000000003", "step-000000004"]
+    shutil.rmtree("run")
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # A job in the background starts with it ignored.
+    with Script(checkpoint_every=0) as script, pytest.raises(SystemExit, match="130"):
+        for _ in script.run.batches(script.data):
+            if script.run.step == 2:
+                signal.raise_signal(signal.SIGINT)
+    assert names() == ["step-000000003"]
+    assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_signal_ends_a_wait_for_the_next_pass():
+    def hours():
+        yield 0
+        signal.raise_signal(signal.SIGTERM)
+        time.sleep(200)
+
+    with Script(checkpoint_every=0) as script, pytest.raises(SystemExit, match="143"):
+        for _ in script.run.passes(hours()):
+            script.train()
+    with Script() as script:
+        assert list(script.run.passes(range(2))) == [1]
+
+
+SCRIPT = """
+    import pathlib, sys, time, torch, oarlock
+    from oarlock import fleet
+    embed = oarlock.SparseEmbedding(64)
+    optimizer = fleet.distributed_optimizer(None, embed)
+    run = fleet.Run(sys.argv[1], embed, optimizer, checkpoint_every=int(sys.argv[2]))
+    for ids in run.batches(torch.arange(5000).split(1000)):
+        embed(ids).sum().backward()
+        optimizer.step()
+    while pathlib.Path("stay").exists():
+        time.sleep(0.02)
+"""
+
+
+def test_two_jobs_cannot_share_a_folder_and_a_finished_run_is_not_overwritten(tmp_path):
+    Path("stay").touch()
+    with started([sys.executable, write_script(SCRIPT, tmp_path), "run", 0]) as other:
+        status = Path("run/status.json")
+        wait_for(lambda: status.exists() and json.loads(status.read_text())["step"] == 5, "the other job")
+        with pytest.raises(ConfigError, match=f"another job is using run .process {other.pid} on"):
+            Script()
+        Path("stay").unlink()
+        assert other.wait(60) == 0
+    with pytest.raises(ConfigError, match="holds a finished run"):
+        Script()
+
+
+def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path):
+    if os.geteuid() != 0 or run_process(["unshare", "--mount", "true"], check=False).returncode:
+        pytest.skip("needs to mount a small file system")
+    # Checkpoint n takes about 0.3 n MB, so the third does not fit beside the first two.
+    shell = 'mkdir small && mount -t tmpfs -o size=1300k none small && "$0" "$1" small/run 1; cp -r small/run .'
+    result = run_process(["unshare", "--mount", "sh", "-c", shell, sys.executable, write_script(SCRIPT, tmp_path)])
+    assert "cannot write small/run/checkpoints/step-000000003: No space left on device" in result.stderr
+    assert names() == ["step-000000001", "step-000000002"]
+    assert len(fleet.load("run/checkpoints/step-000000002", oarlock.SparseEmbedding(64))) == 2000

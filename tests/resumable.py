@@ -1,0 +1,90 @@
+"""A training script with every kind of state, and faults planted at chosen steps.
+
+    resumable.py FOLDER [sync|plain|async|geo]
+
+An empty file `faults/KIND-STEP` plants a fault, which happens once. "plain" is sync without randomness.
+"""
+
+import os
+import random
+import signal
+import sys
+import time
+from pathlib import Path
+
+import async_scenarios
+import numpy as np
+import scenarios
+import torch
+from processes import wait_for
+
+import oarlock
+from oarlock import fleet, store
+from oarlock.fleet import runtime
+
+
+def planted(kind, step, worker=0):
+    fault = Path("faults", f"{kind}-{step}")
+    if found := fleet.worker_index() == worker and fault.exists():
+        fault.unlink()
+    return found
+
+
+def suffer(step):
+    """Called between backward and the optimizer's step."""
+    if planted("worker", step, fleet.worker_num() - 1):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if planted("server", step):
+        os.kill(runtime.worker().pids["server-0"], signal.SIGKILL)
+    if planted("job", step):
+        os.kill(os.getppid(), signal.SIGKILL)
+        time.sleep(100)
+    if planted("term", step):
+        os.kill(os.getppid(), signal.SIGTERM)
+        time.sleep(0.5)
+    if planted("pause", step):
+        Path(f"paused-{step}").touch()
+        wait_for(Path(f"go-{step}").exists, "the test")
+
+
+def main(folder, kind="sync"):
+    counting, noisy = kind in ("async", "geo"), kind == "sync"
+    fleet.init(fleet.DistributedStrategy(mode=kind if counting else "sync", k_steps=3))
+    if counting:
+        model, optimizer = scenarios.wrap(async_scenarios.Counter, lambda parameters: torch.optim.SGD(parameters, 1.0))
+    else:
+        model, optimizer = scenarios.wrap(scenarios.EveryOption)
+    random.seed(0)
+    np.random.seed(0)
+    scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 1.0 if counting else 0.9)
+    data = oarlock.InMemoryDataset("short", scenarios.SCHEMA, format="multislot", batch_size=32, shuffle=True)
+    run = fleet.Run(folder, model, optimizer, checkpoint_every=5, state={"scheduler": scheduler}, keep=20)
+
+    add_part = store.Writer.add_part
+
+    def add_part_or_die(writer, stem, data):
+        if stem.startswith("table1") and planted("save", run.step):
+            os.kill(os.getpid(), signal.SIGKILL)
+        return add_part(writer, stem, data)
+
+    store.Writer.add_part = add_part_or_die
+    for _ in run.passes(range(2)):
+        if not counting:
+            model.wide.shrink(decay=0.5)
+        for batch in run.batches(data):
+            if counting:
+                loss = model(batch.sparse)
+            else:
+                logits = torch.nn.functional.dropout(model(batch), 0.2 * noisy)
+                loss = scenarios.log_loss(logits, batch.label) * (1 + noisy * (random.random() + np.random.rand()))
+            optimizer.zero_grad()
+            loss.backward()
+            suffer(run.step + 1)
+            optimizer.step()
+            scheduler.step()
+    assert run.rows == 2 * 609
+    fleet.save(Path(folder, "model"), model)
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
