@@ -79,6 +79,18 @@ def test_values_in_memory_give_what_the_file_gives(tmp_path, kind):
     assert rows_of([from_columns(SCHEMA, KINDS[kind](COLUMNS), "csv")]) == expected
 
 
+@pytest.mark.parametrize("kind", [dict, pd.DataFrame, pa.table])
+def test_columns_of_one_type_keep_their_places(kind):
+    columns = {"p": [1.0, 2.0], "q": [3.0, float("nan")], "a": ["x", "y"], "b": ["z", None]}
+    schema = Schema("y", ["q", "p"], ["b", "a"])
+    assert rows_of([from_columns(schema, kind(columns), "csv")]) == [
+        (None, [3, 1], [[hashed("b", "z")], [hashed("a", "x")]]),
+        (None, [None, 2], [[], [hashed("a", "y")]]),
+    ]
+    with pytest.raises(DataError, match=r"row 1 .*'p': expected a finite number"):
+        from_columns(schema, kind(columns | {"p": [1.0, 1e300]}), "csv")
+
+
 def test_text_formats_take_ids_as_written():
     schema, expected = Schema("y", sparse=["a", "b"]), [[[2**64 - 1], [1, 2]], [[5], []]]
     for columns in (

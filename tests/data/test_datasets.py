@@ -117,11 +117,12 @@ def test_a_split_is_exact_and_its_held_out_side_unshuffled(tmp_path, kind):
     assert sorted(itertools.chain(*map(flat, held_out.split(0.5)))) == held
 
 
-def test_both_sides_of_a_split_load_at_once(folder):
+def test_all_sides_of_a_split_load_at_once(folder):
     rest, held_out = InMemoryDataset(folder, NUMBERED).split(0.5)
+    rest, more = rest.split(0.5)
     rest.load_into_memory()
     shutil.rmtree(folder)
-    assert sorted(flat(held_out) + flat(rest)) == list(range(103))
+    assert sorted(flat(held_out) + flat(rest) + flat(more)) == list(range(103))
 
 
 def test_memory_is_preloaded_sized_and_released(folder):

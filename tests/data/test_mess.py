@@ -53,6 +53,7 @@ ONLY_CSV = {
     "column order": each_row(lambda row: row[::-1]),
     "extra column": each_row(lambda row: ["more", *row]),
     "trailing separator": each_row(lambda row: [*row, ""]),
+    "trailing separator, no header": CSV.replace("\n", ",\n").replace(",", ", ").partition("\n")[2],
     "rows of separators": CSV + ",,,\n,,,\n",
     "NA": CSV.replace("0,,", "0,NA,"),
     "?": CSV.replace("0,,", "0, ?,"),
@@ -79,6 +80,12 @@ def test_messy_slots(tmp_path, name):
 def test_latin_1_may_first_show_far_into_a_file(tmp_path):
     text = CSV.replace("ö", "o") + f"0,1,{'a' * 1000},b\n" * 300 + CSV.partition("\n")[2]
     assert read(tmp_path / "rows", text.encode("latin-1"), SCHEMA)[-4:] == ROWS
+
+
+@pytest.mark.parametrize("separator", ",\t")
+def test_a_row_of_missing_values_is_scored(tmp_path, separator):
+    text = "unit_price,city,tag\n,,\n1,a,b\n".replace(",", separator)
+    assert [row[1] for row in read(tmp_path / "rows", text, SCHEMA, labels="optional")] == [[None], [1]]
 
 
 def test_positive_ignores_case_and_a_last_dot(tmp_path):
@@ -123,6 +130,7 @@ GOOD = {
         ("slot", "label:1 label:0", r"'label': expected 1 value\(s\), found 2"),
         ("slot", "label:1 city:Oslo", "'city': expected an id .*found 'Oslo'"),
         ("slot", "label:1 unit_price:cheap", "'unit_price': expected a finite number, found 'cheap'"),
+        ("libffm", "#DIV/0! 1:7:1", "'label': expected 0 or 1"),
         ("libffm", "1 1:7", "expected field:id:value, found '1:7'"),
         ("libffm", "1 3:7:1", "fields, which count from 0, found '3:7:1'"),
         ("libsvm", "1 1:nan 2:1", "expected a finite number, found 'nan'"),
@@ -157,6 +165,8 @@ def test_a_bad_row_is_placed_and_explained_or_skipped(tmp_path, format, line, me
         ("1,2,3\n0,1,2\n", "line 1: expected a header, or 4 fields"),
         ('label,unit_price,city,tag\n1,1,"two\nlines",b\n1,x,a,b\n', "line 4, column 'unit_price'"),
         ("label;unit_price;city;tag\n1;1,5;a;b\n1;1.234;a;b\n", "line 3.*'1.234'; write numbers with one kind"),
+        ("label;unit_price;city;tag\n1;12;a;b\n" + "1;1,234;a;b\n" * 3, "line 3.*'1,234'; write numbers with one"),
+        ("label;unit_price;city;tag\n1;12;a;b\n" + "1;1.234;a;b\n" * 3, "line 3.*'1.234'; write numbers with one"),
         ("label:1 Unit_Price:2 city:7\n", "expected the name 'unit_price', found 'Unit_Price'"),
         ("label:1 C1:2\n", "names such as unit_price, city, tag, found only the names C1, label"),
     ],

@@ -4,7 +4,6 @@ import contextlib
 import dataclasses
 import functools
 import threading
-import weakref
 from collections.abc import Generator, Sequence
 from typing import Any, Self
 
@@ -68,7 +67,8 @@ class InMemoryDataset(Dataset):
         self._swapped: tuple[str, ...] = ()
         self._loaded: _Loaded | None = None
         self._preload: ReadAhead[tuple[list[_Loading], BadRows]] | None = None
-        self._twin: weakref.ref[InMemoryDataset] | None = None
+        # The sides of a split, which share this list until one reading of the files has served them all.
+        self._family: list[InMemoryDataset] = []
 
     def load_into_memory(self) -> None:
         """Read the files, unless they are in memory already."""
@@ -77,9 +77,8 @@ class InMemoryDataset(Dataset):
 
     def preload_into_memory(self) -> None:
         """Start reading the files on a thread, and return at once."""
-        twin = self._twin and self._twin()
         if self._loaded is None and self._preload is None:
-            family = [self, twin] if twin and twin._loaded is None and twin._preload is None else [self]
+            family = list(self._family) or [self]
             preload = ReadAhead(functools.partial(self._read, family, comm.index(), comm.size()))
             for dataset in family:
                 dataset._preload = preload
@@ -140,8 +139,12 @@ class InMemoryDataset(Dataset):
     def split(self, fraction: float) -> tuple[Self, Self]:
         rest, held_out = super().split(fraction)
         held_out.shuffle = held_out._local_shuffle = False
-        for dataset, twin in ((rest, held_out), (held_out, rest)):
-            dataset._loaded, dataset._preload, dataset._twin = None, None, weakref.ref(twin)
+        family: list[InMemoryDataset] = []
+        if self._preload is None:
+            family, self._family = self._family, []
+        family[:] = [*(member for member in family if member is not self), rest, held_out]
+        for dataset in (rest, held_out):
+            dataset._loaded, dataset._preload, dataset._family = None, None, family
         return rest, held_out
 
     def fingerprint(self) -> dict[str, Any]:
@@ -155,12 +158,10 @@ class InMemoryDataset(Dataset):
             self.seed = check_count("seed", seed, 0)
 
     def _end_preload(self) -> None:
-        preload, twin = self._preload, self._twin and self._twin()
-        if preload is not None:
-            preload.close()
-            self._preload = None
-            if twin and twin._preload is preload:
-                twin._preload = None
+        if self._preload is not None:
+            self._preload.close()
+            for dataset in list(self._family) or [self]:
+                dataset._preload, dataset._family = None, []
 
     def _read(
         self, family: list["InMemoryDataset"], worker: int, workers: int, stop: threading.Event

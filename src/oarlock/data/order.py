@@ -8,7 +8,8 @@ import xxhash
 
 from oarlock.data.scan import Ints
 from oarlock.errors import ConfigError
-from oarlock.kernels.jit import helper, jit
+from oarlock.kernels.jit import jit
+from oarlock.table.hashing import GOLDEN, mix
 
 
 def check_count(name: str, value: object, least: int) -> int:
@@ -72,18 +73,10 @@ class Part:
         return np.compress((draws < self.fraction) == self.held_out, rows)
 
 
-@helper
-def _mix(value: Any) -> Any:
-    """The SplitMix64 finaliser."""
-    value = (value ^ (value >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    value = (value ^ (value >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
-    return value ^ (value >> np.uint64(31))
-
-
 @jit
 def _draw(positions: Ints, key: np.uint64, draws: Any) -> None:
     for k in range(len(positions)):
-        draws[k] = (_mix(key + np.uint64(positions[k]) * np.uint64(0x9E3779B97F4A7C15)) >> np.uint64(11)) / 2.0**53
+        draws[k] = (mix(key + np.uint64(positions[k]) * GOLDEN) >> np.uint64(11)) / 2.0**53
 
 
 @jit
@@ -96,9 +89,9 @@ def _permute(numbers: Ints, size: int, bits: int, key: np.uint64, result: Ints) 
         while True:
             low, high, step = value & low_mask, value >> low_bits, key
             for _ in range(4):
-                step += np.uint64(0x9E3779B97F4A7C15)
-                low = (low + _mix(step ^ high)) & low_mask
-                high = (high + _mix(~step ^ low)) & high_mask
+                step += GOLDEN
+                low = (low + mix(step ^ high)) & low_mask
+                high = (high + mix(~step ^ low)) & high_mask
             value = high << low_bits | low
             if value < np.uint64(size):
                 break

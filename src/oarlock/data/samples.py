@@ -50,6 +50,7 @@ def from_csv(file: str, text: str, label: str, columns: Sequence[str]) -> Sample
     else:
         rows, unnamed = table.rows[first:], True
         width = max(map(len, rows)) if table.separator == "\t" else table.width
+        width = table.used if len(columns) == table.used else width
         names = _names(file, width, columns)
     header = Header(names, file)
     for name in filter(None, names):
@@ -161,7 +162,7 @@ def _from_lists(lists: dict[str, Sequence[list[str]]], sample: Sample) -> Sample
 def from_numbered(text: str, label: str, format: str) -> Sample:
     """Sample a libsvm or libffm file."""
     rows = [list(itertools.takewhile(lambda token: token[0] != "#", row)) for row in token_rows(text, ROWS)]
-    sample = Sample({label: [row[0] if ":" not in row[0] else "" for row in rows]})
+    sample = Sample({label: [row[0] if row and ":" not in row[0] else "" for row in rows]})
     keys = [[int(key) for token in row if ":" in token and (key := token.partition(":")[0]).isdigit()] for row in rows]
     if format == "libffm":
         sample.kinds = dict.fromkeys(_numbered({key for row in keys for key in row}), ("sparse", "fields"))

@@ -18,9 +18,11 @@ from oarlock.data.formats.guess import HASHED, WEIGHTED
 from oarlock.data.names import Header, fields_of
 from oarlock.data.scan import Floats, Ints
 from oarlock.data.schema import Schema
-from oarlock.data.values import Column, to_cells, to_column
+from oarlock.data.values import Column, joined, to_cells, to_column
 from oarlock.errors import DataError
 from oarlock.kernels.jit import jit
+
+_LONG = 1000
 
 
 def needed_columns(plan: Plan, header: Header) -> dict[str, int]:
@@ -34,7 +36,8 @@ def parse_table(plan: Plan, columns: Mapping[str, Any], rows: int, format: str) 
     """Parse the `needed_columns`, each of `rows` values, to what a file of this format would give."""
     schema, faults = plan.schema, Faults(rows)
     numbers = np.full((rows, plan.width), np.nan, np.float32)
-    for name, (place, width) in plan.numbers.items():
+    remaining = {} if _plain_numbers(plan, columns, rows, numbers) else plan.numbers
+    for name, (place, width) in remaining.items():
         fields = {name: width} if name in columns else dict.fromkeys(fields_of(name, width), 1)
         for k, (field, size) in enumerate(fields.items()):
             with _naming([field]):
@@ -47,7 +50,7 @@ def parse_table(plan: Plan, columns: Mapping[str, Any], rows: int, format: str) 
         if format in HASHED and rows:
             ids, counts = _hashed_ids(slots, rows, schema)
         else:
-            ids, counts = _written_ids(_joined(slots), rows, schema.slot_names, faults)
+            ids, counts = _written_ids(joined(slots), rows, schema.slot_names, faults)
     check_id_limit(counts, len(ids), faults)
     with _naming(plan.texts):
         texts = [_one_text(columns.get(name, [""] * rows), schema.list_separator) for name in plan.texts]
@@ -65,21 +68,26 @@ def _naming(columns: Sequence[str]) -> Iterator[None]:
         raise DataError(f"{which}: {error}") from None
 
 
-def _joined(columns: list[Any]) -> list[Column]:
-    """Convert columns of one kind together. With few rows, the cost is in the number of calls."""
-    if len({type(column) for column in columns}) == 1:
-        if isinstance(columns[0], list | tuple):
-            return [to_column(list(itertools.chain.from_iterable(columns)))]
-        if isinstance(columns[0], np.ndarray) and len({(column.dtype, column.shape) for column in columns}) == 1:
-            return [to_column(np.concatenate(columns))]
-    return [to_column(column) for column in columns]
+def _plain_numbers(plan: Plan, columns: Mapping[str, Any], rows: int, numbers: Floats) -> bool:
+    """Fill `numbers` in one step if a short table has many plain columns of them, and say whether it had."""
+    if rows >= _LONG or len(plan.numbers) < 2 or any(width > 1 for _, width in plan.numbers.values()):
+        return False
+    [(items, bounds), *others] = joined([columns[name] for name in plan.numbers], exact=False)
+    if others or bounds is not None or not isinstance(items, np.ndarray) or not _fit(items):
+        return False
+    numbers[:, : len(plan.numbers)] = items.reshape(len(plan.numbers), rows).T
+    return True
+
+
+def _fit(numbers: NDArray[Any]) -> bool:
+    return not (np.abs(numbers) > np.finfo(np.float32).max).any()
 
 
 def _numbers(column: Column, name: str, width: int, separator: str | None, faults: Faults) -> Floats:
     rows, items = len(faults.bad), column.items
     if isinstance(items, np.ndarray) and len(items) == rows * width:
         even = column.bounds is None or (np.diff(column.bounds) == width).all()
-        if even and not (np.abs(items) > np.finfo(np.float32).max).any():
+        if even and _fit(items):
             return items.reshape(rows, width)
     # Text, ragged lists and bad values take the way that a CSV cell takes, and get its messages.
     return to_cells([column], rows).numbers([name], [width], separator, ".", faults)
@@ -95,8 +103,8 @@ def _one_text(raw: Any, separator: str | None) -> Column:
 
 
 def _hashed_ids(columns: list[Any], rows: int, schema: Schema) -> tuple[Ints, NDArray[np.int32]]:
-    if rows < 1000 or len(columns) < 2:
-        return to_cells(_joined(columns), rows).ids(schema.spaces, schema.list_separator)
+    if rows < _LONG or len(columns) < 2:
+        return to_cells(joined(columns), rows).ids(schema.spaces, schema.list_separator)
     # Long columns go one at a time, so that each stays in the processor's cache.
     each = (to_cells([to_column(column)], rows) for column in columns)
     found = [cells.ids((space,), schema.list_separator) for cells, space in zip(each, schema.spaces, strict=True)]

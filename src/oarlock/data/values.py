@@ -49,13 +49,9 @@ class Column(NamedTuple):
 
 def to_column(values: Any, exact: bool = True) -> Column:
     """Bring one value for each row, or one list of values, to the common form. If not `exact`, floats will do."""
-    if type(values).__module__.startswith("pyarrow"):
+    values = _without_pandas(values)
+    if _is_arrow(values):
         return _from_arrow(values, exact)
-    if type(values).__module__.startswith("pandas"):
-        if getattr(values.dtype, "storage", None) == "pyarrow":
-            return _from_arrow(sys.modules["pyarrow"].array(values), exact)
-        plain = isinstance(values.dtype, np.dtype)
-        values = values.to_numpy() if plain else values.to_numpy(object, na_value=None)
     if not isinstance(values, list | tuple):
         array = np.asarray(values.detach().cpu() if hasattr(values, "detach") else values)
         bounds = None if array.ndim == 1 else np.arange(len(array) + 1) * math.prod(array.shape[1:])
@@ -77,6 +73,33 @@ def to_column(values: Any, exact: bool = True) -> Column:
             except OverflowError:
                 continue
     return Column(list(values), bounds)
+
+
+def joined(columns: list[Any], exact: bool = True) -> list[Column]:
+    """`to_column` for each, or once for all if they are of one kind. With few rows, the cost is in the calls."""
+    columns = list(map(_without_pandas, columns))
+    if len(columns) > 1 and len(set(map(type, columns))) == 1:
+        first = columns[0]
+        if isinstance(first, list | tuple):
+            columns = [list(itertools.chain.from_iterable(columns))]
+        elif isinstance(first, np.ndarray) and len({(column.dtype, column.shape) for column in columns}) == 1:
+            columns = [np.concatenate(columns)]
+        elif _is_arrow(first) and all(column.type == first.type for column in columns):
+            chunks = [chunk for column in columns for chunk in getattr(column, "chunks", [column])]
+            columns = [sys.modules["pyarrow"].chunked_array(chunks, first.type)]
+    return [to_column(column, exact) for column in columns]
+
+
+def _is_arrow(values: object) -> bool:
+    return type(values).__module__.startswith("pyarrow")
+
+
+def _without_pandas(values: Any) -> Any:
+    if not type(values).__module__.startswith("pandas"):
+        return values
+    if getattr(values.dtype, "storage", None) == "pyarrow":
+        return getattr(values, "array", values).__arrow_array__()
+    return values.to_numpy() if isinstance(values.dtype, np.dtype) else values.to_numpy(object, na_value=None)
 
 
 def is_absent(value: object) -> bool:

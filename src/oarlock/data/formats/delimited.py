@@ -80,8 +80,7 @@ def _find_header(
     layouts = _unnamed_layouts(schema, scoring)
     if not layouts:
         raise DataError(f"{where}: expected a header with {listed(wanted)}, {found}; if there is none, set `columns`")
-    used = max(max((k + 1 for k, field in enumerate(row) if field), default=0) for row in rows)
-    for width in (table.width, max(map(len, rows)), used):
+    for width in (table.width, max(map(len, rows)), table.used):
         for layout in layouts:
             if len(layout) == width:
                 return Header(layout, where), first
@@ -108,7 +107,7 @@ class _Parser:
         # The kernel leaves one more field, always empty, for the columns that are absent.
         places = [len(header.names) if name in plan.absent else header.find(name) for name in plan.texts]
         self._texts = np.array(places, np.int64)
-        cells = (row[k] for row in table.rows for k in self._numbers.tolist() if k < len(row))
+        cells = [[row[k] for row in table.rows if k < len(row)] for k in self._numbers.tolist()]
         self._point = dialect.decimal_mark(table.separator, cells)
         self._most = max(len(header.names), table.width)
         self._pad = schema.pad_short_rows

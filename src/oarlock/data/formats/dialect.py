@@ -7,12 +7,15 @@ import functools
 import io
 import itertools
 import re
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Sequence
 
 from oarlock.data.names import fold
 
 _SEPARATORS = "\t\x01;,| "  # In order of preference: a comma may be a decimal mark, and a bar may divide a list.
 _TITLE_ROWS = 30
+_GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
+
+NO_MARK = "\n"  # No number holds one.
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,6 +37,11 @@ class Table:
         """The most common number of fields."""
         counts = collections.Counter(map(len, self.rows))
         return max(counts, key=lambda width: (counts[width], width), default=0)
+
+    @property
+    def used(self) -> int:
+        """The number of fields up to the last that is not empty in some row."""
+        return max((k + 1 for row in self.rows for k, field in enumerate(row) if field), default=0)
 
     def header_row(self, names: Collection[str]) -> tuple[int, int]:
         """The early row that has the most of these names, and how many it has."""
@@ -81,7 +89,7 @@ def sniff(
         # Stripped last fields make rows uneven, but leave a tab in every one.
         if table.separator in "\t\x01" and min(body, default=0) > 1:
             steady = 1.0
-        fits = table.width in widths or max(body, default=0) in widths
+        fits = any(width in widths for width in (table.width, max(body, default=0), table.used))
         return table.header_row(names)[1], fits, table.width > 1, round(steady, 1)
 
     # Python's reader refuses a very long field, and only a field's start matters here.
@@ -93,14 +101,22 @@ def sniff(
     return split(sample, max((split(start, mark, 60) for mark in separators), key=merit).separator, most)
 
 
-def decimal_mark(separator: str, numbers: Iterable[str]) -> str:
-    """The decimal mark that some cells use, or "" if either may follow. `1,234` counts only beside semicolons."""
-    marked = [cell for cell in numbers if "," in cell or "." in cell]
-    commas = [cell for cell in marked if re.fullmatch(r"[+-]?\d*,\d+([eE][+-]?\d+)?", cell)]
-    if commas and (separator == ";" or not all(re.fullmatch(r"[+-]?[1-9]\d{0,2},\d{3}", cell) for cell in commas)):
-        points = [cell for cell in marked if "," not in cell and not re.fullmatch(r"[+-]?\d{1,3}(\.\d{3})+", cell)]
-        return "," if len(commas) > len(points) else "."
-    return "" if separator == ";" and not marked else "."
+def decimal_mark(separator: str, columns: Sequence[Sequence[str]]) -> str:
+    """The decimal mark that some columns of numbers use: "" if either may follow, `NO_MARK` if neither may.
+
+    `1,234` and `1.234` can also be whole numbers. Where they may well be, the reader must refuse them.
+    """
+    marked = [cell for column in columns for cell in column if "," in cell or "." in cell]
+    clear = [cell for cell in marked if not _GROUPED.fullmatch(cell)]
+    if clear:
+        return "," if 2 * sum("," in cell and "." not in cell for cell in clear) > len(clear) else "."
+    if separator != ";":
+        return "."
+    for column in columns:
+        whole = [cell.lstrip("+-") for cell in column if cell.lstrip("+-").isdigit()]
+        if whole and max(map(len, whole)) <= 3 and sum(bool(_GROUPED.fullmatch(cell)) for cell in column) >= 3:
+            return NO_MARK
+    return "" if not marked else "," if "," in marked[0] else "."
 
 
 def strips_last_fields(table: Table, rows: list[list[str]], width: int) -> bool:

@@ -24,7 +24,7 @@ def check_format(name: str | None) -> str | None:
 def token_rows(sample: str, most: int) -> list[list[str]]:
     """The first rows of a text format, split at white space."""
     rows = (match[0].split() for match in re.finditer(r"[^\n]+", sample))
-    return list(itertools.islice((row for row in rows if row and not row[0].startswith("#")), most))
+    return list(itertools.islice((row for row in rows if row and row[0] != "#"), most))
 
 
 def count_groups(tokens: list[str]) -> list[list[str]] | None:

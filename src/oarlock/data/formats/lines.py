@@ -23,7 +23,7 @@ Parser = Callable[[Text, Ints, Ints], tuple[Block, Faults]]
 class Rules(NamedTuple):
     """What makes a row. Bytes are given as integers."""
 
-    separator: int | None = None  # With one, a quoted field may hold line breaks, and `#` starts no comment.
+    separator: int | None = None  # With one, a quoted field may hold line breaks, and `# ` starts no comment.
     filler: int = -1  # A line of only this and white space is blank.
     skip: int = 0  # The lines before the first row.
 
@@ -129,8 +129,9 @@ def _split(
         end = find(text, at, limit, 10)
         if end == limit:
             return count, at, line, limit - at > most
-        lines = 1
+        lines, solid = 1, -1
         if separator is not None:  # Numba compiles this branch only for CSV.
+            solid = -1 if (separator == 32) | (separator == filler) else separator  # A row of tabs is not white space.
             # A quote that never closes must cost one row, not swallow those after it.
             last = _record_end(text, at, limit, separator) if line > skip and find(text, at, end, 34) < end else end
             if last == size and not ended and size - at <= most:
@@ -140,8 +141,11 @@ def _split(
                 lines += 1
         first = at
         while first < end and (is_space(byte(text, first)) or byte(text, first) == filler):
+            if byte(text, first) == solid:
+                break
             first += 1
-        if first < end and line > skip and (separator is not None or byte(text, first) != 35):
+        comment = separator is None and byte(text, first) == 35 and is_space(byte(text, first + 1))
+        if first < end and line > skip and not comment:
             found[0, count], found[1, count], found[2, count] = at, end, line
             count += 1
         at, line = end + 1, line + lines

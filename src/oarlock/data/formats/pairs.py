@@ -41,7 +41,7 @@ _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:va
 def chunks(stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
     """Read a file in one of the four formats."""
     kind, sample = list(_SHAPES).index(format), token_rows(stream.sample(), 50)
-    wanted = list(dict.fromkeys((*schema.target_names, *schema.feature_names, *schema.keep_names)))
+    wanted = list(dict.fromkeys((*schema.feature_names, *schema.target_names, *schema.keep_names)))
     if format in WEIGHTED:
         leading, keys, strict = _numbered_columns(schema, wanted, format)
         present = {*keys.values()} - {"qid"} | {*leading[: max(map(_plain_tokens, sample), default=0)]}
