@@ -7,7 +7,7 @@ import tomllib
 import numpy as np
 import pyarrow.csv
 import pytest
-from processes import oarlock, run
+from processes import OARLOCK, finish, free_port, oarlock, run, started
 from sklearn.metrics import roc_auc_score
 
 from oarlock import Predictor
@@ -38,6 +38,15 @@ def test_three_workers_and_two_servers_train_what_one_process_does(clicks, tmp_p
         assert many["test"][key] == pytest.approx(alone["test"][key], abs=1e-4)
     one, other = (Predictor(tmp_path / name).predict(clicks.test.to_pydict()) for name in ("alone", "many"))
     np.testing.assert_allclose(one, other, atol=1e-5)
+
+
+def test_hosts_with_different_jobs_are_refused(clicks, tmp_path):
+    host = [*OARLOCK, "train", clicks.job, "--out", tmp_path, "--nnodes", 2, "--master", f"127.0.0.1:{free_port()}"]
+    with started(host) as first, started([*host, "--node-rank", 1, "--set", "train.epochs=1"]) as second:
+        for result in (finish(first, check=False), finish(second, check=False)):
+            assert result.returncode == 1
+            assert "workers 0 and 1 differ in" in result.stderr
+            assert "train.epochs" in result.stderr
 
 
 def test_training_needs_no_job_file_and_the_launcher_no_torch(clicks, tmp_path):

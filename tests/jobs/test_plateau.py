@@ -16,5 +16,11 @@ from oarlock.jobs.plateau import Plateau
 )
 def test_which_epochs_are_best(epochs, bests):
     plateau = Plateau()
-    assert [plateau.record({"auc": auc, "logloss": loss}) for auc, loss in epochs] == bests
+    assert [plateau.record({"rows": 1000, "auc": auc, "logloss": loss}) for auc, loss in epochs] == bests
     assert plateau.waited == bests[::-1].index(True)
+
+
+def test_log_loss_decides_on_few_rows():
+    plateau = Plateau()
+    plateau.record({"rows": 30, "auc": 0.9, "logloss": 0.6})
+    assert plateau.record({"rows": 30, "auc": 0.8, "logloss": 0.5})

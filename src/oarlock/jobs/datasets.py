@@ -27,7 +27,7 @@ _STEPS_AN_EPOCH = 128
 _IDS_AT_FULL_RATE = 32
 # For each optimizer, the default rate under a network and in a shallow model.
 _TABLE_RATES = {
-    "sgd": (1.0, 1.0),
+    "sgd": (1.0, 10.0),
     "adagrad": (0.02, 0.1),
     "row_adagrad": (0.02, 0.1),
     "adam": (0.003, 0.01),

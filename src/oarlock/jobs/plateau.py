@@ -6,6 +6,8 @@ from typing import Any
 # Smaller gains are noise, and would keep a job going for ever.
 _AUC_GAIN = 1e-4
 _LOSS_GAIN = 1e-3
+# On fewer rows AUC jumps about, and a lucky first epoch would end the job before it has learnt anything.
+_AUC_ROWS = 200
 
 
 @dataclasses.dataclass
@@ -25,10 +27,10 @@ class Plateau:
     def record(self, scores: dict[str, Any]) -> bool:
         """Count an epoch with these validation scores, and say whether it is the new best.
 
-        Log loss decides where AUC cannot: when it has not moved, as once it is 1, or only one class was held out.
+        Log loss decides where AUC cannot: when it has not moved, or there are few rows or only one class.
         """
         self.epochs += 1
-        auc, logloss = scores["auc"], scores["logloss"]
+        auc, logloss = scores["auc"] if scores["rows"] >= _AUC_ROWS else None, scores["logloss"]
         if self.best_epoch:
             gain = 0.0 if auc is None or self.best_auc is None else auc - self.best_auc
             fall = 0.0 if logloss is None or self.best_logloss is None else self.best_logloss - logloss

@@ -14,6 +14,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from oarlock import comm, fleet
 from oarlock.data import Batch
 from oarlock.data.dataset import Dataset
+from oarlock.errors import ConfigError
 from oarlock.jobs import datasets, recipe
 from oarlock.jobs.config import Job
 from oarlock.jobs.evaluation import measure
@@ -36,6 +37,7 @@ def train(request: Job, out: Path) -> None:
     job = datasets.resolve(request)
     data = datasets.open_all(job)
     schema, keys = job.data.to_schema(), identity(job.to_dict())
+    _check_same_everywhere(keys)
     chosen = {key: keys[key] for key in sorted(keys.keys() - identity(request.to_dict()).keys())}
     if chosen:
         _say(f"Chosen from the data: {', '.join(f'{key} = {str(value).lower()}' for key, value in chosen.items())}")
@@ -88,6 +90,18 @@ def train(request: Job, out: Path) -> None:
         if rows is not None:
             metrics[name] = measure(model, rows, schema)
     comm.lead(lambda: folder.write_metrics(metrics), "metrics.json")
+
+
+def _check_same_everywhere(keys: dict[str, Any]) -> None:
+    """Each host reads its own copy of the job file. Only the paths in them may differ."""
+    paths = ("data.train", "data.valid", "data.test", "data.pipe_folder")
+    mine = {key: "files" if key in paths and not isinstance(value, float) else value for key, value in keys.items()}
+    first, *others = comm.all_gather_json(mine, "comparing the workers' jobs")
+    for index, theirs in enumerate(others, 1):
+        if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:
+            raise ConfigError(
+                f"workers 0 and {index} differ in {', '.join(differing)}; give every host the same job and data"
+            )
 
 
 def _train_epoch(job: Job, run: fleet.Run, model: ClickModel, optimizer: torch.optim.Optimizer, data: Dataset) -> None:
