@@ -31,6 +31,9 @@ def test_numbers_round_as_python_rounds_them(tmp_path, format, line):
     rng = random.Random(0)
     values = [rng.uniform(-1, 1) * 10 ** rng.randint(-46, 38) for _ in range(2000)]
     texts = [spell(value) for value in values for spell in (repr, "{:.9E}".format, lambda v: f"{decimal.Decimal(v):f}")]
-    texts += ["0e999", "1e-999", "3.4028235e38", "5.", "0" * 400 + "1"]
+    texts += [
+        f"{rng.randrange(10**whole)}.{rng.randrange(10**9):09}"[:size] for whole in range(9) for size in range(1, 12)
+    ]
+    texts += [".5", "0e999", "1e-999", "3.4028235e38", "5.", "0" * 400 + "1"]
     rows = read(tmp_path / "rows", "".join(map(line.format, texts)), Schema("label", ["x"]), format=format)
     assert [row[1][0] for row in rows] == [single(float(text)) for text in texts]

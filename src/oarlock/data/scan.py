@@ -242,6 +242,20 @@ def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, 
 
 
 @helper
+def read_short_number(text: Text, at: int) -> tuple[float, int]:
+    """A quick way to read digits and one point, eight letters at most. Return the number and its end, or `at`."""
+    letters, whole = word(text, at), digit_run(text, at)
+    digits = end = whole
+    if whole < 8 and byte(text, at + whole) == 46:
+        digits = whole + digit_run(text, at + whole + 1)
+        end, before = digits + 1, (np.uint64(1) << np.uint64(8 * whole)) - np.uint64(1)
+        letters = (letters & before) | (letters >> np.uint64(8) & ~before)
+    if digits == 0 or end > 8:
+        return 0.0, at
+    return np.int64(_decimal(letters, digits)) / _POWERS[np.uint64(digits - whole)], at + end
+
+
+@helper
 def is_missing(text: Text, start: int, end: int) -> bool:
     """Whether this is one of the usual ways to write that a number is missing."""
     spelling, found = lowered(text, start, end), False

@@ -27,6 +27,7 @@ from oarlock.data.scan import (
     is_space,
     read_id,
     read_number,
+    read_short_number,
     skip_spaces,
     token_end,
     word,
@@ -135,6 +136,11 @@ def _parse(
                     total += 1
             else:
                 for k in range(count):
+                    if place >= 0 and byte(text, at) == 32:
+                        number, after = read_short_number(text, at + 1)
+                        if after > at + 1 and is_space(byte(text, after)):
+                            numbers[row, place + k], at = number, after
+                            continue
                     start = skip_spaces(text, at, end)
                     if start == end:
                         code = fault.NUMBER if place >= 0 else fault.CUT
