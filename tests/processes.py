@@ -19,7 +19,8 @@ OARLOCK = [sys.executable, "-m", "oarlock"]
 
 def environment(extra=None):
     """Scripts can import the tests' helpers, and no wait in them lasts long."""
-    base = {"OARLOCK_TIMEOUT": "120", "OMP_NUM_THREADS": "1", "PYTHONPATH": str(Path(__file__).parent)}
+    path = [str(Path(__file__).parent), os.environ.get("PYTHONPATH")]
+    base = {"OARLOCK_TIMEOUT": "120", "OMP_NUM_THREADS": "1", "PYTHONPATH": os.pathsep.join(filter(None, path))}
     return os.environ | base | {name: str(value) for name, value in (extra or {}).items()}
 
 

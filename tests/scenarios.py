@@ -54,6 +54,27 @@ class Net(nn.Module):
         return self.head(torch.cat([fields.view(len(fields), -1), batch.dense], 1)).squeeze(1)
 
 
+def plain_model(train, activation):
+    """Net with a dense table for the ids in `train`: the table, the head, and a function from rows to logits."""
+    ids = sorted({id for _, _, cells in train for cell in cells for id in cell})
+    place = {id: k for k, id in enumerate(ids)}
+    first = oarlock.SparseEmbedding(4, name="embed", init_range=0.1)(torch.tensor(ids, dtype=torch.uint64))
+    table = first.detach().requires_grad_()
+    torch.manual_seed(0)
+    head = Net(activation).head
+
+    def logits(rows):
+        counts = torch.zeros(len(rows), 3, len(ids)).numpy()
+        for row, (_, _, cells) in enumerate(rows):
+            for slot, cell in enumerate(cells):
+                for id in filter(place.__contains__, cell):
+                    counts[row, slot, place[id]] += 1
+        fields = (torch.from_numpy(counts) @ table).flatten(1)
+        return head(torch.cat([fields, torch.tensor([dense for _, dense, _ in rows])], 1)).squeeze(1)
+
+    return table, head, logits
+
+
 def wrap(build, optimizer=lambda parameters: torch.optim.Adam(parameters, 0.003), extra=()):
     torch.manual_seed(fleet.worker_index())  # Worker 0's weights must win.
     model = fleet.distributed_model(build())

@@ -6,29 +6,12 @@ import torch
 from processes import oarlock
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from oarlock import SparseEmbedding
-
 
 def plain_torch(count, seed, activation):
     """Predictions of scenarios.Net, trained with a dense table and nothing of ours but the first values."""
     train, test = list(scenarios.rows(count, seed)), list(scenarios.rows(65, 2))
-    ids = sorted({id for _, _, cells in train for cell in cells for id in cell})
-    place = {id: k for k, id in enumerate(ids)}
-    first = SparseEmbedding(4, name="embed", init_range=0.1)(torch.tensor(ids, dtype=torch.uint64))
-    table, squares = first.detach().requires_grad_(), torch.zeros(len(ids), 1)
-    torch.manual_seed(0)
-    head = scenarios.Net(activation).head
-    adam = torch.optim.Adam(head.parameters(), 0.003)
-
-    def logits(rows):
-        counts = torch.zeros(len(rows), 3, len(ids)).numpy()
-        for row, (_, _, cells) in enumerate(rows):
-            for slot, cell in enumerate(cells):
-                for id in filter(place.__contains__, cell):
-                    counts[row, slot, place[id]] += 1
-        fields = (torch.from_numpy(counts) @ table).flatten(1)
-        return head(torch.cat([fields, torch.tensor([dense for _, dense, _ in rows])], 1)).squeeze(1)
-
+    table, head, logits = scenarios.plain_model(train, activation)
+    adam, squares = torch.optim.Adam(head.parameters(), 0.003), torch.zeros(len(table), 1)
     for start in range(0, len(train), scenarios.BATCH):
         rows = train[start : start + scenarios.BATCH]
         binary_cross_entropy_with_logits(logits(rows), torch.tensor([float(row[0]) for row in rows])).backward()

@@ -3,6 +3,7 @@
 import json
 import time
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, TypeVar, cast
 
 import numpy as np
@@ -23,13 +24,13 @@ _last_word: float | None = None
 def all_reduce(tensor: torch.Tensor, op: str = "sum", what: str = "an all-reduce") -> None:
     """Combine `tensor` over the workers, in place."""
     if world.peers:
-        world.peers.run(lambda: dist.all_reduce(tensor, _OPS[op], async_op=True), what)
+        world.peers.run(partial(dist.all_reduce, tensor, _OPS[op]), what)
 
 
 def broadcast(tensor: torch.Tensor, what: str) -> None:
     """Overwrite `tensor` with worker 0's."""
     if world.peers:
-        world.peers.run(lambda: dist.broadcast(tensor, 0, async_op=True), what)
+        world.peers.run(partial(dist.broadcast, tensor, 0), what)
 
 
 def barrier(what: str) -> None:
@@ -47,7 +48,7 @@ def all_gather_tensors(tensor: torch.Tensor, what: str) -> list[torch.Tensor]:
     padded[: len(tensor)] = tensor
     gathered = [torch.empty_like(padded) for _ in range(size())]
     if padded.numel():
-        peers.run(lambda: dist.all_gather(gathered, padded, async_op=True), what)
+        peers.run(partial(dist.all_gather, gathered, padded), what)
     return [piece[:count] for piece, count in zip(gathered, counts.tolist(), strict=True)]
 
 
@@ -70,10 +71,10 @@ def all_to_all(pieces: Sequence[NDArray[np.uint8]], what: str) -> list[NDArray[n
         return list(pieces)
     sent = torch.tensor([len(piece) for piece in pieces])
     coming = torch.empty_like(sent)
-    peers.run(lambda: dist.all_to_all_single(coming, sent, async_op=True), what)
+    peers.run(partial(dist.all_to_all_single, coming, sent), what)
     outgoing = torch.from_numpy(np.concatenate(pieces))
     incoming = torch.empty(int(coming.sum()), dtype=torch.uint8)
-    peers.run(lambda: dist.all_to_all_single(incoming, outgoing, coming.tolist(), sent.tolist(), async_op=True), what)
+    peers.run(partial(dist.all_to_all_single, incoming, outgoing, coming.tolist(), sent.tolist()), what)
     return [piece.numpy() for piece in incoming.split(coming.tolist())]
 
 

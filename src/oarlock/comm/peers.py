@@ -3,7 +3,9 @@
 import contextlib
 import ctypes
 import datetime
+import functools
 import os
+import re
 import threading
 import time
 from collections.abc import Callable, Iterable
@@ -41,6 +43,7 @@ class Peers:
         self._meeting = meeting.Meeting(me, self.listener, terms, self._on_restart)
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
+        self.group: Any = None
         # Collectives begun. A worker whose count is behind is the one that the others wait for.
         self._begun = 0
         # The final counts of the workers whose scripts have ended.
@@ -66,14 +69,16 @@ class Peers:
         if interface := net.interface_of(net.source_address(toward)):
             cluster.use_interface(interface, nccl=nccl)
         self._begun += 1
-        started = _in_background(
-            lambda: dist.init_process_group(
-                "cpu:gloo,cuda:nccl" if nccl else "gloo",
-                store=store, rank=self.index, world_size=self.size, timeout=_NEVER,
-            )
-        )  # fmt: skip
+
+        def start() -> None:
+            # The default group is for torch's own wrappers and for users, and needs Gloo's timeout.
+            backend, patience = "cpu:gloo,cuda:nccl" if nccl else "gloo", datetime.timedelta(seconds=cluster.timeout())
+            dist.init_process_group(backend, store=store, rank=self.index, world_size=self.size, timeout=patience)
+            self.group = dist.new_group(timeout=_NEVER)
+
+        started = _in_background(start)
         self.wait_until(lambda: _done(started), "connecting Gloo")
-        self.run(lambda: dist.all_reduce(torch.zeros(1), async_op=True), "a first all-reduce")
+        self.run(functools.partial(dist.all_reduce, torch.zeros(1)), "a first all-reduce")
         _calm_gloo()
         return self.roster
 
@@ -111,14 +116,14 @@ class Peers:
             dist.destroy_process_group()
         elif dist.is_initialized():
             # Gloo cannot abandon a collective, and destroying the group would wait for it for ever.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object(dist.group.WORLD))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, self.group]))
         self.listener.stop()
 
-    def run(self, start: Callable[[], Any], what: str) -> None:
-        """Run one collective: `start` returns torch's handle for it."""
+    def run(self, collective: "functools.partial[Any]", what: str) -> None:
+        """Run one of torch's collectives, whose first argument is a tensor or a list of them."""
         self.check()
         self._begun += 1
-        work = start()
+        work, first = collective(group=self.group, async_op=True), collective.args[0]
 
         def done() -> bool:
             try:
@@ -126,7 +131,21 @@ class Peers:
             except RuntimeError:
                 return bool(work.is_completed() and work.wait())
 
-        self.wait_until(done, what)
+        def done_on_gpu() -> bool:
+            # A wait that times out would abort NCCL's communicator.
+            return any(work.is_completed() for _ in cluster.polls(_SLICE.total_seconds(), 2e-5)) and bool(work.wait())
+
+        self.wait_until(done_on_gpu if (first[0] if isinstance(first, list) else first).is_cuda else done, what)
+
+    def explain(self, error: BaseException) -> BaseException:
+        """Turn a failure inside one of torch's own collectives into an error that names the cause."""
+        if not isinstance(error, RuntimeError) or not re.search(r"gloo/|NCCL (error|comm)", str(error)):
+            return error
+        time.sleep(0.2)  # A worker that failed is telling us why.
+        if self.failure is None:
+            blame = self._diagnose()[0] or "all workers answer, so they may have called different collectives"
+            self.abort(PeerError(f"worker {self.index} gave up on a collective of torch's: {blame} ({error})"))
+        return self.failure or error
 
     def wait_until(self, done: Callable[[], bool], what: str) -> None:
         """Call `done`, which waits briefly, until it is true, a worker is found missing, or the deadline passes."""

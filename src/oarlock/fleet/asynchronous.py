@@ -6,15 +6,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from oarlock import comm
-from oarlock.comm.world import world
 from oarlock.data import set_lookahead
-from oarlock.fleet import finite
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.ps import table as tables
 from oarlock.ps.client import Client, Replies
 from oarlock.ps.copies import Copies
 from oarlock.rpc.wire import Message
+from oarlock.table import columns
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
@@ -49,21 +48,14 @@ class Asynchronous(Mode):
         self._parameters += [parameter for parameter in parameters if parameter.is_floating_point()]
         self.reloaded()
 
-    def review(self) -> str | None:
-        if world.rows == 0:
-            self.discard()
-            for parameter in self.replica.parameters.values():
-                parameter.grad = None
-        fault = finite.bad_table(self.backings) or finite.bad_parameter(self.replica.parameters)
-        return fault and f"{fault} on worker {comm.index()}"
-
-    def push(self, rates: Mapping[str, float]) -> None:
+    def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
         self._stepped = True
         for name, backing in self.backings.items():
+            update = columns.scaled(backing.take_update(), scale)
             if backing.copies is not None:
-                backing.copies.train(backing.take_update(), rates[name])
+                backing.copies.train(update, rates[name])
             else:
-                self._steps.append(tables.Step(backing.table, backing.take_update(), rates[name]))
+                self._steps.append(tables.Step(backing.table, update, rates[name]))
 
     def end_step(self) -> None:
         if not self._stepped:  # A skipped step still counts, or `max_ahead` would stall the others.

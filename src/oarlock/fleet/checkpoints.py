@@ -13,6 +13,7 @@ import torch
 from oarlock import cluster, comm
 from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet import saving
+from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
 from oarlock.store import Reader, Writer, disk, tree
@@ -32,14 +33,14 @@ class Checkpoints:
         self,
         folder: Path,
         model: torch.nn.Module,
-        optimizer: torch.optim.Optimizer,
+        optimizer: DistributedOptimizer,
         state: Mapping[str, Stateful],
         job: Mapping[str, Any],
         keep: int,
     ) -> None:
         self._folder, self._model, self._optimizer, self._state, self._keep = folder, model, optimizer, state, keep
         tables = {name: table._backing.spec.to_json() for name, table in tables_of(model).items()}
-        kind = type(getattr(optimizer, "_inner", optimizer)).__name__
+        self._one_optimizer, kind = optimizer._replica.mode.one_optimizer, optimizer._kind
         self._identity = {"job": dict(job), "tables": tables, "optimizer": kind, "state": sorted(state)}
         for name, thing in state.items():
             if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
@@ -50,17 +51,17 @@ class Checkpoints:
 
     def save(self, step: int, meta: Mapping[str, Any]) -> None:
         saving.settle(self._model, "a checkpoint")
-        # In the async modes each worker has an optimizer of its own. In sync they are all equal.
-        own = {"random": _random_state()} | (
-            {} if comm.lockstep() and comm.index() else {"optimizer": self._optimizer.state_dict()}
-        )
+        own = {"random": _random_state(), "optimizer": self._optimizer.state_dict()}
+        if self._one_optimizer and comm.index():
+            del own["optimizer"]
+        dense = saving.gather_dense(self._model)
         workers = saving.to_first(own, "a checkpoint")
 
         def write() -> None:
             with Writer.open(
                 self._folder / f"step-{step:09}", "checkpoint", {**meta, "identity": self._identity}
             ) as writer:
-                saving.write_model(writer, self._model, for_training=True)
+                saving.write_model(writer, self._model, dense, for_training=True)
                 tree.write(writer, "workers", workers)
                 tree.write(writer, "state", {name: thing.state_dict() for name, thing in self._state.items()})
             for old in self._listed()[self._keep :]:
@@ -93,7 +94,7 @@ class Checkpoints:
         workers = restored["workers"]
         own = workers[comm.index() % len(workers)]
         self._optimizer.load_state_dict(
-            own["optimizer"] if "optimizer" in own and not comm.lockstep() else workers[0]["optimizer"]
+            own["optimizer"] if "optimizer" in own and not self._one_optimizer else workers[0]["optimizer"]
         )
         for name, thing in self._state.items():
             thing.load_state_dict(restored["state"][name])

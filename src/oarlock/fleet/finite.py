@@ -11,6 +11,11 @@ from oarlock.nn.backing import Backing
 _LARGEST = 1e18
 
 
+def local(tensor: torch.Tensor) -> torch.Tensor:
+    """This worker's part of a tensor that may be sharded."""
+    return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
 def bad_table(backings: Mapping[str, Backing]) -> str | None:
     for name, backing in backings.items():
         for update in backing.gradients:
@@ -21,7 +26,7 @@ def bad_table(backings: Mapping[str, Backing]) -> str | None:
 
 
 def bad_parameter(parameters: Mapping[str, torch.Tensor]) -> str | None:
-    gradients = {name: parameter.grad for name, parameter in parameters.items() if parameter.grad is not None}
+    gradients = {name: local(parameter.grad) for name, parameter in parameters.items() if parameter.grad is not None}
     # A sum is the cheapest test. It can overflow on finite values, so a bad one is only a reason to look closer.
     sums = [gradient.sum() for gradient in gradients.values()]
     if not sums or math.isfinite(sum(sums[1:], sums[0]) if sums[0].is_cuda else sum(map(float, sums))):

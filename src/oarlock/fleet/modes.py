@@ -6,7 +6,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
+from oarlock import comm
+from oarlock.comm.world import world
+from oarlock.fleet import finite
 from oarlock.ps.client import Client
+from oarlock.table import columns
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
@@ -14,6 +18,9 @@ if TYPE_CHECKING:
 
 
 class Mode(abc.ABC):
+    # Whether the dense optimizer's state is the same on every worker.
+    one_optimizer = False
+
     def __init__(self, replica: "Replica") -> None:
         self.replica = replica
         self.backings = {name: table._backing for name, table in replica.tables.items()}
@@ -28,13 +35,24 @@ class Mode(abc.ABC):
     def adopt(self, parameters: list[torch.Tensor]) -> None:
         """Take on more parameters. They are equal on all workers."""
 
-    @abc.abstractmethod
     def review(self) -> str | None:
         """Finish the gradients. If some are not finite, say which worker's and where."""
+        if world.rows == 0:  # There is no mean to follow.
+            self.discard()
+            for parameter in self.replica.parameters.values():
+                parameter.grad = None
+        fault = finite.bad_table(self.backings) or finite.bad_parameter(self.replica.parameters)
+        return fault and f"{fault} on worker {comm.index()}"
+
+    def sparse_squares(self, rates: Mapping[str, float]) -> float:
+        """The squared norm of the tables' gradients, each summed by id. `push` must follow."""
+        for backing in self.backings.values():
+            backing.gradients = [dict(backing.take_update())]
+        return sum(columns.squares(backing.gradients[0]) for backing in self.backings.values())
 
     @abc.abstractmethod
-    def push(self, rates: Mapping[str, float]) -> None:
-        """Step the tables, at these learning rates. It need not wait for the shards."""
+    def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
+        """Step the tables at these learning rates, on gradients times `scale`. It need not wait for the shards."""
 
     @abc.abstractmethod
     def end_step(self) -> None:
@@ -56,8 +74,11 @@ class Mode(abc.ABC):
 
 def choose(replica: "Replica", client: Client | None, worker: "Worker") -> Mode:
     from oarlock.fleet.asynchronous import Asynchronous
+    from oarlock.fleet.local_sgd import LocalSgd
     from oarlock.fleet.synchronous import Synchronous
 
+    if replica.strategy.local_sgd is not None:
+        return LocalSgd(replica, replica.strategy.local_sgd)
     if replica.strategy.mode == "sync":
         return Synchronous(replica)
     assert client is not None

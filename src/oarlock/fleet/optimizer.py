@@ -1,12 +1,16 @@
 """`fleet.distributed_optimizer`: one optimizer for a model's dense parameters and its tables."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 
 from oarlock import comm
+from oarlock.comm.world import world
 from oarlock.errors import ConfigError, NonFiniteError
+from oarlock.fleet import finite, sharding
+from oarlock.fleet.merging import Merger
 from oarlock.fleet.replica import Replica, distributed_model, replica_of
 from oarlock.log import logger
 from oarlock.table.options import check_number
@@ -28,13 +32,21 @@ class DistributedOptimizer(torch.optim.Optimizer):
     """The wrapped optimizer's `param_groups`, and then one for each table, whose "lr" a scheduler can drive.
 
     Attributes:
-        steps: How many steps it has been asked to take.
+        steps: How many updates it has been asked to make. With `gradient_merge`, several calls make one.
         skipped: How many of those it skipped because a gradient was not finite.
+        grad_norm: With `clip_norm`, the norm of the last update's gradients before clipping.
     """
 
     def __init__(self, inner: torch.optim.Optimizer, replica: Replica) -> None:
         super().__init__([{"params": []}], inner.defaults)
-        self._inner, self._replica = inner, replica
+        self._kind, self._replica = type(inner).__name__, replica
+        for group in inner.param_groups:
+            group["params"] = [replica.replaced.get(parameter, parameter) for parameter in group["params"]]
+        splits = replica.strategy.sharding == 1 and comm.size() > 1 and inner.param_groups[0]["params"]
+        self._inner = sharding.split_optimizer(inner) if splits else inner
+        self._merger = Merger(replica) if replica.strategy.gradient_merge > 1 else None
+        replica.flush = self._flush
+        self.grad_norm: float | None = None
         self.steps = self.skipped = 0
         self._table_groups: list[dict[str, Any]] = [
             inner.defaults | {"params": [], "table": name, "lr": table._backing.spec.optimizer.lr}
@@ -47,7 +59,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _link(self) -> None:
         self._dense_groups = [group for group in self._inner.param_groups if group["params"]]
         self.param_groups = self._dense_groups + self._table_groups
-        self.state = self._inner.state
+        self.state = getattr(self._inner, "optim", self._inner).state
         # A learned loss scale, say, may be the optimizer's and not the model's.
         self._replica.adopt(
             (f"param_groups[{g}][{p}] of the optimizer", parameter)
@@ -71,15 +83,66 @@ class DistributedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         comm.check()
-        mode = self._replica.mode
+        if self._merger is None:
+            self._update()
+        else:
+            self._merger.take()
+            if self._merger.batches == self._replica.strategy.gradient_merge:
+                self._flush()
+        return loss
+
+    def state_dict(self) -> dict[str, Any]:
+        """The dense state and the tables' learning rates. With `sharding`, every worker must call it.
+
+        The rows' own state is in the model's tables.
+        """
+        own = {
+            "table_groups": [dict(group) for group in self._table_groups],
+            "steps": self.steps,
+            "skipped": self.skipped,
+        }
+        if (precision := self._replica.precision) is not None:
+            own["loss_scale"] = {self._replica.strategy.amp: [precision.scale, precision.good_steps]}
+        return sharding.optimizer_state(self._inner) | own
+
+    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
+        sharding.load_optimizer_state(self._inner, state_dict)
+        stored = {group["table"]: group for group in state_dict.get("table_groups", ())}
+        for group in self._table_groups:
+            group.update(stored.get(group["table"], {}))
+        self.steps, self.skipped = state_dict.get("steps", 0), state_dict.get("skipped", 0)
+        scaling = state_dict.get("loss_scale", {}).get(self._replica.strategy.amp)
+        if scaling and self._replica.precision is not None:
+            self._replica.precision.scale, self._replica.precision.good_steps = scaling
+        self._link()
+
+    @property
+    def _accumulating(self) -> bool:
+        """Whether some training is not yet in the model that all workers share."""
+        return self._replica.mode.accumulating or bool(self._merger and self._merger.batches)
+
+    def _flush(self) -> None:
+        if self._merger is not None and self._merger.batches:
+            rows, world.rows = world.rows, self._merger.give()
+            try:
+                self._update()
+            finally:
+                world.rows = rows
+                self._inner.zero_grad()  # Or the next batch would be added to the mean of these.
+
+    def _update(self) -> None:
+        mode, strategy, precision = self._replica.mode, self._replica.strategy, self._replica.precision
         self.steps += 1
-        if (fault := mode.review()) is None:
-            mode.push({group["table"]: _rate(group) for group in self._table_groups})
+        fault = mode.review()
+        overflowed = precision is not None and precision.excuses(finite=fault is None)
+        if fault is None:
+            rates = {group["table"]: _rate(group) for group in self._table_groups}
+            mode.push(rates, 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates))
             if self._dense_groups:
                 self._inner.step()
-        elif self._replica.strategy.on_nonfinite == "skip":
+        elif overflowed or strategy.on_nonfinite == "skip":
             self.skipped += 1
-            if comm.index() == 0 or not comm.lockstep():
+            if not overflowed and (comm.index() == 0 or not mode.one_optimizer):
                 logger.warning("skipped step %d: the gradient of %s is not finite", self.steps, fault)
         else:
             mode.discard()
@@ -88,20 +151,19 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 'Look for NaN in the data or lower the learning rate, or set the strategy\'s on_nonfinite to "skip"'
             )
         mode.end_step()
-        return loss
 
-    def state_dict(self) -> dict[str, Any]:
-        """The dense state and the tables' learning rates. The rows' own state is in the model's tables."""
-        tables = [dict(group) for group in self._table_groups]
-        return self._inner.state_dict() | {"table_groups": tables, "steps": self.steps, "skipped": self.skipped}
-
-    def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        self._inner.load_state_dict({key: state_dict[key] for key in ("state", "param_groups")})
-        stored = {group["table"]: group for group in state_dict.get("table_groups", ())}
-        for group in self._table_groups:
-            group.update(stored.get(group["table"], {}))
-        self.steps, self.skipped = state_dict.get("steps", 0), state_dict.get("skipped", 0)
-        self._link()
+    @torch.no_grad()
+    def _clip(self, limit: float, rates: dict[str, float]) -> float:
+        """Clip the dense gradients, and return the factor, for the tables to use too."""
+        parameters = [parameter for group in self._dense_groups for parameter in group["params"]]
+        gradients = [finite.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
+        squares = torch.nn.utils.get_total_norm(gradients).double().square().cpu()
+        if self._replica.replaced:
+            comm.all_reduce(squares, what="the norm of the gradients")
+        self.grad_norm = math.sqrt(float(squares) + self._replica.mode.sparse_squares(rates))
+        if (factor := min(limit / (self.grad_norm + 1e-6), 1.0)) < 1 and gradients:
+            torch._foreach_mul_(gradients, factor)
+        return factor
 
 
 def _rate(group: dict[str, Any]) -> float:

@@ -1,6 +1,6 @@
 """`fleet.distributed_model`: one worker's copy of a model, and what keeps it in step with the others."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
@@ -8,7 +8,8 @@ import torch
 from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError
-from oarlock.fleet import runtime, standin
+from oarlock.fleet import recompute, runtime, standin
+from oarlock.fleet.precision import Precision
 from oarlock.nn.embedding import tables_of
 
 if TYPE_CHECKING:
@@ -30,7 +31,7 @@ def distributed_model(model: M) -> M:
     if replica_of(model) is None:
         setattr(model, _ATTRIBUTE, Replica(model))
         if _before_forward not in model._forward_pre_hooks.values():  # A deep copy has the hooks already.
-            model.register_forward_pre_hook(_before_forward, with_kwargs=True)
+            model.register_forward_pre_hook(_before_forward, with_kwargs=True, prepend=True)
             model.register_forward_hook(_after_forward, always_call=True)
     return model
 
@@ -54,9 +55,21 @@ class Replica:
         for name, table in self.tables.items():
             assert client is not None
             table._backing.move(client, name, worker.table_key(name))
+        share([*model.parameters(), *model.buffers()])
+        recompute.apply(model, self.strategy.recompute)
+        self.precision = Precision(self.strategy.amp, model) if self.strategy.amp else None
+        # Sharding replaces the parameters. An optimizer that was made before is pointed at the new ones.
+        self.replaced: dict[torch.Tensor, torch.Tensor] = {}
         self.mode: Mode = modes.choose(self, client, worker)
-        self.adopt(model.named_parameters())
-        share(list(model.buffers()))
+        self.parameters = dict(model.named_parameters())
+        self.mode.adopt(list(self.parameters.values()))
+        # Applies the batches that gradient merging holds. Set by the optimizer.
+        self.flush: Callable[[], None] = lambda: None
+
+    def settle(self) -> None:
+        """Bring all workers and shards to one model that has seen every batch. Every worker calls this."""
+        self.flush()
+        self.mode.settle()
 
     def adopt(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
         """Keep these parameters in step too, starting from worker 0's values."""
@@ -67,6 +80,10 @@ class Replica:
             self.mode.adopt(list(new.values()))
 
     def _check_same(self) -> None:
+        if self.tables and self.strategy.local_sgd is not None:
+            raise ConfigError('local_sgd cannot average tables; use mode "geo", which does the same for them')
+        if self.tables and self.strategy.sharding == 3:
+            raise ConfigError("sharding 3 is for models without tables, whose rows are sharded already; use sharding 1")
         for path, module in self.model.named_modules():
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
                 raise ConfigError(f"{path} has sparse=True; use oarlock.SparseEmbedding, or set sparse=False")
@@ -104,20 +121,24 @@ def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) 
     rows, certain = standin.count_rows(inputs, named)
     if rows is not None and (certain or not world.rows_noted) and torch.is_grad_enabled():
         world.rows = rows
-    if rows != 0:
-        return None
-    world.standing_in = True
-    # Blank rows must not enter running statistics.
-    replica.paused = [m for m in model.modules() if m.training and getattr(m, "track_running_stats", False)]
-    for module in replica.paused:
-        module.training = False
-    return standin.fill((inputs, named))  # type: ignore[no-any-return]
+    if rows == 0:
+        world.standing_in = True
+        # Blank rows must not enter running statistics.
+        replica.paused = [m for m in model.modules() if m.training and getattr(m, "track_running_stats", False)]
+        for module in replica.paused:
+            module.training = False
+        inputs, named = standin.fill((inputs, named))
+    return (inputs, named) if replica.precision is None else replica.precision.enter((inputs, named))
 
 
 def _after_forward(model: torch.nn.Module, _: Any, outputs: Any) -> Any:
-    if not world.standing_in or (replica := replica_of(model)) is None:
+    if (replica := replica_of(model)) is None:
         return None
-    world.standing_in = False
-    for module in replica.paused:
-        module.training = True
-    return standin.cut(outputs)
+    if replica.precision is not None:
+        outputs = replica.precision.leave(outputs)
+    if world.standing_in:
+        world.standing_in = False
+        for module in replica.paused:
+            module.training = True
+        outputs = standin.cut(outputs)
+    return outputs

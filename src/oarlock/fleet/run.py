@@ -69,7 +69,7 @@ class Run:
         if not isinstance(optimizer, DistributedOptimizer):
             raise ConfigError("fleet.Run takes the optimizer that fleet.distributed_optimizer returns")
         self._every = checkpoint_every and check_whole("fleet.Run", "checkpoint_every", checkpoint_every, 0)
-        self._path, self._model, self._mode = Path(folder), model, optimizer._replica.mode
+        self._path, self._optimizer = Path(folder), optimizer
         keep = check_whole("fleet.Run", "keep", keep, 1)
         self._checkpoints = Checkpoints(self._path / "checkpoints", model, optimizer, state or {}, job or {}, keep)
         self._worker, self._gate = runtime.worker(), Gate()
@@ -183,7 +183,7 @@ class Run:
             self._progress = None
             if progress is not None:
                 progress.close()
-        self._mode.settle()
+        self._optimizer._replica.settle()
         self._count_rows()
         if progress is not None:
             progress.finish(self.step, self.rows - rows_before)
@@ -192,7 +192,7 @@ class Run:
         overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
         self._due |= self._gate.arrive(self.step, wanted=overdue) or bool(self._every and not self.step % self._every)
         # A gradient that is still being accumulated is in no checkpoint, so we wait for its step.
-        if self._due and not self._mode.accumulating:
+        if self._due and not self._optimizer._accumulating:
             self._end_stage(checkpoint=True)
 
     def _end_stage(self, *, checkpoint: bool) -> None:

@@ -57,6 +57,11 @@ def fail(error: BaseException) -> None:
         _worker.fail(error)
 
 
+def explain(error: BaseException) -> BaseException:
+    """`error`, or a `PeerError` if it only says that one of torch's collectives lost a worker."""
+    return error if _worker is None else _worker.explain(error)
+
+
 def _me() -> Cluster:
     return _cluster or clusters.current()
 

@@ -9,6 +9,7 @@ import torch
 
 from oarlock import comm
 from oarlock.errors import ConfigError, StoreError
+from oarlock.fleet import sharding
 from oarlock.fleet.replica import replica_of
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
 from oarlock.ps.client import Client
@@ -29,10 +30,11 @@ def save(path: str | os.PathLike[str], model: torch.nn.Module, *, meta: Mapping[
     `meta` is JSON of your own, which `oarlock inspect` shows.
     """
     settle(model, "fleet.save")
+    dense = gather_dense(model)
 
     def write() -> None:
         with Writer.open(path, "model", meta) as writer:
-            write_model(writer, model, for_training=False)
+            write_model(writer, model, dense, for_training=False)
 
     comm.lead(write, "fleet.save")
 
@@ -62,7 +64,7 @@ def load(path: str | os.PathLike[str], model: M) -> M:
 def settle(model: torch.nn.Module, what: str) -> None:
     """Wait until every worker has stopped, and all that it has trained is on the shards."""
     if (replica := replica_of(model)) is not None:
-        replica.mode.settle()
+        replica.settle()
     comm.barrier(what)
 
 
@@ -89,8 +91,13 @@ def to_first(value: object, what: str) -> list[Any]:
     return [tree.unpack(piece.tobytes()) for piece in comm.all_to_all(pieces, what) if len(piece)]
 
 
-def write_model(writer: Writer, model: torch.nn.Module, *, for_training: bool) -> None:
-    tree.write(writer, "dense", _dense(model))
+def gather_dense(model: torch.nn.Module) -> Any:
+    """The dense state, whole. Every worker calls this, since each may hold a part."""
+    return sharding.whole(_dense(model))
+
+
+def write_model(writer: Writer, model: torch.nn.Module, dense: object, *, for_training: bool) -> None:
+    tree.write(writer, "dense", dense)
     for index, (name, module) in enumerate(tables_of(model).items()):
         table = module._backing.table
         parts, rows = writer.add_pieces(
@@ -137,7 +144,7 @@ def read_tables(reader: Reader, model: torch.nn.Module) -> None:
 def set_dense(model: torch.nn.Module, dense: Mapping[str, Any]) -> None:
     """Load the dense weights, and catch up with tables that `read_tables` has replaced."""
     own = _dense(model)
-    ordered: Any = type(own)(dense)
+    ordered: Any = type(own)({name: sharding.like(own[name], value) for name, value in dense.items()})
     # Modules would take a state dict without its version numbers for one from an old torch.
     ordered._metadata = getattr(own, "_metadata", None)
     with tables_left_out():

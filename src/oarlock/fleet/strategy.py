@@ -7,6 +7,16 @@ import pydantic
 
 from oarlock.errors import ConfigError
 
+_APART = ('mode "async"', 'mode "geo"', "local_sgd")
+_CONFLICTS = [
+    ("sharding", _APART, "there, each worker needs a whole optimizer of its own"),
+    ("compression", _APART, "there, workers exchange no gradients to compress"),
+    ("local_sgd", _APART[:2], 'those modes already let workers step apart; set k_steps with "geo"'),
+    ("sharding 3", ["gradient_merge"], "merging without communication would hold whole gradients; use sharding 1"),
+    ("sharding 3", ["compression"], "it has no all-reduce of gradients to compress; use sharding 1"),
+    ("sharding 3", ['amp "fp16"'], 'loss scaling needs whole parameters; use amp "bf16"'),
+]
+
 
 class DistributedStrategy(pydantic.BaseModel):
     """How workers share the training. The job file's `[strategy]` takes the same keys.
@@ -19,6 +29,15 @@ class DistributedStrategy(pydantic.BaseModel):
         max_ahead: In "async" and "geo", how many steps a worker may run ahead of the slowest. None is no limit.
         on_nonfinite: What a step does when a gradient holds NaN or infinity. It never updates anything;
             "raise" stops with a `NonFiniteError`, and "skip" logs it and goes on.
+        amp: "bf16" (or True) or "fp16": run the model's forward under autocast. "fp16" scales the loss.
+        recompute: Modules whose activations are recomputed in backward, by name. `*` stands for one level.
+        gradient_merge: How many batches make one update. Workers communicate once for them all.
+        sharding: 1 splits the optimizer's state between workers, and 3 the parameters and gradients too.
+        sharding_units: With sharding 3, the modules that are gathered one at a time, named as for `recompute`.
+            Every worker must call each of them alike. By default the whole model is gathered at once.
+        compression: "fp16" (or True): exchange dense gradients in 16 bits.
+        local_sgd: Step without communicating, and average the parameters every so many steps.
+        clip_norm: Scale an update down so that the norm of all its gradients, dense and sparse, is at most this.
     """
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True)
@@ -27,6 +46,14 @@ class DistributedStrategy(pydantic.BaseModel):
     k_steps: int = pydantic.Field(default=16, ge=1)
     max_ahead: int | None = pydantic.Field(default=None, ge=1)
     on_nonfinite: Literal["raise", "skip"] = "raise"
+    amp: Literal["bf16", "fp16"] | None = None
+    recompute: list[str] = []
+    gradient_merge: int = pydantic.Field(default=1, ge=1)
+    sharding: Literal[0, 1, 3] = 0
+    sharding_units: list[str] = []
+    compression: Literal["fp16"] | None = None
+    local_sgd: int | None = pydantic.Field(default=None, ge=1)
+    clip_norm: float | None = pydantic.Field(default=None, gt=0, allow_inf_nan=False)
 
     def __init__(self, **settings: Any) -> None:
         known = list(type(self).model_fields)
@@ -41,10 +68,35 @@ class DistributedStrategy(pydantic.BaseModel):
             where = "".join(f"{key} is {first['input']!r}: " for key in first["loc"][:1])
             raise ConfigError(f"in the strategy, {where}{first['msg'].removeprefix('Value error, ')}") from None
 
+    @pydantic.field_validator("amp", "compression", mode="before")
+    @classmethod
+    def _from_switch(cls, value: object, field: pydantic.ValidationInfo) -> object:
+        if isinstance(value, bool):
+            return ("bf16" if field.field_name == "amp" else "fp16") if value else None
+        return value
+
+    @pydantic.field_validator("recompute", "sharding_units", mode="before")
+    @classmethod
+    def _from_names(cls, value: object) -> object:
+        return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
         if self.mode == "sync" and self.max_ahead is not None:
             raise ValueError('max_ahead needs mode "async" or "geo"; in "sync" no worker runs ahead')
         if self.mode == "geo" and self.max_ahead is not None and self.max_ahead < self.k_steps:
             raise ValueError(f"max_ahead must be at least k_steps, {self.k_steps}, the steps that one exchange covers")
+        if self.sharding_units and self.sharding != 3:
+            raise ValueError("sharding_units needs sharding = 3")
+        on = {key for key in ("sharding", "compression", "local_sgd") if getattr(self, key)}
+        flags = {
+            f'mode "{self.mode}"': True,
+            "sharding 3": self.sharding == 3,
+            'amp "fp16"': self.amp == "fp16",
+            "gradient_merge": self.gradient_merge > 1,
+        }
+        on |= {name for name, is_on in flags.items() if is_on}
+        for first, others, reason in _CONFLICTS:
+            if first in on and (clash := [other for other in others if other in on]):
+                raise ValueError(f"{first} cannot be used with {clash[0]}: {reason}")
         return self

@@ -1,7 +1,5 @@
 """Sync mode: every step is the one that a single process would take on the whole batch."""
 
-import functools
-import math
 import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
@@ -10,29 +8,28 @@ import torch
 
 from oarlock import comm
 from oarlock.comm.world import world
-from oarlock.fleet import finite
+from oarlock.errors import ConfigError
+from oarlock.fleet import finite, reducers, sharding
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.ps import table as tables
+from oarlock.ps.client import Client
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
 
 
 class Synchronous(Mode):
-    """Gradients are averaged when backward ends, so that code between it and the step sees the global ones.
+    """Gradients are averaged when backward ends, so that code between it and the step sees the global ones."""
 
-    One all-reduce carries them all, in a fixed layout, with the row counts and flags at its end. On Gloo
-    each collective costs about as much as a small model's whole step.
-    """
+    one_optimizer = True
 
     def __init__(self, replica: "Replica") -> None:
         super().__init__(replica)
-        self._queued = self._reduced = False
-        self._empty = False
+        self._reducer = self._choose_reducer() if comm.size() > 1 else None
+        self._in_backward = self._reduced = self._staged = False
         # How many of each table's pending gradients already carry their weight.
         self._weighed = dict.fromkeys(self.backings, 0)
-        self._own_fault: str | None = None
         self._any_fault = self._buffers_changed = False
         self._buffer_versions = self._versions()
         for backing in self.backings.values():
@@ -40,45 +37,54 @@ class Synchronous(Mode):
 
     @property
     def accumulating(self) -> bool:
-        return self._reduced or self._queued
+        return self._reduced or self._in_backward
 
     def adopt(self, parameters: list[torch.Tensor]) -> None:
         # The collector cannot see through a hook, so a strong one would keep the model alive for ever.
         method = weakref.WeakMethod(self._on_gradient)
 
-        def hook(_: torch.Tensor) -> None:
+        def hook(parameter: torch.Tensor) -> None:
             if (alive := method()) is not None:
-                alive()
+                alive(parameter)
 
         for parameter in parameters:
-            if parameter.requires_grad:
-                parameter.register_post_accumulate_grad_hook(hook)
+            if isinstance(self._reducer, sharding.Scattered) and not sharding.is_sharded(parameter):
+                raise ConfigError("with sharding 3, every parameter of the optimizer must belong to the model")
+            if parameter.is_floating_point() or parameter.is_complex():
+                # A frozen parameter takes no hook, and may be thawed later.
+                frozen = not parameter.requires_grad
+                parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+                parameter.requires_grad_(not frozen)
 
     def review(self) -> str | None:
-        if comm.size() == 1:
-            self._empty = world.rows == 0
-            fault = None if self._empty else finite.bad_table(self.backings) or self._bad_parameter()
-            return fault and f"{fault} on worker 0"
+        if self._reducer is None:
+            return super().review()
         if not self._reduced:
-            self._reduce()
-        # Both tests give every worker the same answer, so all or none go on to compare notes.
-        dense = self._bad_parameter()
+            self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
+            self._reducer.flush()
+            self._finish()
+        # These tests give every worker the same answer, so all or none go on to compare notes.
+        dense = None if self.replica.replaced else finite.bad_parameter(self.replica.parameters)
         if not dense and not self._any_fault:
             return None
-        faults = comm.all_gather_json([finite.bad_table(self.backings), self._own_fault], "a check for NaN")
-        named = [f"{table or own} on worker {k}" for k, (table, own) in enumerate(faults) if table or (own and dense)]
-        return "; ".join(named) or (dense and f"{dense} on all workers")
+        own = self._reducer.own_fault() if dense or self.replica.replaced else None
+        faults = comm.all_gather_json(finite.bad_table(self.backings) or own, "a check for NaN")
+        named = [f"{fault} on worker {index}" for index, fault in enumerate(faults) if fault]
+        return "; ".join(named) or f"{dense or 'a parameter'}, summed over the workers,"
 
-    def push(self, rates: Mapping[str, float]) -> None:
-        steps = []
-        for name, backing in self.backings.items():
-            backing.table.step += 1
-            steps.append(tables.Step(backing.table, backing.take_update(), rates[name]))
-        if steps:
-            tables.push(steps[0].table.client, steps)
-        if self._empty:  # No worker had a row, so there is no mean to follow.
-            for parameter in self.replica.parameters.values():
-                parameter.grad = None
+    def sparse_squares(self, rates: Mapping[str, float]) -> float:
+        if self._reducer is None or not self.backings:
+            return super().sparse_squares(rates)
+        # Only an id's shard can sum what several workers have for it.
+        self._send(rates, None)
+        self._staged = True
+        return sum(reply.fields["squares"] for reply in self._client.ask_all("squares", {}))
+
+    def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
+        if self._staged:
+            tables.push(self._client, [], scale=scale)
+        elif self.backings:
+            self._send(rates, scale)
 
     def end_step(self) -> None:
         self.discard()
@@ -92,8 +98,7 @@ class Synchronous(Mode):
     def discard(self) -> None:
         super().discard()
         self._weighed = dict.fromkeys(self.backings, 0)
-        self._queued = self._reduced = self._any_fault = False
-        self._own_fault = None
+        self._in_backward = self._reduced = self._staged = self._any_fault = False
 
     def settle(self) -> None:
         """Every step has already left the workers equal."""
@@ -101,63 +106,61 @@ class Synchronous(Mode):
     def reloaded(self) -> None:
         self.discard()
 
+    def _choose_reducer(self) -> reducers.Reducer:
+        replica = self.replica
+        if replica.strategy.sharding == 3:
+            scattered = sharding.Scattered(replica)
+            scattered.on_gradient = self._on_gradient
+            return scattered
+        if self.backings and not replica.strategy.compression:
+            return reducers.Flat(lambda: replica.parameters)
+        return reducers.Bucketed(lambda: replica.parameters, compress=bool(replica.strategy.compression))
+
+    @property
+    def _client(self) -> Client:
+        return next(iter(self.backings.values())).table.client
+
+    def _send(self, rates: Mapping[str, float], scale: float | None) -> None:
+        for backing in self.backings.values():
+            backing.table.step += 1
+        steps = [
+            tables.Step(backing.table, backing.take_update(), rates[name]) for name, backing in self.backings.items()
+        ]
+        tables.push(self._client, steps, scale=scale)
+
     def _bound(self) -> None:
         for table in self.bounded:
             table.bound(table.sizes())
 
-    def _bad_parameter(self) -> str | None:
-        return finite.bad_parameter(self.replica.parameters)
-
     def _versions(self) -> list[tuple[int, int]]:
         return [(id(buffer), buffer._version) for buffer in self.replica.model.buffers()]
 
-    def _on_gradient(self) -> None:
-        if not self._queued:
-            self._queued = True
-            if comm.size() > 1:
-                torch.autograd.Variable._execution_engine.queue_callback(self._reduce)
+    def _on_gradient(self, parameter: torch.Tensor | None = None) -> None:
+        if self.replica.strategy.gradient_merge > 1:  # The merged gradients are reduced at the step.
+            return
+        starting, self._in_backward = not self._in_backward, True
+        if self._reducer is not None and starting:
+            self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
+            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+        if self._reducer is not None and parameter is not None:
+            self._reducer.note(parameter)
 
-    @torch.no_grad()
-    def _reduce(self) -> None:
-        """Replace each gradient by the mean over workers, weighted by their rows.
+    def _end_backward(self) -> None:
+        assert self._reducer is not None
+        self._reducer.flush()
+        # Behind the callbacks in which DDP and FSDP complete the gradients.
+        torch.autograd.Variable._execution_engine.queue_callback(self._finish)
 
-        What an earlier backward left is equal on all workers, and a weighted mean leaves it so.
-        """
-        self._queued, self._reduced, rows = False, True, world.rows
-        parameters = [parameter for parameter in self.replica.parameters.values() if parameter.requires_grad]
-        sizes = [parameter.numel() for parameter in parameters]
-        dtype = functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters}, torch.float32)
-        flat = torch.empty(sum(sizes) + len(sizes) + 3, dtype=dtype, device=parameters[0].device if sizes else "cpu")
-        *pieces, tail = flat.split([*sizes, len(sizes) + 3])
-        # An empty slice's loss is NaN, so its gradients are left out and not multiplied by zero.
-        used = [rows > 0 and parameter.grad is not None for parameter in parameters]
-        for parameter, piece, is_used in zip(parameters, pieces, used, strict=True):
-            if is_used:
-                piece.view_as(parameter).copy_(parameter.grad).mul_(rows)
-            else:
-                piece.zero_()
-        if not math.isfinite(flat[: sum(sizes)].sum()):
-            self._own_fault = self._own_fault or self._bad_parameter()
+    def _finish(self) -> None:
+        assert self._reducer is not None
+        self._in_backward, self._reduced, rows = False, True, self._reducer.rows
         if not rows:
             for name, backing in self.backings.items():
                 del backing.gradients[self._weighed[name] :]
-        bad_table = finite.bad_table(self.backings) is not None
-        tail.copy_(torch.tensor([*used, rows, bad_table, self._versions() != self._buffer_versions], dtype=dtype))
-
-        comm.all_reduce(flat, what="the exchange of gradients")
-
-        *used_anywhere, total, bad_tables, changed = tail.tolist()
-        self._empty = not total
-        self._any_fault |= bool(bad_tables)
-        self._buffers_changed |= bool(changed)
-        for parameter, piece, is_used in zip(parameters, pieces, used_anywhere, strict=True):
-            if not is_used:  # As in one process, the optimizer then leaves the parameter alone.
-                parameter.grad = None
-                continue
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-            parameter.grad.copy_(piece.view_as(parameter).div_(total))
+        fault, changed = self._reducer.finish(finite.bad_table(self.backings) is not None if self.backings else None)
+        self._any_fault |= fault
+        self._buffers_changed |= changed
         for name, backing in self.backings.items():
             for update in backing.gradients[self._weighed[name] :]:
-                update["gradient"] *= rows / total
+                update["gradient"] *= rows / self._reducer.total
             self._weighed[name] = len(backing.gradients)

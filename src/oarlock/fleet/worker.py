@@ -74,6 +74,9 @@ class Worker:
     def table_key(self, name: str) -> str:
         return f"{next(self._table_numbers)}:{name}"
 
+    def explain(self, error: BaseException) -> BaseException:
+        return error if world.peers is None else world.peers.explain(error)
+
     def fail(self, error: BaseException) -> None:
         self._failed = True
         comm.abort(error)
@@ -133,8 +136,9 @@ class Worker:
         self._pid, previous = os.getpid(), sys.excepthook
 
         def on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
+            error = self.explain(error)
             self.fail(error)
-            previous(kind, error, trace)
+            previous(type(error), error.with_traceback(trace), trace)
 
         sys.excepthook = on_error
         # Plain atexit runs after the thread pools that serve our shard have shut down. These hooks run

@@ -4,6 +4,7 @@ An error goes to the file REPORT and not to stderr, so that the launcher can sho
 the trouble, once. The exit code says whether another attempt could help.
 """
 
+import io
 import os
 import runpy
 import signal
@@ -19,8 +20,17 @@ from oarlock.launch.supervisor import RETRY, STOPPED
 
 def main(lifeline: str, report: str, *command: str) -> None:
     _die_with_launcher(int(lifeline))
+    for stream in (sys.stdout, sys.stderr):  # Whole lines at once, so that the workers' output does not mix.
+        if isinstance(stream, io.TextIOWrapper):
+            stream.reconfigure(line_buffering=True, write_through=False)
     try:
-        _run(command)
+        try:
+            _run(command)
+        except RuntimeError as error:
+            runtime = sys.modules.get("oarlock.fleet.runtime")
+            if runtime is None or (cause := runtime.explain(error)) is error:
+                raise
+            raise cause from error
     except SystemExit as stop:
         if stop.code in (0, None, *STOPPED):
             raise

@@ -34,6 +34,8 @@ class Backing:
         # Set by the wrappers.
         self.copies: Copies | None = None
         self.has_optimizer = False
+        # What loss scaling multiplies the gradients of lookups by, while the model's forward runs.
+        self.loss_scale = 1.0
         self.on_gradient: Callable[[], None] = lambda: None
         self.flush: Callable[[], None] = lambda: None
         self.gradients: list[dict[str, NDArray[Any]]] = []

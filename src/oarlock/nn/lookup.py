@@ -22,11 +22,16 @@ class Lookup:
     shape: tuple[int, ...]
     tally: dict[str, NDArray[Any]]
 
+    def __post_init__(self) -> None:
+        self._loss_scale = self.backing.loss_scale
+
     def forward(self) -> torch.Tensor:
         return torch.from_numpy(pooling.pool(self.rows, self.cells, self.how).reshape(self.shape))
 
     def backward(self, gradient: torch.Tensor) -> None:
         totals = pooling.unpool(self.rows, self.cells, self.how, torch.atleast_2d(gradient.detach()))
+        if self._loss_scale != 1:
+            totals /= self._loss_scale
         self.backing.on_gradient()
         self.backing.gradients.append(self.tally | {"gradient": totals})
 

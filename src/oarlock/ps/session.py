@@ -34,7 +34,7 @@ class _Push:
 class Session:
     """Not thread-safe. `READS` may be repeated freely; each of `WRITES` must be run once."""
 
-    READS = ("pull", "read", "export", "sizes", "histogram")
+    READS = ("pull", "read", "export", "sizes", "histogram", "squares")
     WRITES = ("declare", "push", "write", "reset", "shrink", "evict", "sweep", "dense")
 
     def __init__(self, workers: int, lockstep: bool) -> None:
@@ -44,6 +44,8 @@ class Session:
         # How many steps each worker has pushed. In lockstep a push is held until every worker's has come.
         self.pushed = [0] * workers
         self._held: dict[int, list[_Push]] = {}
+        # A step that has been summed, and waits for its norm to be taken and its scale to come.
+        self._staged: list[_Push] = []
 
     def declare(self, request: Message) -> Message:
         key, spec = request.field("table", str), TableSpec.from_json(request.field("spec", dict))
@@ -76,14 +78,16 @@ class Session:
                 raise BadMessage("an id's count of occurrences is out of range")
             pushes.append(_Push(fields["table"], entry.number("step", _MAX_STEP), _real(entry, "lr"), update))
         if self._lockstep:
-            self._hold(worker, pushes)
+            scale = None if request.fields.get("scale") is None else _real(request, "scale", 1)
+            self._hold(worker, pushes, scale)
         else:
             for push in pushes:
                 self._shards[push.table].apply(push.update, push.step, push.lr)
         self.pushed[worker] += steps
         return self.sizes(request)
 
-    def _hold(self, worker: int, pushes: list[_Push]) -> None:
+    def _hold(self, worker: int, pushes: list[_Push], scale: float | None) -> None:
+        """A push without a scale is staged. The next brings the scale, and no tables."""
         if worker in self._held:
             raise BadMessage(f"worker {worker} has already pushed this step")
         for other, theirs in self._held.items():
@@ -96,8 +100,14 @@ class Session:
             held, self._held = self._held, {}
             # Summing in the workers' order, not in order of arrival, makes a run repeatable.
             for same in zip(*(held[index] for index in sorted(held)), strict=True):
-                merged = columns.merge([push.update for push in same])
-                self._shards[same[0].table].apply(merged, same[0].step, same[0].lr)
+                self._staged.append(dataclasses.replace(same[0], update=columns.merge([push.update for push in same])))
+            if scale is not None:
+                staged, self._staged = self._staged, []
+                for push in staged:
+                    self._shards[push.table].apply(columns.scaled(push.update, scale), push.step, push.lr)
+
+    def squares(self, _: Message) -> Message:
+        return Message({"squares": sum((columns.squares(push.update) for push in self._staged), 0.0)})
 
     def sizes(self, _: Message) -> Message:
         sizes = {name: [shard.rows.count, shard.waiting.count, shard.step] for name, shard in self._shards.items()}

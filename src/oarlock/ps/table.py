@@ -142,9 +142,15 @@ class Step(NamedTuple):
     lr: float
 
 
-def push(client: Client, steps: Sequence[Step], covered: int = 1) -> Replies:
-    """Send a step for all tables as one message to every shard. The replies give their sizes."""
-    fields = {"tables": [{"table": step.table.key, "step": step.table.step, "lr": step.lr} for step in steps]}
+def push(client: Client, steps: Sequence[Step], covered: int = 1, scale: float | None = 1.0) -> Replies:
+    """Send a step for all tables as one message to every shard. The replies give their sizes.
+
+    In lockstep, a `scale` of None has the shards sum the step and hold it until a push brings its scale.
+    """
+    fields = {
+        "tables": [{"table": step.table.key, "step": step.table.step, "lr": step.lr} for step in steps],
+        "scale": scale,
+    }
     arrays: list[dict[str, NDArray[Any]]] = [{} for _ in range(len(client))]
     for index, step in enumerate(steps):
         for shard, piece in zip(arrays, step.table._split(step.update)[0], strict=True):

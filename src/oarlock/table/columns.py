@@ -77,6 +77,15 @@ def merge(updates: Sequence[Columns]) -> Columns:
     return merged
 
 
+def scaled(update: Columns, factor: float) -> Columns:
+    return update if factor == 1 else {**update, "gradient": update["gradient"] * np.float32(factor)}
+
+
+def squares(update: Columns) -> float:
+    """The squared norm of an update's gradients."""
+    return float(np.einsum("ij,ij->", update["gradient"], update["gradient"], dtype=np.float64))
+
+
 @jit
 def _add_rows(totals: Floats, places: Ints, values: Floats) -> None:
     for i in range(len(places)):

@@ -1,0 +1,48 @@
+"""Local SGD: workers step apart, and average their parameters every few steps."""
+
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
+
+import torch
+
+from oarlock import comm
+from oarlock.fleet.modes import Mode
+from oarlock.fleet.replica import share
+
+if TYPE_CHECKING:
+    from oarlock.fleet.replica import Replica
+
+
+class LocalSgd(Mode):
+    def __init__(self, replica: "Replica", period: int) -> None:
+        super().__init__(replica)
+        self._period = period
+        self._apart = 0
+
+    @property
+    def accumulating(self) -> bool:
+        return self._apart > 0
+
+    def adopt(self, parameters: list[torch.Tensor]) -> None:
+        """They are averaged with the rest."""
+
+    def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
+        """There are no tables in this mode."""
+
+    def end_step(self) -> None:
+        self._apart += 1
+        if self._apart == self._period:
+            self.settle()
+
+    def settle(self) -> None:
+        apart, self._apart = self._apart, 0
+        if apart and comm.size() > 1:
+            from torch.distributed.algorithms.model_averaging.utils import average_parameters
+
+            comm.barrier("the averaging of parameters")  # Ours can name a worker that does not come.
+            trainable = [parameter for parameter in self.replica.parameters.values() if parameter.requires_grad]
+            average_parameters(iter(trainable), torch.distributed.group.WORLD)  # type: ignore[arg-type]
+            share(list(self.replica.model.buffers()))
+
+    def reloaded(self) -> None:
+        self._apart = 0

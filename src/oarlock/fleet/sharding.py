@@ -1,0 +1,150 @@
+"""Splitting dense state between workers: ZeroRedundancyOptimizer for stage 1, FSDP2 for stage 3.
+
+Stored state is always whole, so a checkpoint does not depend on the stage or on the number of workers.
+"""
+
+import functools
+import inspect
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import torch
+import torch.distributed as dist
+from torch.utils._pytree import tree_map_only
+
+from oarlock import comm
+from oarlock.comm.world import world
+from oarlock.errors import ConfigError
+from oarlock.fleet import finite, recompute
+from oarlock.fleet.reducers import Reducer
+from oarlock.store import tree
+
+if TYPE_CHECKING:
+    from oarlock.fleet.replica import Replica
+
+
+def is_sharded(tensor: object) -> bool:
+    return hasattr(tensor, "full_tensor")
+
+
+def whole(values: Any) -> Any:
+    """Gather the sharded tensors among `values`. Every worker calls this."""
+    return tree_map_only(torch.Tensor, lambda x: x.full_tensor().cpu() if is_sharded(x) else x, values)  # type: ignore[attr-defined]
+
+
+def like(model: Any, value: Any) -> Any:
+    """`value`, which every worker has whole, sharded as `model` is if it has that shape."""
+    if not is_sharded(model) or not isinstance(value, torch.Tensor) or value.shape != model.shape:
+        return value
+    from torch.distributed.tensor import distribute_tensor
+
+    return distribute_tensor(value, model.device_mesh, model.placements, src_data_rank=None)
+
+
+def split_optimizer(plain: torch.optim.Optimizer) -> torch.optim.Optimizer:
+    from torch.distributed.optim import ZeroRedundancyOptimizer
+
+    def build(groups: list[dict[str, Any]], **_: object) -> torch.optim.Optimizer:
+        # Each group carries all its settings, whereas a constructor need not accept all its own defaults.
+        return type(plain)(groups, **{key: value for key, value in plain.defaults.items() if key in accepted})
+
+    accepted = inspect.signature(type(plain)).parameters
+    if len({parameter.dtype for group in plain.param_groups for parameter in group["params"]}) > 1:
+        raise ConfigError("sharding 1 needs all parameters to have one dtype; use amp for mixed precision")
+    groups = [dict(group) for group in plain.param_groups]
+    split = ZeroRedundancyOptimizer(groups, build, **plain.defaults)  # type: ignore[arg-type]
+    if plain.state:  # Adagrad makes its state at once, and an optimizer may have been stepped.
+        split.load_state_dict(plain.state_dict())
+        plain.state.clear()
+    return split
+
+
+def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
+    """The state dict that the optimizer would have in one process. Every worker calls this."""
+    state: dict[str, Any] = whole(
+        torch.optim.Optimizer.state_dict(optimizer) if hasattr(optimizer, "optim") else optimizer.state_dict()
+    )
+    if hasattr(optimizer, "optim"):  # ZeRO's own consolidation pickles.
+        parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+        own = {k: optimizer.optim.state[p] for k, p in enumerate(parameters) if p in optimizer.optim.state}
+        pieces = comm.all_gather_arrays(
+            np.frombuffer(tree.pack(own, "optimizer"), np.uint8), "gathering optimizer state"
+        )
+        state["state"] = dict(sorted(item for piece in pieces for item in tree.unpack(piece.tobytes()).items()))
+    return state
+
+
+def load_optimizer_state(optimizer: torch.optim.Optimizer, stored: dict[str, Any]) -> None:
+    parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    state = {
+        k: {key: like(parameters[k], value) for key, value in entry.items()} for k, entry in stored["state"].items()
+    }
+    optimizer.load_state_dict({"state": state, "param_groups": stored["param_groups"]})
+    if hasattr(optimizer, "optim"):  # ZeRO keeps a second copy, which nothing reads.
+        optimizer.state.clear()
+
+
+class Scattered(Reducer):
+    """FSDP2, with its two collectives run by us, which gives them row weights and our deadlines."""
+
+    def __init__(self, replica: "Replica") -> None:
+        from torch.distributed.device_mesh import init_device_mesh
+        from torch.distributed.fsdp import FSDPModule, fully_shard
+
+        super().__init__(lambda: replica.parameters)
+        model, before = replica.model, dict(replica.model.named_parameters())
+        if scalars := [name for name, parameter in before.items() if not parameter.ndim]:
+            raise ConfigError(f"sharding 3 cannot split {scalars[0]}, which has no dimensions; give it the shape [1]")
+        self.on_gradient = lambda: None
+        self._fault: str | None = None
+        mesh = init_device_mesh(next((p.device.type for p in before.values()), "cpu"), (comm.size(),))
+        for module in [*reversed(recompute.named(model, replica.strategy.sharding_units, "sharding_units")), model]:
+            unit: FSDPModule = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            unit.set_custom_all_gather(_Exchange(self._gather))  # type: ignore[arg-type]
+            unit.set_custom_reduce_scatter(_Exchange(self._scatter))  # type: ignore[arg-type]
+            unit.set_gradient_divide_factor(1.0)
+            unit.set_force_sum_reduction_for_comms(True)
+            if hasattr(unit, "set_reduce_scatter_unused_params"):  # New in torch 2.13.
+                unit.set_reduce_scatter_unused_params(True, recurse=False)
+        replica.replaced = {before[name]: parameter for name, parameter in model.named_parameters()}
+
+    def begin(self, rows: int, changed: bool) -> None:
+        super().begin(rows, changed)
+        self._fault = None
+
+    def finish(self, fault: bool | None) -> tuple[bool, bool]:
+        # A worker sees only its part of each gradient.
+        return super().finish(finite.bad_parameter(self._parameters()) is not None)
+
+    def own_fault(self) -> str | None:
+        return self._fault
+
+    def _gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
+        assert world.peers is not None
+        pieces = list(output.chunk(comm.size()))
+        world.peers.run(functools.partial(dist.all_gather, pieces, own), "gathering sharded parameters")
+
+    def _scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
+        assert world.peers is not None
+        self.on_gradient()
+        gradients.mul_(self.rows / self.total) if self.rows else gradients.zero_()
+        if not gradients.sum().isfinite():
+            self._fault = "a sharded parameter"
+        # Gloo's own reduce-scatter is a whole all-reduce, which sends twice the bytes.
+        received = torch.empty_like(gradients)
+        world.peers.run(functools.partial(dist.all_to_all_single, received, gradients), "the exchange of gradients")
+        torch.sum(received.view(comm.size(), -1), 0, out=output)
+
+
+class _Exchange:
+    """The shape that FSDP2 asks of a collective."""
+
+    def __init__(self, run: Any) -> None:
+        self._run = run
+
+    def allocate(self, size: Sequence[int], *, dtype: torch.dtype, device: torch.device) -> torch.Tensor:
+        return torch.empty(*size, dtype=dtype, device=device)
+
+    def __call__(self, output_tensor: torch.Tensor, input_tensor: torch.Tensor, **_: object) -> None:
+        self._run(output_tensor, input_tensor)
