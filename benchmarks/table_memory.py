@@ -75,9 +75,8 @@ def main():
         for runs in zip(*pairs, strict=True)
     )
     print(f"10 million ids: {large['bytes']:.1f} bytes an id, peak {large['peak']:.2f} times that")
-    print(
-        f"time for each id: {large['ns'] / small['ns']:.2f} times that at 1 million ({large['ns']:.0f} and {small['ns']:.0f} ns)"
-    )
+    times = f"{large['ns']:.0f} and {small['ns']:.0f} ns"
+    print(f"time for each id: {large['ns'] / small['ns']:.2f} times that at 1 million ({times})")
     print(f"10 million ids that wait for admission: {run('waiting')['bytes']:.1f} bytes an id")
     thirds = ", ".join(f"{size / 1e6:.0f}" for size in run("endless")["thirds"])
     print(f"30 million new ids with max_rows = 1 million: at most {thirds} MB in each third of the run")

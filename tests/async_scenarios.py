@@ -125,6 +125,14 @@ def bad_steps_can_be_skipped(mode):
     assert (settled(model), model.steps.tolist(), optimizer.skipped) == ({1: total}, [total] * 3, skipped)
 
 
+def loading_a_state_dict_counts_once():
+    model, _, step = counter(mode="async")
+    step(torch.tensor([1]))
+    model.load_state_dict({"steps": torch.full((3,), 50.0)}, strict=False)
+    step(torch.tensor([1]))
+    assert (settled(model), model.steps.tolist()) == ({1: 4}, [52] * 3)
+
+
 def every_mode_learns():
     for mode in ("sync", "async", "geo"):
         fleet.init(fleet.DistributedStrategy(mode=mode, k_steps=4))
@@ -146,5 +154,6 @@ if __name__ == "__main__":
     both_modes_count_every_id_once_and_geo_needs_fewer_messages()
     for mode in ("sync", "async", "geo"):
         bad_steps_can_be_skipped(mode)
+    loading_a_state_dict_counts_once()
     every_mode_learns()
     print("checked")

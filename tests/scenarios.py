@@ -1,6 +1,7 @@
 """Training that must come out the same on every layout. `python scenarios.py OUT` stores each scenario's results."""
 
 import hashlib
+import itertools
 import sys
 from pathlib import Path
 
@@ -179,6 +180,20 @@ def every_option():
     return {"predictions": predictions(model), "sizes": torch.tensor(sizes), **exact}
 
 
+def read_ahead():
+    """Plain tensors from a loader that is one batch ahead of the model, and a forward before the model is wrapped."""
+    torch.manual_seed(0)
+    model = nn.Sequential(oarlock.SparseEmbedding(2, optimizer=oarlock.SGD(0.5)), nn.Linear(2, 1))
+    loader = fleet.distributed_loader(range(21), batch_size=10)
+    model(next(iter(loader)))
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    for ids, _ in itertools.pairwise(itertools.chain(loader, [None])):
+        optimizer.zero_grad()
+        (model(ids).squeeze(1) - ids % 2).square().mean().backward()
+        optimizer.step()
+    return {"rows": model[0].all_rows()[1]}
+
+
 def stored_bytes():
     model = Net()
     model.embed.write_rows(torch.arange(5000), torch.arange(20_000.0).view(-1, 4))
@@ -217,7 +232,17 @@ def non_finite():
     return {"predictions": predictions(model)}
 
 
-SCENARIOS = [relu_20_steps, tanh_200_steps, one_id, awkward_loop, global_losses, every_option, stored_bytes, non_finite]
+SCENARIOS = [
+    relu_20_steps,
+    tanh_200_steps,
+    one_id,
+    awkward_loop,
+    global_losses,
+    every_option,
+    stored_bytes,
+    non_finite,
+    read_ahead,
+]
 
 if __name__ == "__main__":
     fleet.init()

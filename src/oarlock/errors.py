@@ -1,5 +1,8 @@
 """The errors that Oarlock raises on purpose. The command line prints them without a traceback."""
 
+# The exit code EX_TEMPFAIL: another process was lost, and running again can help.
+RETRY = 75
+
 
 class OarlockError(Exception):
     """The base of every error below."""

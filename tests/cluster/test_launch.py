@@ -96,6 +96,20 @@ def test_a_job_listens_on_loopback_only_and_its_servers_do_not_load_torch(tmp_pa
         assert with_torch.count(True) == 2
 
 
+def test_a_call_that_only_one_worker_makes_is_named_once_and_not_retried(tmp_path):
+    script = """
+        import torch
+        from oarlock import fleet
+        model = fleet.distributed_model(torch.nn.Linear(2, 1))
+        if fleet.is_first_worker():
+            fleet.save("model", model)
+        model(torch.ones(3, 2)).sum().backward()
+    """
+    result = run_workers(script, tmp_path, 2, check=False)
+    (line,) = result.stderr.splitlines()
+    assert result.returncode == 1 and "fleet.save" in line and "the exchange of gradients" in line
+
+
 def test_a_script_gets_its_arguments_and_its_share_of_the_cores(tmp_path, monkeypatch):
     script = "import json, os, sys; print(json.dumps([__name__, sys.argv[1:], os.environ['OMP_NUM_THREADS']]))"
     result = run_workers(script, tmp_path, 1, args=["--workers", "$(x) y", "--help"], env={"OMP_NUM_THREADS": 5})

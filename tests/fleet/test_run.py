@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import multiprocessing
 import os
 import shutil
 import signal
@@ -100,8 +101,35 @@ def two_phases_with_accumulation(script):
         script.train(accumulate=5)
 
 
+def early_stop_then_another_phase(script):
+    for name in script.run.passes(range(5)):
+        script.train()
+        if name == 1:
+            break
+    script.meddle()
+    for _ in script.run.passes(["fine", "finer"]):
+        script.train()
+
+
+def accumulation_across_passes(script):
+    for _ in script.run.passes(range(3)):
+        script.train(accumulate=3)
+
+
+def wrapped_datasets(script):
+    batches = list(script.data)
+    sampler = oarlock.DistributedBatchSampler(batches, 1, shuffle=True)
+    for _ in script.run.passes(range(2)):
+        script.train(batch for batch in script.data)
+        script.train(batches[index] for (index,) in sampler)
+
+
+LOOPS = [passes, two_loops_in_a_pass, no_passes, two_phases_with_accumulation]
+LOOPS += [early_stop_then_another_phase, accumulation_across_passes, wrapped_datasets]
+
+
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
-@pytest.mark.parametrize("loop", [passes, two_loops_in_a_pass, no_passes, two_phases_with_accumulation])
+@pytest.mark.parametrize("loop", LOOPS)
 def test_a_crash_anywhere_ends_where_an_unbroken_run_ends(loop):
     with Script("unbroken") as unbroken:
         loop(unbroken)
@@ -190,6 +218,47 @@ def test_left_alone_checkpoints_come_by_the_clock_and_with_zero_only_on_a_signal
                 signal.raise_signal(signal.SIGINT)
     assert names() == ["step-000000003"]
     assert signal.getsignal(signal.SIGINT) is signal.default_int_handler
+
+
+def test_a_run_that_was_left_by_an_error_is_not_finished():
+    with Script(crash_at=3, checkpoint_every=0) as script, pytest.raises(Crash):
+        try:
+            script.train()
+        finally:
+            script.run._finish()  # As at the exit of a script that catches the error.
+    with Script() as script:
+        assert script.run.step == 0
+
+
+def test_an_optimizer_that_has_gained_a_group_resumes_only_if_the_script_adds_it_again():
+    def attempt(crash_at, adds):
+        with Script(crash_at=crash_at, state={}) as script:
+            if adds:
+                script.optimizer.add_param_group({"params": [torch.zeros(1, requires_grad=True)]})
+            script.train()
+            return script.run.step
+
+    with pytest.raises(Crash):
+        attempt(4, adds=True)
+    with pytest.raises(ConfigError, match="Add all groups before"):
+        attempt(None, adds=False)
+    assert attempt(None, adds=True) == 5
+
+
+@pytest.mark.filterwarnings("ignore:.*fork:DeprecationWarning")
+def test_sigterm_ends_a_forked_child_but_not_a_loaders_process():
+    with Script(checkpoint_every=0) as script:
+        seen = []
+        for batch in script.run.batches(fleet.distributed_loader(range(6), batch_size=1, num_workers=1)):
+            seen += batch.tolist()
+            if len(seen) == 1:
+                (loading,) = multiprocessing.active_children()
+                run_process(["sh", "-c", f"kill {loading.pid}"])
+                if (child := os.fork()) == 0:
+                    signal.raise_signal(signal.SIGTERM)
+                    os._exit(0)
+                assert os.waitstatus_to_exitcode(os.waitpid(child, 0)[1]) == -signal.SIGTERM
+    assert seen == list(range(6))
 
 
 def test_a_signal_ends_a_wait_for_the_next_pass():

@@ -73,6 +73,14 @@ def test_an_overflow_lowers_the_scale_but_a_real_nan_is_still_reported():
             step(model, optimizer, torch.arange(3), torch.full((3, 1), float("nan")))
 
 
+def test_a_skipped_step_leaves_no_nan_in_batch_norm():
+    model, optimizer = distributed(lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(6)), on_nonfinite="skip")
+    step(model, optimizer, X, Y)
+    before = copy.deepcopy(model.state_dict())
+    step(model, optimizer, X * float("nan"), Y)
+    torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
+
+
 def test_recomputation_keeps_batch_norm_dropout_names_and_copies_as_they_were():
     def build():
         return nn.Sequential(

@@ -134,6 +134,32 @@ def test_zero_grad_discards_sparse_gradients_and_a_frozen_table_takes_none():
     assert torch.equal(embed.read_rows(ids), torch.ones(1, 2))
 
 
+def test_a_parent_module_zeroes_and_freezes_its_tables():
+    model = nn.Sequential(nn.Sequential(SparseEmbedding(2)))
+    optimizer = trainable(model)
+    model(EXTREMES).sum().backward()
+    model.zero_grad()
+    optimizer.step()
+    assert len(model[0][0]) == 0
+    twin = copy.deepcopy(model)
+    assert not model[0].requires_grad_(False)(EXTREMES).requires_grad
+    assert twin(EXTREMES).requires_grad
+
+
+def test_ways_of_stepping_that_would_miss_the_tables_are_refused():
+    model = nn.Sequential(SparseEmbedding(2), nn.Linear(2, 1))
+    with pytest.raises(ConfigError, match="piling up"):
+        for _ in range(300):
+            model(EXTREMES).sum().backward()
+    plain, scaler = torch.optim.SGD(model.parameters(), 0.1), torch.amp.GradScaler("cpu")
+    optimizer = fleet.distributed_optimizer(plain, model)
+    scaler.scale(model(EXTREMES).sum()).backward()
+    with pytest.raises(ConfigError, match="the tables never train"):
+        plain.step()
+    with pytest.raises(ConfigError, match='amp to "fp16"'):
+        scaler.step(optimizer)
+
+
 def test_sequence_keeps_the_last_ids_in_order():
     embed = SparseEmbedding(1, padding_id=0, optimizer=oarlock.SGD(1.0))
     embed.write_rows(torch.arange(10), torch.arange(10.0)[:, None])

@@ -7,7 +7,7 @@ import typer
 
 from oarlock import __version__, log
 from oarlock.cli import cluster, jobs, stored
-from oarlock.errors import OarlockError
+from oarlock.errors import RETRY, OarlockError, PeerError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -37,4 +37,5 @@ def main() -> None:
     except OarlockError as error:
         if (runtime := sys.modules.get("oarlock.fleet.runtime")) is not None:
             runtime.fail(error)
-        sys.exit(f"error: {error}")
+        print(f"error: {error}", file=sys.stderr)
+        sys.exit(RETRY if isinstance(error, PeerError) else 1)

@@ -15,7 +15,7 @@ from oarlock.comm.collectives import (
     lead,
     still_leading,
 )
-from oarlock.comm.world import abort, check, index, lockstep, note_rows, size
+from oarlock.comm.world import abort, check, index, lockstep, note_pass, note_rows, size
 
 __all__ = [
     "abort",
@@ -30,6 +30,7 @@ __all__ = [
     "index",
     "lead",
     "lockstep",
+    "note_pass",
     "note_rows",
     "size",
     "still_leading",

@@ -34,22 +34,32 @@ def broadcast(tensor: torch.Tensor, what: str) -> None:
 
 
 def barrier(what: str) -> None:
-    all_reduce(torch.zeros(1), what=what)
+    _roll_call(0, what)
+
+
+def _roll_call(number: int, what: str) -> list[int]:
+    """Every worker's `number`, once all are known to be here for the same reason."""
+    if not (peers := world.peers):
+        return [number]
+    table = np.zeros((size(), 8), np.int64)
+    table[index()] = number, *np.frombuffer(what.encode()[:56].ljust(56), np.int64)
+    peers.run(partial(dist.all_reduce, torch.from_numpy(table)), what, roll_call=True)
+    for other in np.flatnonzero((table[:, 1:] != table[index(), 1:]).any(1)):
+        peers.disagree(int(other), table[other, 1:].tobytes().decode(errors="ignore").rstrip())
+    return cast(list[int], table[:, 0].tolist())
 
 
 def all_gather_tensors(tensor: torch.Tensor, what: str) -> list[torch.Tensor]:
     """Every worker's tensor. They may differ in their first dimension."""
     if not (peers := world.peers):
         return [tensor]
-    counts = torch.zeros(size(), dtype=torch.int64)
-    counts[index()] = len(tensor)
-    all_reduce(counts, what=what)
-    padded = tensor.new_zeros((int(counts.max()), *tensor.shape[1:]))
+    counts = _roll_call(len(tensor), what)
+    padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
     padded[: len(tensor)] = tensor
     gathered = [torch.empty_like(padded) for _ in range(size())]
     if padded.numel():
         peers.run(partial(dist.all_gather, gathered, padded), what)
-    return [piece[:count] for piece, count in zip(gathered, counts.tolist(), strict=True)]
+    return [piece[:count] for piece, count in zip(gathered, counts, strict=True)]
 
 
 def all_gather_arrays(array: NDArray[Any], what: str) -> list[NDArray[Any]]:

@@ -43,7 +43,9 @@ class Peers:
         self._meeting = meeting.Meeting(me, self.listener, terms, self._on_restart)
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
-        self.group: Any = None
+        self._groups: list[Any] = []
+        # What the last collective was for, whether it was a roll call, and its number.
+        self._doing = ("", False, 0)
         # Collectives begun. A worker whose count is behind is the one that the others wait for.
         self._begun = 0
         # The final counts of the workers whose scripts have ended.
@@ -74,7 +76,7 @@ class Peers:
             # The default group is for torch's own wrappers and for users, and needs Gloo's timeout.
             backend, patience = "cpu:gloo,cuda:nccl" if nccl else "gloo", datetime.timedelta(seconds=cluster.timeout())
             dist.init_process_group(backend, store=store, rank=self.index, world_size=self.size, timeout=patience)
-            self.group = dist.new_group(timeout=_NEVER)
+            self._groups = [dist.new_group(timeout=_NEVER), dist.new_group(timeout=_NEVER, backend="gloo")]
 
         started = _in_background(start)
         self.wait_until(lambda: _done(started), "connecting Gloo")
@@ -116,14 +118,19 @@ class Peers:
             dist.destroy_process_group()
         elif dist.is_initialized():
             # Gloo cannot abandon a collective, and destroying the group would wait for it for ever.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, self.group]))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, *self._groups]))
         self.listener.stop()
 
-    def run(self, collective: "functools.partial[Any]", what: str) -> None:
-        """Run one of torch's collectives, whose first argument is a tensor or a list of them."""
+    def run(self, collective: "functools.partial[Any]", what: str, *, roll_call: bool = False) -> None:
+        """Run one of torch's collectives, whose first argument is a tensor or a list of them.
+
+        Gloo aborts the process when workers call different collectives. Roll calls are all alike and have a
+        group of their own, so a worker that makes one alone only waits, and can say what the others are doing.
+        """
         self.check()
         self._begun += 1
-        work, first = collective(group=self.group, async_op=True), collective.args[0]
+        self._doing = (what, roll_call, self._begun)
+        work, first = collective(group=self._groups[roll_call], async_op=True), collective.args[0]
 
         def done() -> bool:
             try:
@@ -136,6 +143,11 @@ class Peers:
             return any(work.is_completed() for _ in cluster.polls(_SLICE.total_seconds(), 2e-5)) and bool(work.wait())
 
         self.wait_until(done_on_gpu if (first[0] if isinstance(first, list) else first).is_cuda else done, what)
+
+    def disagree(self, index: int, theirs: str) -> None:
+        where = f"worker {self.index} is in {self._doing[0]} while worker {index} is in {theirs}"
+        self.abort(errors.ConfigError(f"{where}. Every worker must make these calls, in the same order"))
+        self.check()
 
     def explain(self, error: BaseException) -> BaseException:
         """Turn a failure inside one of torch's own collectives into an error that names the cause."""
@@ -198,6 +210,8 @@ class Peers:
                 late.append(f"{whom}: {answer}")
             elif answer.fields["begun"] < self._begun:
                 late.append(f"{whom} is alive but has not got there")
+            elif answer.fields["doing"][1:] == [not self._doing[1], self._begun]:
+                self.disagree(index, answer.fields["doing"][0])
         return "; ".join(lost or late), bool(lost)
 
     def _is_dead(self, answer: Message | Exception) -> bool:
@@ -222,7 +236,7 @@ class Peers:
             self.abort(PeerError(f"{self._callers[index].whom} has died, and its successor is waiting to join"))
 
     def _on_status(self, _: Message) -> Message:
-        return Message({"life": self._meeting.member.life, "begun": self._begun})
+        return Message({"life": self._meeting.member.life, "begun": self._begun, "doing": self._doing})
 
     def _on_finished(self, request: Message) -> Message:
         if request.fields.get("session") == self._session:

@@ -1,6 +1,8 @@
 """What this process knows about the job that it is part of."""
 
+import collections
 import dataclasses
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
@@ -11,9 +13,12 @@ if TYPE_CHECKING:
 class World:
     peers: "Peers | None" = None  # None for a lone worker.
     lockstep: bool = True
-    # Rows in the slice being trained, which weigh this worker's gradient, and whether a dataset said so.
+    # Rows in the slice being trained, which weigh this worker's gradient.
     rows: int = 1
-    rows_noted: bool = False
+    # The sizes of the last slices that datasets have handed out, newest last, while a pass lasts.
+    noted: collections.deque[int] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=32))
+    # Told of a dataset or sampler that is about to begin a pass.
+    on_pass: Callable[[object], None] | None = None
     # True while a model runs on made-up rows because its slice is empty. They must leave no trace.
     standing_in: bool = False
 
@@ -36,7 +41,17 @@ def lockstep() -> bool:
 
 def note_rows(rows: int | None) -> None:
     """Tell the wrappers the size of the slice that a dataset hands out, or None at the end of its pass."""
-    world.rows, world.rows_noted = (1, False) if rows is None else (rows, True)
+    if rows is not None:
+        world.rows = rows
+        world.noted.append(rows)
+    else:
+        world.rows = 1
+        world.noted.clear()
+
+
+def note_pass(data: object) -> None:
+    if world.on_pass is not None:
+        world.on_pass(data)
 
 
 def check() -> None:

@@ -2,7 +2,11 @@
 
 import copy
 import dataclasses
-from collections.abc import Generator, Iterator, Mapping, MutableMapping, Sized
+import functools
+import os
+import signal
+import threading
+from collections.abc import Callable, Generator, Iterator, Mapping, MutableMapping, Sized
 from typing import Any
 
 import numpy as np
@@ -43,8 +47,13 @@ class DistributedBatchSampler(Sampler[list[int]]):
         return -(-self.rows // self.batch_size)
 
     def __iter__(self) -> Iterator[list[int]]:
+        comm.note_pass(self)
         yield from map(self._indices, range(len(self)))
         self.epoch += 1
+
+    def fingerprint(self) -> dict[str, Any]:
+        """Everything that decides the batches, as JSON."""
+        return {"rows": self.rows, "batch_size": self.batch_size, "shuffle": self.shuffle, "seed": self.seed}
 
     def _share(self, batch: int) -> range:
         first = batch * self.batch_size
@@ -71,6 +80,7 @@ class Loader(Passes[Any]):
         self._start = 0
         # With a generator of its own, starting a pass draws nothing from the model's random numbers.
         self._generator = torch.Generator()
+        options["worker_init_fn"] = functools.partial(_start_loading, options.get("worker_init_fn"))
         self._loader = DataLoader(dataset, batch_sampler=_Filled(self), generator=self._generator, **options)
 
     def __len__(self) -> int:
@@ -78,8 +88,7 @@ class Loader(Passes[Any]):
         return len(self._sampler)
 
     def fingerprint(self) -> dict[str, Any]:
-        sampler = self._sampler
-        return {"rows": sampler.rows, "batch_size": self.batch_size, "shuffle": sampler.shuffle, "seed": self.seed}
+        return self._sampler.fingerprint()
 
     def _steps(self, start: int) -> Generator[Step, None, None]:
         self._start, self._sampler.epoch = start, self.epoch
@@ -115,6 +124,25 @@ def distributed_loader(
     `DataLoader`.
     """
     return Loader(dataset, batch_size, shuffle, seed, options)
+
+
+def _start_loading(users_own: Callable[[int], None] | None, index: int) -> None:
+    """Make a loader's process obey only its parent's SIGTERM.
+
+    A scheduler signals all of a job's processes, and the worker still needs batches to reach its checkpoint.
+    """
+
+    def obey_parent() -> None:
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+            pass
+        os._exit(0)
+
+    if hasattr(signal, "sigwaitinfo"):
+        signal.signal(signal.SIGINT, signal.SIG_IGN)
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
+        threading.Thread(target=obey_parent, daemon=True).start()
+    if users_own is not None:
+        users_own(index)
 
 
 def _without_rows(one: Any, two: Any) -> Any:

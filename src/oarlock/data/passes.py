@@ -64,6 +64,7 @@ class Passes(abc.ABC, Generic[T]):
     def batches(self, start: int = 0) -> Generator[T, None, None]:
         """This worker's slice of each global batch from number `start` on. Close it to stop early."""
         check_count("start", start, 0)
+        comm.note_pass(self)
         self._progress = None
         try:
             with telling_others(), contextlib.closing(self._steps(start)) as steps:

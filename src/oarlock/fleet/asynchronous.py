@@ -44,6 +44,7 @@ class Asynchronous(Mode):
         worker.before_exit.append(self.flush)
 
     def adopt(self, parameters: list[torch.Tensor]) -> None:
+        super().adopt(parameters)
         self.settle()
         self._parameters += [parameter for parameter in parameters if parameter.is_floating_point()]
         self.reloaded()
@@ -58,8 +59,8 @@ class Asynchronous(Mode):
                 self._steps.append(tables.Step(backing.table, update, rates[name]))
 
     def end_step(self) -> None:
+        self.discard()
         if not self._stepped:  # A skipped step still counts, or `max_ahead` would stall the others.
-            self.discard()
             self.push(dict.fromkeys(self.backings, 0.0))
         self._stepped = False
         for backing in self.backings.values():

@@ -93,9 +93,15 @@ class Checkpoints:
         saving.set_dense(self._model, restored["dense"])
         workers = restored["workers"]
         own = workers[comm.index() % len(workers)]
-        self._optimizer.load_state_dict(
-            own["optimizer"] if "optimizer" in own and not self._one_optimizer else workers[0]["optimizer"]
-        )
+        stored = own["optimizer"] if "optimizer" in own and not self._one_optimizer else workers[0]["optimizer"]
+        sizes = [len(group["params"]) for group in stored["param_groups"] if group["params"]]
+        if sizes == [len(group["params"]) for group in self._optimizer.param_groups if group["params"]]:
+            self._optimizer.load_state_dict(stored)
+        elif self._restored is None:  # Until the script is back at the checkpoint, it may still add groups.
+            raise ConfigError(
+                f"cannot resume from {restored['path']}: its optimizer had groups of {sizes} parameters. "
+                "Add all groups before fleet.Run, with any that start later frozen"
+            )
         for name, thing in self._state.items():
             thing.load_state_dict(restored["state"][name])
         if comm.index() < len(workers):  # A new worker keeps its own, and so differs from the others.

@@ -5,12 +5,13 @@ latest of the answers. Between the two messages, a few milliseconds, workers do 
 """
 
 import contextlib
+import os
 import signal
 import threading
 import time
 from collections.abc import Callable, Iterator
 from types import FrameType
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from oarlock import cluster, comm
 from oarlock.comm.world import world
@@ -20,6 +21,19 @@ T = TypeVar("T")
 
 # A worker goes on if the second message has not come by then.
 _HOLD_SECONDS = 30.0
+
+
+# The handlers that ours stand in for. A forked child, such as a pool's, gets them back, or SIGTERM could not end it.
+_replaced: dict[signal.Signals, Any] = {}
+
+
+def _restore_in_child() -> None:
+    while _replaced:
+        number, handler = _replaced.popitem()
+        signal.signal(number, handler or signal.SIG_DFL)
+
+
+os.register_at_fork(after_in_child=_restore_in_child)
 
 
 class _Woken(BaseException):
@@ -67,10 +81,12 @@ class Gate:
             if _on_main_thread() and signal.getsignal(number) not in (signal.SIG_IGN, self._on_signal)
         ]
         previous = {number: signal.signal(number, self._on_signal) for number in numbers}
+        _replaced.update(previous)
         try:
             yield
         finally:
             for number, handler in previous.items():
+                _replaced.pop(number, None)
                 if _on_main_thread():  # An abandoned generator can be collected on any thread.
                     signal.signal(number, handler or signal.SIG_DFL)
 

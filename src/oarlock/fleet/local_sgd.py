@@ -21,15 +21,13 @@ class LocalSgd(Mode):
 
     @property
     def accumulating(self) -> bool:
-        return self._apart > 0
-
-    def adopt(self, parameters: list[torch.Tensor]) -> None:
-        """They are averaged with the rest."""
+        return self._apart > 0 or super().accumulating
 
     def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
         """There are no tables in this mode."""
 
     def end_step(self) -> None:
+        self.discard()
         self._apart += 1
         if self._apart == self._period:
             self.settle()

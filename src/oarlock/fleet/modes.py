@@ -1,6 +1,7 @@
 """What a step does in each mode, around the dense optimizer's own update."""
 
 import abc
+import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -25,15 +26,34 @@ class Mode(abc.ABC):
         self.replica = replica
         self.backings = {name: table._backing for name, table in replica.tables.items()}
         self.bounded = [backing.table for backing in self.backings.values() if backing.spec.max_rows is not None]
+        self._has_gradients = False
+        for backing in self.backings.values():
+            backing.on_gradient, backing.on_discard = self.on_gradient, self.discard
 
     @property
     def accumulating(self) -> bool:
-        """Whether gradients wait for a step. Workers must agree, so the async modes always say no."""
-        return False
+        """Whether this worker has training that a checkpoint taken now would miss."""
+        return self._has_gradients
 
-    @abc.abstractmethod
     def adopt(self, parameters: list[torch.Tensor]) -> None:
         """Take on more parameters. They are equal on all workers."""
+        # The collector cannot see through a hook, so a strong one would keep the model alive for ever.
+        method = weakref.WeakMethod(self.on_gradient)
+
+        def hook(parameter: torch.Tensor) -> None:
+            if (alive := method()) is not None:
+                alive(parameter)
+
+        for parameter in parameters:
+            if parameter.is_floating_point() or parameter.is_complex():
+                # A frozen parameter takes no hook, and may be thawed later.
+                frozen = not parameter.requires_grad
+                parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+                parameter.requires_grad_(not frozen)
+
+    def on_gradient(self, parameter: torch.Tensor | None = None) -> None:
+        """Called in backward, for a parameter or for a table."""
+        self._has_gradients = True
 
     def review(self) -> str | None:
         """Finish the gradients. If some are not finite, say which worker's and where."""
@@ -68,6 +88,7 @@ class Mode(abc.ABC):
 
     def discard(self) -> None:
         """Forget the gradients that have not been applied."""
+        self._has_gradients = False
         for backing in self.backings.values():
             backing.gradients = []
 

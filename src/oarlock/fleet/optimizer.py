@@ -10,6 +10,7 @@ from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError, NonFiniteError
 from oarlock.fleet import finite, sharding
+from oarlock.fleet.finite import Statistics
 from oarlock.fleet.merging import Merger
 from oarlock.fleet.replica import Replica, distributed_model, replica_of
 from oarlock.log import logger
@@ -53,6 +54,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
             for name, table in replica.tables.items()
         ]
         self._link()
+        # This makes a GradScaler show itself, by setting `found_inf` before it calls `step`.
+        self._step_supports_amp_scaling = bool(replica.tables)
+        self._stepping = False
+        if replica.tables:
+            inner.register_step_pre_hook(self._refuse_bypass)
+        self._statistics = Statistics(
+            replica.model if replica.strategy.amp == "fp16" or replica.strategy.on_nonfinite == "skip" else None
+        )
         for table in replica.tables.values():
             table._backing.has_optimizer = True
 
@@ -83,10 +92,13 @@ class DistributedOptimizer(torch.optim.Optimizer):
             with torch.enable_grad():
                 loss = closure()
         comm.check()
+        if hasattr(self, "found_inf"):
+            raise ConfigError('a GradScaler cannot unscale tables; drop it, and set the strategy\'s amp to "fp16"')
         if self._merger is None:
             self._update()
         else:
             self._merger.take()
+            self._replica.mode.discard()
             if self._merger.batches == self._replica.strategy.gradient_merge:
                 self._flush()
         return loss
@@ -114,12 +126,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
         scaling = state_dict.get("loss_scale", {}).get(self._replica.strategy.amp)
         if scaling and self._replica.precision is not None:
             self._replica.precision.scale, self._replica.precision.good_steps = scaling
+        self._statistics.keep()
         self._link()
 
     @property
     def _accumulating(self) -> bool:
         """Whether some training is not yet in the model that all workers share."""
         return self._replica.mode.accumulating or bool(self._merger and self._merger.batches)
+
+    def _refuse_bypass(self, *_: object) -> None:
+        if not self._stepping:
+            raise ConfigError("step the optimizer that fleet.distributed_optimizer returned, or the tables never train")
 
     def _flush(self) -> None:
         if self._merger is not None and self._merger.batches:
@@ -139,9 +156,12 @@ class DistributedOptimizer(torch.optim.Optimizer):
             rates = {group["table"]: _rate(group) for group in self._table_groups}
             mode.push(rates, 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates))
             if self._dense_groups:
+                self._stepping = True
                 self._inner.step()
+                self._stepping = False
         elif overflowed or strategy.on_nonfinite == "skip":
             self.skipped += 1
+            self._statistics.roll_back()
             if not overflowed and (comm.index() == 0 or not mode.one_optimizer):
                 logger.warning("skipped step %d: the gradient of %s is not finite", self.steps, fault)
         else:
@@ -151,6 +171,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 'Look for NaN in the data or lower the learning rate, or set the strategy\'s on_nonfinite to "skip"'
             )
         mode.end_step()
+        self._statistics.keep()
 
     @torch.no_grad()
     def _clip(self, limit: float, rates: dict[str, float]) -> float:

@@ -1,6 +1,5 @@
 """Where a script is among its passes and loops, and its way back there after a restart."""
 
-import collections
 import dataclasses
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +12,8 @@ from oarlock.fleet.checkpoints import refuse_changes
 class Place:
     """Stored in checkpoints. A loop is one call of `Run.batches`."""
 
-    passes_done: list[str] = dataclasses.field(default_factory=list)
+    # Each pass that has ended, and how: "done", or "left" by a break, which ended its `Run.passes` too.
+    passes: list[list[str]] = dataclasses.field(default_factory=list)
     in_pass: str | None = None
     # Loops finished in this pass, and loops finished outside any pass.
     inner_loops: int = 0
@@ -31,16 +31,19 @@ class Tracker:
 
     def __init__(self, goal: Place | None, on_arrival: Callable[[], None], folder: object) -> None:
         self.goal, self._on_arrival, self._folder = goal, on_arrival, folder
-        self.now = Place(list(goal.passes_done), epochs=dict(goal.epochs)) if goal else Place()
-        self._to_skip = collections.Counter(self.now.passes_done)
+        self.now = Place(list(goal.passes), epochs=dict(goal.epochs)) if goal else Place()
+        self._to_skip: dict[str, list[str]] = {}
+        for name, ending in self.now.passes:
+            self._to_skip.setdefault(name, []).append(ending)
 
-    def skips_pass(self, name: str) -> bool:
+    def skip_pass(self, name: str) -> str | None:
+        """How the pass ended, if it did so before the checkpoint."""
         if name not in self._to_skip:
-            return False
-        self._to_skip[name] -= 1
+            return None
+        ending = self._to_skip[name].pop(0)
         if not self._to_skip[name]:
             del self._to_skip[name]
-        return True
+        return ending
 
     def arrive_if_there(self) -> None:
         """Call after skipping a pass or a loop, since a checkpoint may have been taken just after it."""
@@ -63,9 +66,10 @@ class Tracker:
         self.now.in_pass = name
 
     def leave_pass(self, *, finished: bool) -> None:
-        if finished and self.now.in_pass is not None:
+        if finished:
             self.arrive()
-            self.now.passes_done.append(self.now.in_pass)
+        if self.now.in_pass is not None:
+            self.now.passes.append([self.now.in_pass, "done" if finished else "left"])
         self.now.in_pass, self.now.inner_loops = None, 0
 
     def skips_loop(self) -> bool:

@@ -172,5 +172,5 @@ class _Touch(torch.autograd.Function):
         return torch.zeros(())
 
     @staticmethod
-    def backward(context: Any, *_: Any) -> tuple[None, ...]:
+    def backward(context: Any, *_: Any) -> Any:
         return (None,) * context.count

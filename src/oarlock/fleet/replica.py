@@ -10,7 +10,7 @@ from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import recompute, runtime, standin
 from oarlock.fleet.precision import Precision
-from oarlock.nn.embedding import tables_of
+from oarlock.nn.embedding import follow_parents, tables_of
 
 if TYPE_CHECKING:
     from oarlock.fleet.modes import Mode
@@ -33,6 +33,9 @@ def distributed_model(model: M) -> M:
         if _before_forward not in model._forward_pre_hooks.values():  # A deep copy has the hooks already.
             model.register_forward_pre_hook(_before_forward, with_kwargs=True, prepend=True)
             model.register_forward_hook(_after_forward, always_call=True)
+            model.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
+            model.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
+            follow_parents(model)
     return model
 
 
@@ -115,11 +118,22 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
                 tensor.copy_(values.view_as(tensor))
 
 
+def _before_loading(model: torch.nn.Module, *_: object) -> None:
+    if (replica := replica_of(model)) is not None and not comm.lockstep():
+        replica.mode.settle()
+
+
+def _after_loading(model: torch.nn.Module, _: object) -> None:
+    """Otherwise, in the async modes, each worker would send the change as a difference, and the servers add them."""
+    if (replica := replica_of(model)) is not None:
+        replica.mode.reloaded()
+
+
 def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     if (replica := replica_of(model)) is None:
         return None
-    rows, certain = standin.count_rows(inputs, named)
-    if rows is not None and (certain or not world.rows_noted) and torch.is_grad_enabled():
+    rows = standin.count_rows(inputs, named)
+    if rows is not None and torch.is_grad_enabled():
         world.rows = rows
     if rows == 0:
         world.standing_in = True

@@ -7,16 +7,15 @@ import itertools
 import json
 import os
 import time
-import weakref
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeVar
 
 import torch
-import xxhash
 
 from oarlock import cluster, comm
 from oarlock.comm.world import world
+from oarlock.data.passes import Passes
 from oarlock.errors import ConfigError
 from oarlock.fleet import runtime
 from oarlock.fleet.checkpoints import Checkpoints, Stateful
@@ -25,6 +24,7 @@ from oarlock.fleet.gate import Gate
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.fleet.place import Place, Tracker
 from oarlock.fleet.progress import Progress
+from oarlock.fleet.shuffles import Shuffles
 from oarlock.log import logger
 from oarlock.table.options import check_whole
 
@@ -75,13 +75,14 @@ class Run:
         self._worker, self._gate = runtime.worker(), Gate()
         self._folder: Folder | None = None
         self._progress: Progress | None = None
-        self._datasets: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
-        self._own_rows, self._due, self._finished = 0, False, False
+        self._own_rows = 0
+        # `_ran_out` is whether the last loop ended because its input did, and not by a break or an error.
+        self._due = self._ran_out = self._finished = False
 
         last = comm.lead(self._open_folder, "fleet.Run")
         try:
             meta = self._checkpoints.restore() or {}
-            if last.get("finished") and meta.get("step") != last.get("step"):
+            if last.get("finished") and not meta:
                 raise ConfigError(f"{folder} holds a finished run. To train again, delete it or choose another folder")
         except BaseException:
             self.close()
@@ -91,11 +92,16 @@ class Run:
         self.seconds_before: float = meta.get("seconds", 0.0)
         self.restarts: int = max(cluster.launcher_restarts(), last.get("restarts", -1) + (not last.get("finished")))
         self._tracker = Tracker(Place(**meta["place"]) if meta else None, self._checkpoints.restore_again, folder)
+        self._shuffles = Shuffles(self._tracker.now.epochs)
         self._started = self._saved = time.monotonic()
         if self._folder is not None:
             self._folder.publish(self._status)
             if meta:
                 logger.info("resuming %s from step %d", folder, self.step)
+            elif last.get("step"):
+                logger.warning(
+                    "%s reached step %s but has no checkpoint; training from the start", folder, last["step"]
+                )
         self._worker.before_exit.append(self._finish)
 
     def passes(self, names: Iterable[T]) -> Iterator[T]:
@@ -110,28 +116,34 @@ class Run:
                     finished = True
                 finally:
                     self._tracker.leave_pass(finished=finished)
+                    self._ran_out = False
                 self._end_stage(checkpoint=self._every != 0)
+        self._ran_out = True
 
     def batches(self, data: Iterable[T]) -> Iterator[T]:
         """Yield the batches of `data` that have not been trained on, and checkpoint between them.
 
-        `data` is one of our datasets or loaders. Any other iterable is resumed by reading past what is done.
+        `data` is one of our datasets or loaders. Any other iterable, which may wrap one, is resumed by
+        reading past what is done.
         """
-        fingerprint = json.loads(json.dumps(data.fingerprint())) if hasattr(data, "fingerprint") else {}
+        fingerprint = json.loads(json.dumps(data.fingerprint())) if isinstance(data, Passes) else {}
         if self._tracker.skips_loop():
             if fingerprint:
-                self._set_epoch(data, fingerprint, exactly=False)
+                self._shuffles.catch_up(data)
+                self._shuffles.leave_loop()
             self._tracker.leave_loop()
             self._tracker.arrive_if_there()
             return
         with self._gate.catching_signals():
-            start = self._tracker.enter_loop(fingerprint)
+            start, self._ran_out = self._tracker.enter_loop(fingerprint), False
             try:
                 with contextlib.closing(self._open(data, fingerprint, start)) as source:
-                    yield from self._train(source, getattr(data, "progress", lambda: None))
+                    yield from self._train(source, data.progress if fingerprint else None)  # type: ignore[attr-defined]
             finally:
+                self._shuffles.leave_loop()
                 self._tracker.leave_loop()
             self._end_stage(checkpoint=self._tracker.now.in_pass is None and self._every != 0)
+        self._ran_out = True
 
     def log(self, **values: float | torch.Tensor) -> None:
         """Show figures, such as `loss=loss`, beside the progress."""
@@ -144,34 +156,34 @@ class Run:
             self._folder.close()
 
     def _open(self, data: Any, fingerprint: dict[str, Any], start: int) -> Generator[Any, None, None]:
-        if not fingerprint:
+        if fingerprint:
+            self._tracker.arrive()
+            self._shuffles.catch_up(data, exactly=start > 0)
+            yield from data.batches(start)
+            return
+        if not start:
+            self._tracker.arrive()
+        with self._shuffles.watching(exactly=start > 0):
             source = iter(data)
             collections.deque(itertools.islice(source, start), maxlen=0)
             self._tracker.arrive()  # Only now, because reading past those batches may draw random numbers.
-            yield from source
-            return
-        self._tracker.arrive()
-        key = self._set_epoch(data, fingerprint, exactly=start > 0)
-        try:
-            yield from data.batches(start)
-        finally:
-            self._tracker.now.epochs[key] = data.epoch
+            first = list(itertools.islice(source, 1))
+        if start and not self._shuffles.in_loop and not isinstance(data, Sequence) and comm.index() == 0:
+            logger.warning(
+                "skipped %d batches of a %s. If it shuffles, rows may repeat; use fleet.distributed_loader",
+                start,
+                type(data).__name__,
+            )
+        yield from itertools.chain(first, source)
 
-    def _set_epoch(self, data: Any, fingerprint: dict[str, Any], *, exactly: bool) -> str:
-        """A script that skips work has not advanced its datasets' shuffles, so the run remembers them."""
-        key = xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
-        remembered = self._tracker.now.epochs.get(key, 0)
-        data.epoch = remembered if exactly else max(data.epoch, remembered)
-        self._datasets[key] = data
-        return key
-
-    def _train(self, source: Iterator[T], fraction: Callable[[], float | None]) -> Iterator[T]:
+    def _train(self, source: Iterator[T], fraction: Callable[[], float | None] | None) -> Iterator[T]:
+        """`fraction` is None unless the batches come straight from one of our datasets."""
         place, rows_before = self._tracker.now, self.rows
         title = "training" if place.in_pass is None else f"pass {place.in_pass}"
-        self._progress = progress = Progress(title, fraction) if comm.index() == 0 else None
+        self._progress = progress = Progress(title, fraction or (lambda: None)) if comm.index() == 0 else None
         try:
             for batch in source:
-                noted = world.rows if world.rows_noted else None
+                noted = world.rows if fraction is not None else None
                 yield batch
                 self._own_rows += world.rows if noted is None else noted
                 self.step += 1
@@ -184,22 +196,25 @@ class Run:
             if progress is not None:
                 progress.close()
         self._optimizer._replica.settle()
-        self._count_rows()
+        self._confer()
         if progress is not None:
             progress.finish(self.step, self.rows - rows_before)
 
     def _after_step(self) -> None:
         overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
         self._due |= self._gate.arrive(self.step, wanted=overdue) or bool(self._every and not self.step % self._every)
-        # A gradient that is still being accumulated is in no checkpoint, so we wait for its step.
-        if self._due and not self._optimizer._accumulating:
+        if self._due:
             self._end_stage(checkpoint=True)
 
-    def _end_stage(self, *, checkpoint: bool) -> None:
+    def _end_stage(self, *, checkpoint: bool, can_wait: bool = True) -> None:
         """All workers are here. Checkpoint if asked, or if one of them has been told to stop, and then stop."""
-        signal = self._count_rows()
-        if checkpoint or signal:
-            self._save()
+        signal, accumulating = self._confer()
+        if not checkpoint and not signal:
+            return
+        if accumulating and can_wait:  # A gradient that has not been applied is in no checkpoint.
+            self._due = True
+            return
+        self._save()
         if signal:
             if comm.index() == 0:
                 logger.info("stopped at step %d with a checkpoint; run the same command to go on", self.step)
@@ -208,17 +223,18 @@ class Run:
             self.close()
             raise SystemExit(128 + signal)
 
-    def _count_rows(self) -> int | None:
-        """Add up the workers' rows, and return the signal that any of them has had."""
-        answers = comm.all_gather_json([self._own_rows, self._gate.signal], "fleet.Run")
-        self.rows, self._own_rows = self.rows + sum(rows for rows, _ in answers), 0
-        return next((signal for _, signal in answers if signal), None)
+    def _confer(self) -> tuple[int | None, bool]:
+        """Add up the workers' rows. Return the signal that any has had, and whether any is accumulating."""
+        own = [self._own_rows, self._gate.signal, self._optimizer._accumulating]
+        rows, signals, accumulating = zip(*comm.all_gather_json(own, "fleet.Run"), strict=True)
+        self.rows, self._own_rows = self.rows + sum(rows), 0
+        return next(filter(None, signals), None), any(accumulating)
 
     def _save(self) -> None:
         if self._tracker.goal is not None:  # Nothing has been trained since the checkpoint that is there.
             return
         place = self._tracker.now
-        place.epochs |= {key: data.epoch for key, data in self._datasets.items()}
+        self._shuffles.record()
         seconds = self.seconds_before + time.monotonic() - self._started
         meta = {"step": self.step, "rows": self.rows, "seconds": seconds, "place": dataclasses.asdict(place)}
         self._checkpoints.save(self.step, meta)
@@ -227,9 +243,12 @@ class Run:
     def _next_name(self, source: Iterator[Any]) -> Any:
         while True:
             name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
-            if name is _END or not self._tracker.skips_pass(str(name)):
-                self._end_stage(checkpoint=False)
+            ending = None if name is _END else self._tracker.skip_pass(str(name))
+            if ending is None:
+                self._end_stage(checkpoint=False, can_wait=False)
                 return name
+            if ending == "left":
+                return _END
             self._tracker.arrive_if_there()
 
     def _open_folder(self) -> dict[str, Any]:
@@ -240,5 +259,5 @@ class Run:
         return {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}
 
     def _finish(self) -> None:
-        self._finished = self._tracker.now.data is None and self.step > 0
+        self._finished = self._ran_out and self.step > 0
         self.close()

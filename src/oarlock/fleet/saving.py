@@ -151,8 +151,6 @@ def set_dense(model: torch.nn.Module, dense: Mapping[str, Any]) -> None:
         _unwrapped(model).load_state_dict(ordered)
     for module in tables_of(model).values():
         _catch_up(module)
-    if (replica := replica_of(model)) is not None:
-        replica.mode.reloaded()
 
 
 def _catch_up(module: SparseEmbedding) -> None:

@@ -5,7 +5,7 @@ Stored state is always whole, so a checkpoint does not depend on the stage or on
 
 import functools
 import inspect
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -30,7 +30,7 @@ def is_sharded(tensor: object) -> bool:
 
 def whole(values: Any) -> Any:
     """Gather the sharded tensors among `values`. Every worker calls this."""
-    return tree_map_only(torch.Tensor, lambda x: x.full_tensor().cpu() if is_sharded(x) else x, values)  # type: ignore[attr-defined]
+    return tree_map_only(torch.Tensor, lambda x: x.full_tensor().cpu() if is_sharded(x) else x, values)
 
 
 def like(model: Any, value: Any) -> Any:
@@ -90,19 +90,19 @@ class Scattered(Reducer):
 
     def __init__(self, replica: "Replica") -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import FSDPModule, fully_shard
+        from torch.distributed.fsdp import fully_shard
 
         super().__init__(lambda: replica.parameters)
         model, before = replica.model, dict(replica.model.named_parameters())
         if scalars := [name for name, parameter in before.items() if not parameter.ndim]:
             raise ConfigError(f"sharding 3 cannot split {scalars[0]}, which has no dimensions; give it the shape [1]")
-        self.on_gradient = lambda: None
+        self.on_gradient: Callable[[], None] = lambda: None
         self._fault: str | None = None
         mesh = init_device_mesh(next((p.device.type for p in before.values()), "cpu"), (comm.size(),))
         for module in [*reversed(recompute.named(model, replica.strategy.sharding_units, "sharding_units")), model]:
-            unit: FSDPModule = fully_shard(module, mesh=mesh, reshard_after_forward=True)
-            unit.set_custom_all_gather(_Exchange(self._gather))  # type: ignore[arg-type]
-            unit.set_custom_reduce_scatter(_Exchange(self._scatter))  # type: ignore[arg-type]
+            unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True)
+            unit.set_custom_all_gather(_Exchange(self._gather))
+            unit.set_custom_reduce_scatter(_Exchange(self._scatter))
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # New in torch 2.13.

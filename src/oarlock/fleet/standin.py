@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves, tree_map
 
+from oarlock.comm.world import world
 from oarlock.data.batch import Batch
 from oarlock.data.slots import Slots
 
@@ -18,14 +19,19 @@ from oarlock.data.slots import Slots
 _ROWS = 2
 
 
-def count_rows(inputs: tuple[Any, ...], named: dict[str, Any]) -> tuple[int | None, bool]:
-    """How many rows a model is called on, and whether that is certain or a tensor's first dimension."""
+def count_rows(inputs: tuple[Any, ...], named: dict[str, Any]) -> int | None:
+    """How many rows a model is called on."""
     if inputs and isinstance(inputs[0], Batch):
-        return len(inputs[0]), True
+        return len(inputs[0])
     leaves = tree_leaves((inputs, named))
     if ours := [leaf for leaf in leaves if isinstance(leaf, Batch | Slots)]:
-        return len(ours[0]), True
-    return next((len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim), None), False
+        return len(ours[0])
+    lengths = [len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim]
+    if not world.noted or not lengths:
+        return lengths[0] if lengths else None
+    # Rows need not be the first dimension, so the dataset's word counts. But under a prefetcher, or
+    # with two datasets, its last word is about another slice, and an earlier one is about this.
+    return lengths[0] if world.noted[-1] not in lengths and lengths[0] in world.noted else world.noted[-1]
 
 
 def fill(inputs: Any) -> Any:

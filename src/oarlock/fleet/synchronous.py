@@ -1,6 +1,5 @@
 """Sync mode: every step is the one that a single process would take on the whole batch."""
 
-import weakref
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -32,29 +31,11 @@ class Synchronous(Mode):
         self._weighed = dict.fromkeys(self.backings, 0)
         self._any_fault = self._buffers_changed = False
         self._buffer_versions = self._versions()
-        for backing in self.backings.values():
-            backing.on_gradient = self._on_gradient
-
-    @property
-    def accumulating(self) -> bool:
-        return self._reduced or self._in_backward
 
     def adopt(self, parameters: list[torch.Tensor]) -> None:
-        # The collector cannot see through a hook, so a strong one would keep the model alive for ever.
-        method = weakref.WeakMethod(self._on_gradient)
-
-        def hook(parameter: torch.Tensor) -> None:
-            if (alive := method()) is not None:
-                alive(parameter)
-
-        for parameter in parameters:
-            if isinstance(self._reducer, sharding.Scattered) and not sharding.is_sharded(parameter):
-                raise ConfigError("with sharding 3, every parameter of the optimizer must belong to the model")
-            if parameter.is_floating_point() or parameter.is_complex():
-                # A frozen parameter takes no hook, and may be thawed later.
-                frozen = not parameter.requires_grad
-                parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
-                parameter.requires_grad_(not frozen)
+        if self.replica.replaced and not all(map(sharding.is_sharded, parameters)):
+            raise ConfigError("with sharding 3, every parameter of the optimizer must belong to the model")
+        super().adopt(parameters)
 
     def review(self) -> str | None:
         if self._reducer is None:
@@ -110,7 +91,7 @@ class Synchronous(Mode):
         replica = self.replica
         if replica.strategy.sharding == 3:
             scattered = sharding.Scattered(replica)
-            scattered.on_gradient = self._on_gradient
+            scattered.on_gradient = self.on_gradient
             return scattered
         if self.backings and not replica.strategy.compression:
             return reducers.Flat(lambda: replica.parameters)
@@ -135,14 +116,15 @@ class Synchronous(Mode):
     def _versions(self) -> list[tuple[int, int]]:
         return [(id(buffer), buffer._version) for buffer in self.replica.model.buffers()]
 
-    def _on_gradient(self, parameter: torch.Tensor | None = None) -> None:
-        if self.replica.strategy.gradient_merge > 1:  # The merged gradients are reduced at the step.
+    def on_gradient(self, parameter: torch.Tensor | None = None) -> None:
+        super().on_gradient()
+        if self._reducer is None or self.replica.strategy.gradient_merge > 1:  # Merged ones are reduced at the step.
             return
         starting, self._in_backward = not self._in_backward, True
-        if self._reducer is not None and starting:
+        if starting:
             self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
             torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
-        if self._reducer is not None and parameter is not None:
+        if parameter is not None:
             self._reducer.note(parameter)
 
     def _end_backward(self) -> None:

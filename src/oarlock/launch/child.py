@@ -14,8 +14,8 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oarlock import log
-from oarlock.errors import OarlockError, PeerError
-from oarlock.launch.supervisor import RETRY, STOPPED
+from oarlock.errors import RETRY, OarlockError, PeerError
+from oarlock.launch.supervisor import STOPPED
 
 
 def main(lifeline: str, report: str, *command: str) -> None:

@@ -12,12 +12,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from oarlock import cluster, log
-from oarlock.errors import ConfigError
+from oarlock.errors import RETRY, ConfigError
 from oarlock.launch.layout import Layout, Role, roles
 from oarlock.log import logger
 
-# EX_TEMPFAIL: another process was lost, and this one did nothing wrong.
-RETRY = 75
 STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT)
 # How long workers get to leave by themselves after one has raised.
 _GRACE_SECONDS = 5.0

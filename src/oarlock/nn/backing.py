@@ -37,6 +37,7 @@ class Backing:
         # What loss scaling multiplies the gradients of lookups by, while the model's forward runs.
         self.loss_scale = 1.0
         self.on_gradient: Callable[[], None] = lambda: None
+        self.on_discard: Callable[[], None] = lambda: self.gradients.clear()
         self.flush: Callable[[], None] = lambda: None
         self.gradients: list[dict[str, NDArray[Any]]] = []
         # Counts the changes made outside steps, which outdate rows that were fetched ahead.
@@ -87,6 +88,11 @@ class Backing:
     def move(self, client: Client, name: str, key: str) -> None:
         """Continue on `client`'s shards, with worker 0's rows."""
         old, self.table = self.table, Table(client, dataclasses.replace(self.spec, name=name), key)
+        if (
+            not client.alone and not self.changes
+        ):  # Rows that a trial forward has made must not depend on who had which slice.
+            held = np.concatenate([old.empty(["ids"])["ids"], *(piece["ids"] for piece in old.export(["ids"]))])
+            old.pull(np.concatenate(comm.all_gather_arrays(held, "setting up a table")), "create")()
 
         def copy() -> None:
             self.table.reset(old.sizes())

@@ -112,6 +112,9 @@ class SparseEmbedding(torch.nn.Module):
         self._anchor.requires_grad_(requires_grad)
         return self
 
+    def zero_grad(self, set_to_none: bool = True) -> None:
+        self._backing.on_discard()
+
     @_never_compiled
     def forward(
         self, ids: Slots | torch.Tensor, *, clicks: torch.Tensor | None = None, shows: torch.Tensor | None = None
@@ -274,6 +277,21 @@ def tables_left_out() -> Iterator[None]:
         yield
     finally:
         _tables_left_out.reset(token)
+
+
+def follow_parents(model: torch.nn.Module) -> None:
+    """Make `zero_grad` and `requires_grad_` reach the tables below a module. Torch's own reach only parameters."""
+    for module in model.modules():
+        if not isinstance(module, SparseEmbedding) and any(isinstance(m, SparseEmbedding) for m in module.modules()):
+            for name in ("zero_grad", "requires_grad_"):
+                setattr(module, name, functools.partial(_with_tables, module, name))
+
+
+def _with_tables(module: torch.nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
+    for table in module.modules():
+        if isinstance(table, SparseEmbedding):
+            getattr(table, name)(*args, **kwargs)
+    return getattr(type(module), name)(module, *args, **kwargs)
 
 
 def tables_of(model: torch.nn.Module) -> dict[str, SparseEmbedding]:

@@ -6,9 +6,12 @@ from typing import Any, cast
 import torch
 from numpy.typing import NDArray
 
+from oarlock.errors import ConfigError
 from oarlock.nn import pooling
 from oarlock.nn.backing import Backing
 from oarlock.table.hashing import Floats
+
+_MOST_UNCLAIMED = 200
 
 
 @dataclasses.dataclass
@@ -30,6 +33,10 @@ class Lookup:
 
     def backward(self, gradient: torch.Tensor) -> None:
         totals = pooling.unpool(self.rows, self.cells, self.how, torch.atleast_2d(gradient.detach()))
+        if not self.backing.has_optimizer and len(self.backing.gradients) >= _MOST_UNCLAIMED:
+            raise ConfigError(
+                "a table's gradients are piling up: step it through fleet.distributed_optimizer, or freeze it"
+            )
         if self._loss_scale != 1:
             totals /= self._loss_scale
         self.backing.on_gradient()
