@@ -213,6 +213,26 @@ def launcher_restarts() -> int:
     return _number("OARLOCK_RESTARTS")
 
 
+def timers_on() -> bool:
+    return _get("OARLOCK_TIMERS") != "0"
+
+
+def profiled_steps() -> range | None:
+    """The steps of this attempt, counted from 1, that go into `trace.json`."""
+    if (text := _get("OARLOCK_PROFILE")) is None:
+        return None
+    match = re.fullmatch(r"([0-9]+)-([0-9]+)", text)
+    if match is None or not 0 < int(match[1]) <= int(match[2]):
+        raise ConfigError(f"OARLOCK_PROFILE is {text!r}; set it to the first and last step to record, such as 101-120")
+    return range(int(match[1]), int(match[2]) + 1)
+
+
+def ask_for_profile() -> None:
+    """For this process and those that it starts. The first step loads kernels, so it is left out."""
+    os.environ["OARLOCK_PROFILE"] = _get("OARLOCK_PROFILE") or "2-21"
+    profiled_steps()
+
+
 def tell_launcher_of_progress() -> None:
     """A new checkpoint renews the launcher's patience with restarts."""
     if path := _get("OARLOCK_PROGRESS_FILE"):

@@ -4,7 +4,8 @@ from typing import Annotated
 
 import typer
 
-from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Servers, Workers
+from oarlock import cluster
+from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Servers, Workers
 
 
 def launch(
@@ -16,10 +17,13 @@ def launch(
     node_rank: NodeRank = 0,
     master: Master = None,
     max_restarts: MaxRestarts = 3,
+    profile: Profile = False,
 ) -> None:
     """Run a script as this host's workers, beside its servers."""
     from oarlock.launch import Layout, supervise
 
+    if profile:
+        cluster.ask_for_profile()
     layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
     raise typer.Exit(supervise([script, *(args or [])], layout))
 

@@ -16,6 +16,9 @@ NodeRank = Annotated[int, typer.Option(help="This host's number, from 0.", rich_
 Master = Annotated[
     str | None, typer.Option(help="Host 0 and a free port on it.", metavar="HOST:PORT", rich_help_panel=_PANEL)
 ]
+Profile = Annotated[
+    bool, typer.Option("--profile", help="Write trace.json, a trace of 20 steps on every worker and server.")
+]
 MaxRestarts = Annotated[
     int, typer.Option(help="Restarts allowed without a new checkpoint, on one host.", rich_help_panel=_PANEL)
 ]

@@ -188,6 +188,13 @@ class Peers:
         asked = {index: _in_background(_attempt, self._callers[index], method, request) for index in whom}
         return {index: answer.result() for index, answer in asked.items()}
 
+    def tell(self, index: int, method: str, request: Message) -> None:
+        """Make one attempt to call a worker, on this thread."""
+        _attempt(self._callers[index], method, request)
+
+    def caller(self, index: int) -> Caller:
+        return self._callers[index]
+
     @property
     def _session(self) -> str | None:
         return self.roster.session if self._callers else None

@@ -10,6 +10,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 from oarlock import comm
 from oarlock.data.order import check_count
 from oarlock.errors import ConfigError, DataError
+from oarlock.profiler import phases
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class Passes(abc.ABC, Generic[T]):
         self._progress = None
         try:
             with telling_others(), contextlib.closing(self._steps(start)) as steps:
-                for step in steps:
+                for step in phases.fetching(steps):
                     comm.check()
                     self._progress = step.progress
                     comm.note_rows(step.rows)

@@ -8,6 +8,7 @@ import torch
 from oarlock import comm
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
+from oarlock.profiler import phases
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
@@ -30,7 +31,8 @@ class LocalSgd(Mode):
         self.discard()
         self._apart += 1
         if self._apart == self._period:
-            self.settle()
+            with phases.during(phases.ALL_REDUCE):
+                self.settle()
 
     def settle(self) -> None:
         apart, self._apart = self._apart, 0

@@ -10,6 +10,7 @@ import torch
 from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.fleet import finite
+from oarlock.fleet.replica import time_backward
 from oarlock.ps.client import Client
 from oarlock.table import columns
 
@@ -53,6 +54,8 @@ class Mode(abc.ABC):
 
     def on_gradient(self, parameter: torch.Tensor | None = None) -> None:
         """Called in backward, for a parameter or for a table."""
+        if not self._has_gradients:
+            time_backward()
         self._has_gradients = True
 
     def review(self) -> str | None:

@@ -14,6 +14,7 @@ from oarlock.fleet.finite import Statistics
 from oarlock.fleet.merging import Merger
 from oarlock.fleet.replica import Replica, distributed_model, replica_of
 from oarlock.log import logger
+from oarlock.profiler import phases
 from oarlock.table.options import check_number
 
 
@@ -64,6 +65,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         )
         for table in replica.tables.values():
             table._backing.has_optimizer = True
+        phases.claim()
 
     def _link(self) -> None:
         self._dense_groups = [group for group in self._inner.param_groups if group["params"]]
@@ -101,6 +103,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._replica.mode.discard()
             if self._merger.batches == self._replica.strategy.gradient_merge:
                 self._flush()
+        phases.note_step()
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -150,15 +153,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _update(self) -> None:
         mode, strategy, precision = self._replica.mode, self._replica.strategy, self._replica.precision
         self.steps += 1
-        fault = mode.review()
+        exchange = phases.PUSH if self._replica.tables or strategy.mode != "sync" else phases.DENSE
+        with phases.during(phases.DENSE):
+            fault = mode.review()
         overflowed = precision is not None and precision.excuses(finite=fault is None)
         if fault is None:
             rates = {group["table"]: _rate(group) for group in self._table_groups}
-            mode.push(rates, 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates))
-            if self._dense_groups:
-                self._stepping = True
-                self._inner.step()
-                self._stepping = False
+            with phases.during(phases.DENSE):
+                scale = 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates)
+                with phases.during(exchange):
+                    mode.push(rates, scale)
+                if self._dense_groups:
+                    self._stepping = True
+                    self._inner.step()
+                    self._stepping = False
         elif overflowed or strategy.on_nonfinite == "skip":
             self.skipped += 1
             self._statistics.roll_back()
@@ -170,7 +178,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 f"step {self.steps}: the gradient of {fault} is not finite, so nothing was updated. "
                 'Look for NaN in the data or lower the learning rate, or set the strategy\'s on_nonfinite to "skip"'
             )
-        mode.end_step()
+        with phases.during(exchange):
+            mode.end_step()
         self._statistics.keep()
 
     @torch.no_grad()

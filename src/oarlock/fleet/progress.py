@@ -1,12 +1,9 @@
 """Showing how training goes: a bar on a terminal, and plain lines anywhere else."""
 
-import math
 import sys
 import time
 from collections.abc import Callable, Mapping
 from typing import Any
-
-import torch
 
 from oarlock.log import logger
 
@@ -14,12 +11,12 @@ _BAR_SECONDS, _LINE_SECONDS = 0.2, 10.0
 
 
 class Progress:
-    """For one pass over a dataset. Figures are this worker's, averaged since they were last shown."""
+    """For one pass over a dataset. Figures are averaged since they were last shown."""
 
     def __init__(self, title: str, fraction: Callable[[], float | None]) -> None:
         self._title, self._fraction = title, fraction
         self._start = self._shown = time.monotonic()
-        self._values: dict[str, list[Any]] = {}
+        self._values: dict[str, list[float]] = {}
         self._text = ""
         self._bar: Any = None
         if sys.stderr is not None and sys.stderr.isatty():
@@ -38,10 +35,9 @@ class Progress:
             self._task = self._bar.add_task(title, total=None, figures="")
             self._bar.start()
 
-    def record(self, values: Mapping[str, float | torch.Tensor]) -> None:
+    def record(self, values: Mapping[str, float]) -> None:
         for name, value in values.items():
-            # Kept as tensors until they are shown, so that a GPU is not made to wait.
-            self._values.setdefault(name, []).append(value.detach() if isinstance(value, torch.Tensor) else value)
+            self._values.setdefault(name, []).append(value)
 
     def update(self, step: int, rows: int) -> None:
         if time.monotonic() - self._shown < (_LINE_SECONDS if self._bar is None else _BAR_SECONDS):
@@ -61,7 +57,6 @@ class Progress:
 
     def _figures(self, step: int, rows: int) -> str:
         self._shown, values, self._values = time.monotonic(), self._values, {}
-        finite = {name: [*filter(math.isfinite, map(float, series))] for name, series in values.items()}
-        means = "".join(f"{name} {sum(series) / len(series):.4f}, " for name, series in finite.items() if series)
+        means = "".join(f"{name} {sum(series) / len(series):.4f}, " for name, series in values.items())
         self._text = means or self._text
         return f"step {step:,}, {self._text}{rows / max(self._shown - self._start, 1e-9):,.0f} rows/s"

@@ -7,6 +7,7 @@ slice's loss is NaN, so its gradients are dropped and never multiplied by zero.
 import abc
 import functools
 import math
+import time
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
@@ -14,6 +15,7 @@ import torch
 
 from oarlock import comm
 from oarlock.fleet import finite
+from oarlock.profiler import phases
 
 
 class Reducer(abc.ABC):
@@ -29,7 +31,8 @@ class Reducer(abc.ABC):
     def begin(self, rows: int, changed: bool) -> None:
         """`changed` is a flag that `finish` returns if any worker has set it."""
         counts = torch.tensor([rows, changed])
-        comm.all_reduce(counts, what="the exchange of gradients")
+        with phases.during(phases.PEERS):
+            comm.all_reduce(counts, what="the exchange of gradients")
         self.rows, (self.total, self._changed) = rows, counts.tolist()
 
     def note(self, parameter: torch.Tensor) -> None:  # noqa: B027
@@ -58,6 +61,7 @@ class Flat(Reducer):
     """
 
     _fault: str | None = None
+    _left: float | None = None
 
     def begin(self, rows: int, changed: bool) -> None:
         self.rows, self._changed = rows, changed
@@ -70,8 +74,9 @@ class Flat(Reducer):
         parameters = list(self.trainable().values())
         sizes = [parameter.numel() for parameter in parameters]
         dtype = functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters}, torch.float32)
-        flat = torch.empty(sum(sizes) + len(sizes) + 3, dtype=dtype, device=parameters[0].device if sizes else "cpu")
-        *pieces, tail = flat.split([*sizes, len(sizes) + 3])
+        extra = len(sizes) + 3 + comm.size()
+        flat = torch.empty(sum(sizes) + extra, dtype=dtype, device=parameters[0].device if sizes else "cpu")
+        *pieces, tail = flat.split([*sizes, extra])
         used = [self.rows > 0 and parameter.grad is not None for parameter in parameters]
         for parameter, piece in zip(parameters, pieces, strict=True):
             if self.rows and parameter.grad is not None:
@@ -79,11 +84,16 @@ class Flat(Reducer):
             else:
                 piece.zero_()
         self._fault = None if math.isfinite(flat[: sum(sizes)].sum()) else finite.bad_parameter(self._parameters())
-        tail.copy_(torch.tensor([*used, self.rows, bool(fault), self._changed], dtype=dtype))
+        # Workers leave an all-reduce together, so the times since the last one tell who waits for whom in this one.
+        away = [0.0] * comm.size()
+        away[comm.index()] = 0.0 if self._left is None else time.perf_counter() - self._left
+        tail.copy_(torch.tensor([*used, self.rows, bool(fault), self._changed, *away], dtype=dtype))
 
         comm.all_reduce(flat, what="the exchange of gradients")
 
-        *used_anywhere, total, faults, changed = tail.tolist()
+        summed, self._left = tail.tolist(), time.perf_counter()
+        (*used_anywhere, total, faults, changed), away = summed[: -comm.size()], summed[-comm.size() :]
+        phases.note_wait(max(away) - away[comm.index()])
         self.total = int(total)
         for parameter, piece, is_used in zip(parameters, pieces, used_anywhere, strict=True):
             if not is_used:  # As in one process, the optimizer then leaves the parameter alone.

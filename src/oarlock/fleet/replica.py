@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
+from torch.utils._pytree import tree_leaves
 
 from oarlock import comm
 from oarlock.comm.world import world
@@ -11,6 +12,7 @@ from oarlock.errors import ConfigError
 from oarlock.fleet import recompute, runtime, standin
 from oarlock.fleet.precision import Precision
 from oarlock.nn.embedding import follow_parents, tables_of
+from oarlock.profiler import phases
 
 if TYPE_CHECKING:
     from oarlock.fleet.modes import Mode
@@ -132,6 +134,8 @@ def _after_loading(model: torch.nn.Module, _: object) -> None:
 def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) -> tuple[Any, dict[str, Any]] | None:
     if (replica := replica_of(model)) is None:
         return None
+    if not torch.compiler.is_compiling():
+        phases.begin(phases.FORWARD, training=torch.is_grad_enabled())
     rows = standin.count_rows(inputs, named)
     if rows is not None and torch.is_grad_enabled():
         world.rows = rows
@@ -155,4 +159,15 @@ def _after_forward(model: torch.nn.Module, _: Any, outputs: Any) -> Any:
         for module in replica.paused:
             module.training = True
         outputs = standin.cut(outputs)
+    if not torch.compiler.is_compiling() and phases.timing():
+        phases.switch(phases.LOSS)
+        for leaf in [outputs] if isinstance(outputs, torch.Tensor) else tree_leaves(outputs):
+            if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
+                leaf.grad_fn.register_prehook(time_backward)
     return outputs
+
+
+def time_backward(*_: object) -> None:
+    """Called within backward, the earlier the better."""
+    if phases.begin_backward():
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: phases.switch(phases.OTHER))

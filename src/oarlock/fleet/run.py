@@ -21,11 +21,13 @@ from oarlock.fleet import runtime
 from oarlock.fleet.checkpoints import Checkpoints, Stateful
 from oarlock.fleet.folder import Folder
 from oarlock.fleet.gate import Gate
+from oarlock.fleet.history import History
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.fleet.place import Place, Tracker
 from oarlock.fleet.progress import Progress
 from oarlock.fleet.shuffles import Shuffles
 from oarlock.log import logger
+from oarlock.profiler import phases
 from oarlock.table.options import check_whole
 
 T = TypeVar("T")
@@ -47,6 +49,7 @@ class Run:
             and is the same on all workers.
         job: JSON that describes the job. Resuming is refused if it has changed.
         keep: How many checkpoints to keep.
+        tensorboard: Also write what `log` is given, the speed and the tables' size as TensorBoard scalars.
 
     Attributes:
         step: Batches finished.
@@ -65,6 +68,7 @@ class Run:
         state: Mapping[str, Stateful] | None = None,
         job: Mapping[str, Any] | None = None,
         keep: int = 3,
+        tensorboard: bool = False,
     ) -> None:
         if not isinstance(optimizer, DistributedOptimizer):
             raise ConfigError("fleet.Run takes the optimizer that fleet.distributed_optimizer returns")
@@ -74,7 +78,7 @@ class Run:
         self._checkpoints = Checkpoints(self._path / "checkpoints", model, optimizer, state or {}, job or {}, keep)
         self._worker, self._gate = runtime.worker(), Gate()
         self._folder: Folder | None = None
-        self._progress: Progress | None = None
+        self._history: History | None = None
         self._own_rows = 0
         # `_ran_out` is whether the last loop ended because its input did, and not by a break or an error.
         self._due = self._ran_out = self._finished = False
@@ -84,6 +88,8 @@ class Run:
             meta = self._checkpoints.restore() or {}
             if last.get("finished") and not meta:
                 raise ConfigError(f"{folder} holds a finished run. To train again, delete it or choose another folder")
+            if self._folder is not None:
+                self._history = History(self._path, self._shard_rows, tensorboard=tensorboard)
         except BaseException:
             self.close()
             raise
@@ -94,8 +100,10 @@ class Run:
         self._tracker = Tracker(Place(**meta["place"]) if meta else None, self._checkpoints.restore_again, folder)
         self._shuffles = Shuffles(self._tracker.now.epochs)
         self._started = self._saved = time.monotonic()
-        if self._folder is not None:
+        self._worker.profiling.use_folder(self._path)
+        if self._folder is not None and self._history is not None:
             self._folder.publish(self._status)
+            self._history.begin(self.step, self.seconds_before, self.restarts)
             if meta:
                 logger.info("resuming %s from step %d", folder, self.step)
             elif last.get("step"):
@@ -146,14 +154,16 @@ class Run:
         self._ran_out = True
 
     def log(self, **values: float | torch.Tensor) -> None:
-        """Show figures, such as `loss=loss`, beside the progress."""
-        if self._progress is not None:
-            self._progress.record(values)
+        """Show figures, such as `loss=loss`, beside the progress, and keep them in `logs/history.jsonl`."""
+        if self._history is not None:
+            self._history.record(values)
 
     def close(self) -> None:
         """Let go of the folder before the process ends."""
         if self._folder is not None:
             self._folder.close()
+        if self._history is not None:
+            self._history.close()
 
     def _open(self, data: Any, fingerprint: dict[str, Any], start: int) -> Generator[Any, None, None]:
         if fingerprint:
@@ -180,24 +190,29 @@ class Run:
         """`fraction` is None unless the batches come straight from one of our datasets."""
         place, rows_before = self._tracker.now, self.rows
         title = "training" if place.in_pass is None else f"pass {place.in_pass}"
-        self._progress = progress = Progress(title, fraction or (lambda: None)) if comm.index() == 0 else None
+        progress = Progress(title, fraction or (lambda: None)) if comm.index() == 0 else None
+        if self._history is not None:
+            self._history.resume(self.step, self.rows)
         try:
-            for batch in source:
+            for batch in source if fraction is not None else phases.fetching(source):
                 noted = world.rows if fraction is not None else None
                 yield batch
                 self._own_rows += world.rows if noted is None else noted
                 self.step += 1
                 place.batches_done += 1
                 self._after_step()
-                if progress is not None:
-                    progress.update(self.step, self.rows - rows_before + self._own_rows * comm.size())
+                if progress is not None and self._history is not None:
+                    rows = self.rows + self._own_rows * comm.size()
+                    progress.record(self._history.update(self.step, rows) or {})
+                    progress.update(self.step, rows - rows_before)
         finally:
-            self._progress = None
+            phases.pause()
             if progress is not None:
                 progress.close()
         self._optimizer._replica.settle()
         self._confer()
-        if progress is not None:
+        if progress is not None and self._history is not None:
+            progress.record(self._history.update(self.step, self.rows, last=True) or {})
             progress.finish(self.step, self.rows - rows_before)
 
     def _after_step(self) -> None:
@@ -237,7 +252,8 @@ class Run:
         self._shuffles.record()
         seconds = self.seconds_before + time.monotonic() - self._started
         meta = {"step": self.step, "rows": self.rows, "seconds": seconds, "place": dataclasses.asdict(place)}
-        self._checkpoints.save(self.step, meta)
+        with phases.checkpoint():
+            self._checkpoints.save(self.step, meta)
         self._due, self._saved = False, time.monotonic()
 
     def _next_name(self, source: Iterator[Any]) -> Any:
@@ -254,6 +270,10 @@ class Run:
     def _open_folder(self) -> dict[str, Any]:
         self._folder = Folder(self._path)
         return self._folder.last_status()
+
+    def _shard_rows(self) -> list[int]:
+        tables = [backing.table for backing in self._optimizer._replica.mode.backings.values()]
+        return [sum(rows) for rows in zip(*(table.client.rows(table.key) for table in tables), strict=True)]
 
     def _status(self) -> dict[str, Any]:
         return {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}

@@ -11,6 +11,7 @@ from oarlock.errors import ConfigError
 from oarlock.fleet import finite, reducers, sharding
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
+from oarlock.profiler import phases
 from oarlock.ps import table as tables
 from oarlock.ps.client import Client
 
@@ -41,9 +42,10 @@ class Synchronous(Mode):
         if self._reducer is None:
             return super().review()
         if not self._reduced:
-            self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
-            self._reducer.flush()
-            self._finish()
+            with phases.during(phases.ALL_REDUCE):
+                self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
+                self._reducer.flush()
+                self._finish()
         # These tests give every worker the same answer, so all or none go on to compare notes.
         dense = None if self.replica.replaced else finite.bad_parameter(self.replica.parameters)
         if not dense and not self._any_fault:
@@ -70,7 +72,8 @@ class Synchronous(Mode):
     def end_step(self) -> None:
         self.discard()
         if self._buffers_changed:
-            share(list(self.replica.model.buffers()))
+            with phases.during(phases.ALL_REDUCE):
+                share(list(self.replica.model.buffers()))
             self._buffer_versions, self._buffers_changed = self._versions(), False
         if self.bounded:
             # The others wait, so that none reads a row that is about to go.
@@ -129,9 +132,11 @@ class Synchronous(Mode):
 
     def _end_backward(self) -> None:
         assert self._reducer is not None
+        phases.switch(phases.ALL_REDUCE)
         self._reducer.flush()
         # Behind the callbacks in which DDP and FSDP complete the gradients.
         torch.autograd.Variable._execution_engine.queue_callback(self._finish)
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: phases.switch(phases.OTHER))
 
     def _finish(self) -> None:
         assert self._reducer is not None

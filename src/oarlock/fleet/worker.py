@@ -15,6 +15,7 @@ from oarlock import cluster, comm
 from oarlock.cluster import Cluster
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError, OarlockError
+from oarlock.fleet.profiling import Profiling
 from oarlock.fleet.strategy import DistributedStrategy
 from oarlock.ps.client import Client
 from oarlock.ps.service import Service
@@ -41,6 +42,7 @@ class Worker:
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
         if me.workers > 1:
             self._meet()
+        self.profiling = Profiling(self)
 
     def use(self, strategy: DistributedStrategy) -> None:
         """Open a session on the shards, unless the one that is open will do."""
@@ -90,9 +92,12 @@ class Worker:
             with contextlib.suppress(OarlockError):
                 for action in self.before_exit:
                     action()
+                self.profiling.leave()
             if peers is not None:
                 # A launcher stops its host's servers when its workers have gone.
                 peers.finish(stay=self._hosts_tables or peers.index == 0 or bool(cluster.host_servers()))
+            if comm.index() == 0:
+                self.profiling.conclude()
         if comm.index() == 0:
             self._close_session(
                 succeeded=not (self._failed or self.interrupted) and (peers is None or peers.failure is None)

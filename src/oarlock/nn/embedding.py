@@ -18,6 +18,7 @@ from oarlock.nn.backing import Backing
 from oarlock.nn.lookup import Lookup
 from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Pooling
+from oarlock.profiler import phases
 from oarlock.table import columns
 from oarlock.table.hashing import frozen
 from oarlock.table.options import Entry, RowAdagrad, SparseOptimizer, check_number, check_whole
@@ -213,7 +214,8 @@ class SparseEmbedding(torch.nn.Module):
         if world.standing_in:
             return self._like.new_zeros((*shape, self.dim), requires_grad=training and torch.is_grad_enabled())
         tally = self._tally(wanted, shape, clicks, shows)
-        rows = self._backing.fetch(wanted, slots, self.padding_id, training=training)
+        with phases.during(phases.PULL):
+            rows = self._backing.fetch(wanted, slots, self.padding_id, training=training)
         lookup = Lookup(self._backing, rows, wanted.cells.pooled_by(how), how, (*shape, self.dim), tally)
         return (lookup.tracked(self._anchor) if training else lookup.forward()).to(self._like)
 

@@ -2,13 +2,17 @@
 
 import contextlib
 import itertools
+import re
 import secrets
 import threading
 from collections.abc import Callable, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from time import perf_counter
 from typing import TYPE_CHECKING, Any
 
 from oarlock.errors import OarlockError, PeerError
+from oarlock.profiler import calls
+from oarlock.profiler.record import record
 from oarlock.ps.service import Service
 from oarlock.ps.session import Session
 from oarlock.rpc.net import Retry
@@ -24,8 +28,10 @@ Replies = Callable[[], list[Message]]
 class _Link:
     """Requests to one shard's host. They take effect in the order they were sent."""
 
-    def __init__(self, host: "Caller | Service", check: Callable[[], None], *, inline: bool) -> None:
-        self.host = host
+    def __init__(self, host: "Caller | Service", name: str, check: Callable[[], None], *, inline: bool) -> None:
+        self.host, self._name = host, name
+        # The rows of each table on this shard, as of the last push.
+        self.rows: dict[str, int] = {}
         self._check = check
         self._handlers = host.handlers() if isinstance(host, Service) else None
         self._thread = None if inline else ThreadPoolExecutor(1, "oarlock-link")
@@ -50,6 +56,15 @@ class _Link:
             raise
 
     def call(self, method: str, request: Message) -> Message:
+        start, reply = perf_counter(), self._call(method, request)
+        if record.on and "served" in reply.fields:
+            moved = sum(array.nbytes for message in (request, reply) for array in message.arrays.values())
+            calls.note(self._name, method, start, perf_counter(), reply.fields["served"], moved)
+        if method == "push":
+            self.rows = {table: sizes[0] for table, sizes in reply.fields["sizes"].items()}
+        return reply
+
+    def _call(self, method: str, request: Message) -> Message:
         if not isinstance(self.host, Service):
             return self.host.call(method, request)
         assert self._handlers is not None
@@ -81,7 +96,11 @@ class Client:
         check: Callable[[], None] = lambda: None,
     ) -> None:
         self.alone = workers == 1 and isinstance(hosts[0], Service)
-        self._links = [_Link(host, check, inline=self.alone) for host in hosts]
+        names = [f"worker {worker}" if isinstance(host, Service) else host.name for host in hosts]
+        self._links = [
+            _Link(host, re.sub(r"worker \d+", r"\g<0>'s shard", name), check, inline=self.alone)
+            for host, name in zip(hosts, names, strict=True)
+        ]
         self._identity = {"session": session, "worker": worker}
         self._terms = {"session": session, "workers": workers, "lockstep": lockstep}
         self.lockstep = lockstep
@@ -101,6 +120,10 @@ class Client:
 
     def __len__(self) -> int:
         return len(self._links)
+
+    def rows(self, table: str) -> list[int]:
+        """How many rows of a table each shard had when it last answered a push."""
+        return [link.rows.get(table, 0) for link in self._links]
 
     def open(self) -> list[int]:
         """Start the session on every host, and return their process ids. Only one worker calls this."""

@@ -28,6 +28,8 @@ class Service:
         self._renewed = -LEASE_SECONDS
         # Each worker's last write: its number and its reply, for when the reply was lost and it comes again.
         self._last: dict[int, tuple[int, Message]] = {}
+        # For the profiler: when each request that has been told to come again first came, and had its turn.
+        self._put_off: dict[int, tuple[float, float]] = {}
         self._notice: str | None = None
         self.job_ended = threading.Event()
 
@@ -47,6 +49,7 @@ class Service:
                 if not self._changed.wait_for(lambda: not self.in_use, 0.5):
                     raise NotYet("another job is using it; stop that job, or give this one servers of its own")
                 self._name, self._session, self._last = name, Session(workers, lockstep), {}
+                self._put_off = {}
             self._renewed = time.monotonic()
             self._changed.notify_all()
         return Message({"pid": os.getpid()})
@@ -81,21 +84,28 @@ class Service:
 
     def _serve(self, method: str, request: Message) -> Message:
         """Run a request once every worker has pushed at least `after` steps."""
-        after = request.field("after", int)
+        after, came = request.field("after", int), time.perf_counter()
         with self._changed:
+            turn = time.perf_counter()
             self._check_session(request)
             session = self._session
             worker = request.number("worker", len(session.pushed))
+            came, turn = self._put_off.pop(worker, (came, turn))
             if min(session.pushed) < after:
                 self._changed.wait_for(lambda: min(session.pushed) >= after or session is not self._session, 1)
                 self._check_session(request)
                 if late := [f"worker {index}" for index, count in enumerate(session.pushed) if count < after]:
+                    self._put_off[worker] = came, turn
                     raise NotYet(f"it has no gradients yet from {', '.join(late)}")
-            handler: Handler = getattr(session, method)
-            if method in Session.READS:
-                return handler(request)
-            number = request.field("number", int)
-            if worker not in self._last or number > self._last[worker][0]:
-                self._last[worker] = (number, handler(request))
-                self._changed.notify_all()
-            return self._last[worker][1]
+            ready, reply = time.perf_counter(), self._run_once(method, request, worker)
+        return Message({**reply.fields, "served": [came, turn, ready, time.perf_counter()]}, reply.arrays)
+
+    def _run_once(self, method: str, request: Message, worker: int) -> Message:
+        handler: Handler = getattr(self._session, method)
+        if method in Session.READS:
+            return handler(request)
+        number = request.field("number", int)
+        if worker not in self._last or number > self._last[worker][0]:
+            self._last[worker] = (number, handler(request))
+            self._changed.notify_all()
+        return self._last[worker][1]

@@ -25,7 +25,7 @@ class Caller:
     """Calls one peer. `check` runs between attempts, and raises to give up early."""
 
     def __init__(self, name: str, address: str, check: Callable[[], None] = lambda: None) -> None:
-        self._name, self.address = name, address
+        self.name, self.address = name, address
         self.whom = f"{name} at {address}"
         self._check = check
         self._tls = cluster.tls()
@@ -57,7 +57,7 @@ class Caller:
 
     def twin(self) -> "Caller":
         """A caller with a connection of its own, whose short deadlines cannot cut this one's calls."""
-        return Caller(self._name, self.address)
+        return Caller(self.name, self.address)
 
     def close(self) -> None:
         with self._lock:

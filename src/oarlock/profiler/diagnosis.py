@@ -1,0 +1,177 @@
+"""From every worker's record to a few plain lines."""
+
+import statistics
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from oarlock.profiler import calls, job
+from oarlock.profiler.phases import (
+    ALL,
+    ALL_REDUCE,
+    BACKWARD,
+    CHECKPOINT,
+    DATA,
+    DENSE,
+    FORWARD,
+    LOSS,
+    OTHER,
+    PEERS,
+    PULL,
+    PUSH,
+    STEP,
+)
+from oarlock.profiler.record import BYTES, COUNT, TOTAL, Tally
+
+_COMPUTE = (FORWARD, LOSS, BACKWARD, DENSE)
+# A worker does these by itself, so one that takes longer over them is the cause of a wait and not its victim.
+_ALONE = (DATA, *_COMPUTE, OTHER)
+# One worker or shard stands out when it takes this many times as long as the others' median,
+# and the difference is this part of a step.
+_STANDS_OUT, _MATTERS = 1.3, 0.15
+
+
+class Profile(NamedTuple):
+    """Seconds for each step, after the first: of each worker by phase, and of each shard by part."""
+
+    steps: int
+    workers: dict[str, dict[str, float]]
+    shards: dict[str, dict[str, float]]
+    bytes: float
+
+
+def verdict() -> str:
+    """Where a step's time goes, who holds the others up, and what to try. Any one worker may call it."""
+    return "\n".join(judge(profile(job.current.snapshots()), job.current.settings()))
+
+
+def profile(snapshots: Mapping[int, dict[str, Any]]) -> Profile:
+    workers, most, moved = {}, 0, 0.0
+    shards: dict[str, dict[str, float]] = {}
+    for index, snapshot in sorted(snapshots.items()):
+        if not (steps := int(snapshot["phases"].get(STEP, [0])[COUNT])):
+            continue
+        first = snapshot["warm_up"] if steps > 1 else {"phases": {}, "shards": {}}
+        most, steps = max(most, steps), max(steps - 1, 1)
+        workers[f"worker {index}"] = {name: _since(first["phases"], snapshot["phases"], name) / steps for name in ALL}
+        for shard, tally in snapshot["shards"].items():
+            before, parts = first["shards"].get(shard, {}), shards.setdefault(shard, dict.fromkeys(calls.ALL, 0.0))
+            for name in calls.ALL:
+                parts[name] += _since(before, tally, name) / steps
+            moved += sum(_since(before, tally, name, BYTES) for name in (calls.LOOKUP, calls.UPDATE)) / steps
+    return Profile(most, workers, dict(sorted(shards.items(), key=lambda item: (len(item[0]), item[0]))), moved)
+
+
+def judge(seen: Profile, settings: Mapping[str, Any]) -> list[str]:
+    if not seen.workers:
+        return ["No training step has been timed."]
+    mean = {name: statistics.fmean(times[name] for times in seen.workers.values()) for name in ALL}
+    step = sum(mean.values())
+    large = sorted((name for name in ALL if mean[name] >= 0.03 * step), key=lambda name: -mean[name])
+    shares = ", ".join(f"{name} {mean[name] / step:.0%}" for name in large)
+    finding = _late_worker(seen, step, settings) or _largest_cost(seen, mean, settings)
+    return [f"A step takes {_ms(step)}: {shares}.", finding[0], f"Try: {finding[1]}."]
+
+
+def _late_worker(seen: Profile, step: float, settings: Mapping[str, Any]) -> tuple[str, str] | None:
+    alone = {worker: sum(times[name] for name in _ALONE) for worker, times in seen.workers.items()}
+    late, usual = _slowest(alone)
+    if alone[late] < _STANDS_OUT * usual or alone[late] - usual < _MATTERS * step:
+        return None
+    others = [times for worker, times in seen.workers.items() if worker != late]
+    phase = max(_ALONE, key=lambda name: seen.workers[late][name] - statistics.median(t[name] for t in others))
+    where = {DATA: "waiting for its reader", OTHER: "the loop's own code"}.get(phase, phase)
+    finding = (
+        f"{late.capitalize()} holds the others up: its own work takes {_ms(alone[late])} a step against their "
+        f"{_ms(usual)}, and most of the difference is {where}."
+    )
+    cause = {DATA: "disk and its share of the files", OTHER: "loop for work that only it does"}.get(
+        phase, "host for other load, fewer cores or fewer threads"
+    )
+    wait_less = ', or use mode "async", where nobody waits for it' * (settings.get("mode", "sync") == "sync")
+    return finding, f"check {late}'s {cause}{wait_less * bool(seen.shards)}"
+
+
+def _largest_cost(seen: Profile, mean: dict[str, float], settings: Mapping[str, Any]) -> tuple[str, str]:
+    step = sum(mean.values())
+    costs = {name: mean[name] for name in (DATA, ALL_REDUCE, PEERS, CHECKPOINT, OTHER)}
+    costs |= {PULL: mean[PULL] + mean[PUSH], FORWARD: sum(mean[name] for name in _COMPUTE)}
+    largest = max(costs, key=lambda name: costs[name])
+    share = f"{costs[largest] / step:.0%} of a step"
+    if largest == PULL and seen.shards:
+        return _tables(seen, step, share, settings)
+    several = len(seen.workers) > 1
+    fewer_exchanges = _unset(settings, "gradient_merge", "compression")
+    return {
+        DATA: (
+            f"The reader is the limit: waiting for data is {share}.",
+            "load the data into memory (InMemoryDataset, or data.shuffle = true), run any pipe_command or "
+            "decompression beforehand, or give a distributed_loader num_workers",
+        ),
+        ALL_REDUCE: (
+            f"The links between workers are the limit: the all-reduce of dense gradients is {share}.",
+            f"a larger batch_size{fewer_exchanges and f', or the strategy switch {fewer_exchanges}'}; "
+            "`oarlock doctor` shows which interface is in use",
+        ),
+        PEERS: (
+            f"Workers take turns at being late: waiting for each other is {share}.",
+            "give each worker cores of its own, or a larger batch_size, which evens out their steps",
+        ),
+        CHECKPOINT: (f"Checkpoints are the limit: they are {share}.", "a larger checkpoint_every, or a faster disk"),
+        OTHER: (
+            f"The loop's own code is the limit: it is {share}.",
+            "put profiler.timer around its parts. A loader that is not passed through run.batches counts here",
+        ),
+    }.get(largest) or (
+        f"The dense network is the limit: forward, backward and its update are {share}"
+        + ", and no worker holds the others up" * several
+        + ".",
+        "more workers or cores, or a smaller network"
+        + (', or amp = "bf16" on hardware that has it' * ("amp" not in settings)),
+    )
+
+
+def _tables(seen: Profile, step: float, share: str, settings: Mapping[str, Any]) -> tuple[str, str]:
+    busy = {shard: parts[calls.LOOKUP] + parts[calls.UPDATE] for shard, parts in seen.shards.items()}
+    link = {shard: parts[calls.NETWORK] / len(seen.workers) for shard, parts in seen.shards.items()}
+    (slow, usual), (far, usual_link) = _slowest(busy), _slowest(link)
+    overlap = {"sync": 'mode "async", which fetches rows during the step before', "async": 'mode "geo"'}.get(
+        settings.get("mode", "sync"), "a larger k_steps"
+    )
+    if len(seen.workers) == 1 and not settings.get("servers"):
+        return f"The tables are the limit: pull and push are {share}.", "narrower rows, fewer ids, or more workers"
+    if link[far] > busy[slow]:
+        whom = far if link[far] > 2 * usual_link else "the shards"
+        return (
+            f"The link to {whom} is the limit: pull and push are {share}, and messages spend {_ms(link[far])} a step "
+            f"in transit against {_ms(busy[far])} of work there. They carry {seen.bytes / 1e6:.1f} MB a step.",
+            f"{overlap}, or a larger batch_size. A host with no core to spare also looks like this",
+        )
+    if busy[slow] >= _STANDS_OUT * usual and busy[slow] - usual >= _MATTERS * step:
+        return (
+            f"{slow.capitalize()} holds the others up: its lookups and updates take {_ms(busy[slow])} a step against "
+            f"the others' {_ms(usual)}, and pull and push are {share}.",
+            f"check {slow}'s host for other load, swapping or fewer cores",
+        )
+    return (
+        f"{slow.capitalize() if len(busy) == 1 else 'Every shard'} is the limit: pull and push are {share}, "
+        f"and lookups and updates take {_ms(busy[slow])} a step there.",
+        f"more --servers, or {overlap}",
+    )
+
+
+def _slowest(times: Mapping[str, float]) -> tuple[str, float]:
+    """Who takes longest, and the median of the others, or its own time if there are none."""
+    slowest = max(times, key=lambda name: times[name])
+    return slowest, statistics.median([times[name] for name in times if name != slowest] or [times[slowest]])
+
+
+def _since(before: Tally, now: Tally, name: str, field: int = TOTAL) -> float:
+    return (now[name][field] if name in now else 0.0) - (before[name][field] if name in before else 0.0)
+
+
+def _unset(settings: Mapping[str, Any], *switches: str) -> str:
+    return " or ".join(switch for switch in switches if switch not in settings)
+
+
+def _ms(seconds: float) -> str:
+    return f"{seconds * 1000:,.{1 if seconds < 0.1 else 0}f} ms"

@@ -1,0 +1,97 @@
+"""What this process has measured."""
+
+import dataclasses
+import os
+import threading
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+from oarlock import cluster
+
+# For each name: count, total, own (the total less that of timers inside it), min, max, bytes. It travels as JSON.
+Tally = dict[str, list[float]]
+COUNT, TOTAL, OWN, MIN, MAX, BYTES = range(6)
+
+
+class Span(NamedTuple):
+    """A stretch of `time.perf_counter` on one track of a trace."""
+
+    track: str
+    name: str
+    start: float
+    end: float
+    details: dict[str, Any] | None = None
+
+
+@dataclasses.dataclass
+class Record:
+    on: bool = True
+    lock: "threading.RLock" = dataclasses.field(default_factory=threading.RLock)
+    # The user's timers by thread, the phases of steps, and this worker's calls by shard.
+    timers: dict[str, Tally] = dataclasses.field(default_factory=dict)
+    phases: Tally = dataclasses.field(default_factory=dict)
+    shards: dict[str, Tally] = dataclasses.field(default_factory=dict)
+    # Steps, and each shard's calls, as they stood after the first step, which loads kernels and misleads.
+    warm_up: dict[str, Any] | None = None
+    # A list while a `Profiler` records.
+    spans: list[Span] | None = None
+    # These bring the tallies up to date before they are read.
+    flushes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+
+    def flush(self) -> None:
+        for action in reversed(self.flushes):
+            action()
+
+    def snapshot(self) -> dict[str, Any]:
+        self.flush()
+        with self.lock:
+            timers = {thread: merged([tally]) for thread, tally in self.timers.items()}
+            return self.training() | {"timers": timers, "warm_up": self.warm_up}
+
+    def training(self) -> dict[str, Any]:
+        shards = {shard: merged([tally]) for shard, tally in self.shards.items()}
+        return {"phases": merged([self.phases]), "shards": shards}
+
+
+record = Record(on=cluster.timers_on())
+os.register_at_fork(after_in_child=lambda: setattr(record, "lock", threading.RLock()))
+
+
+def add(tally: Tally, name: str, seconds: float, own: float, moved: int = 0) -> None:
+    """The caller holds `record.lock`."""
+    if (row := tally.get(name)) is None:
+        tally[name] = [1, seconds, own, seconds, seconds, moved]
+        return
+    row[COUNT] += 1
+    row[TOTAL] += seconds
+    row[OWN] += own
+    row[BYTES] += moved
+    if seconds < row[MIN]:
+        row[MIN] = seconds
+    elif seconds > row[MAX]:
+        row[MAX] = seconds
+
+
+def merged(tallies: Iterable[Tally]) -> Tally:
+    result: Tally = {}
+    for tally in tallies:
+        for name, row in tally.items():
+            if (known := result.get(name)) is None:
+                result[name] = list(row)
+            else:
+                result[name] = [a + b for a, b in zip(known, row, strict=True)]
+                result[name][MIN], result[name][MAX] = min(known[MIN], row[MIN]), max(known[MAX], row[MAX])
+    return result
+
+
+def enable(on: bool = True) -> None:
+    """Turn this process's timers on or off, Oarlock's own included. They start on, unless `OARLOCK_TIMERS=0`."""
+    record.flush()
+    record.on = on
+
+
+def reset() -> None:
+    """Forget what this process has measured."""
+    record.flush()
+    with record.lock:
+        record.timers, record.phases, record.shards, record.warm_up = {}, {}, {}, None

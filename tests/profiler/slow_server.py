@@ -1,0 +1,25 @@
+"""A server whose clock is an hour ahead. It is slow at the table "slow", and slow to be reached about "far"."""
+
+import time
+
+from oarlock import log
+from oarlock.ps import server
+from oarlock.rpc import listener
+from oarlock.table.shard import Shard
+
+clock, pull, answer = time.perf_counter, Shard.pull, listener._answer
+
+
+def slow_pull(shard, *arguments):
+    time.sleep(0.1 * (shard.spec.name == "slow"))
+    return pull(shard, *arguments)
+
+
+def late_answer(handler, request, call):
+    time.sleep(0.1 * (b':far"' in request[:300]))
+    return answer(handler, request, call)
+
+
+time.perf_counter, Shard.pull, listener._answer = lambda: clock() + 3600, slow_pull, late_answer
+log.to_stderr()
+server.serve("127.0.0.1:0")
