@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any, Literal, get_args
 
 from oarlock.errors import ConfigError
-from oarlock.profiler import calls, job, phases
+from oarlock.profiler import job, phases
 from oarlock.profiler.record import OWN, TOTAL, Tally, merged, record
 
 Sort = Literal["total", "count", "mean", "min", "max", "own", "share", "bytes", "name"]
@@ -79,13 +79,13 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
         named = {name if name not in phases.ALL else f"step/{name}": row for name, row in snapshot["phases"].items()}
         groups.append(("training" if by == "thread" else who, named, _whole(named)))
     for shard, tally in by_shard(list(snapshots.values())).items() if by else [("", _all_shards(snapshots))]:
-        groups.append((shard, {f"shard/{name}": tally[name] for name in calls.ALL if name in tally}, _whole(tally)))
+        groups.append((shard, {f"shard/{name}": row for name, row in tally.items()}, _whole(tally)))
 
     result: dict[Any, Timing] = {}
     for place, tally, whole in groups:
-        timings = {name: _timing(row, whole) for name, row in tally.items()}
-        for name in sorted(timings, key=None if sort == "name" else lambda name: -getattr(timings[name], sort)):
-            result[(place, name) if by else name] = timings[name]
+        lines = [(name, _timing(row, whole)) for name, row in sorted(tally.items())]
+        for name, timing in sorted(lines, key=lambda line: -getattr(line[1], sort, 0)):
+            result[(place, name) if by else name] = timing
     return Stats(result)
 
 
