@@ -74,6 +74,11 @@ def check(format, path):
             patch.setattr(lines, "CHUNK_BYTES", size)
             assert read(path, text, batch_size=2, **options) == plain(format, text), (format, size)
 
+    if format == "csv":
+        long = options | {"schema": options["schema"].replace(separator="::")}
+        text = random_text(format, 0, 150).replace('a,b"', 'a b"')
+        assert read(path, text.replace(",", "::"), **long) == plain(format, text)
+
     rng, clean, survivors = random.Random(0), random_text(format, 5, 12).encode(), 0
     for _ in range(100):
         with contextlib.suppress(DataError):

@@ -3,15 +3,18 @@ import datetime
 import gzip
 import io
 import lzma
+import uuid
 import zipfile
 
 import fsspec
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 from data.rows import NUMBERED, hashed, numbers_of, random_text, read, rows_of, schema_for, write
 
 from oarlock import ConfigError, DataError, QueueDataset, Schema
+from oarlock.data import infer_schema
 
 
 @pytest.mark.parametrize("format", ["multislot", "slot", "slot_reversed", "libsvm", "libffm", "csv"])
@@ -178,7 +181,15 @@ def test_folders_globs_and_urls(tmp_path, scheme):
     for k, name in enumerate(names):
         with fsspec.open(f"{root}/{name}", "wb", auto_mkdir=True) as file:
             file.write(gzip.compress(f"1 0 1 {k}\n".encode()))
-    for files in (root, f"{root}/*", f"{root}/day*/part*", [f"{root}/day=2", f"{root}/day=1", f"{root}/day=1/part-1"]):
+    assert numbers_of(QueueDataset(f"{root}/_temp*/*", NUMBERED)) == [[6]]
+    for files in (
+        root,
+        f"{root}/*",
+        f"{root}/*/p*",
+        f"{root}/**",
+        f"{root}/day*/part*",
+        [f"{root}/day=2", f"{root}/day=1", f"{root}/day=1/part-1"],
+    ):
         assert numbers_of(QueueDataset(files, NUMBERED)) == [[0, 1, 2]]
     assert numbers_of(QueueDataset(root, NUMBERED, pipe_command="cat")) == [[0, 1, 2]]
     with fsspec.open(f"{root}/table", "wb") as file:
@@ -186,6 +197,38 @@ def test_folders_globs_and_urls(tmp_path, scheme):
     assert rows_of(QueueDataset(f"{root}/table", NUMBERED)) == [(1, [], [[hashed("row", "5")]])]
     with pytest.raises(DataError, match="nowhere: there is no such file"):
         QueueDataset(f"{root}/nowhere", NUMBERED)
+
+
+def test_links_repeat_no_rows(tmp_path):
+    write(tmp_path / "_data" / "day1" / "part", "1 0 1 1\n")
+    write(tmp_path / "elsewhere" / "part", "1 0 1 2\n")
+    root = tmp_path / "_data"
+    for link, target in {"current": "day1", "day1/up": "..", "day2": "../elsewhere", "last": "day2/part"}.items():
+        (root / link).symlink_to(target)
+    for files in (root, f"{root}/*/part", [root / "day1", root / "day2", root / "current"]):
+        assert numbers_of(QueueDataset(files, NUMBERED)) == [[1, 2]]
+
+
+def test_parquet_of_unusual_types(tmp_path):
+    key, path = uuid.UUID(int=7), tmp_path / "rows"
+    columns = {
+        "label": [0, 1],
+        "key": pa.array([key.bytes, None], pa.uuid()),
+        "json": pa.array(["{}", "[]"], pa.json_()),
+        "day": pa.array([0, 2**31 - 1], pa.date32()),
+        "time": pa.array([0, 2**63 - 1], pa.timestamp("us")),
+        "local": pa.array([0, 1], pa.timestamp("ms", "Nowhere/Land")),
+        "v": pa.FixedShapeTensorArray.from_numpy_ndarray(np.array([[0.5, 1], [2, 3]])),
+    }
+    pq.write_table(pa.table(columns), path)
+    schema = infer_schema(path, "label").schema
+    assert (schema.sparse, schema.dense, schema.ignore) == (["key", "json", "day", "time"], ["v[2]"], ["local"])
+    first, second = rows_of(QueueDataset(path, schema))
+    texts = str(key), "{}", "1970-01-01", "1970-01-01 00:00:00"
+    assert first == (0, [0.5, 1], [[hashed(*pair)] for pair in zip(schema.sparse, texts, strict=True)])
+    assert list(map(len, second[2])) == [0, 1, 1, 1]
+    with pytest.raises(DataError, match=r"column 'local': expected numbers or text, found timestamp"):
+        list(QueueDataset(path, Schema("label", sparse=["local"])))
 
 
 def test_unknown_settings_are_refused(tmp_path):

@@ -97,3 +97,21 @@ def test_libsvm_fields_are_found_when_each_has_its_own_range(tmp_path):
     path = write(tmp_path / "rows", "".join(f"{k % 2} {k % 7}:1 {10 + k % 5}:1\n" for k in range(40)))
     assert infer_schema(path, "y").schema.slot_names == ("field1", "field2")
     assert infer_schema(path, "y", sparse=["user", "item"]).schema.slot_names == ("user", "item")
+
+
+@pytest.mark.parametrize(
+    ("one", "zero", "positive", "negative"),
+    [("Y", "N", None, None), ("t", "f", None, None), ("won", "lost", ["won"], ["lost"]), ("5", "0", None, ["0"])],
+)
+def test_both_label_values_are_known_so_that_a_third_is_a_bad_row(tmp_path, one, zero, positive, negative):
+    text = "y,x,nothing\n" + f"{one},1.5,\n{one},2.5,NA\n{zero},3.5,\n" * 5
+    schema = infer_schema(write(tmp_path / "rows", text), "y", positive=positive).schema
+    assert (schema.negative, schema.ignore) == (negative, ["nothing"])
+    assert [row[0] for row in rows_of(QueueDataset(tmp_path / "rows", schema))] == [1, 1, 0] * 5
+    with pytest.raises(DataError, match=r"line 17, column 'y'.*found 'maybe'"):
+        list(QueueDataset(write(tmp_path / "rows", text + "maybe,1,\n"), schema))
+
+
+def test_one_class_is_pointed_out(tmp_path):
+    notes = infer_schema(write(tmp_path / "rows", "y,x\nno,1.5\nno,2.5\n"), "y").notes
+    assert "Warning: the first 2 rows have only one class, 'no'." in notes

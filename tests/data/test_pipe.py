@@ -1,3 +1,4 @@
+import gc
 import gzip
 import sys
 
@@ -6,6 +7,8 @@ from data.rows import NUMBERED, numbers_of, rows_of, write, write_numbered
 from processes import alive, wait_for
 
 from oarlock import DataError, QueueDataset, Schema
+from oarlock.data import filters
+from oarlock.data.formats import lines
 
 GENERATOR = """
 import oarlock
@@ -80,3 +83,24 @@ def test_stopping_early_ends_the_filter_and_its_children(tmp_path):
     assert alive(child)
     batches.close()
     wait_for(lambda: not alive(child), "the filter to end", 20)
+
+
+@pytest.mark.parametrize(("kept", "runs"), [(1 << 30, 1), (1000, 4)])
+def test_a_pass_takes_over_the_filter_that_a_look_began(tmp_path, monkeypatch, kept, runs):
+    monkeypatch.setattr(filters, "_MOST_KEPT", kept)
+    monkeypatch.setattr(lines, "CHUNK_BYTES", 1000)
+    folder = write_numbered(tmp_path / "data", [30_000])
+    data = QueueDataset(folder, NUMBERED, pipe_command="echo >> runs; cat", pipe_folder=tmp_path, batch_size=30_000)
+    assert (data.format, numbers_of([data.head(2)]), data.count_rows(15_000)) == ("multislot", [[0, 1]], 15_000)
+    assert numbers_of(data) == [list(range(30_000))]
+    assert (tmp_path / "runs").read_text() == "\n" * runs
+
+
+def test_a_filter_that_no_pass_takes_over_ends_with_its_dataset(tmp_path):
+    command = "echo $$ > pid; yes '1 0 1 7'"
+    data = QueueDataset(write_numbered(tmp_path / "data", [1]), NUMBERED, pipe_command=command, pipe_folder=tmp_path)
+    data.head(1)
+    assert alive(pid := int((tmp_path / "pid").read_text()))
+    del data
+    gc.collect()
+    assert not alive(pid)

@@ -1,61 +1,31 @@
-import json
-from pathlib import Path
-
-import numpy as np
-import pyarrow as pa
-import pyarrow.csv
 import pytest
+from jobs.clicks import Clicks
 
-from oarlock.fleet.folder import Folder
-from oarlock.jobs import jobfile, training
-
-
-def make_clicks(rows, seed):
-    """The first label depends on an id, a count up to millions and a missing value; the second on another id."""
-    rng = np.random.default_rng(seed)
-    user, item, size = rng.integers(40, size=rows), rng.integers(15, size=rows), rng.normal(size=rows)
-    absent = rng.random(rows) < 0.2
-    logit = 1.5 * np.sin(user * 7.0) + 1.5 * size + 2 * absent - 1
-    return pa.table(
-        {
-            "request": [f"r{seed}-{row}" for row in range(rows)],
-            "user": [f"u{value}" for value in user],
-            "item": [f"i{value}" for value in item],
-            "views": np.exp(3 * size + 7).round(),
-            "age": pa.array(rng.normal(40, 10, rows).round(1), mask=absent),
-            "w": rng.exponential(size=rows).round(2),
-            "click": (rng.logistic(size=rows) < logit).astype(int),
-            "buy": (rng.logistic(size=rows) < 3 * (item % 2) - 2).astype(int),
-        }
-    )
+from oarlock import fleet
 
 
-class Clicks:
-    """A folder with train.csv, test.csv and job.toml."""
+@pytest.fixture(scope="module", autouse=True)
+def runs():
+    """The runs that this module's jobs have begun."""
+    begun = []
 
-    def __init__(self, folder: Path):
-        self.folder, self.job, self.test = folder, folder / "job.toml", make_clicks(600, 1)
-        pyarrow.csv.write_csv(make_clicks(1281, 0), folder / "train.csv")
-        pyarrow.csv.write_csv(self.test, folder / "test.csv")
-        self.job.write_text(
-            '[data]\ntrain = "train.csv"\ntest = "test.csv"\nlabel = "click"\n'
-            'dense = ["views", "age"]\nsparse = ["user", "item"]\n'
-            "[model]\ndim = 4\nhidden = [16]\n[train]\nbatch_size = 64\nlr = 0.01\n"
-        )
+    class Recorded(fleet.Run):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            begun.append(self)
 
-    def train(self, out, *overrides):
-        """Train in this process, and return the metrics."""
-        training.train(jobfile.read(self.job, overrides), out)
-        return json.loads((out / "metrics.json").read_text())
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fleet, "Run", Recorded)
+        yield begun
 
 
 @pytest.fixture(autouse=True)
-def ended_runs():
+def ended_runs(runs):
     """A run holds its folder and its log until its process ends, and here the process goes on."""
 
     def end():
-        for folder in list(Folder._open.values()):
-            folder.close()
+        while runs:
+            runs.pop().close()
 
     end()
     yield

@@ -8,6 +8,7 @@ import pyarrow.compute
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
+from jobs.clicks import predict, scores
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import ConfigError, DataError, Predictor, SparseEmbedding, StoreError, fleet
@@ -15,14 +16,6 @@ from oarlock.jobs import datasets, inference, jobfile, recipe, scoring, training
 from oarlock.jobs.folder import RunFolder
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
-
-
-def predict(model, file, **options):
-    return [line.split("\t") for line in "".join(scoring.predict(model, [str(file)], **options)).splitlines()]
-
-
-def scores(model, file):
-    return np.array(predict(model, file), float).squeeze()
 
 
 @pytest.fixture(scope="module")
@@ -89,14 +82,31 @@ class Killed(BaseException):
     pass
 
 
+# Six steps an epoch, with checkpoints among them, and all the state that a resumed job must restore.
+FRAGILE = [
+    "train.checkpoint_every=4",
+    "model.dropout=0.2",
+    "model.batch_norm=true",
+    "train.lr=0.03",
+    "train.batch_size=200",
+]
+
+
+@pytest.fixture(scope="module")
+def unbroken(clicks, tmp_path_factory):
+    out = tmp_path_factory.mktemp("unbroken")
+    metrics = clicks.train(out, *FRAGILE)
+    assert metrics["epochs"] > metrics["best_epoch"] > 1
+    return metrics, predict(out, clicks.folder / "test.csv")
+
+
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(training, "_loss", 30), (fleet, "save", 1), (fleet, "save", 2), (fleet, "load", 1), (RunFolder, "write_job", 1)],
+    [(training, "_loss", 11), (fleet, "save", 1), (fleet, "save", 2), (fleet, "load", 1), (RunFolder, "write_job", 1)],
     ids=["within an epoch", "after the first best", "after a later best", "at the very end", "at the start"],
 )
-def test_a_job_that_is_cut_off_resumes_to_the_same_bits(clicks, tmp_path, monkeypatch, owner, name, call):
-    settings = ["train.checkpoint_every=7", "model.dropout=0.2", "model.batch_norm=true", "train.lr=0.03"]
-    whole = clicks.train(tmp_path / "whole", *settings)
+def test_a_job_that_is_cut_off_resumes_to_the_same_bits(clicks, unbroken, tmp_path, monkeypatch, owner, name, call):
+    whole, lines = unbroken
     original, calls = getattr(owner, name), iter(range(1, 10**6))
 
     def fatal(*arguments, **named):
@@ -107,15 +117,13 @@ def test_a_job_that_is_cut_off_resumes_to_the_same_bits(clicks, tmp_path, monkey
 
     with monkeypatch.context() as patch, pytest.raises(Killed):
         patch.setattr(owner, name, fatal)
-        clicks.train(tmp_path / "cut", *settings)
+        clicks.train(tmp_path / "cut", *FRAGILE)
     assert not (tmp_path / "cut" / "metrics.json").exists()
-    resumed = clicks.train(tmp_path / "cut", *settings)
+    resumed = clicks.train(tmp_path / "cut", *FRAGILE)
     for key in ("rows", "epochs", "best_epoch", "valid", "test"):
         assert resumed[key] == whole[key]
     assert resumed["restarts"] == 1
-    assert predict(tmp_path / "cut", clicks.folder / "test.csv") == predict(
-        tmp_path / "whole", clicks.folder / "test.csv"
-    )
+    assert predict(tmp_path / "cut", clicks.folder / "test.csv") == lines
 
 
 def test_the_table_shrinks_on_schedule(clicks, tmp_path):
@@ -160,7 +168,7 @@ def test_a_wrong_test_file_is_found_before_training(clicks, tmp_path):
 def test_defaults_follow_the_data(tmp_path, rows, ids, batch_size, rate):
     (tmp_path / "rows").write_text(f"1 0 {ids}{' 7' * ids}\n" * rows)
     values = {"data": {"train": "rows", "label": "y", "sparse": ["ids"]}, "model": {"name": "deepfm"}}
-    job = datasets.resolve(jobfile.build(values, folder=tmp_path, source="test"))
+    job = datasets.open_all(jobfile.build(values, folder=tmp_path, source="test"))[0]
     assert (job.data.format, job.train.batch_size, job.table.lr) == ("multislot", batch_size, rate)
 
 
@@ -193,11 +201,12 @@ def test_a_skipped_row_never_shifts_the_scores_silently(trained, tmp_path):
     assert [line[1:] for line in lines] == [[r"a\tb", "u1"], ["d", "u3"]]
 
 
-def test_one_class_gives_valid_json(clicks, trained, tmp_path):
+def test_one_class_gives_valid_json_and_a_warning(clicks, trained, tmp_path, caplog):
     pyarrow.csv.write_csv(clicks.test.filter(pyarrow.compute.field("click") == 1), tmp_path / "rows.csv")
     assert (
         json.loads(json.dumps(scoring.evaluate(trained, [str(tmp_path / "rows.csv")]), allow_nan=False))["auc"] is None
     )
+    assert "only one class" in caplog.text
 
 
 def test_a_filter_runs_beside_the_job_file_and_only_when_named(tmp_path):
@@ -216,6 +225,6 @@ def test_models_that_cannot_be_rebuilt_are_refused(trained, tmp_path):
     with pytest.raises(StoreError, match=r"fleet\.load"):
         Predictor(tmp_path / "own")
     job, model = recipe.load(trained)
-    fleet.save(tmp_path / "later", model, meta=recipe.meta(job, model, []) | {"hash": "sha9"})
+    fleet.save(tmp_path / "later", model, meta=recipe.meta(job, model, [], {}) | {"hash": "sha9"})
     with pytest.raises(StoreError, match="sha9"):
         Predictor(tmp_path / "later")

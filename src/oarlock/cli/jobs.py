@@ -21,9 +21,20 @@ def _without_job(metavar: str, text: str) -> Any:
     return typer.Option(metavar=metavar, help=text, rich_help_panel="Without a job file")
 
 
+def _with_tabs(text: str | None) -> str | None:
+    return text and text.replace(r"\t", "\t")
+
+
 Model = Annotated[Path, typer.Argument(metavar="MODEL", help="A model's folder, or its run's.")]
 Files = Annotated[list[str], typer.Argument(metavar="DATA...", help="Files, folders or globs.")]
 Format = Annotated[str | None, typer.Option(metavar="NAME", help="The files' format, if it is not the model's.")]
+Separator = Annotated[
+    str | None,
+    typer.Option(metavar="TEXT", help="What divides a CSV row's fields, such as :: or \\t.", callback=_with_tabs),
+]
+Quoting = Annotated[
+    bool | None, typer.Option(help='Whether " quotes a CSV field, or is ordinary text.', show_default=False)
+]
 PipeCommand = Annotated[str | None, typer.Option(metavar="COMMAND", help="A shell command to filter each file.")]
 MaxBadRows = Annotated[int, typer.Option(min=0, help="How many unreadable rows to skip.")]
 Overrides = Annotated[
@@ -43,6 +54,8 @@ def train(
     columns: Annotated[list[str] | None, _without_job("A,B", "Every column's name, if there is no header.")] = None,
     positive: Annotated[list[str] | None, _without_job("VALUE", "A label value that means 1.")] = None,
     format: Annotated[str | None, _without_job("NAME", "The files' format. Left out, it is guessed.")] = None,
+    separator: Separator = None,
+    quoting: Quoting = None,
     workers: Workers = 1,
     servers: Servers = 0,
     nnodes: Nnodes = 1,
@@ -55,8 +68,9 @@ def train(
     from oarlock.launch import Layout
 
     layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
-    keys = {"label": label, "test": test, "ignore": _split(ignore), "columns": _split(columns)}
-    keys = {key: value for key, value in (keys | {"positive": positive, "format": format}).items() if value}
+    keys: dict[str, Any] = {"label": label, "test": test, "ignore": _split(ignore), "columns": _split(columns)}
+    keys |= {"positive": positive, "format": format, "separator": separator, "quoting": quoting}
+    keys = {key: value for key, value in keys.items() if value or value is False}
     if len(source) == 1 and source[0].lower().endswith(".toml"):
         for key in [*keys, *["sparse"] * bool(sparse), *["dense"] * bool(dense)]:
             raise ConfigError(f"--{key} is for training without a job file; with one, use --set data.{key}=VALUE")
@@ -88,13 +102,19 @@ def demo(
 
 
 def evaluate(
-    model: Model, data: Files, format: Format = None, pipe_command: PipeCommand = None, max_bad_rows: MaxBadRows = 0
+    model: Model,
+    data: Files,
+    format: Format = None,
+    separator: Separator = None,
+    quoting: Quoting = None,
+    pipe_command: PipeCommand = None,
+    max_bad_rows: MaxBadRows = 0,
 ) -> None:
     """Print a model's rows, AUC and log loss on some data, as one JSON object."""
     from oarlock.jobs import scoring
 
-    scores = scoring.evaluate(model, data, format=format, pipe_command=pipe_command, max_bad_rows=max_bad_rows)
-    print(json.dumps(scores))
+    options = {"format": format, "pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
+    print(json.dumps(scoring.evaluate(model, data, separator=separator, quoting=quoting, **options)))
 
 
 def predict(
@@ -102,6 +122,8 @@ def predict(
     data: Files,
     keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to print after the score.")] = None,
     format: Format = None,
+    separator: Separator = None,
+    quoting: Quoting = None,
     pipe_command: PipeCommand = None,
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
@@ -109,7 +131,7 @@ def predict(
     from oarlock.jobs import scoring
 
     options = {"format": format, "pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
-    for lines in scoring.predict(model, data, keep=_split(keep), **options):
+    for lines in scoring.predict(model, data, keep=_split(keep), separator=separator, quoting=quoting, **options):
         sys.stdout.write(lines)
 
 

@@ -2,13 +2,19 @@
 
 import copy
 import logging
+import os
+from pathlib import Path
 from typing import Any, Literal, Self
+
+import numpy as np
+from numpy.typing import NDArray
 
 from oarlock import comm
 from oarlock.data.batch import Batch
 from oarlock.data.batching import cut, whole
 from oarlock.data.block import Block
-from oarlock.data.files import Paths
+from oarlock.data.files import Paths, find_files
+from oarlock.data.names import listed
 from oarlock.data.order import Part, check_count, key_of
 from oarlock.data.passes import Passes, Step
 from oarlock.data.scan import Ints
@@ -34,28 +40,45 @@ class Dataset(Passes[Batch]):
         format: str | None = None,
         batch_size: int = 1024,
         pipe_command: str | None = None,
+        pipe_folder: str | os.PathLike[str] | None = None,
         max_bad_rows: int = 0,
         shuffle_buffer: int = 0,
         seed: int = 0,
         split_by: Literal["rows", "files"] = "rows",
         labels: Literal["required", "optional"] = "required",
+        file_order: Literal["sorted", "given"] = "sorted",
     ) -> None:
         super().__init__(batch_size, seed)
         if split_by not in ("rows", "files"):
             raise ConfigError(f'split_by must be "rows" or "files", not {split_by!r}')
         if labels not in ("required", "optional"):
             raise ConfigError(f'labels must be "required" or "optional", not {labels!r}')
+        if file_order not in ("sorted", "given"):
+            raise ConfigError(f'file_order must be "sorted" or "given", not {file_order!r}')
+        if pipe_folder is not None and not Path(pipe_folder).is_dir():
+            raise ConfigError(f"pipe_folder is {pipe_folder}, and there is no such folder")
         self.schema, self.split_by = schema, split_by
         self.max_bad_rows = check_count("max_bad_rows", max_bad_rows, 0)
         self.shuffle_buffer = check_count("shuffle_buffer", shuffle_buffer, 0)
         self.skipped = 0
-        self._source = Source(files, schema, format, pipe_command, labels == "optional")
+        found, folder = find_files(files, file_order == "given"), pipe_folder and os.fspath(pipe_folder)
+        self._source = Source(found, schema, format, pipe_command, folder or None, labels == "optional")
+        self._warned_of_empty = False
         self._parts: tuple[Part, ...] = ()
 
     @property
     def format(self) -> str:
         """The format that was given, or else the one that the first file has."""
         return self._source.format
+
+    @property
+    def columns(self) -> list[str] | None:
+        """The first file's header, as the `columns` with which a schema reads files that lack it. None without one."""
+        return self._source.columns()
+
+    def count_rows(self, most: int) -> int:
+        """How many rows the files have, up to `most`, bad and held-out ones included. It parses none."""
+        return self._source.count(check_count("most", most, 1))
 
     def head(self, rows: int) -> Batch:
         """The first good rows of all the data, unshuffled. Every worker reads them for itself."""
@@ -73,6 +96,7 @@ class Dataset(Passes[Batch]):
         key = key_of("split", self.seed, len(self._parts))
         rest._parts = (*self._parts, Part(fraction, False, key))
         held_out._parts, held_out.shuffle_buffer = (*self._parts, Part(fraction, True, key)), 0
+        held_out._warned_of_empty = True  # A small part may well lack a rare slot.
         return rest, held_out
 
     def estimated_bytes(self) -> int:
@@ -91,6 +115,25 @@ class Dataset(Passes[Batch]):
         batches = cut(block, bounds, self.schema, self._source.weighted)
         stride = (end - start) / max(len(batches), 1)
         return [Step(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
+
+    def _all_empty(self) -> NDArray[np.bool_]:
+        """A flag for each dense number and each slot, for `_note_values` to clear."""
+        return np.ones(self.schema.dense_width + len(self.schema.slot_names), np.bool_)
+
+    def _note_values(self, empty: NDArray[np.bool_], block: Block) -> None:
+        width = self.schema.dense_width
+        if empty.any():
+            empty[:width] &= np.isnan(block.numbers[:, :width]).all(axis=0)
+            empty[width:] &= ~block.counts.any(axis=0)
+
+    def _warn_of_empty(self, empties: list[list[int]]) -> None:
+        """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way."""
+        features = (*self.schema.dense_names, *self.schema.slot_names)
+        never = [features[k] for k in sorted(set(empties[0]).intersection(*empties))]
+        if never and not self._warned_of_empty and comm.index() == 0:
+            files = listed((file.name for file in self._source.files), 1)
+            _log.warning("No row read from %s has a value for %s; check the spelling.", files, listed(never))
+        self._warned_of_empty = True
 
     def _count_skipped(self, total: int, example: str) -> None:
         """Record the bad rows of all workers, and hold them to the allowance."""

@@ -26,7 +26,8 @@ _MESSAGES = {
     ID_COUNT: "expected one id for each of the {wanted} slots, found {got}; name one slot to pool all ids",
     SHORT: "expected {wanted} fields, found {got}; if empty last fields were stripped, set pad_short_rows = true",
     LONG: "expected {wanted} fields, found {got}; a value that holds the separator needs quotes",
-    QUOTE: "expected a closing quote and then a separator, found {text}",
+    QUOTE: "expected a closing quote and then a separator, found {text}; if quotes are ordinary text here, set "
+    "quoting = false (--no-quoting), and if quoted values span lines that look like rows, quoting = true (--quoting)",
     CUT: "expected as many values as the count says, found fewer; the line ends too soon",
 }
 

@@ -1,11 +1,12 @@
 """Finding the files of a dataset."""
 
 import dataclasses
+import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator
-from pathlib import Path, PurePosixPath
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path, PurePath, PurePosixPath
 from typing import Any, BinaryIO, cast
 
 import xxhash
@@ -13,6 +14,9 @@ import xxhash
 from oarlock.errors import ConfigError, DataError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+
+_DIGESTED_FILES = 32
+_DIGESTED_WHOLE = 8 << 20
 
 
 @dataclasses.dataclass(frozen=True)
@@ -34,21 +38,37 @@ class File:
             raise DataError(f"{self.name}: cannot be opened: {error.strerror or error}") from error
 
     def sample_digest(self) -> str:
-        """A digest of the first, middle and last 4 KiB."""
-        state = xxhash.xxh64()
+        """A digest of all of a small local file, and of evenly spaced stretches of any other."""
+        count, length = (3, 4096) if self.filesystem else (64, 16384)
+        if self.filesystem is None and self.size <= _DIGESTED_WHOLE:
+            count, length = 1, self.size
+        state = xxhash.xxh3_64()
         with self.open() as file:
-            for start in (0, self.size // 2, max(self.size - 4096, 0)):
-                file.seek(start)
-                state.update(file.read(4096))
+            for k in range(count):
+                file.seek(max(self.size - length, 0) * k // max(count - 1, 1))
+                state.update(file.read(length))
         return state.hexdigest()
 
 
-def find_files(paths: Paths) -> list[File]:
-    """Every file that some paths, folders, globs or URLs stand for, once each and in sorted order."""
+def fingerprint(files: Sequence[File]) -> dict[str, Any]:
+    """What tells these files from others, as JSON. Folders may move, so only base names count."""
+    sampled = files[:: -(-len(files) // _DIGESTED_FILES)]
+    return {
+        "files": [PurePath(file.path).name for file in files],
+        "sizes": [file.size for file in files],
+        "content": xxhash.xxh64_hexdigest("".join(file.sample_digest() for file in sampled).encode()),
+    }
+
+
+def find_files(paths: Paths, as_given: bool = False) -> list[File]:
+    """Every file that some paths, folders, globs or URLs stand for, once each and in sorted order.
+
+    With `as_given` that holds only within each of the paths, and they keep their order and their repeats.
+    """
     patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
     if not patterns or not all(isinstance(pattern, str | os.PathLike) and pattern != "" for pattern in patterns):
         raise ConfigError(f"expected a file, a folder, a glob or a URL, or a list of them, not {paths!r}")
-    found: dict[str, File] = {}
+    found: list[File] = []
     for pattern in (os.fspath(each) for each in patterns):
         try:
             files = list(_remote(pattern) if re.match(r"[\w:+.-]+://", pattern) else _local(pattern))
@@ -58,33 +78,50 @@ def find_files(paths: Paths) -> list[File]:
             raise DataError(f"{pattern}: cannot be listed: {error}") from error
         if not files:
             raise DataError(f"{pattern}: expected data files, found none (names that begin with . or _ are skipped)")
-        found |= {file.path if file.filesystem is None else file.name: file for file in files}
-    return [found[key] for key in sorted(found)]
+        found += _distinct(files)
+    return found if as_given else _distinct(found)
 
 
-def _is_data(relative: str) -> bool:
-    """Whether a path below a folder is data, and not a marker, a checksum or a job's scratch space."""
-    return not relative.endswith(".crc") and not any(part[0] in "._" for part in PurePosixPath(relative).parts)
+def _distinct(files: Iterable[File]) -> list[File]:
+    """Sorted, with one name for each file: its own, if links lead to it too."""
+    named = {file.name if file.filesystem else file.path: file for file in files}
+    real = {name: name if file.filesystem else os.path.realpath(name) for name, file in named.items()}
+    chosen: dict[str, str] = {}
+    for name in sorted(named, key=lambda name: (name != real[name], name.count("/"), name)):
+        chosen.setdefault(real[name], name)
+    return [named[name] for name in sorted(chosen.values())]
+
+
+def _is_data(path: str, pattern: str = "") -> bool:
+    """Whether a path is data, and not a marker, a checksum or a job's scratch space.
+
+    A name that begins with `.` or `_` counts only where a part of the glob `pattern` begins so and matches it.
+    """
+    asked = [part for part in PurePosixPath(pattern).parts if part[0] in "._"]
+    hidden = [part for part in PurePosixPath(path).parts if part[0] in "._"]
+    return not path.endswith(".crc") and all(any(fnmatch.fnmatchcase(part, own) for own in asked) for part in hidden)
 
 
 def _local(pattern: str) -> Iterator[File]:
     path = Path(os.path.expanduser(pattern))  # noqa: PTH111 (pathlib's raises on an unknown user)
-    if path.is_dir():
-        matches = [child for child in path.iterdir() if _is_data(child.name)]
-    elif not path.exists() and glob.has_magic(pattern):
-        matches = [Path(match) for match in glob.glob(str(path), recursive=True)]  # noqa: PTH207
-        matches = [match for match in matches if _is_data(match.name)]
-    else:
-        matches = [path]
-    while matches:
-        match = matches.pop()
-        size = match.stat().st_size
-        if match.is_dir():
-            matches += [child for child in match.iterdir() if _is_data(child.name)]
-        elif match.is_file():
-            yield File(str(match), os.path.abspath(match), size)  # noqa: PTH100 (links keep their own names)
-        else:
-            raise DataError(f"{match}: is a pipe or a device, which can be read only once; save it to a file first")
+    matches = [path]
+    if not path.exists() and glob.has_magic(pattern):
+        found = glob.glob(str(path), recursive=True)  # noqa: PTH207
+        matches = [Path(match) for match in found if _is_data(match, str(path))]
+    for match in matches:
+        yield from _below(match, frozenset())
+
+
+def _below(path: Path, parents: frozenset[Path]) -> Iterator[File]:
+    size = path.stat().st_size
+    if path.is_file():
+        yield File(str(path), os.path.abspath(path), size)  # noqa: PTH100 (links keep their own names)
+    elif not path.is_dir():
+        raise DataError(f"{path}: is a pipe or a device, which can be read only once; save it to a file first")
+    elif (real := path.resolve()) not in parents:  # A link may lead back up.
+        for child in path.iterdir():
+            if _is_data(child.name):
+                yield from _below(child, parents | {real})
 
 
 def _remote(url: str) -> Iterator[File]:
@@ -95,7 +132,7 @@ def _remote(url: str) -> Iterator[File]:
     except (ImportError, ValueError) as error:
         raise ConfigError(f"{url}: {error}") from error
     if glob.has_magic(path):
-        matches = {name: info for name, info in filesystem.glob(path, detail=True).items() if _is_data(Path(name).name)}
+        matches = {name: info for name, info in filesystem.glob(path, detail=True).items() if _is_data(name, path)}
     else:
         matches = {path: filesystem.info(path)}
     for match, about in matches.items():

@@ -38,13 +38,17 @@ def infer_schema(
     ignore: Sequence[str] = (),
     columns: Sequence[str] | None = None,
     positive: Sequence[str | float] | None = None,
+    negative: Sequence[str | float] | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
 ) -> Inferred:
     """Choose a schema from the start of the first file. `sparse`, `dense` and `ignore` overrule the choice.
 
     The columns of a file without a header are called `column1`, `column2`..., unless `columns` names them.
     """
     order = [names.split_width(name)[0] for name in names.expand("columns", columns or ())]
-    file, format, sample = _sample(files, label, check_format(format), order)
+    given = Schema(positive=positive, negative=negative, separator=separator, quoting=quoting)
+    file, format, sample = _sample(files, label, check_format(format), order, given)
     header, notes = Header(list(sample.cells), file.name), [f"The format is {format}.", *sample.notes]
     if sample.unnamed and not order:
         generated = f"{file.name} has no header, so its columns are called {listed(header.names)}"
@@ -57,20 +61,20 @@ def infer_schema(
             )
         notes.append(f"{generated}; `columns` (--columns) names them.")
     label = header.names[header.find(label)]
-    labels = _label_keys(file.name, label, sample.cells[label], positive, notes)
+    labels = _label_keys(file.name, label, sample.cells[label], given, notes)
     value_of = {text: labels.label_value(text) for text in set(sample.cells[label])}
     clicks = np.array([value_of[text] == 1 for text in sample.cells[label]])
 
     chosen = _overruled(sample, header, format, {"sparse": sparse, "dense": dense, "ignore": ignore})
     if label in chosen:
         raise ConfigError(f"{label!r} is the label, so it cannot be in {chosen[label][0]} too")
-    separator = "|" if format in HASHED and _has_lists(sample, label) else None
+    divider = "|" if format in HASHED and _has_lists(sample, label) else None
     roles: dict[Kind, list[str]] = {"dense": [], "sparse": [], "ignore": []}
     reasons: dict[tuple[Kind, str], list[str]] = collections.defaultdict(list)
     for name, cells in sample.cells.items():
         if name != label:
-            if separator and name not in sample.kinds and _is_list(cells):
-                sample.kinds[name] = "sparse", f"lists separated by {separator}"
+            if divider and name not in sample.kinds and _is_list(cells):
+                sample.kinds[name] = "sparse", f"lists separated by {divider}"
             kind, reason = chosen.get(name) or sample.kinds.get(name) or kinds.judge(name, cells, clicks)
             width = sample.widths.get(name, 1)
             roles[kind].append(f"{name}[{width}]" if kind == "dense" and width > 1 else name)
@@ -84,12 +88,14 @@ def infer_schema(
     schema = labels.replace(
         **{kind: names.contract(members) for kind, members in roles.items()},
         columns=names.contract(header.names) if sample.unnamed else None,
-        list_separator=separator,
+        list_separator=divider,
     )
     return Inferred(schema, format, notes)
 
 
-def _sample(files: Paths, label: str, format: str | None, columns: list[str]) -> tuple[File, str, Sample]:
+def _sample(
+    files: Paths, label: str, format: str | None, columns: list[str], given: Schema
+) -> tuple[File, str, Sample]:
     found = find_files(files)
     for file in found:
         with open_stream(file) as stream:
@@ -97,11 +103,13 @@ def _sample(files: Paths, label: str, format: str | None, columns: list[str]) ->
             text = "" if is_parquet else stream.sample(_SAMPLE_BYTES)
         if not (file.size if is_parquet else text.strip()):
             continue
-        format = "parquet" if is_parquet else format or guess_format(file.name, text, {label})
+        format = (
+            "parquet" if is_parquet else format or (given.separator and "csv") or guess_format(file.name, text, {label})
+        )
         if format == "parquet":
             sample = samples.from_parquet(file)
         elif format == "csv":
-            sample = samples.from_csv(file.name, text, label, columns)
+            sample = samples.from_csv(file.name, text, label, columns, given)
         elif format == "multislot":
             sample = samples.from_multislot(file.name, text, label, columns)
         elif format in WEIGHTED:
@@ -113,22 +121,26 @@ def _sample(files: Paths, label: str, format: str | None, columns: list[str]) ->
     raise DataError(f"{listed((file.name for file in found), 3)}: expected rows, found none")
 
 
-def _label_keys(
-    file: str, label: str, cells: Sequence[str], positive: Sequence[str | float] | None, notes: list[str]
-) -> Schema:
-    """A schema that has only the label, and what its values mean."""
-    schema, counts = Schema(label, sparse=[f"not {label}"], positive=positive), collections.Counter[str]()
+def _label_keys(file: str, label: str, cells: Sequence[str], given: Schema, notes: list[str]) -> Schema:
+    """`given`, with the label and what its values mean."""
+    schema, counts = given.replace(label=label, sparse=[f"not {label}"]), collections.Counter[str]()
     spellings: dict[str, str] = {}
     for text, count in collections.Counter(cells).most_common():
         if text.casefold() not in kinds.MISSING:
             counts[spellings.setdefault(label_word(text), text)] += count
     seen, meanings = listed(map(repr, counts), 8) or "nothing", [schema.label_value(text) for text in counts]
-    if schema.positive:
-        if 1 not in meanings:
-            notes.append(f"None of the first {len(cells):,} labels is {' or '.join(schema.positive)}: they are {seen}.")
-        return schema
     # A stray value beside two common ones is a bad row, which the reader will place.
     common = [text for text, count in counts.most_common() if count > len(cells) / 100 or len(counts) <= 2]
+    if len(counts) == 1 and meanings[0] is not None:
+        notes.append(f"Warning: the first {len(cells):,} rows have only one class, {seen}.")
+    if schema.positive:
+        others = [text for text in common if schema.label_value(text) != 1]
+        if 1 not in meanings:
+            notes.append(f"None of the first {len(cells):,} labels is {' or '.join(schema.positive)}: they are {seen}.")
+        elif len(others) == 1 and len(counts) - meanings.count(1) <= 4 and not schema.negative:
+            notes.append(f"The label {others[0]!r} means 0, and a third value is a bad row; `negative` can list more.")
+            return schema.replace(negative=others)
+        return schema
     if meanings[: len(common)] in ([0], [1], [0, 1], [1, 0]):
         return schema
     if len(common) != 2 or len(counts) > 5:
@@ -136,10 +148,11 @@ def _label_keys(
             f"{file}, column {label!r}: expected a label with two values, found {seen}; "
             "list those that mean 1 with `positive` (--positive)"
         )
-    notes.append(
-        f"The label {common[1]!r} means 1, being rarer than {common[0]!r}; `positive` (--positive) changes that."
-    )
-    return schema.replace(positive=[common[1]], negative=[common[0]])
+    one, zero, why = common[1], common[0], "being rarer than"
+    if meanings[0] != 0 and label_word(one) in ("0", "false", "no"):
+        one, zero, why = zero, one, "being the value other than"
+    notes.append(f"The label {one!r} means 1, {why} {zero!r}; `positive` (--positive) changes that.")
+    return schema.replace(positive=[one], negative=[zero])
 
 
 def _overruled(

@@ -34,7 +34,7 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
     present = [cells[row] for row in rows]
     distinct = set(present)
     if not present:
-        return "sparse", "empty so far"
+        return "ignore", "empty in the rows sampled"
     unique = len(present) >= max(_ENOUGH_ROWS, len(cells) // 2) and len(distinct) >= 0.995 * len(present)
     as_id: Kind = "ignore" if unique else "sparse"
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()) or [""]

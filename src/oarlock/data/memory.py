@@ -8,9 +8,12 @@ from collections.abc import Generator, Sequence
 from typing import Any, Self
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock import comm
 from oarlock.data import names
+from oarlock.data.batch import Batch
+from oarlock.data.batching import whole
 from oarlock.data.block import Block, offsets_of
 from oarlock.data.dataset import Dataset
 from oarlock.data.files import Paths
@@ -35,6 +38,7 @@ class _Loading:
     dataset: "InMemoryDataset"
     builder: Builder
     counts: list[int]
+    empty: NDArray[np.bool_]
     skipped: int = 0
 
 
@@ -92,16 +96,26 @@ class InMemoryDataset(Dataset):
                 [(loadings, bad_rows)] = self._preload
         finally:
             self._end_preload()
-        mine = [[each.counts, each.skipped, sorted(each.builder.absent), bad_rows.first] for each in loadings]
+        mine = [
+            [
+                each.counts,
+                each.skipped,
+                sorted(each.builder.absent),
+                bad_rows.first,
+                np.flatnonzero(each.empty).tolist(),
+            ]
+            for each in loadings
+        ]
         gathered = comm.all_gather_json(mine, "loading the data into memory")
         reports = [report for worker in gathered for report in worker]
         self._count_skipped(sum(report[1] for report in reports), next((each[3] for each in reports if each[3]), ""))
         for k, loading in enumerate(loadings):
-            counts, skipped, absent, _ = zip(*(worker[k] for worker in gathered), strict=True)
+            counts, skipped, absent, _, empties = zip(*(worker[k] for worker in gathered), strict=True)
             starts = offsets_of(np.max(counts, axis=0))
             store, dataset = loading.builder.finish(frozenset().union(*absent)), loading.dataset
             store.numbers[:] = starts[store.numbers >> _FILE_SHIFT] + (store.numbers & ((1 << _FILE_SHIFT) - 1))
             dataset.skipped = sum(skipped)
+            dataset._warn_of_empty(list(empties))
             dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped)
 
     def release_memory(self) -> None:
@@ -114,6 +128,16 @@ class InMemoryDataset(Dataset):
         if self._loaded is None:
             return 0
         return len(self._loaded.store.block) if local else self._loaded.rows
+
+    def sample(self, rows: int) -> Batch:
+        """One batch of up to `rows` random rows, chosen by their places and the seed, on every worker."""
+        check_count("rows", rows, 0)
+        self.load_into_memory()
+        assert self._loaded is not None
+        store, places = self._loaded.store, self._loaded.places
+        drawn = permute(np.arange(min(rows, places)), places, key_of("sample", self.seed))
+        block = store.gather(np.flatnonzero(np.isin(store.numbers, drawn, kind="table")), self.schema)
+        return whole(block, self.schema, self._source.weighted)
 
     def global_shuffle(self, seed: int | None = None) -> None:
         """Shuffle across all workers, now and for each later pass. The order depends on the seed and `epoch`."""
@@ -168,7 +192,7 @@ class InMemoryDataset(Dataset):
     ) -> Generator[tuple[list[_Loading], BadRows], None, None]:
         """Parse any fair share of the rows. `_arrange` moves them to where they belong."""
         files, bad_rows = list(range(len(self._source.files))), BadRows(self.max_bad_rows)
-        loadings = [_Loading(dataset, Builder(self.schema), [0] * len(files)) for dataset in family]
+        loadings = [_Loading(dataset, Builder(self.schema), [0] * len(files), self._all_empty()) for dataset in family]
         if self.split_by == "files":
             files, worker, workers = self._source.deal(worker, workers), 0, 1
         with contextlib.closing(self._source.pieces(files, stop)) as pieces:
@@ -184,6 +208,7 @@ class InMemoryDataset(Dataset):
                         good = np.delete(np.arange(len(mine)), list(bad))
                         block, mine = block.take(good), mine[good]
                     loading.skipped += len(bad)
+                    self._note_values(loading.empty, block)
                     loading.builder.add(block, mine + before + (piece.file << _FILE_SHIFT), piece.span[1])
         yield loadings, bad_rows
 

@@ -24,11 +24,11 @@ class Filter(io.RawIOBase):
     """The output of a shell command that has a file on its stdin. The shell never sees the file's name.
 
     The end of the output is reported only once the command has succeeded, so that the half line of
-    a filter that died is never blamed on the data.
+    a filter that died is never blamed on the data. Setting `stop` ends a wait for output.
     """
 
-    def __init__(self, command: str, name: str, content: Any, direct: bool, stop: threading.Event) -> None:
-        self._command, self._name, self._stop = command, name, stop
+    def __init__(self, command: str, folder: str | None, name: str, content: Any, direct: bool) -> None:
+        self._command, self._name, self.stop = command, name, threading.Event()
         self._failure: Exception | None = None
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         if direct:
@@ -41,6 +41,7 @@ class Filter(io.RawIOBase):
             stdout=subprocess.PIPE,
             stderr=self._stderr,
             bufsize=0,
+            cwd=folder,
             process_group=0,
         )
         self._output = cast(io.FileIO, self._process.stdout)
@@ -54,7 +55,7 @@ class Filter(io.RawIOBase):
         deadline = time.monotonic() + cluster.timeout()
         while not self._poll.poll(50):
             self._keep_waiting(deadline)
-        if self._stop.is_set():
+        if self.stop.is_set():
             raise Stopped
         if size := self._output.readinto(buffer):
             return size
@@ -93,7 +94,7 @@ class Filter(io.RawIOBase):
                 self._failure = error
 
     def _keep_waiting(self, deadline: float) -> None:
-        if self._stop.is_set():
+        if self.stop.is_set():
             raise Stopped
         if time.monotonic() > deadline:
             raise self._error(f"wrote nothing for {cluster.timeout():g} s (OARLOCK_TIMEOUT sets how long to wait)")

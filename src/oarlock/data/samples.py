@@ -8,11 +8,14 @@ from collections.abc import Sequence
 from typing import Any
 
 from oarlock.data import values
+from oarlock.data.faults import quoted
 from oarlock.data.files import File
 from oarlock.data.formats import dialect
 from oarlock.data.formats.guess import count_groups, token_rows
+from oarlock.data.formats.headers import SEPARATOR_HINT
 from oarlock.data.kinds import MISSING, Kind
 from oarlock.data.names import Header, fold, listed
+from oarlock.data.schema import Schema
 from oarlock.errors import ConfigError, DataError
 
 ROWS = 20_000
@@ -36,9 +39,9 @@ class Sample:
     notes: list[str] = dataclasses.field(default_factory=list)
 
 
-def from_csv(file: str, text: str, label: str, columns: Sequence[str]) -> Sample:
-    """Sample a CSV file, with or without a header."""
-    table = dialect.sniff(text, [label, *columns], [len(columns)], ROWS)
+def from_csv(file: str, text: str, label: str, columns: Sequence[str], written: Schema) -> Sample:
+    """Sample a CSV file, with or without a header. `written` gives its separator and quoting."""
+    table = dialect.sniff(text, written, [label, *columns], [len(columns)], ROWS)
     if not table.rows:
         raise DataError(f"{file}: expected rows, found none")
     top, hits = table.header_row(columns or [label])
@@ -52,6 +55,10 @@ def from_csv(file: str, text: str, label: str, columns: Sequence[str]) -> Sample
         width = max(map(len, rows)) if table.separator == "\t" else table.width
         width = table.used if len(columns) == table.used else width
         names = _names(file, width, columns)
+    if table.width == 1 and not written.separator:
+        raise DataError(
+            f"{file}: expected a label and features, found one column, {quoted(table.rows[first][0])}. {SEPARATOR_HINT}"
+        )
     header = Header(names, file)
     for name in filter(None, names):
         header.find(name)  # Refuses a name that is there twice.
@@ -85,11 +92,16 @@ def from_parquet(file: File) -> Sample:
         batch = next(parquet.iter_batches(ROWS, use_threads=False), None)
     sample = Sample({})
     for name, array in zip(batch.schema.names, batch.columns, strict=True) if batch else ():
+        if isinstance(array, pa.ExtensionArray) and pa.types.is_nested(array.storage.type):
+            array = array.storage
         kind: Any = array.type
         is_list = pa.types.is_list(kind) or pa.types.is_large_list(kind) or pa.types.is_fixed_size_list(kind)
         sample.cells[name] = [""] * len(array)
         if not pa.types.is_nested(kind):
-            sample.cells[name] = [text.strip() for text in _texts(array)]
+            try:
+                sample.cells[name] = [text.strip() for text in _texts(array)]
+            except DataError:
+                sample.kinds[name] = "ignore", "neither numbers nor text"
         elif not is_list or pa.types.is_nested(kind.value_type):
             sample.kinds[name] = "ignore", "nested values"
         elif not pa.types.is_floating(kind.value_type):

@@ -9,7 +9,8 @@ from typing import Any
 from oarlock.data import names
 from oarlock.errors import ConfigError
 
-_LABEL_WORDS = {"1": 1.0, "true": 1.0, "yes": 1.0, "0": 0.0, "-1": 0.0, "false": 0.0, "no": 0.0}
+LABEL_WORDS = dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0)
+LABEL_WORDS |= dict.fromkeys(("0", "-1", "false", "f", "no", "n"), 0.0)
 
 
 class Schema:
@@ -19,14 +20,17 @@ class Schema:
         label: A name, a list of names (labels are then `[rows, n]`), or None.
         dense: Columns of numbers. `name[n]` is n wide.
         sparse: Columns of ids. With neither `dense` nor `sparse` there is one slot, `ids`, as libsvm needs.
-        columns: The order of the columns in files that do not name them. By default: label, dense, sparse.
-        positive: The label values that mean 1. 0/1, -1/1, true/false and yes/no need none.
+        columns: The order of the columns in files that do not name them. By default that of the
+            first file's header, or else: label, dense, sparse.
+        positive: The label values that mean 1. 0/1, -1/1, true/false, t/f, yes/no and y/n need none.
         negative: The label values that mean 0. Left out, every value that is not `positive` does.
         weight: The column of sample weights.
         group: The column that groups rows, for grouped AUC.
         keep: Columns to carry along as text.
         ignore: Columns to drop.
         shared: Lists of sparse columns whose ids are hashed in one space, which takes the first one's name.
+        separator: What separates the fields of a CSV row, such as "::". By default each file's start decides.
+        quoting: Whether `"` quotes a CSV field. By default it does, but not around what look like whole rows.
         list_separator: What separates the values in a multi-valued cell.
         pad_short_rows: Whether a CSV row may leave out its empty last fields. By default each file's start decides.
     """
@@ -45,10 +49,13 @@ class Schema:
         keep: Sequence[str] = (),
         ignore: Sequence[str] = (),
         shared: Sequence[Sequence[str]] = (),
+        separator: str | None = None,
+        quoting: bool | None = None,
         list_separator: str | None = None,
         pad_short_rows: bool | None = None,
     ) -> None:
-        for key, text in (("weight", weight), ("group", group), ("list_separator", list_separator)):
+        texts = {"weight": weight, "group": group, "separator": separator, "list_separator": list_separator}
+        for key, text in texts.items():
             if text is not None and not (isinstance(text, str) and text):
                 raise ConfigError(f"{key} must be one string that is not empty, not {text!r}")
         self.label = label if label is None or isinstance(label, str) else _entries(label)
@@ -59,6 +66,7 @@ class Schema:
         if any(isinstance(space, str) for space in _entries(shared)):
             raise ConfigError('shared is a list of lists, such as [["item", "history"]]')
         self.shared = [_entries(space) for space in _entries(shared)]
+        self.separator, self.quoting = separator, quoting
         self.list_separator, self.pad_short_rows = list_separator, pad_short_rows
 
         self.label_names = names.expand("label", _entries(self.label))
@@ -107,7 +115,7 @@ class Schema:
         """1.0 or 0.0 for the text of a label, and None if it means neither."""
         word = label_word(text)
         if not self.positive:
-            return _LABEL_WORDS.get(word)
+            return LABEL_WORDS.get(word)
         unknown = self.negative or word in ("", "?", "na", "n/a", "nan", "null")
         return self._meanings.get(word, None if unknown else 0.0)
 
@@ -155,6 +163,8 @@ class Schema:
         for name, count in collections.Counter(self.column_names).items():
             if count > 1:
                 raise ConfigError(f"the column {name!r} is twice in columns; give each column a name of its own")
+        if self.separator and set(self.separator) & set('\n\r\0"'):
+            raise ConfigError(f"separator cannot hold a line end, a NUL or a quote, as {self.separator!r} does")
         if self.negative and not self.positive:
             raise ConfigError("negative needs positive: list the label values that mean 1")
         if any(self._meanings[label_word(word)] for word in self.negative or ()):
@@ -163,7 +173,7 @@ class Schema:
 
 _KEYS = (
     *("label", "dense", "sparse", "columns", "positive", "negative", "weight", "group"),
-    *("keep", "ignore", "shared", "list_separator", "pad_short_rows"),
+    *("keep", "ignore", "shared", "separator", "quoting", "list_separator", "pad_short_rows"),
 )
 
 

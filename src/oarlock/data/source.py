@@ -6,16 +6,17 @@ import functools
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import numpy as np
-import xxhash
 
 from oarlock.data.block import Block
-from oarlock.data.files import File, Paths, find_files
-from oarlock.data.formats import Chunk, delimited, multislot, pairs
+from oarlock.data.files import File, fingerprint
+from oarlock.data.filters import Filters
+from oarlock.data.formats import Chunk, delimited, headers, multislot, pairs
+from oarlock.data.formats.dialect import Table
 from oarlock.data.formats.guess import WEIGHTED, check_format, guess_format
+from oarlock.data.names import Header
 from oarlock.data.order import Part
 from oarlock.data.pipe import Stopped
 from oarlock.data.scan import Ints
@@ -85,19 +86,32 @@ class BadRows:
 class Source:
     """Files, and how to read them."""
 
-    def __init__(self, files: Paths, schema: Schema, format: str | None, command: str | None, scoring: bool) -> None:
+    def __init__(
+        self,
+        files: list[File],
+        schema: Schema,
+        format: str | None,
+        command: str | None,
+        folder: str | None,
+        scoring: bool,
+    ) -> None:
         if not isinstance(schema, Schema):
             raise ConfigError(f"expected an oarlock.Schema, not {schema!r}")
         self.schema, self.command, self.scoring = schema, command, scoring
-        self._given = self._format = check_format(format)
-        self.files = find_files(files)
+        self._format = check_format(format)
+        self.files = files
+        self._filters = Filters(command, folder) if command else None
+        # Of CSV files: those without rows, the header of the first other, and an order that was taken on trust.
+        self._blank: set[str] = set()
+        self._headers: dict[str, Header | None] = {}
+        self._assumed: Header | None = None
 
     @property
     def format(self) -> str:
         """The format that was given, or else that of the first file with anything in it."""
         for file in self.files:
             if self._format is None:
-                with open_stream(file, self.command) as stream:
+                with self._open(file, peek=True) as stream:
                     self._resolve(file, stream)
         return self._format or "csv"
 
@@ -106,13 +120,26 @@ class Source:
         """Whether ids have weights."""
         return self.format in WEIGHTED
 
-    def pieces(self, numbers: Sequence[int], stop: threading.Event | None = None) -> Generator[Piece, None, None]:
-        """Read the files with these numbers. Setting `stop` makes it raise `Stopped` soon."""
+    def columns(self) -> list[str] | None:
+        """The order in which the first file names its columns, as `Schema` takes it. None if it names none."""
+        header = None
+        if self.format == "csv":
+            header = self._first_header()
+        elif self.format == "parquet" and not self.command:
+            from oarlock.data.formats import parquet
+
+            header = next((parquet.header_of(file) for file in self.files if file.size), None)
+        return headers.as_columns(header, self.schema) if header else None
+
+    def pieces(
+        self, numbers: Sequence[int], stop: threading.Event | None = None, peek: bool = False
+    ) -> Generator[Piece, None, None]:
+        """Read the files with these numbers. Setting `stop` makes it raise `Stopped` soon. A `peek` is no pass."""
         total, done = max(sum(self.files[number].size for number in numbers), 1), 0
         for number in numbers:
             file, first, end = self.files[number], 0, done / total
             with (
-                open_stream(file, self.command, stop) as stream,
+                self._open(file, stop, peek) as stream,
                 contextlib.closing(self._read(file, stream)) as chunks,
             ):
                 for chunk in chunks:
@@ -136,7 +163,7 @@ class Source:
     def head(self, rows: int, parts: Sequence[Part], allowed: int) -> Block:
         """The first good rows."""
         blocks: list[Block] = []
-        with contextlib.closing(self.pieces(range(len(self.files)))) as pieces:
+        with self._peek() as pieces:
             for piece in pieces:
                 waiting = piece.rows(parts)
                 while rows and len(waiting):
@@ -150,11 +177,20 @@ class Source:
                     break
         return Block.join(blocks or [Block.empty(self.schema)])
 
+    def count(self, most: int) -> int:
+        """How many rows there are, good or bad, up to `most`. None is parsed."""
+        rows = 0
+        with self._peek() as pieces:
+            for piece in pieces:
+                if (rows := rows + piece.chunk.rows) >= most:
+                    break
+        return min(rows, most)
+
     def estimated_bytes(self) -> int:
         """Roughly what all rows take in memory. Every worker gets the same answer."""
         if self.command:  # How far a filter has read when its first rows arrive differs from run to run.
             return sum(file.size * (1 if _is_plain(file) else 5) for file in self.files)
-        with contextlib.closing(self.pieces(range(len(self.files)))) as pieces:
+        with self._peek() as pieces:
             for piece in pieces:
                 block, _ = piece.chunk.parse(np.arange(min(piece.chunk.rows, 1000)))
                 return int(
@@ -163,20 +199,30 @@ class Source:
         return 0
 
     def fingerprint(self) -> dict[str, Any]:
-        """What decides the rows. Folders may move, so only base names count."""
-        sampled = self.files[:: -(-len(self.files) // 32)]
-        return {
-            "files": [PurePath(file.path).name for file in self.files],
-            "sizes": [file.size for file in self.files],
-            "content": xxhash.xxh64_hexdigest("".join(file.sample_digest() for file in sampled).encode()),
-            "schema": self.schema.to_dict(),
-            "format": self._given if self.command else self.format,
+        """What decides the rows. It is the same whether the format and the columns were given or found."""
+        return self._files_fingerprint | {
+            "schema": self.schema.to_dict() | {"columns": list(self.schema.column_names) or self.columns()},
+            "format": self.format,
             "pipe_command": self.command,
         }
+
+    @functools.cached_property
+    def _files_fingerprint(self) -> dict[str, Any]:
+        return fingerprint(self.files)
+
+    def _open(
+        self, file: File, stop: threading.Event | None = None, peek: bool = False
+    ) -> contextlib.AbstractContextManager[Stream]:
+        return self._filters.open(file, stop, peek) if self._filters else open_stream(file)
+
+    def _peek(self) -> contextlib.closing[Generator[Piece, None, None]]:
+        return contextlib.closing(self.pieces(range(len(self.files)), peek=True))
 
     def _resolve(self, file: File, stream: Stream) -> str | None:
         if self._format is None and stream.is_parquet:
             self._format = "parquet"
+        elif self._format is None and self.schema.separator:
+            self._format = "csv"
         elif self._format is None and (sample := stream.sample()).strip():
             known = {*self.schema.label_names, *self.schema.feature_names}
             self._format = guess_format("" if self.command else file.name, sample, known)
@@ -196,12 +242,42 @@ class Source:
                 raise ConfigError("pipe_command must write text, not Parquet")
             chunks = parquet.chunks(file, self.schema, self.scoring)
         elif format == "csv":
-            chunks = delimited.chunks(stream, self.schema, self.scoring)
+            chunks = self._read_csv(file, stream)
         elif format == "multislot":
             chunks = multislot.chunks(stream, self.schema, self.scoring)
         else:
             chunks = pairs.chunks(stream, self.schema, self.scoring, format)
         yield from chunks
+
+    def _read_csv(self, file: File, stream: Stream) -> Iterator[Chunk]:
+        table = delimited.sniff(stream, self.schema, self.scoring)
+        top = self._note_header(file, stream, table)
+        if top is None and table.rows:
+            first = self._first_header()
+            top = headers.find_unnamed(stream.name, table, self.schema, self.scoring, first)
+            if not (first or self.schema.columns):
+                self._assumed = top.header
+        elif top and self._assumed:
+            headers.check_same_order(self._assumed, top.header, self.schema)
+        return delimited.chunks(stream, table, top, self.schema, self.scoring)
+
+    def _note_header(self, file: File, stream: Stream, table: Table) -> headers.Top | None:
+        top = headers.find_named(stream.name, table, self.schema) if table.rows else None
+        if not table.rows:
+            self._blank.add(file.name)
+        elif file == self._first_file():
+            self._headers[file.name] = top.header if top else None
+        return top
+
+    def _first_file(self) -> File | None:
+        return next((file for file in self.files if file.name not in self._blank), None)
+
+    def _first_header(self) -> Header | None:
+        """The header of the first CSV file that has rows. It stands for those without, as `split` leaves them."""
+        while (file := self._first_file()) and file.name not in self._headers:
+            with self._open(file, peek=True) as stream:
+                self._note_header(file, stream, delimited.sniff(stream, self.schema, self.scoring))
+        return self._headers[file.name] if file else None
 
 
 def _is_plain(file: File) -> bool:

@@ -32,6 +32,15 @@ class Store:
                 builder.add(*_unpack(parcel, schema), (done + k / comm.size()) / rounds)
         return builder.finish(self.block.absent)
 
+    def gather(self, rows: Ints, schema: Schema) -> Block:
+        """Some rows of each worker, in the order of the dataset. Every worker must call this."""
+        parcel = _pack((*self.block.take(rows).arrays, self.numbers[rows]))
+        blocks, numbers = zip(
+            *(_unpack(each, schema) for each in comm.all_gather_arrays(parcel, "a sample of rows")), strict=True
+        )
+        block = dataclasses.replace(Block.join(blocks), absent=self.block.absent)
+        return block.take(np.argsort(np.concatenate(numbers)))
+
 
 class Builder:
     """Collects rows into one store, without holding two copies at the end.

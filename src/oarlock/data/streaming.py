@@ -9,6 +9,7 @@ from collections.abc import Callable, Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock import comm
 from oarlock.data.block import Block
@@ -39,20 +40,23 @@ class QueueDataset(Dataset):
     """Streams files in constant memory. A thread reads and parses ahead.
 
     Args:
-        files: A file, folder, glob or fsspec URL, or a list of them. They are read in sorted order.
+        files: A file, folder, glob or fsspec URL, or a list of them. Each file is read once, in sorted order.
         schema: What the columns mean.
         format: csv, parquet, multislot, slot, slot_reversed, libsvm or libffm. Left out, it is guessed.
         batch_size: The rows in a global batch, of which each worker gets a slice.
         pipe_command: A shell command that gets each file on stdin and writes the text to read.
+        pipe_folder: Where that command runs. Left out, in the current folder.
         max_bad_rows: How many bad rows a pass may skip.
         shuffle_buffer: Shuffle the order of the files, and the rows within windows of this many.
         seed: Decides shuffles and splits.
         split_by: With "rows" the global batches are the same at any number of workers. With "files" they
             are not, but each file is decompressed and filtered by one worker only.
         labels: "optional" is for scoring: the label, weight and group may be absent, and are not checked.
+        file_order: With "given", a list of `files` keeps its order and its repeats.
     """
 
     _bad_rows: BadRows
+    _empty: NDArray[np.bool_] | None
 
     def fingerprint(self) -> dict[str, Any]:
         by_file = {"workers": comm.size()} if self.split_by == "files" else {}
@@ -60,6 +64,7 @@ class QueueDataset(Dataset):
 
     def _steps(self, start: int) -> Generator[Step, None, None]:
         reading, self._bad_rows = self._reading(), BadRows(self.max_bad_rows)
+        self._empty = None if start else self._all_empty()
         by_file = self.split_by == "files" and comm.size() > 1
         length = self._longest_share(reading) if by_file and not comm.lockstep() else None
         reader = ReadAhead(functools.partial(self._read, reading, start, self._bad_rows))
@@ -72,10 +77,13 @@ class QueueDataset(Dataset):
             yield from looking_ahead(steps)
 
     def _finish(self) -> None:
-        reports: list[Any] = [[self._bad_rows.count, self._bad_rows.first]]
+        empty = [] if self._empty is None else np.flatnonzero(self._empty).tolist()
+        reports: list[Any] = [[self._bad_rows.count, self._bad_rows.first, empty]]
         if comm.lockstep():
             reports = comm.all_gather_json(reports[0], "the end of a pass over the data")
-        self._count_skipped(sum(count for count, _ in reports), next((first for _, first in reports if first), ""))
+        counts, firsts, empties = zip(*reports, strict=True)
+        self._count_skipped(sum(counts), next(filter(None, firsts), ""))
+        self._warn_of_empty(list(empties))
 
     def _reading(self) -> _Reading:
         worker, workers = comm.index(), comm.size()
@@ -137,6 +145,8 @@ class QueueDataset(Dataset):
                     wanted[list(bad)] = False
                     if not wanted.all():
                         block, places = block.take(np.flatnonzero(wanted)), places[wanted]
+                    if self._empty is not None:
+                        self._note_values(self._empty, block)
                     if skip < good:
                         bounds, stride = (
                             places.searchsorted(np.arange(skip, good + 1) * size),

@@ -1,4 +1,4 @@
-"""From a stored file to UTF-8 bytes: decompression, the user's filter, and encodings."""
+"""From a stored file to UTF-8 bytes: decompression and encodings."""
 
 import bz2
 import codecs
@@ -6,14 +6,12 @@ import contextlib
 import gzip
 import io
 import lzma
-import threading
 import zipfile
 import zlib
 from collections.abc import Iterator
 from typing import Any
 
 from oarlock.data.files import File
-from oarlock.data.pipe import Filter
 from oarlock.errors import DataError
 
 SAMPLE_BYTES = 128 << 10
@@ -111,17 +109,12 @@ class Stream:
 
 
 @contextlib.contextmanager
-def open_stream(file: File, command: str | None = None, stop: threading.Event | None = None) -> Iterator[Stream]:
-    """Open a file's text, through a filter if there is one. Setting `stop` ends a wait for the filter."""
+def open_stream(file: File) -> Iterator[Stream]:
+    """Open a file's text."""
     with contextlib.ExitStack() as stack:
         try:
             stored = stack.enter_context(file.open())
-            content, name = _decompressed(file, stored, stack), file.name
-            if command:
-                direct = content is stored and file.filesystem is None
-                content = stack.enter_context(Filter(command, file.name, content, direct, stop or threading.Event()))
-                name = f"{file.name} (output of pipe_command)"
-            yield Stream(file, stored, content, name)
+            yield Stream(file, stored, decompressed(file, stored, stack), file.name)
         except READ_ERRORS as error:
             raise unreadable(file.name, error) from error
 
@@ -131,8 +124,8 @@ def unreadable(where: str, error: BaseException) -> DataError:
     return DataError(f"{where}: expected more data, but the file is cut off or damaged ({error})")
 
 
-def _decompressed(file: File, stored: Any, stack: contextlib.ExitStack) -> Any:
-    """Compression is told by the first bytes, since part files rarely have a suffix."""
+def decompressed(file: File, stored: Any, stack: contextlib.ExitStack) -> Any:
+    """A file's content. Compression is told by the first bytes, since part files rarely have a suffix."""
     magic = stored.read(10)
     stored.seek(0)
     if magic.startswith(b"\x1f\x8b"):

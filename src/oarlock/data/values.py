@@ -3,7 +3,8 @@
 import itertools
 import math
 import sys
-from collections.abc import Sequence
+import uuid
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -181,8 +182,13 @@ def _from_arrow(array: Any, exact: bool) -> Column:
 
     if isinstance(array, pa.ChunkedArray):
         array = array.combine_chunks()
+    if isinstance(array, pa.ExtensionArray):
+        if array.type.extension_name == "arrow.uuid":
+            return _from_distinct(array.storage, lambda value: uuid.UUID(bytes=value.as_py()))
+        is_boolean = array.type.extension_name == "arrow.bool8"
+        return _from_arrow(array.storage.cast(pa.bool_()) if is_boolean else array.storage, exact)
     if isinstance(array, pa.DictionaryArray):
-        array = array.dictionary_decode()
+        return _from_arrow(array.dictionary_decode(), exact)
     if isinstance(array, pa.ListArray | pa.LargeListArray | pa.FixedSizeListArray):
         inner = _from_arrow(array.flatten(), exact)
         bounds = offsets_of(array.value_lengths().fill_null(0).to_numpy())
@@ -194,22 +200,41 @@ def _from_arrow(array: Any, exact: bool) -> Column:
             return Column(array.to_numpy(zero_copy_only=False))
         data, starts, ends = _from_integers(array.fill_null(0).to_numpy())  # As floats, large ids would be rounded.
     elif not len(array) or pa.types.is_nested(array.type) or pa.types.is_null(array.type):
-        return to_column(array.to_pylist())
+        try:
+            return to_column(array.to_pylist())
+        except (OverflowError, ValueError) as error:
+            raise DataError(f"expected numbers or text, found {array.type}") from error
     elif isinstance(array, pa.StringArray | pa.BinaryArray | pa.LargeStringArray | pa.LargeBinaryArray):
         _, offsets, text = array.buffers()
         large = isinstance(array, pa.LargeStringArray | pa.LargeBinaryArray)
         edges = np.frombuffer(offsets, np.int64 if large else np.int32, array.offset + len(array) + 1)[array.offset :]
         data, edges = memoryview(text or b"")[edges[0] : edges[-1]], edges.astype(np.int64) - int(edges[0])
         starts, ends = edges[:-1], edges[1:]
-    else:  # Dates, decimals and the like are spelled by Python, each distinct value once.
-        encoded = array.dictionary_encode()
-        data, starts, ends = to_strings([*encoded.dictionary.to_pylist(), None])
-        which = encoded.indices.fill_null(0).to_numpy()
-        starts, ends = starts[which], ends[which]
+    else:
+        return _from_distinct(array, _python_value)
     if array.null_count:
         valid = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")[array.offset :]
         ends = starts + (ends - starts) * valid[: len(array)]
     return Column(Strings(data, starts, ends))
+
+
+def _from_distinct(array: Any, convert: Callable[[Any], object]) -> Column:
+    """Dates, decimals and the like are spelled by Python, each distinct value once."""
+    try:
+        encoded = array.dictionary_encode()
+        distinct = list(map(convert, encoded.dictionary))
+    except (NotImplementedError, ValueError) as error:
+        raise DataError(f"expected numbers or text, found {array.type}, which cannot be read ({error})") from error
+    data, starts, ends = to_strings([*distinct, None])
+    which = encoded.indices.cast("int64").fill_null(len(distinct)).to_numpy()
+    return Column(Strings(data, starts[which], ends[which]))
+
+
+def _python_value(scalar: Any) -> object:
+    try:
+        return scalar.as_py()
+    except OverflowError:  # Python's dates end with the year 9999, and databases write "never" beyond it.
+        return f"{scalar.type} {scalar.value}"
 
 
 def _from_integers(values: NDArray[Any]) -> Strings:

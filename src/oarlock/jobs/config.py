@@ -43,6 +43,8 @@ class Columns(_Section):
     keep: Names | None = None
     ignore: Names | None = None
     shared: list[list[Name]] | None = None
+    separator: Name | None = None
+    quoting: bool | None = None
     list_separator: Name | None = None
     pad_short_rows: bool | None = None
 

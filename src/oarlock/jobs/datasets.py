@@ -6,7 +6,6 @@ No choice here may depend on the cluster's shape or on the machine: a job must t
 import dataclasses
 import logging
 import math
-import shlex
 from collections.abc import Sequence
 from typing import Any
 
@@ -14,13 +13,14 @@ from oarlock import comm
 from oarlock.data import Batch, InMemoryDataset, QueueDataset, Schema
 from oarlock.data.dataset import Dataset
 from oarlock.data.formats.guess import HASHED
+from oarlock.data.names import contract
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.config import Data, Job
 
 log = logging.getLogger("oarlock")
 
-_MIB = 1 << 20
-_FITS_EASILY = 1024 * _MIB
+_FITS_EASILY = 1 << 30
+_SAMPLE_ROWS = 16_384
 _SCORING_BATCH = 8192
 _LARGEST_BATCH = 1024
 _STEPS_AN_EPOCH = 128
@@ -45,61 +45,83 @@ class Datasets:
     sample: Batch
 
 
-def resolve(job: Job) -> Job:
-    """A copy of the job with `format`, `shuffle`, `batch_size` and the table's `lr` filled in."""
-    job = job.model_copy(deep=True)
-    data = job.data
-    rows = QueueDataset(data.train, data.to_schema(), format=data.format, **_reading(data))
-    data.format = rows.format
-    if data.shuffle is None:
-        data.shuffle = not data.shuffle_buffer and rows.estimated_bytes() <= _FITS_EASILY
-    if job.train.batch_size is None:
-        # A small file needs small batches to get enough updates out of an epoch.
-        plenty = _LARGEST_BATCH * _STEPS_AN_EPOCH
-        count = plenty if rows.estimated_bytes() > 64 * _MIB else len(rows.head(plenty))
-        job.train.batch_size = max(2 ** round(math.log2(max(count, 1) / _STEPS_AN_EPOCH)), 32)
-    if job.table.lr is None:
-        rate = _TABLE_RATES[job.table.optimizer][job.model.is_shallow]
-        if job.model.name not in ("dnn", "dcn"):
-            # The other models add every id's step straight to the logit, and FMs every pair's.
-            first = rows.head(256)
-            rate /= max(len(first.sparse.ids) / max(len(first), 1) / _IDS_AT_FULL_RATE, 1)
-        job.table.lr = float(f"{rate:.2g}")
-    return job
+def open_all(request: Job) -> tuple[Job, Datasets]:
+    """Open a job's data. Also return the job with `format`, `columns`, `shuffle`, `batch_size` and `table.lr` settled.
 
-
-def open_all(job: Job) -> Datasets:
-    """Open a resolved job's data. Held-out files are tried now, so that a mistake in one costs no training."""
+    Held-out files are tried first, so that a mistake in one costs no training.
+    """
+    job = request.model_copy(deep=True)
     data = job.data
-    schema = _keeping(data, ())
-    options = _reading(data)
-    options.update(format=data.format, split_by=data.split_by, batch_size=job.train.batch_size, seed=job.train.seed)
-    train: Dataset
-    if data.shuffle:
-        train = InMemoryDataset(data.train, schema, shuffle=True, **options)
-    else:
-        train = QueueDataset(data.train, schema, shuffle_buffer=data.shuffle_buffer, **options)
+    train = _open_training(job)
     held_out: dict[str, Dataset | None] = {"test": None, "valid": None}
     for key in held_out:
         source = getattr(data, key)
         if isinstance(source, float):
             train, held_out[key] = train.split(source)
         elif source:
-            held_out[key] = files = open_to_score(data, source, split_by=data.split_by, **_reading(data))
+            held_out[key] = files = open_to_measure(data, source, **_reading(data))
             if not len(files.head(1)):
                 raise DataError(f"data.{key}: there are no rows in {', '.join(source)}")
-    sample = _sample(train, everywhere=bool(data.shuffle) and not data.pipe_command)
+    sample = train.sample(_SAMPLE_ROWS) if isinstance(train, InMemoryDataset) else train.head(_SAMPLE_ROWS)
     if not len(sample):
         raise DataError(f"data.train: there are no rows to train on in {', '.join(data.train)}")
-    _warn_of_one_class(sample, schema)
-    return Datasets(train, held_out["valid"], held_out["test"], sample)
+    _warn_of_one_class(sample, train.schema)
+    if job.table.lr is None:
+        rate = _TABLE_RATES[job.table.optimizer][job.model.is_shallow]
+        if job.model.name not in ("dnn", "dcn"):
+            # The other models add every id's step straight to the logit, and FMs every pair's.
+            rate /= max(len(sample.sparse.ids) / len(sample) / _IDS_AT_FULL_RATE, 1)
+        job.table.lr = float(f"{rate:.2g}")
+    return job, Datasets(train, held_out["valid"], held_out["test"], sample)
+
+
+def _open_training(job: Job) -> Dataset:
+    """Every question is put to the dataset that will train, so that its first pass takes over their filter."""
+    data = job.data
+    schema, options = _keeping(data, ()), _reading(data)
+    options.update(format=data.format, seed=job.train.seed)
+    train: Dataset = QueueDataset(data.train, schema, shuffle_buffer=data.shuffle_buffer, **options)
+    if data.shuffle is None:
+        data.shuffle = not data.shuffle_buffer and train.estimated_bytes() <= _FITS_EASILY
+    if data.shuffle:
+        train = InMemoryDataset(data.train, schema, shuffle=True, **options)
+    data.format = train.format
+    if data.columns is None and (header := train.columns):
+        data.columns = contract(header)
+    if job.train.batch_size is None:
+        # A small file needs small batches to get enough updates out of an epoch.
+        count = train.count_rows(_LARGEST_BATCH * _STEPS_AN_EPOCH)
+        job.train.batch_size = max(2 ** round(math.log2(max(count, 1) / _STEPS_AN_EPOCH)), 32)
+    train.batch_size = job.train.batch_size
+    return train
+
+
+def open_to_measure(data: Data, files: Sequence[str], **options: Any) -> QueueDataset:
+    """Like `open_to_score`, for files with labels. They may lack the group, and `batch.group` is then None."""
+    rows = open_to_score(data, files, **options)
+    if data.group not in rows.schema.target_names:
+        return rows
+    try:
+        rows.head(1)
+    except DataError:
+        columns = [name for name in rows.schema.column_names if name != data.group]
+        return open_to_score(data.model_copy(update={"group": None, "columns": columns}), files, **options)
+    return rows
 
 
 def open_to_score(
-    data: Data, files: Sequence[str], *, keep: Sequence[str] = (), format: str | None = None, **options: Any
+    data: Data,
+    files: Sequence[str],
+    *,
+    keep: Sequence[str] = (),
+    format: str | None = None,
+    separator: str | None = None,
+    quoting: bool | None = None,
+    **options: Any,
 ) -> QueueDataset:
     """Other files with the columns of `data`, in order. CSV and Parquet give the same ids, so either will do."""
-    schema = _keeping(data, keep)
+    written = {key: value for key, value in {"separator": separator, "quoting": quoting}.items() if value is not None}
+    schema = _keeping(data, keep).replace(**written)
     if format is None and data.format in HASHED:
         is_parquet = not options.get("pipe_command") and QueueDataset(files, schema).format == "parquet"
         format = "parquet" if is_parquet else "csv"
@@ -113,8 +135,7 @@ def open_to_score(
 
 
 def _reading(data: Data) -> dict[str, Any]:
-    command = data.pipe_command and f"cd {shlex.quote(data.pipe_folder or '.')} || exit; {data.pipe_command}"
-    return {"pipe_command": command, "max_bad_rows": data.max_bad_rows}
+    return data.model_dump(include={"pipe_command", "pipe_folder", "max_bad_rows", "split_by"})
 
 
 def _keeping(data: Data, keep: Sequence[str]) -> Schema:
@@ -122,14 +143,6 @@ def _keeping(data: Data, keep: Sequence[str]) -> Schema:
     schema = data.to_schema()
     # In multislot, a kept column that `columns` does not list is the instance id that starts each line.
     return schema.replace(keep=[*schema.keep, *keep] if data.format == "multislot" else list(keep))
-
-
-def _sample(train: Dataset, everywhere: bool) -> Batch:
-    """The first rows, or for data that is read whole before the first step anyway, rows from all over it."""
-    if not everywhere:
-        return train.head(16_384)
-    fraction = 4 * _MIB / max(train.estimated_bytes(), 1)
-    return (train.split(fraction)[1] if fraction < 1 else train).head(131_072)
 
 
 def _warn_of_one_class(sample: Batch, schema: Schema) -> None:

@@ -1,11 +1,14 @@
 """The files that a job adds to its run's folder: `job.toml`, `model/` and, last of all, `metrics.json`."""
 
+import collections
 import json
 import logging
 from pathlib import Path
 from typing import Any
 
 from oarlock import store
+from oarlock.data.files import find_files, fingerprint
+from oarlock.data.names import listed
 from oarlock.errors import ConfigError, StoreError
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import Job
@@ -41,13 +44,19 @@ class RunFolder:
             for key in before | now
             if before.get(key) != now.get(key) and (key in now or key not in meta["chosen"])
         ]
-        if differences:
-            advice = "Give --out another folder, or delete this one."
-            raise ConfigError(
-                "\n".join([f"{self.path} holds a finished run of a different job:", *differences, advice])
-            )
+        self._refuse("of a different job", differences)
+        files = fingerprints(job)
+        self._refuse(
+            "on different data", [line for key in files for line in _changes(key, meta["files"][key], files[key])]
+        )
         log.info("%s has already finished this job. To train again, delete it or give --out another folder.", self.path)
         return True
+
+    def _refuse(self, what: str, differences: list[str]) -> None:
+        if differences:
+            shown = differences[:10] + ["  ..."] * (len(differences) > 10)
+            advice = "Give --out another folder, or delete this one."
+            raise ConfigError("\n".join([f"{self.path} holds a finished run {what}:", *shown, advice]))
 
     def write_job(self, job: Job) -> None:
         """Record the resolved job."""
@@ -70,6 +79,23 @@ def identity(job: dict[str, Any]) -> dict[str, Any]:
     flat = {f"{section}.{key}": value for section, keys in job.items() for key, value in keys.items()}
     flat.pop("train.checkpoint_every", None)
     return flat
+
+
+def fingerprints(job: Job) -> dict[str, Any]:
+    """What tells the files of `data.train`, `data.valid` and `data.test` from others."""
+    sources = {f"data.{key}": getattr(job.data, key) for key in ("train", "valid", "test")}
+    return {key: fingerprint(find_files(paths)) for key, paths in sources.items() if isinstance(paths, list)}
+
+
+def _changes(key: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
+    old, new = (collections.Counter(zip(each["files"], each["sizes"], strict=True)) for each in (before, now))
+    gone, added = dict(list(old - new)), dict(list(new - old))
+    lines = [f"{name} had {gone[name]:,} bytes and has {added[name]:,}" for name in gone if name in added]
+    lines += [f"{name} is gone" for name in gone if name not in added]
+    lines += [f"{name} is new" for name in added if name not in gone]
+    if not lines and before != now:
+        lines = [f"the content of {listed(now['files'], 3)} has changed"]
+    return [f"  {key}: {line}" for line in lines]
 
 
 def _shown(value: object) -> str:

@@ -34,12 +34,17 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         ignore=[*given.ignore, *taken],
         columns=data.columns,
         positive=given.positive,
+        negative=given.negative,
+        separator=given.separator,
+        quoting=given.quoting,
     )
     for note in inferred.notes:
         log.info("%s", note)
     found = inferred.schema
     keys: dict[str, Any] = {"dense": [], "sparse": []} | found.to_dict() | data.model_dump(exclude_none=True)
     keys |= {"format": inferred.format, "ignore": [name for name in found.ignore_names if name not in taken] or None}
+    if other_labels and given.positive:
+        keys["negative"] = data.negative  # The other labels may have other words for 0.
     if not other_labels:
         keys["label"] = found.label if isinstance(data.label, str) else [found.label]  # As the file spells it.
     return job.model_copy(update={"data": Data.model_validate(keys)})

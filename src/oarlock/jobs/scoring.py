@@ -1,6 +1,7 @@
 """Scores files with a saved model, in one plain process."""
 
 import contextlib
+import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,15 +14,21 @@ from numpy.typing import NDArray
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs import recipe
 from oarlock.jobs.config import Data
-from oarlock.jobs.datasets import open_to_score
+from oarlock.jobs.datasets import open_to_measure, open_to_score
 from oarlock.jobs.evaluation import measure, probabilities
+
+log = logging.getLogger("oarlock")
 
 
 def evaluate(path: Path, files: Sequence[str], **options: Any) -> dict[str, Any]:
-    """The model's `rows`, `auc` and `logloss` on `files`. The options are `format`, `pipe_command`, `max_bad_rows`."""
+    """The model's `rows`, `auc` and `logloss` on `files`. The options are those of `open_to_score`."""
     job, model = recipe.load(path)
     with _recalling_filter(job.data, options.get("pipe_command")):
-        return measure(model, open_to_score(job.data, files, **options), job.data.to_schema())
+        scores = measure(model, open_to_measure(job.data, files, **options), job.data.to_schema())
+    if scores["rows"] and scores["auc"] is None:
+        hint = f" Labels other than {' or '.join(map(str, job.data.positive))} count as 0." if job.data.positive else ""
+        log.warning("These rows have only one class, so there is no AUC.%s", hint)
+    return scores
 
 
 def predict(path: Path, files: Sequence[str], keep: Sequence[str] = (), **options: Any) -> Iterator[str]:
@@ -33,7 +40,7 @@ def predict(path: Path, files: Sequence[str], keep: Sequence[str] = (), **option
     job, model = recipe.load(path)
     names = job.data.to_schema().replace(keep=keep).keep_names
     with _recalling_filter(job.data, options.get("pipe_command")):
-        for batch in open_to_score(job.data, files, keep=keep, labels="optional", **options):
+        for batch in open_to_score(job.data, files, keep=keep, labels="optional", file_order="given", **options):
             if len(batch):
                 yield _lines(probabilities(model, batch), [batch[name] for name in names])
 

@@ -18,10 +18,10 @@ from oarlock.errors import ConfigError
 from oarlock.jobs import datasets, recipe
 from oarlock.jobs.config import Job
 from oarlock.jobs.evaluation import measure
-from oarlock.jobs.folder import RunFolder, identity
+from oarlock.jobs.folder import RunFolder, fingerprints, identity
 from oarlock.jobs.plateau import Plateau
 from oarlock.jobs.summary import figures
-from oarlock.models import ClickModel, DenseTransform
+from oarlock.models import ClickModel, DenseTransform, WeightTransform
 
 log = logging.getLogger("oarlock")
 
@@ -34,23 +34,27 @@ def train(request: Job, out: Path) -> None:
     # The first torch optimizer imports this, which takes a second and is no part of training.
     importlib.import_module("torch._dynamo")
     opened = time.monotonic()
-    job = datasets.resolve(request)
-    data = datasets.open_all(job)
+    files = fingerprints(request)
+    # Before the data is opened, since workers that open it differently would wait for each other.
+    _check_same_everywhere(identity(request.to_dict()), files)
+    job, data = datasets.open_all(request)
     schema, keys = job.data.to_schema(), identity(job.to_dict())
-    _check_same_everywhere(keys)
     chosen = {key: keys[key] for key in sorted(keys.keys() - identity(request.to_dict()).keys())}
-    if chosen:
-        _say(f"Chosen from the data: {', '.join(f'{key} = {str(value).lower()}' for key, value in chosen.items())}")
+    if shown := [f"{key} = {str(value).lower()}" for key, value in chosen.items() if key != "data.columns"]:
+        _say(f"Chosen from the data: {', '.join(shown)}")
 
     torch.manual_seed(job.train.seed)
-    model = fleet.distributed_model(recipe.build(job, DenseTransform.fit(data.sample.dense)))
+    transforms = DenseTransform.fit(data.sample.dense), WeightTransform.fit(data.sample.sparse)
+    model = fleet.distributed_model(recipe.build(job, *transforms))
     # With one seed, every worker would drop the same units in its slice.
     torch.manual_seed(int(np.random.SeedSequence([job.train.seed, fleet.worker_index()]).generate_state(1)[0]))
     assert job.train.lr is not None
     optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), job.train.lr, fused=True), model)
-    plateau, meta = Plateau(), recipe.meta(job, model, list(chosen))
+    plateau, meta = Plateau(), recipe.meta(job, model, list(chosen), files)
     every, patience = job.train.checkpoint_every, job.train.patience
-    run = fleet.Run(out, model, optimizer, checkpoint_every=every, state={"plateau": plateau}, job=keys)
+    run = fleet.Run(
+        out, model, optimizer, checkpoint_every=every, state={"plateau": plateau}, job=keys | {"files": files}
+    )
     comm.lead(lambda: folder.write_job(job), "job.toml")
 
     updated = time.monotonic()
@@ -92,10 +96,11 @@ def train(request: Job, out: Path) -> None:
     comm.lead(lambda: folder.write_metrics(metrics), "metrics.json")
 
 
-def _check_same_everywhere(keys: dict[str, Any]) -> None:
+def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:
     """Each host reads its own copy of the job file. Only the paths in them may differ."""
     paths = ("data.train", "data.valid", "data.test", "data.pipe_folder")
     mine = {key: "files" if key in paths and not isinstance(value, float) else value for key, value in keys.items()}
+    mine |= {f"the sizes of the files of {key}": found["sizes"] for key, found in files.items()}
     first, *others = comm.all_gather_json(mine, "comparing the workers' jobs")
     for index, theirs in enumerate(others, 1):
         if differing := [key for key in first | theirs if first.get(key) != theirs.get(key)]:

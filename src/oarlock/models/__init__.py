@@ -8,6 +8,19 @@ from oarlock.models.dnn import DNN
 from oarlock.models.fm import FM
 from oarlock.models.layers import Hidden
 from oarlock.models.lr import LR
+from oarlock.models.weights import WeightTransform
 from oarlock.models.wide_deep import WideDeep
 
-__all__ = ["DCN", "DNN", "FM", "LR", "ClickModel", "DeepFM", "DenseTransform", "Hidden", "Inputs", "WideDeep"]
+__all__ = [
+    "DCN",
+    "DNN",
+    "FM",
+    "LR",
+    "ClickModel",
+    "DeepFM",
+    "DenseTransform",
+    "Hidden",
+    "Inputs",
+    "WeightTransform",
+    "WideDeep",
+]

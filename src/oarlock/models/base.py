@@ -1,4 +1,4 @@
-"""What every built-in model shares: one table, the dense transform and the shape of the output."""
+"""What every built-in model shares: one table, the transforms of raw values and the shape of the output."""
 
 import dataclasses
 from collections.abc import Callable
@@ -7,6 +7,7 @@ import torch
 
 from oarlock.data import Batch, Slots
 from oarlock.models.dense import DenseTransform
+from oarlock.models.weights import WeightTransform
 from oarlock.nn import SparseEmbedding
 
 
@@ -20,6 +21,7 @@ class Inputs:
         labels: The length of the list of labels. None is a single label, and logits of shape `[rows]`.
         table: Makes the table, given its width.
         count_clicks: Whether training tells the table the (first) label, which `ShowClickEntry` needs.
+        weights: The transform of the ids' weights. None leaves them raw.
     """
 
     slots: int
@@ -27,6 +29,7 @@ class Inputs:
     labels: int | None = None
     table: Callable[[int], SparseEmbedding] = SparseEmbedding
     count_clicks: bool = False
+    weights: WeightTransform | None = None
 
     @property
     def outputs(self) -> int:
@@ -46,6 +49,8 @@ class ClickModel(torch.nn.Module):
 
     def forward(self, batch: Batch) -> torch.Tensor:
         """Logits: `[rows]`, or `[rows, n]` for a list of labels."""
+        if self.inputs.weights is not None and batch.sparse.weights is not None:
+            batch = dataclasses.replace(batch, sparse=self.inputs.weights(batch.sparse))
         logits = self.logits(batch, self.dense(batch.dense))
         return logits if self.inputs.labels else logits.squeeze(1)
 

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-_LIMIT = 10.0
+LIMIT = 10.0
 _QUANTILES = 256
 # Squashing tames long tails but bends effects that were linear, so we do no more of it than this needs.
 _STRAIGHT_ENOUGH = 0.95
@@ -38,14 +38,14 @@ class DenseTransform(torch.nn.Module):
         missing = np.isnan(columns)
         transform = cls(len(columns), np.flatnonzero(missing.any(axis=1)).tolist())
         for index, (column, absent) in enumerate(zip(columns, missing, strict=True)):
-            fitted = _fit_column(np.sort(column[~absent]).astype(np.float64))
+            fitted = fit_column(np.sort(column[~absent]).astype(np.float64))
             transform.rate[index], transform.gain[index], transform.shift[index] = fitted
         return transform
 
     def forward(self, raw: torch.Tensor) -> torch.Tensor:
         """`[rows, columns]` to `[rows, width]`."""
         values = raw.abs().mul_(self.rate).log1p_().copysign_(raw)
-        values = torch.addcmul(self.shift, values, self.gain).clamp_(-_LIMIT, _LIMIT).nan_to_num_(0.0)
+        values = torch.addcmul(self.shift, values, self.gain).clamp_(-LIMIT, LIMIT).nan_to_num_(0.0)
         return torch.cat([values, raw[:, self.flagged].isnan()], 1) if self.flagged else values
 
 
@@ -53,7 +53,7 @@ def _squash(values: NDArray[np.float64], scale: float | NDArray[np.float64]) -> 
     return np.copysign(np.log1p(np.abs(values) / scale), values)
 
 
-def _fit_column(ordered: NDArray[np.float64]) -> tuple[float, float, float]:
+def fit_column(ordered: NDArray[np.float64]) -> tuple[float, float, float]:
     """Return the rate, gain and shift that bring a column's sorted values near to a standard normal."""
     if not len(ordered):
         return 1.0, 1.0, 0.0
@@ -75,5 +75,5 @@ def _fit_column(ordered: NDArray[np.float64]) -> tuple[float, float, float]:
     mean = float(values.mean())
     # In a column that is nearly all zeros, the other values lie many deviations out. Keep them inside the clamp.
     reach = float(np.quantile(np.abs(np.unique(values) - mean), 0.99))
-    spread = max(float(values.std()), 2 * reach / _LIMIT, 1e-30)
+    spread = max(float(values.std()), 2 * reach / LIMIT, 1e-30)
     return 1 / scale, 1 / spread, -mean / spread

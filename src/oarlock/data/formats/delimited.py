@@ -14,88 +14,50 @@ from oarlock.data import faults as fault
 from oarlock.data.assemble import Plan
 from oarlock.data.block import Block
 from oarlock.data.cells import Cells, check_id_limit
-from oarlock.data.faults import Faults, quoted, report
-from oarlock.data.formats import Chunk, dialect, lines
-from oarlock.data.formats.lines import closing_quote, ends_field, is_padding
-from oarlock.data.names import Header, fields_of, fold, listed
-from oarlock.data.scan import Ints, Text, borrowed, byte, skip_spaces
+from oarlock.data.faults import Faults, report
+from oarlock.data.formats import Chunk, dialect, headers, lines
+from oarlock.data.formats.lines import LONG_SEPARATOR, closing_quote, ends_field, is_padding
+from oarlock.data.names import Header
+from oarlock.data.scan import Ints, Text, borrowed, byte, find, skip_spaces
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
-from oarlock.errors import ConfigError, DataError
+from oarlock.errors import DataError
 from oarlock.kernels.jit import jit
 
 _log = logging.getLogger("oarlock")
 
 
-def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
-    """Read a CSV file."""
+def sniff(stream: Stream, schema: Schema, scoring: bool) -> dialect.Table:
+    """The start of a file, split into fields."""
     stream.recode()
-    wanted = (*schema.target_names, *schema.feature_names, *schema.keep_names)
-    widths = [len(layout) for layout in _unnamed_layouts(schema, scoring)]
-    table = dialect.sniff(stream.sample(), wanted, widths, list_separator=schema.list_separator)
-    if not table.rows:
+    widths = [len(layout) for layout in headers.unnamed_layouts(schema, scoring)]
+    return dialect.sniff(stream.sample(), schema, headers.wanted_names(schema), widths)
+
+
+def chunks(
+    stream: Stream, table: dialect.Table, top: headers.Top | None, schema: Schema, scoring: bool
+) -> Iterator[Chunk]:
+    """Read a CSV file that starts with `table`. Only one without rows there has no `top`."""
+    if top is None:
         return lines.chunks(stream, _Parser.refuse(stream.name), lines.Rules())
-    header, body = _find_header(stream.name, table, schema, scoring, wanted)
-    parser = _Parser(header, dataclasses.replace(table, rows=table.rows[body:]), schema, scoring)
-    separator = ord(table.separator)
-    # Spreadsheets leave rows of bare separators. Where there is no label to miss, such a row is a real one.
-    filler = separator if schema.label_names and parser.plan.absent.isdisjoint(schema.label_names) else -1
-    return lines.chunks(stream, parser, lines.Rules(separator, filler, table.lines[body - 1] if body else 0))
-
-
-def _unnamed_layouts(schema: Schema, scoring: bool) -> list[list[str]]:
-    """The fields that a file without a header may have. `name[n]` takes n fields, or one that holds a list."""
-    try:
-        order = schema.order()
-    except ConfigError:
-        return []
-    unneeded = [(), schema.label_names, schema.target_names, (*schema.target_names, *schema.ignore_names)]
-    orders = [
-        [name for name in order if name not in dropped or name in schema.keep_names]
-        for dropped in (unneeded if scoring else unneeded[:1])
-    ]
-    spread = [
-        [field for name in order for field in fields_of(name, schema.dense_columns.get(name, 1))] for order in orders
-    ]
-    return spread + (orders if schema.list_separator else [])
-
-
-def _find_header(
-    file: str, table: dialect.Table, schema: Schema, scoring: bool, wanted: tuple[str, ...]
-) -> tuple[Header, int]:
-    """The names of the fields, and the first row of data."""
-    top, hits = table.header_row(wanted)
-    first = table.first_row()
-    # A row of data may hold some columns' names by chance, above all if they are numbers.
-    words = {fold(name) for name in wanted if not name.isdigit()}
-    named = [k for k, field in enumerate(table.rows[top]) if fold(field) in words]
-    recurs = any(row[k : k + 1] == [table.rows[top][k]] for row in table.rows[top + 1 : top + 100] for k in named)
-    if hits == len(set(wanted)) or (named and not recurs and (top == first or 2 * hits > len(schema.feature_names))):
-        names = table.rows[top]
-        while not names[-1]:
-            names = names[:-1]
-        return Header(names, f"{file}, line {table.lines[top]}"), top + 1
-    where, rows = f"{file}, line {table.lines[first]}", table.rows[first:]
-    found = f"found {quoted(table.separator.join(rows[0]))}"
-    layouts = _unnamed_layouts(schema, scoring)
-    if not layouts:
-        raise DataError(f"{where}: expected a header with {listed(wanted)}, {found}; if there is none, set `columns`")
-    for width in (table.width, max(map(len, rows)), table.used):
-        for layout in layouts:
-            if len(layout) == width:
-                return Header(layout, where), first
-    if schema.pad_short_rows and table.width < len(layouts[0]):
-        return Header(layouts[0], where), first
-    raise DataError(
-        f"{where}: expected a header, or {len(layouts[0])} fields ({listed(layouts[0])}), {found} with "
-        f"{len(rows[0])} field(s); `columns` names the fields of a file that has no header"
+    parser = _Parser(top.header, dataclasses.replace(table, rows=table.rows[top.body :]), schema, scoring)
+    rules = lines.Rules(
+        parser.separator,
+        # Spreadsheets leave rows of bare separators. Where there is no label to miss, such a row is a real one.
+        filler=parser.separator if schema.label_names and not scoring else -1,
+        skip=table.lines[top.body - 1] if top.body else 0,
+        quote=parser.quote,
+        width=len(top.header.names) if schema.quoting is None else 0,
     )
+    return lines.chunks(stream, parser, rules, parser.written if len(parser.written) > 1 else None)
 
 
 class _Parser:
     def __init__(self, header: Header, table: dialect.Table, schema: Schema, scoring: bool) -> None:
         self.plan = plan = Plan.for_header(schema, scoring, header)
-        self._names, self._separator = header.names, table.separator
+        self._names, self.quote = header.names, -1 if schema.quoting is False else 34
+        self.written = np.frombuffer(bytearray(table.separator.encode()), np.uint8)
+        self.separator = int(self.written[0]) if len(self.written) == 1 else LONG_SEPARATOR
         self._number_names: list[str] = []
         self._widths: list[int] = []
         for name, (_, width) in plan.numbers.items():
@@ -128,7 +90,8 @@ class _Parser:
     def __call__(self, text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
         schema, faults, width = self.plan.schema, Faults(len(starts)), len(self._names)
         spans, table = np.zeros((2, len(starts), width + 1), np.int64), faults.table()
-        _split_fields(text, starts, ends, ord(self._separator), 1 if self._pad else width, self._most, spans, table)
+        least = 1 if self._pad else width
+        _split_fields(text, starts, ends, self.separator, self.written, self.quote, least, self._most, spans, table)
         faults.add_table(table, text, self._names)
 
         def cells(columns: Ints) -> Cells:
@@ -147,9 +110,18 @@ class _Parser:
 
 @jit
 def _split_fields(
-    text: Text, starts: Ints, ends: Ints, separator: int, least: int, most: int, spans: Ints, table: Ints
+    text: Text,
+    starts: Ints,
+    ends: Ints,
+    separator: int,
+    written: Text,
+    quote: int,
+    least: int,
+    most: int,
+    spans: Ints,
+    table: Ints,
 ) -> None:
-    """Find each field's text, without padding or quotes. Doubled quotes are undone in place."""
+    """Find each field's text, without padding or quotes. Within quotes, `""` and `written` are restored in place."""
     text, width = borrowed(text), spans.shape[2] - 1
     for row in range(len(starts)):
         at, end, field, overflow = starts[row], ends[row], 0, False
@@ -161,16 +133,19 @@ def _split_fields(
             while is_padding(byte(text, at), separator):
                 at += 1
             start = stop = at
-            if byte(text, at) == 34:
+            if byte(text, at) == quote:
                 close = closing_quote(text, at, end)
                 at = min(close + 1, end)
                 while is_padding(byte(text, at), separator):
                     at += 1
                 if close == end or not ends_field(byte(text, at), separator):
-                    report(table, row, fault.QUOTE, min(field, width - 1), start, end)
+                    report(table, row, fault.QUOTE, min(field, width - 1), start, find(text, start, end, separator))
                     break
                 source = start + 1
                 while source < close:
+                    if byte(text, source) == LONG_SEPARATOR:
+                        for k in range(len(written)):
+                            text[source + k] = written[k]
                     text[stop] = byte(text, source)
                     source += 2 if byte(text, source) == 34 else 1
                     stop += 1

@@ -8,11 +8,14 @@ import io
 import itertools
 import re
 from collections.abc import Collection, Sequence
+from typing import Any
 
 from oarlock.data.names import fold
+from oarlock.data.schema import Schema
 
 _SEPARATORS = "\t\x01;,| "  # In order of preference: a comma may be a decimal mark, and a bar may divide a list.
 _TITLE_ROWS = 30
+_STAND_IN = "\uffff"  # Python's reader takes a separator of one character only.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
 
 NO_MARK = "\n"  # No number holds one.
@@ -60,17 +63,18 @@ class Table:
         return 0
 
 
-def split(sample: str, separator: str, most: int) -> Table:
+def split(sample: str, separator: str, most: int, quoting: bool | None) -> Table:
     """Split the first rows of a sample."""
     if separator == " ":
         sample = re.sub(r"(?m)^ | $", "", re.sub(r"[ \t\r]+", " ", sample))
-    reader = csv.reader(
-        io.StringIO(sample.replace("\r", " "), newline="\n"), delimiter=separator, skipinitialspace=True
-    )
+    delimiter = separator if len(separator) == 1 else _STAND_IN
+    text = io.StringIO(sample.replace(separator, delimiter).replace("\r", " "), newline="\n")
+    quotes: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
+    reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, quoting=quotes)
     rows, lines = [], []
     try:
         for row in itertools.islice(reader, most):
-            if any(fields := [field.strip() for field in row]):
+            if any(fields := [field.replace(delimiter, separator).strip() for field in row]):
                 rows.append(fields)
                 lines.append(reader.line_num)
     except csv.Error:
@@ -78,10 +82,8 @@ def split(sample: str, separator: str, most: int) -> Table:
     return Table(separator, rows, lines)
 
 
-def sniff(
-    sample: str, names: Collection[str], widths: Collection[int], most: int = 500, list_separator: str | None = None
-) -> Table:
-    """Split a sample at the separator that best finds `names` in a header, or gives rows of one of `widths`."""
+def sniff(sample: str, schema: Schema, names: Collection[str], widths: Collection[int], most: int = 500) -> Table:
+    """Split a sample at the schema's separator, or the one that best finds `names` or gives one of `widths`."""
 
     def merit(table: Table) -> tuple[int, bool, bool, float]:
         body = [len(row) for row in table.rows[table.first_row() :]]
@@ -94,11 +96,15 @@ def sniff(
 
     # Python's reader refuses a very long field, and only a field's start matters here.
     if max(map(len, sample.split("\n"))) > 100_000:
-        sample = re.sub(r'[^\n"\t\x01;,]+', lambda field: field[0][:100_000], sample)
+        inside = f'[^\\n"\\t\\x01;,{re.escape(schema.separator or "")}]+'
+        sample = re.sub(inside, lambda field: field[0][:100_000], sample)
+    if schema.separator:
+        return split(sample, schema.separator, most, schema.quoting)
     start = "\n".join(sample.split("\n", 60)[:60])
     # The comma always stands, since it also covers one column, of phrases perhaps.
-    separators = [mark for mark in _SEPARATORS if mark == "," or (mark in start and mark != list_separator)]
-    return split(sample, max((split(start, mark, 60) for mark in separators), key=merit).separator, most)
+    separators = [mark for mark in _SEPARATORS if mark == "," or (mark in start and mark != schema.list_separator)]
+    best = max((split(start, mark, 60, schema.quoting) for mark in separators), key=merit)
+    return split(sample, best.separator, most, schema.quoting)
 
 
 def decimal_mark(separator: str, columns: Sequence[Sequence[str]]) -> str:

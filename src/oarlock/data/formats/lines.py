@@ -15,6 +15,8 @@ from oarlock.kernels.jit import helper, jit
 
 CHUNK_BYTES = 4 << 20
 CHUNK_ROWS = 16384
+# A separator of several bytes is overwritten with this one, which UTF-8 never uses, and then spaces.
+LONG_SEPARATOR = 0xFF
 
 Parser = Callable[[Text, Ints, Ints], tuple[Block, Faults]]
 """Parses the rows `text[start:end]`. A newline follows each."""
@@ -26,9 +28,11 @@ class Rules(NamedTuple):
     separator: int | None = None  # With one, a quoted field may hold line breaks, and `# ` starts no comment.
     filler: int = -1  # A line of only this and white space is blank.
     skip: int = 0  # The lines before the first row.
+    quote: int = 34  # -1 if there is no quoting.
+    width: int = 0  # The fields in a row, if quotes around what look like whole rows are to be doubted.
 
 
-def chunks(stream: Stream, parser: Parser, rules: Rules) -> Iterator[Chunk]:
+def chunks(stream: Stream, parser: Parser, rules: Rules, long_separator: Text | None = None) -> Iterator[Chunk]:
     """Read a whole stream."""
     rest, line, ended, done = np.empty(0, np.uint8), 1, False, 0.0
     while not ended:
@@ -42,6 +46,8 @@ def chunks(stream: Stream, parser: Parser, rules: Rules) -> Iterator[Chunk]:
         except READ_ERRORS as error:
             raise unreadable(f"{stream.name}, line {line + np.count_nonzero(text[:size] == 10)}", error) from error
         text[size : size + 1 + PADDING] = 10
+        if long_separator is not None:
+            _shorten(text, size, long_separator)
         size += ended
         at, before, done = 0, done, stream.fraction()
         while True:
@@ -89,14 +95,41 @@ def closing_quote(text: Text, at: int, end: int) -> int:
         at += 1
 
 
+@jit
+def _shorten(text: Text, size: int, separator: Text) -> None:
+    for at in range(size - len(separator) + 1):
+        matched = 0
+        while matched < len(separator) and byte(text, at + matched) == separator[matched]:
+            matched += 1
+        if matched == len(separator):
+            for k in range(matched):
+                text[at + k] = 32 if k else LONG_SEPARATOR
+
+
 @helper
-def _record_end(text: Text, at: int, end: int, separator: int) -> int:
+def _holds_rows(text: Text, at: int, end: int, separator: int, width: int) -> bool:
+    """Whether quoted text has line breaks, and the separators that lie between two stray quotes in different rows."""
+    breaks = separators = 0
+    before = 0
+    for place in range(at, end):
+        letter = byte(text, place)
+        breaks += (letter == 10) & (before != 10)
+        separators += letter == separator
+        before = before if letter == 13 else letter
+    # Prose has commas, but hardly ever both tabs and line breaks.
+    return breaks > 0 and (separators == breaks * (width - 1) or (separator < 32 and separators > 0))
+
+
+@helper
+def _record_end(text: Text, at: int, end: int, separator: int, width: int) -> int:
     """The newline that ends a row with quotes in it, `end` if the text ends first, or -1 if they are malformed."""
     while at < end:
         while at < end and is_padding(byte(text, at), separator):
             at += 1
         if at < end and byte(text, at) == 34:
-            at = closing_quote(text, at, end) + 1
+            opening, at = at, closing_quote(text, at, end) + 1
+            if width and at < end and _holds_rows(text, opening, at, separator, width):
+                return -1
             while at < end and is_padding(byte(text, at), separator):
                 at += 1
             if at < end and not ends_field(byte(text, at), separator):
@@ -119,6 +152,8 @@ def _split(
     separator: int | None,
     filler: int,
     skip: int,
+    quote: int,
+    width: int,
     most: int,
     found: Ints,
 ) -> tuple[int, int, int, bool]:
@@ -133,7 +168,8 @@ def _split(
         if separator is not None:  # Numba compiles this branch only for CSV.
             solid = -1 if (separator == 32) | (separator == filler) else separator  # A row of tabs is not white space.
             # A quote that never closes must cost one row, not swallow those after it.
-            last = _record_end(text, at, limit, separator) if line > skip and find(text, at, end, 34) < end else end
+            quoted = quote >= 0 and line > skip and find(text, at, end, quote) < end
+            last = _record_end(text, at, limit, separator, width) if quoted else end
             if last == size and not ended and size - at <= most:
                 break
             while end < last < limit:

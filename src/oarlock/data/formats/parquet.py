@@ -36,6 +36,12 @@ def open_parquet(file: File) -> Iterator[Any]:
         ) from error
 
 
+def header_of(file: File) -> Header:
+    """The names of a file's columns."""
+    with open_parquet(file) as parquet:
+        return Header(parquet.schema_arrow.names, file.name)
+
+
 def chunks(file: File, schema: Schema, scoring: bool) -> Iterator[Chunk]:
     """Read a Parquet file."""
     if not file.size:
