@@ -30,6 +30,7 @@ T = TypeVar("T")
 
 _SLICE = datetime.timedelta(seconds=0.2)
 _PROBE_SECONDS = 2.0
+_IDLE = "a worker is waiting for data"
 # Gloo's own timeout cannot name a peer and cannot be extended, so ours must always come first.
 _NEVER = datetime.timedelta(days=20)
 
@@ -50,6 +51,8 @@ class Peers:
         self._begun = 0
         # The final counts of the workers whose scripts have ended.
         self._finished: dict[int, int] = {}
+        # True while this worker waits for data. The others then wait for it without a deadline.
+        self.idle = False
         self.listener.add({"status": self._on_status, "abort": self._on_abort, "finished": self._on_finished})
 
     def connect(self, handlers: dict[str, Handler]) -> meeting.Roster:
@@ -160,8 +163,11 @@ class Peers:
         return self.failure or error
 
     def wait_until(self, done: Callable[[], bool], what: str) -> None:
-        """Call `done`, which waits briefly, until it is true, a worker is found missing, or the deadline passes."""
-        start, next_look, next_log = time.monotonic(), 2.0, 10.0
+        """Call `done`, which waits briefly, until it is true, a worker is found missing, or the deadline passes.
+
+        The deadline does not run while all who are missing say that they are waiting for data.
+        """
+        start, next_look, next_log, excused = time.monotonic(), 2.0, 10.0, False
         while True:
             try:
                 if done():
@@ -175,6 +181,12 @@ class Peers:
             blame, certain = self._diagnose()
             if certain and not done():
                 self._fail(what, blame)
+            if blame == _IDLE:
+                start, next_look, next_log, excused = time.monotonic(), 2.0, 10.0, True
+                continue
+            if excused:  # The idle may have woken only just now.
+                start, excused = time.monotonic(), False
+                continue
             blame = blame or "all workers answer, so Gloo's own connections may be blocked; run `oarlock doctor`"
             if waited >= limit:
                 self._fail(f"{what} after {limit:g} s (OARLOCK_TIMEOUT)", blame)
@@ -205,7 +217,7 @@ class Peers:
 
     def _diagnose(self) -> tuple[str, bool]:
         """Say who holds us up, and whether it is certain that they will never come."""
-        lost, late = [], []
+        lost, late, idle = [], [], False
         for index, answer in self.ask(self._callers, "status", Message()).items():
             whom = self._callers[index].whom
             if index in self._finished:
@@ -215,11 +227,13 @@ class Peers:
                 lost.append(f"{whom} has died")
             elif not isinstance(answer, Message):
                 late.append(f"{whom}: {answer}")
+            elif answer.fields["begun"] < self._begun and answer.fields["idle"]:
+                idle = True
             elif answer.fields["begun"] < self._begun:
                 late.append(f"{whom} is alive but has not got there")
             elif answer.fields["doing"][1:] == [not self._doing[1], self._begun]:
                 self.disagree(index, answer.fields["doing"][0])
-        return "; ".join(lost or late), bool(lost)
+        return "; ".join(lost or late) or _IDLE * idle, bool(lost)
 
     def _is_dead(self, answer: Message | Exception) -> bool:
         if isinstance(answer, Message):  # Its successor may answer on the same port.
@@ -243,7 +257,8 @@ class Peers:
             self.abort(PeerError(f"{self._callers[index].whom} has died, and its successor is waiting to join"))
 
     def _on_status(self, _: Message) -> Message:
-        return Message({"life": self._meeting.member.life, "begun": self._begun, "doing": self._doing})
+        life = self._meeting.member.life
+        return Message({"life": life, "begun": self._begun, "doing": self._doing, "idle": self.idle})
 
     def _on_finished(self, request: Message) -> Message:
         if request.fields.get("session") == self._session:

@@ -113,6 +113,8 @@ class Dataset(Passes[Batch]):
     def _cut(self, block: Block, bounds: Ints, start: float, end: float) -> list[Step]:
         """The steps of a stretch of the pass over which progress goes from `start` to `end`."""
         batches = cut(block, bounds, self.schema, self._source.weighted)
+        for batch in batches:
+            batch.sparse._origin = (self.schema, self.format)
         stride = (end - start) / max(len(batches), 1)
         return [Step(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
 

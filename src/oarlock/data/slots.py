@@ -43,6 +43,8 @@ class Slots:
         self._selections: dict[str | tuple[str, ...], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
         # Set by datasets: the slots of the next batches, nearest first.
         self._upcoming: Sequence[Slots] = ()
+        # Set by datasets: their schema and format, which a model that is trained on them stores.
+        self._origin: tuple[object, str] | None = None
         # Owned by SparseEmbedding: work done ahead for this batch. Shared with every selection.
         self._prepared: dict[object, object] = {}
 

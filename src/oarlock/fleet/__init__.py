@@ -7,8 +7,9 @@ from oarlock import _lazy
 if TYPE_CHECKING:
     from oarlock.cluster import Cluster
     from oarlock.data import distributed_loader
+    from oarlock.fleet.arrivals import watch
     from oarlock.fleet.collectives import all_gather, all_reduce, barrier_worker, mean
-    from oarlock.fleet.metrics import AUC
+    from oarlock.fleet.metrics import AUC, Calibration, GroupedAUC, LogLoss
     from oarlock.fleet.optimizer import distributed_optimizer
     from oarlock.fleet.replica import distributed_model
     from oarlock.fleet.run import Run
@@ -28,8 +29,9 @@ else:
     _HOMES = {
         "..cluster": "Cluster",
         "..data": "distributed_loader",
+        ".arrivals": "watch",
         ".collectives": "all_gather all_reduce barrier_worker mean",
-        ".metrics": "AUC",
+        ".metrics": "AUC Calibration GroupedAUC LogLoss",
         ".optimizer": "distributed_optimizer",
         ".replica": "distributed_model",
         ".run": "Run",
@@ -41,8 +43,11 @@ else:
 
 __all__ = [
     "AUC",
+    "Calibration",
     "Cluster",
     "DistributedStrategy",
+    "GroupedAUC",
+    "LogLoss",
     "Run",
     "all_gather",
     "all_reduce",
@@ -59,6 +64,7 @@ __all__ = [
     "run_server",
     "save",
     "server_num",
+    "watch",
     "worker_index",
     "worker_num",
 ]

@@ -61,7 +61,7 @@ class Checkpoints:
             with Writer.open(
                 self._folder / f"step-{step:09}", "checkpoint", {**meta, "identity": self._identity}
             ) as writer:
-                saving.write_model(writer, self._model, dense, for_training=True)
+                saving.write_model(writer, self._model, dense)
                 tree.write(writer, "workers", workers)
                 tree.write(writer, "state", {name: thing.state_dict() for name, thing in self._state.items()})
             for old in self._listed()[self._keep :]:

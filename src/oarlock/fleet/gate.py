@@ -91,22 +91,57 @@ class Gate:
                     signal.signal(number, handler or signal.SIG_DFL)
 
     def wait_for(self, function: Callable[[], T], instead: T) -> T:
-        """Call `function`, which may wait for hours, unless a signal comes first."""
+        """Call `function`, which may wait for hours, unless a signal or, when `listening`, a failure comes first."""
         with contextlib.suppress(_Woken):
             try:
-                self._idle = True
+                self._set_idle(True)
                 if self.signal is None:
                     return function()
             finally:
-                self._idle = False
+                self._set_idle(False)
+        comm.check()
         return instead
+
+    @contextlib.contextmanager
+    def listening(self) -> Iterator[None]:
+        """Make any worker's signal or failure end every worker's `wait_for`.
+
+        That wait is in the user's code, which only a signal can interrupt. SIGURG is otherwise ignored.
+        """
+        if (peers := world.peers) is None or not _on_main_thread():
+            yield
+            return
+        over, main = threading.Event(), threading.get_ident()
+
+        def listen() -> None:
+            while not over.wait(0.2):
+                if self.signal is not None:
+                    peers.ask(set(range(peers.size)) - {peers.index}, "stop", Message({"signal": self.signal}))
+                if self._idle and (self.signal is not None or peers.failure is not None):
+                    signal.pthread_kill(main, signal.SIGURG)
+
+        previous = signal.signal(signal.SIGURG, self._wake)
+        threading.Thread(target=listen, name="oarlock-idle", daemon=True).start()
+        try:
+            yield
+        finally:
+            over.set()
+            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
+
+    def _set_idle(self, idle: bool) -> None:
+        self._idle = idle
+        if world.peers is not None:
+            world.peers.idle = idle
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
         if number == signal.SIGINT and self.signal is not None:
             raise KeyboardInterrupt
         self.signal = number
-        if self._idle:
-            self._idle = False
+        self._wake()
+
+    def _wake(self, *_: object) -> None:
+        if self._idle and (self.signal is not None or (world.peers and world.peers.failure)):
+            self._set_idle(False)
             raise _Woken
 
     def _in_background(self, function: Callable[[], None]) -> None:

@@ -8,6 +8,9 @@ from numpy.typing import ArrayLike, NDArray
 
 from oarlock import comm
 from oarlock.errors import ConfigError, NonFiniteError
+from oarlock.kernels.jit import jit
+from oarlock.nn.plan import as_ids
+from oarlock.table.hashing import Ids, by_shard, frozen
 
 Floats = NDArray[np.float64]
 
@@ -15,6 +18,7 @@ Floats = NDArray[np.float64]
 # so it moves the AUC by about 1/_BINS, however the scores are spread.
 _BINS = 1 << 17
 _BUFFER_ROWS = 1 << 20
+_GROUPED = np.dtype([("group", np.uint64), ("score", np.float64), ("positive", np.float64), ("negative", np.float64)])
 
 
 class AUC:
@@ -76,9 +80,7 @@ class LogLoss:
         weight: torch.Tensor | ArrayLike | None = None,
     ) -> None:
         """Add this worker's rows. As in scikit-learn, 0 and 1 are moved inwards by one float64 epsilon."""
-        chance, positive, negative = _weighted(probabilities, labels, weight)
-        if ((chance < 0) | (chance > 1)).any():
-            raise ConfigError("LogLoss takes probabilities, from 0 to 1; apply a sigmoid to logits first")
+        chance, positive, negative = _chances("LogLoss", _weighted(probabilities, labels, weight))
         epsilon = np.finfo(np.float64).eps
         chance = chance.clip(epsilon, 1 - epsilon)
         self._loss -= float((positive * np.log(chance) + negative * np.log1p(-chance)).sum())
@@ -86,8 +88,115 @@ class LogLoss:
 
     def compute(self) -> float:
         """The log loss so far, or NaN if there were no rows. Every worker must call it."""
-        loss, weight = np.sum(comm.all_gather_arrays(np.array([self._loss, self._weight]), "log loss"), axis=0)
-        return float(loss / weight) if weight else math.nan
+        return _ratio(self._loss, self._weight, "log loss")
+
+
+class Calibration:
+    """Predicted clicks over actual clicks, over every row that any worker has seen. The ideal is 1."""
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every row."""
+        self._predicted = self._actual = 0.0
+
+    def update(
+        self,
+        probabilities: torch.Tensor | ArrayLike,
+        labels: torch.Tensor | ArrayLike,
+        weight: torch.Tensor | ArrayLike | None = None,
+    ) -> None:
+        """Add this worker's rows."""
+        chance, positive, negative = _chances("Calibration", _weighted(probabilities, labels, weight))
+        self._predicted += float((chance * (positive + negative)).sum())
+        self._actual += float(positive.sum())
+
+    def compute(self) -> float:
+        """The ratio so far, or NaN if there were no clicks. Every worker must call it."""
+        return _ratio(self._predicted, self._actual, "calibration")
+
+
+class GroupedAUC:
+    """The mean of each group's own AUC, such as each user's, weighted by the group's rows or their weights.
+
+    Groups with only one class are left out. It is exact however a group's rows are spread over workers,
+    and for that holds 32 bytes a row.
+
+        metric.update(model(batch), batch.label, batch.weight, group=batch.group)
+    """
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        """Forget every row."""
+        self._parts = [np.empty(0, _GROUPED)]
+
+    def update(
+        self,
+        scores: torch.Tensor | ArrayLike,
+        labels: torch.Tensor | ArrayLike,
+        weight: torch.Tensor | ArrayLike | None = None,
+        *,
+        group: torch.Tensor | ArrayLike,
+    ) -> None:
+        """Add this worker's rows. `group` has an integer for each, as `batch.group` does."""
+        if group is None:
+            raise ConfigError('GroupedAUC got no groups; give the schema a column for them, as in group="user"')
+        values, groups = _weighted(scores, labels, weight), torch.as_tensor(group)
+        if groups.numel() != values.shape[1]:
+            raise ConfigError(
+                f"a metric got {values.shape[1]} scores and {groups.numel()} groups; give one for each row"
+            )
+        if groups.numel():
+            rows = np.empty(values.shape[1], _GROUPED)
+            rows["group"], (rows["score"], rows["positive"], rows["negative"]) = as_ids(groups), values
+            self._parts.append(rows)
+
+    def compute(self) -> float:
+        """The mean so far, or NaN if no group has both classes. Every worker must call it."""
+        rows = np.concatenate(self._parts)
+        if comm.size() > 1:  # Each group moves to one worker, and stays there.
+            order, bounds = by_shard(frozen(rows["group"]), comm.size())
+            shares = [share.view(np.uint8) for share in np.split(rows[order], bounds[1:-1])]
+            rows = np.concatenate(comm.all_to_all(shares, "grouped AUC")).view(_GROUPED)
+        self._parts = [rows]
+        order = np.lexsort((rows["score"], rows["group"]))
+        return _ratio(*_sum_of_groups(*(rows[name][order] for name in _GROUPED.names or ())), "grouped AUC")
+
+
+@jit
+def _sum_of_groups(group: Ids, score: Floats, positive: Floats, negative: Floats) -> tuple[float, float]:
+    """The weighted sum of the groups' AUCs, and the sum of their weights, from rows sorted by group and score."""
+    total = mass = 0.0
+    area = positives = negatives = tied_positives = tied_negatives = 0.0
+    for row in range(len(group)):
+        tied_positives += positive[row]
+        tied_negatives += negative[row]
+        last = row + 1 == len(group) or group[row + 1] != group[row]
+        if last or score[row + 1] != score[row]:
+            area += tied_positives * (negatives + tied_negatives / 2)
+            positives, negatives = positives + tied_positives, negatives + tied_negatives
+            tied_positives = tied_negatives = 0.0
+        if last:
+            if positives > 0 and negatives > 0:
+                total += area / positives / negatives * (positives + negatives)
+                mass += positives + negatives
+            area = positives = negatives = 0.0
+    return total, mass
+
+
+def _ratio(numerator: float, denominator: float, what: str) -> float:
+    """The ratio of two sums over the workers."""
+    above, below = np.sum(comm.all_gather_arrays(np.array([numerator, denominator]), what), axis=0)
+    return float(above / below) if below else math.nan
+
+
+def _chances(owner: str, rows: Floats) -> Floats:
+    if ((rows[0] < 0) | (rows[0] > 1)).any():
+        raise ConfigError(f"{owner} takes probabilities, from 0 to 1; apply a sigmoid to logits first")
+    return rows
 
 
 def _flat(values: torch.Tensor | ArrayLike) -> Floats:

@@ -21,6 +21,9 @@ class Place:
     # Of the loop in progress, if there is one: its data's fingerprint, and how many batches are done.
     data: dict[str, Any] | None = None
     batches_done: int = 0
+    # The paths that `fleet.save` has written outside any loop: in this pass, and outside any pass.
+    inner_saves: list[str] = dataclasses.field(default_factory=list)
+    outer_saves: list[str] = dataclasses.field(default_factory=list)
     # The next shuffle of each dataset that has been seen, by the digest of its fingerprint.
     epochs: dict[str, int] = dataclasses.field(default_factory=dict)
 
@@ -70,7 +73,16 @@ class Tracker:
             self.arrive()
         if self.now.in_pass is not None:
             self.now.passes.append([self.now.in_pass, "done" if finished else "left"])
-        self.now.in_pass, self.now.inner_loops = None, 0
+        self.now.in_pass, self.now.inner_loops, self.now.inner_saves = None, 0, []
+
+    def save_once(self, path: str, write: Callable[[], None]) -> None:
+        """On the way back the model is the checkpoint's, and must not overwrite what was saved before that."""
+        goal, now = self.goal or Place(), self.now
+        done, due = (now.outer_saves, goal.outer_saves) if now.in_pass is None else (now.inner_saves, goal.inner_saves)
+        if done.count(path) >= due.count(path):
+            write()
+        if now.data is None:  # The body of a loop is never replayed.
+            done.append(path)
 
     def skips_loop(self) -> bool:
         goal, now = self.goal, self.now

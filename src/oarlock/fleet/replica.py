@@ -9,6 +9,7 @@ from torch.utils._pytree import tree_leaves
 from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError
+from oarlock.fleet import inputs as origins
 from oarlock.fleet import recompute, runtime, standin
 from oarlock.fleet.precision import Precision
 from oarlock.nn.embedding import follow_parents, tables_of
@@ -139,6 +140,7 @@ def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) 
     rows = standin.count_rows(inputs, named)
     if rows is not None and torch.is_grad_enabled():
         world.rows = rows
+        origins.note(model, (*inputs, *named.values()))
     if rows == 0:
         world.standing_in = True
         # Blank rows must not enter running statistics.

@@ -16,8 +16,8 @@ import torch
 from oarlock import cluster, comm
 from oarlock.comm.world import world
 from oarlock.data.passes import Passes
-from oarlock.errors import ConfigError
-from oarlock.fleet import runtime
+from oarlock.errors import ConfigError, PeerError
+from oarlock.fleet import runtime, saving
 from oarlock.fleet.checkpoints import Checkpoints, Stateful
 from oarlock.fleet.folder import Folder
 from oarlock.fleet.gate import Gate
@@ -79,6 +79,7 @@ class Run:
         self._worker, self._gate = runtime.worker(), Gate()
         self._folder: Folder | None = None
         self._history: History | None = None
+        self._closing = contextlib.ExitStack()
         self._own_rows = 0
         # `_ran_out` is whether the last loop ended because its input did, and not by a break or an error.
         self._due = self._ran_out = self._finished = False
@@ -100,6 +101,7 @@ class Run:
         self._tracker = Tracker(Place(**meta["place"]) if meta else None, self._checkpoints.restore_again, folder)
         self._shuffles = Shuffles(self._tracker.now.epochs)
         self._started = self._saved = time.monotonic()
+        self._closing.enter_context(saving.guarded_by(self._tracker.save_once))
         self._worker.profiling.use_folder(self._path)
         if self._folder is not None and self._history is not None:
             self._folder.publish(self._status)
@@ -113,7 +115,10 @@ class Run:
         self._worker.before_exit.append(self._finish)
 
     def passes(self, names: Iterable[T]) -> Iterator[T]:
-        """Yield those of `names` whose passes have not finished. They may be endless, and are compared as text."""
+        """Yield those of `names` whose passes have not finished. They are compared as text.
+
+        They may be endless, as `fleet.watch` is, and the wait for the next has no deadline.
+        """
         source = iter(names)
         with self._gate.catching_signals():
             while (name := self._next_name(source)) is not _END:
@@ -127,6 +132,11 @@ class Run:
                     self._ran_out = False
                 self._end_stage(checkpoint=self._every != 0)
         self._ran_out = True
+
+    @property
+    def finished_passes(self) -> list[str]:
+        """The names, as text, of the passes that have finished, oldest first. Those before a restart count."""
+        return [name for name, ending in self._tracker.now.passes if ending == "done"]
 
     def batches(self, data: Iterable[T]) -> Iterator[T]:
         """Yield the batches of `data` that have not been trained on, and checkpoint between them.
@@ -150,7 +160,9 @@ class Run:
             finally:
                 self._shuffles.leave_loop()
                 self._tracker.leave_loop()
-            self._end_stage(checkpoint=self._tracker.now.in_pass is None and self._every != 0)
+            # The async modes would train a pass differently a second time, so what it exports must be settled first.
+            wanted = self._tracker.now.in_pass is None or not comm.lockstep()
+            self._end_stage(checkpoint=wanted and self._every != 0)
         self._ran_out = True
 
     def log(self, **values: float | torch.Tensor) -> None:
@@ -164,6 +176,7 @@ class Run:
             self._folder.close()
         if self._history is not None:
             self._history.close()
+        self._closing.close()
 
     def _open(self, data: Any, fingerprint: dict[str, Any], start: int) -> Generator[Any, None, None]:
         if fingerprint:
@@ -257,15 +270,17 @@ class Run:
         self._due, self._saved = False, time.monotonic()
 
     def _next_name(self, source: Iterator[Any]) -> Any:
-        while True:
-            name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
-            ending = None if name is _END else self._tracker.skip_pass(str(name))
-            if ending is None:
-                self._end_stage(checkpoint=False, can_wait=False)
-                return name
-            if ending == "left":
-                return _END
-            self._tracker.arrive_if_there()
+        with self._gate.listening():
+            while True:
+                name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
+                ending = None if name is _END else self._tracker.skip_pass(str(name))
+                if ending is None:
+                    self._end_stage(checkpoint=False, can_wait=False)
+                    _check_same_pass(name)
+                    return name
+                if ending == "left":
+                    return _END
+                self._tracker.arrive_if_there()
 
     def _open_folder(self) -> dict[str, Any]:
         self._folder = Folder(self._path)
@@ -281,3 +296,11 @@ class Run:
     def _finish(self) -> None:
         self._finished = self._ran_out and self.step > 0
         self.close()
+
+
+def _check_same_pass(name: object) -> None:
+    """A folder that arrives late can reach two hosts in different orders. A restart puts that right."""
+    first, *others = comm.all_gather_json("no more passes" if name is _END else f"pass {name}", "the next pass")
+    for index, theirs in enumerate(others, 1):
+        if theirs != first:
+            raise PeerError(f"worker 0 has {first} and worker {index} has {theirs}; give all workers the same names")

@@ -1,5 +1,6 @@
 """Saving and loading models. Worker 0 does the reading and writing, so hosts need no shared disk."""
 
+import contextlib
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any, TypeVar
@@ -9,47 +10,79 @@ import torch
 
 from oarlock import comm
 from oarlock.errors import ConfigError, StoreError
-from oarlock.fleet import sharding
+from oarlock.fleet import inputs, sharding
 from oarlock.fleet.replica import replica_of
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
+from oarlock.ps import table as tables
 from oarlock.ps.client import Client
 from oarlock.ps.table import Sizes, Table
 from oarlock.store import Reader, Writer, tree
+from oarlock.store.chain import Chain, Identity, write_delta
 from oarlock.store.manifest import StoredTable
-from oarlock.table import columns
+from oarlock.table import columns, eviction
+from oarlock.table.options import ShowClickEntry, check_number
 from oarlock.table.spec import TableSpec
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
 
+# Given a path and a function that writes it, the newest `Run` decides whether to call that.
+Guard = Callable[[str, Callable[[], None]], None]
+_guards: list[Guard] = [lambda _, write: write()]
 
-def save(path: str | os.PathLike[str], model: torch.nn.Module, *, meta: Mapping[str, Any] | None = None) -> None:
+
+def save(
+    path: str | os.PathLike[str],
+    model: torch.nn.Module,
+    *,
+    parent: str | os.PathLike[str] | None = None,
+    min_score: float | None = None,
+    meta: Mapping[str, Any] | None = None,
+) -> None:
     """Store a model's dense weights and table rows in the folder `path`. Every worker calls this.
 
     A model that is already there is replaced in one step. The result does not depend on the cluster's shape.
-    `meta` is JSON of your own, which `oarlock inspect` shows.
+
+        fleet.save("exports/00", model)  # a base
+        fleet.save("exports/01", model, parent="exports/00")  # a delta
+
+    Args:
+        parent: An earlier base or delta. Only the rows that have changed or gone since then are written.
+        min_score: Leave out the rows that score less, as `shrink` counts. The model itself keeps them.
+        meta: JSON of your own, which `oarlock inspect` shows. A delta's is added to its parent's.
     """
+    min_score = None if min_score is None else check_number("fleet.save", "min_score", min_score)
     settle(model, "fleet.save")
     dense = gather_dense(model)
 
     def write() -> None:
+        chain = None if parent is None else Chain(parent)
         with Writer.open(path, "model", meta) as writer:
-            write_model(writer, model, dense, for_training=False)
+            if chain is not None:
+                chain.extend(writer)
+                check_fit(chain.head, model)
+            _write_export(writer, model, dense, chain, min_score)
 
-    comm.lead(write, "fleet.save")
+    comm.lead(lambda: _guards[-1](os.fspath(path), write), "fleet.save")
 
 
 def load(path: str | os.PathLike[str], model: M) -> M:
-    """Replace `model`'s dense weights and table rows by those of a stored model or checkpoint, and return it.
+    """Replace `model`'s dense weights and table rows by stored ones, and return it.
 
-    For a distributed model every worker calls this. Any other model is loaded by the calling process alone.
+    `path` is a model, a checkpoint, or a delta, which is read with its whole chain. What `oarlock import-paddle`
+    wrote replaces its one table and nothing else. For a distributed model every worker calls this. Any other
+    model is loaded by the calling process alone.
     """
 
     def read() -> Any:
-        reader = Reader(path)
-        dense = check_fit(reader, model)
-        reader.verify()  # A damaged file must not cost the rows that the model has now.
-        read_tables(reader, model)
+        chain = Chain(path)
+        imported = chain.head.manifest.kind == "tables"
+        dense = None if imported else check_fit(chain.head, model)
+        chosen = _imported_tables(chain.head, model) if imported else tables_of(model)
+        chain.verify()  # A damaged file must not cost the rows that the model has now.
+        for name, module in chosen.items():
+            _read_table(chain.head, name, module._backing.table, chain.rows(name))
+        inputs.restore(model, chain.head.manifest)
         return dense
 
     if replica_of(model) is None:
@@ -59,6 +92,15 @@ def load(path: str | os.PathLike[str], model: M) -> M:
         settle(model, "fleet.load")
         set_dense(model, from_first(read, "fleet.load"))
     return model
+
+
+@contextlib.contextmanager
+def guarded_by(guard: Guard) -> Iterator[None]:
+    _guards.append(guard)
+    try:
+        yield
+    finally:
+        _guards.remove(guard)
 
 
 def settle(model: torch.nn.Module, what: str) -> None:
@@ -96,20 +138,49 @@ def gather_dense(model: torch.nn.Module) -> Any:
     return sharding.whole(_dense(model))
 
 
-def write_model(writer: Writer, model: torch.nn.Module, dense: object, *, for_training: bool) -> None:
+def write_model(writer: Writer, model: torch.nn.Module, dense: object) -> None:
+    """Write the model's part of a checkpoint."""
     tree.write(writer, "dense", dense)
+    writer.manifest.inputs = inputs.of(model)
     for index, (name, module) in enumerate(tables_of(model).items()):
         table = module._backing.table
-        parts, rows = writer.add_pieces(
-            f"table{index}", _paced(table.export(columns.FULL if for_training else columns.MODEL))
-        )
-        stored = StoredTable(
-            spec=table.spec.to_json() | {"name": name}, step=table.sizes().step, rows=rows, parts=parts
-        )
-        if for_training:
-            waiting = _paced(table.export(columns.WAITING))
-            stored.waiting_parts, stored.waiting = writer.add_pieces(f"waiting{index}", waiting)
-        writer.manifest.tables[name] = stored
+        stored = _describe(writer, name, table)
+        stored.parts, stored.rows = writer.add_pieces(f"table{index}", _paced(table.export(columns.FULL)))
+        waiting = _paced(table.export(columns.WAITING))
+        stored.waiting_parts, stored.waiting = writer.add_pieces(f"waiting{index}", waiting)
+
+
+def _write_export(
+    writer: Writer, model: torch.nn.Module, dense: object, parent: Chain | None, min_score: float | None
+) -> None:
+    identity = Identity()
+    tree.write(writer, "dense", dense)
+    writer.manifest.inputs = inputs.of(model) or (None if parent is None else parent.head.manifest.inputs)
+    for index, (name, module) in enumerate(tables_of(model).items()):
+        table = module._backing.table
+        stored, rows = _describe(writer, name, table), identity.watch(name, _served_rows(table, min_score))
+        if parent is None:
+            stored.parts, stored.rows = writer.add_pieces(f"table{index}", rows)
+        else:
+            write_delta(writer, f"table{index}", stored, _paced(parent.rows(name)), rows, tables.PIECE_BYTES)
+    identity.seal(writer)
+
+
+def _describe(writer: Writer, name: str, table: Table) -> StoredTable:
+    stored = StoredTable(spec=table.spec.to_json() | {"name": name}, step=table.sizes().step, rows=0, parts=[])
+    writer.manifest.tables[name] = stored
+    return stored
+
+
+def _served_rows(table: Table, min_score: float | None) -> Iterator[columns.Columns]:
+    if not min_score:
+        yield from _paced(table.export(columns.MODEL))
+        return
+    rule = table.spec.entry(ShowClickEntry) or ShowClickEntry()
+    for piece in _paced(table.export((*columns.MODEL, "shows", "clicks"))):
+        scores = eviction.score(piece.pop("shows"), piece.pop("clicks"), rule.show_weight, rule.click_weight)
+        if len(chosen := np.flatnonzero(scores >= np.float32(min_score))):
+            yield columns.take(piece, chosen)
 
 
 def check_fit(reader: Reader, model: torch.nn.Module) -> dict[str, Any]:
@@ -128,29 +199,57 @@ def check_fit(reader: Reader, model: torch.nn.Module) -> dict[str, Any]:
     return dense
 
 
+def _imported_tables(reader: Reader, model: torch.nn.Module) -> dict[str, SparseEmbedding]:
+    """The modules that a folder of nothing but tables is for. A model with one table may call it anything."""
+    stored, own = reader.manifest.tables, tables_of(model)
+    if len(stored) == len(own) == 1:
+        own = dict(zip(stored, own.values(), strict=True))
+    for name, table in stored.items():
+        if name not in own:
+            raise ConfigError(
+                f"{reader.path} holds table {name!r}, and the model's are {list(own)}; import with --name"
+            )
+        if (dim := table.spec["dim"]) != own[name].dim:
+            raise ConfigError(
+                f"the rows in {reader.path} are {dim} wide, and the model's {own[name].dim}; use dim {dim}"
+            )
+    return {name: own[name] for name in stored}
+
+
 def read_tables(reader: Reader, model: torch.nn.Module) -> None:
+    """Read the tables of a checkpoint."""
     for name, module in tables_of(model).items():
-        stored, table = reader.manifest.tables[name], module._backing.table
-        # Another optimizer's state would mean nothing to this one.
-        same_rule = type(TableSpec.from_json(stored.spec).optimizer) is type(table.spec.optimizer)
-        table.reset(Sizes(stored.rows, stored.waiting, stored.step))
-        for piece in _paced(reader.pieces(stored.parts)):
-            known = {name: piece[name] for name in columns.FULL if name in piece and (same_rule or name != "state")}
-            _write(reader, table, known, columns.MODEL)
-        for piece in _paced(reader.pieces(stored.waiting_parts)):
-            _write(reader, table, piece, columns.WAITING)
+        _read_table(reader, name, module._backing.table, reader.rows(name))
+    inputs.restore(model, reader.manifest)
 
 
-def set_dense(model: torch.nn.Module, dense: Mapping[str, Any]) -> None:
-    """Load the dense weights, and catch up with tables that `read_tables` has replaced."""
+def _read_table(reader: Reader, name: str, table: Table, pieces: Iterable[columns.Columns]) -> None:
+    stored = reader.manifest.tables[name]
+    # Another optimizer's state would mean nothing to this one.
+    same_rule = type(TableSpec.from_json(stored.spec).optimizer) is type(table.spec.optimizer)
+    table.reset(Sizes(stored.rows, stored.waiting, stored.step))
+    for piece in _paced(pieces):
+        known = {key: piece[key] for key in columns.FULL if key in piece and (same_rule or key != "state")}
+        _write(reader, table, known, columns.MODEL)
+    for piece in _paced(reader.pieces(stored.waiting_parts)):
+        _write(reader, table, piece, columns.WAITING)
+
+
+def set_dense(model: torch.nn.Module, dense: Mapping[str, Any] | None) -> None:
+    """Load the dense weights, if any, and catch up with tables that `read_tables` has replaced."""
+    if dense is not None:
+        load_dense(model, dense)
+    for module in tables_of(model).values():
+        _catch_up(module)
+
+
+def load_dense(model: torch.nn.Module, dense: Mapping[str, Any]) -> None:
     own = _dense(model)
     ordered: Any = type(own)({name: sharding.like(own[name], value) for name, value in dense.items()})
     # Modules would take a state dict without its version numbers for one from an old torch.
     ordered._metadata = getattr(own, "_metadata", None)
     with tables_left_out():
         _unwrapped(model).load_state_dict(ordered)
-    for module in tables_of(model).values():
-        _catch_up(module)
 
 
 def _catch_up(module: SparseEmbedding) -> None:

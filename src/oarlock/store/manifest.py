@@ -10,7 +10,7 @@ VERSION = 1
 NAME = "manifest.json"
 CHECKSUM_NAME = "manifest.xxh128"
 
-Kind = Literal["model", "checkpoint"]
+Kind = Literal["model", "delta", "checkpoint", "tables"]
 
 
 def checksum(data: bytes) -> str:
@@ -32,6 +32,10 @@ class StoredTable(pydantic.BaseModel):
     parts: list[Part]
     waiting: int = 0
     waiting_parts: list[Part] = []
+    # In a delta, `rows` still counts the whole table, and `parts` hold only the changed ones.
+    changed: int = 0
+    removed: int = 0
+    removed_parts: list[Part] = []
 
 
 class StoredTree(pydantic.BaseModel):
@@ -41,14 +45,34 @@ class StoredTree(pydantic.BaseModel):
     parts: list[Part]
 
 
+class Parent(pydantic.BaseModel):
+    """What a delta applies to. `path` starts at the folder that holds the delta, so the two can move together."""
+
+    path: str
+    id: str
+
+
+class Inputs(pydantic.BaseModel):
+    """How raw columns became the batches that the model was trained on."""
+
+    columns: dict[str, Any]
+    format: str
+    hash: str
+
+
 class Manifest(pydantic.BaseModel):
     format: Literal["oarlock"] = "oarlock"
     version: int = VERSION
     kind: Kind
+    id: str | None = None
+    parent: Parent | None = None
+    inputs: Inputs | None = None
     tables: dict[str, StoredTable] = {}
     trees: dict[str, StoredTree] = {}
     meta: dict[str, Any] = {}
 
     def parts(self) -> list[Part]:
-        tables = [part for table in self.tables.values() for part in table.parts + table.waiting_parts]
-        return tables + [part for tree in self.trees.values() for part in tree.parts]
+        tables = [table.parts + table.waiting_parts + table.removed_parts for table in self.tables.values()]
+        return [part for parts in tables for part in parts] + [
+            part for tree in self.trees.values() for part in tree.parts
+        ]

@@ -51,6 +51,15 @@ class Reader:
         for part in parts:
             yield safetensors.numpy.load(self.read_part(part))
 
+    def rows(self, name: str) -> Iterator[dict[str, NDArray[Any]]]:
+        """A table's pieces. Those of a delta hold only the rows that have changed."""
+        table = self.manifest.tables[name]
+        return self._checked(table.parts, {"ids": ("uint64",), "weight": ("float32", table.spec["dim"])})
+
+    def removed(self, name: str) -> Iterator[dict[str, NDArray[Any]]]:
+        """The ids that a delta takes out of a table."""
+        return self._checked(self.manifest.tables[name].removed_parts, {"ids": ("uint64",)})
+
     def verify(self) -> None:
         for part in self.manifest.parts():
             self.read_part(part)
@@ -59,11 +68,22 @@ class Reader:
         contents = self.manifest
         tables = {
             name: {"rows": table.rows, "waiting": table.waiting, "step": table.step}
+            | ({"changed": table.changed, "removed": table.removed} if contents.parent else {})
             | {key: value for key, value in table.spec.items() if key != "name"}
             for name, table in contents.tables.items()
         }
         sizes = {"files": len(contents.parts()), "bytes": sum(part.bytes for part in contents.parts())}
-        return {"kind": contents.kind, "version": contents.version, **sizes, "tables": tables, "meta": contents.meta}
+        about = contents.model_dump(include={"version", "kind", "id", "parent", "inputs"})
+        known = {key: value for key, value in about.items() if value is not None}
+        return known | sizes | {"tables": tables, "meta": contents.meta}
+
+    def _checked(self, parts: Sequence[Part], layout: dict[str, tuple[Any, ...]]) -> Iterator[dict[str, NDArray[Any]]]:
+        """Other programs may write this format, and kernels check no bounds."""
+        for part, piece in zip(parts, self.pieces(parts), strict=True):
+            for name, (dtype, *tail) in layout.items():
+                if name not in piece or (piece[name].dtype, piece[name].shape) != (dtype, (piece["ids"].size, *tail)):
+                    raise StoreError(f"{self.path / part.file} is damaged: its {name!r} does not fit the table")
+            yield piece
 
     def _read(self, name: str) -> bytes:
         try:

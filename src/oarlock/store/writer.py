@@ -10,6 +10,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
@@ -21,8 +22,9 @@ from oarlock.store.manifest import Manifest, Part
 class Writer:
     """Fills a hidden folder, which takes the place of `path` only once it is complete and on disk."""
 
-    def __init__(self, draft: Path, contents: Manifest) -> None:
+    def __init__(self, draft: Path, target: Path, contents: Manifest) -> None:
         self._draft = draft
+        self.target = target
         self.manifest = contents
 
     @classmethod
@@ -32,7 +34,7 @@ class Writer:
     ) -> Iterator["Writer"]:
         target = Path(path).resolve()
         try:
-            json.dumps(meta)
+            plain = dict(json.loads(json.dumps(meta or {})))
         except (TypeError, ValueError) as error:
             raise ConfigError(f"meta must be made of JSON values: {error}") from None
         draft = disk.sibling(target, f"draft-{secrets.token_hex(4)}")
@@ -41,7 +43,7 @@ class Writer:
             for abandoned in target.parent.glob(f".{glob.escape(target.name)}.draft-*"):
                 shutil.rmtree(abandoned, ignore_errors=True)
             draft.mkdir(parents=True)
-            writer = cls(draft, Manifest(kind=kind, meta=dict(meta or {})))
+            writer = cls(draft, target, Manifest(kind=kind, meta=plain))
             yield writer
             text = json.dumps(writer.manifest.model_dump(), indent=1).encode()
             disk.write_synced(draft / manifest.NAME, text)
@@ -67,6 +69,38 @@ class Writer:
             parts.append(self.add_part(f"{stem}-{index:05}", safetensors.numpy.save(dict(piece))))
             count += len(piece["ids"])
         return parts, count
+
+    def series(self, stem: str, piece_bytes: int) -> "Series":
+        return Series(self, stem, piece_bytes)
+
+
+class Series:
+    """Gathers pieces of any size into parts of at least `piece_bytes`."""
+
+    def __init__(self, writer: Writer, stem: str, piece_bytes: int) -> None:
+        self._writer, self._stem, self._piece_bytes = writer, stem, piece_bytes
+        self._held: list[Mapping[str, NDArray[Any]]] = []
+        self._parts: list[Part] = []
+        self._bytes = self._count = 0
+
+    def add(self, piece: Mapping[str, NDArray[Any]]) -> None:
+        if len(piece["ids"]):
+            self._held.append(piece)
+            self._count += len(piece["ids"])
+            self._bytes += sum(array.nbytes for array in piece.values())
+        if self._bytes >= self._piece_bytes:
+            self._flush()
+
+    def close(self) -> tuple[list[Part], int]:
+        """The parts, and the number of ids in them."""
+        self._flush()
+        return self._parts, self._count
+
+    def _flush(self) -> None:
+        if held := self._held:
+            self._held, self._bytes = [], 0
+            data = safetensors.numpy.save({name: np.concatenate([piece[name] for piece in held]) for name in held[0]})
+            self._parts.append(self._writer.add_part(f"{self._stem}-{len(self._parts):05}", data))
 
 
 def _check_replaceable(target: Path) -> None:
