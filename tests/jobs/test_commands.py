@@ -1,4 +1,4 @@
-"""The commands, in processes of their own."""
+"""The commands: in processes of their own where that matters, since a worker takes seconds to start."""
 
 import json
 import sys
@@ -10,7 +10,26 @@ import pytest
 from processes import OARLOCK, finish, free_port, oarlock, run, started
 from sklearn.metrics import roc_auc_score
 
-from oarlock import Predictor
+from oarlock import Predictor, cli, cluster
+from oarlock.fleet import runtime
+
+
+@pytest.fixture
+def command(lone_worker, tmp_path, monkeypatch, capsys):
+    """Runs `oarlock ARGUMENTS` in this process, as the one worker of a job that torchrun might have started."""
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(cluster, "described", lambda: True)
+    monkeypatch.setattr(runtime, "fail", lambda error: None)  # This process has more jobs to run.
+
+    def call(*arguments, status=0):
+        monkeypatch.setattr(sys, "argv", ["oarlock", *map(str, arguments)])
+        with pytest.raises(SystemExit) as ended:
+            cli.main()
+        said = capsys.readouterr()
+        assert ended.value.code == status, said.err
+        return said
+
+    return call
 
 
 def test_the_demo_reaches_its_auc_and_predict_reproduces_it(tmp_path):
@@ -26,13 +45,18 @@ def test_the_demo_reaches_its_auc_and_predict_reproduces_it(tmp_path):
     assert roc_auc_score(labels, scores) == pytest.approx(test["auc"], abs=1e-6)
 
 
-def test_three_workers_and_two_servers_train_what_one_process_does(clicks, tmp_path, lone_worker):
+def test_three_workers_and_two_servers_train_what_one_process_does(clicks, command, tmp_path):
     # 1,281 rows leave a last batch of one row, so two workers get none.
-    settings = ["train.epochs=1", "model.name=deepfm", "data.weight=w", 'data.label=["click", "buy"]']
-    alone = clicks.train(tmp_path / "alone", *settings)
-    flags = [f"--set={setting}" for setting in settings]
-    oarlock("train", clicks.job, "--out", tmp_path / "many", "--workers", 3, "--servers", 2, *flags)
-    many = json.loads((tmp_path / "many" / "metrics.json").read_text())
+    settings = ["train.epochs=1", "train.batch_size=64", "model.name=deepfm", "model.hidden=[16]", "data.weight=w"]
+    arguments = ["train", clicks.folder / "train.csv", "--label", "click", "--test", clicks.folder / "test.csv"]
+    arguments += [f"--set={setting}" for setting in (*settings, 'data.label=["click", "buy"]')]
+    command(*arguments, "--out", "alone")
+    script = "import sys, oarlock.cli; oarlock.cli.app(standalone_mode=False); assert 'torch' not in sys.modules"
+    arguments += ["--out", "many", "--workers", 3, "--servers", 2]
+    first, again = run([sys.executable, "-c", script, *arguments], cwd=tmp_path), oarlock(*arguments, cwd=tmp_path)
+    assert "already finished" in again.stderr
+    assert again.stdout == first.stdout
+    alone, many = (json.loads((tmp_path / name / "metrics.json").read_text()) for name in ("alone", "many"))
     assert (many["rows"], many["table_rows"], many["test"]["rows"]) == (1281, 55, 600)
     for key in ("auc", "logloss"):
         assert many["test"][key] == pytest.approx(alone["test"][key], abs=1e-4)
@@ -40,37 +64,39 @@ def test_three_workers_and_two_servers_train_what_one_process_does(clicks, tmp_p
     np.testing.assert_allclose(one, other, atol=1e-5)
 
 
-def test_hosts_with_different_jobs_are_refused(clicks, tmp_path):
+def test_hosts_with_different_jobs_are_refused_once_and_without_a_traceback(clicks, tmp_path):
     host = [*OARLOCK, "train", clicks.job, "--out", tmp_path, "--nnodes", 2, "--master", f"127.0.0.1:{free_port()}"]
     with started(host) as first, started([*host, "--node-rank", 1, "--set", "train.epochs=1"]) as second:
         for result in (finish(first, check=False), finish(second, check=False)):
             assert result.returncode == 1
-            assert "workers 0 and 1 differ in" in result.stderr
+            assert result.stderr.count("workers 0 and 1 differ in") == 1
             assert "train.epochs" in result.stderr
+            assert "Traceback" not in result.stderr
 
 
-def test_training_needs_no_job_file_and_the_launcher_no_torch(clicks, tmp_path):
-    arguments = ["train", clicks.folder / "train.csv", "--label", "click", "--ignore", "w,buy", "--sparse", "age"]
-    script = "import sys, oarlock.cli; oarlock.cli.app(standalone_mode=False); assert 'torch' not in sys.modules"
-    first = run([sys.executable, "-c", script, *arguments], cwd=tmp_path)
+def test_training_needs_no_job_file(clicks, command, tmp_path, caplog):
+    said = command("train", clicks.folder / "train.csv", "--label", "click", "--ignore", "w,buy", "--sparse", "age")
     out = tmp_path / "runs" / "train"
     data = tomllib.loads((out / "job.toml").read_text())["data"]
-    assert (data["dense"], data["sparse"], data["ignore"]) == (
-        ["views"],
-        ["user", "item", "age"],
-        ["request", "w", "buy"],
-    )
+    assert (data["dense"], data["sparse"]) == (["views"], ["user", "item", "age"])
+    assert data["ignore"] == ["request", "w", "buy"]
+    assert "Sparse (as asked): age" in caplog.text
     test = json.loads((out / "metrics.json").read_text())["test"]
     assert 100 < test["rows"] < 160
-    assert f"AUC {test['auc']:.4f}" in first.stdout
-
-    again = oarlock(*arguments, cwd=tmp_path)
-    assert "already finished" in again.stderr
-    assert "Sparse (as asked): age" in again.stderr
-    assert again.stdout == first.stdout
-    scores = json.loads(oarlock("evaluate", out / "model", clicks.folder / "test.csv").stdout)
+    assert f"AUC {test['auc']:.4f}" in said.out
+    scores = json.loads(command("evaluate", out / "model", clicks.folder / "test.csv").out)
     assert scores.keys() == {"rows", "auc", "logloss"}
     assert scores["auc"] > 0.7
+
+
+def test_the_separator_and_quoting_are_stored_and_can_be_replaced(command, tmp_path):
+    (tmp_path / "rows").write_text("y::size\n" + '1::"big\n0::5"\n' * 20)
+    (tmp_path / "tabs").write_text('size\tid\n"""big"\t1\n')
+    command("train", "rows", "--label", "y", "--separator", "::", "--no-quoting", "--set", "train.epochs=1")
+    lines = command("predict", "runs/rows", "rows").out.split()
+    assert len(lines) == 40
+    other = command("predict", "runs/rows", "tabs", "--separator", r"\t", "--quoting").out
+    assert float(other) == pytest.approx(float(lines[0]), abs=1e-6) != float(lines[1])
 
 
 @pytest.mark.parametrize(
@@ -83,9 +109,7 @@ def test_training_needs_no_job_file_and_the_launcher_no_torch(clicks, tmp_path):
         (["train", "job.toml", "--set", "data.train=absent.csv"], "absent.csv: there is no such file"),
     ],
 )
-def test_a_mistake_gives_a_message_and_no_traceback(clicks, tmp_path, arguments, words):
-    result = oarlock(*arguments, "--out", tmp_path / "run", cwd=clicks.folder, check=False)
-    assert result.returncode == 1
-    assert result.stderr.count(words) == 1
-    assert "Traceback" not in result.stderr
+def test_a_mistake_gives_a_message_and_no_traceback(clicks, command, tmp_path, monkeypatch, arguments, words):
+    monkeypatch.chdir(clicks.folder)
+    assert command(*arguments, "--out", tmp_path / "run", status=1).err.count(words) == 1
     assert not (tmp_path / "run").exists()

@@ -27,7 +27,7 @@ def trained(clicks, tmp_path_factory):
 
 @pytest.mark.parametrize("name", ["lr", "fm", "dnn", "wide_deep", "deepfm", "dcn"])
 def test_each_model_learns_from_raw_columns_and_reports_what_it_predicts(clicks, tmp_path, name):
-    metrics = clicks.train(tmp_path, f"model.name={name}", "train.epochs=6")
+    metrics = clicks.train(tmp_path, f"model.name={name}", "train.epochs=6", "train.checkpoint_every=0")
     predicted, labels = scores(tmp_path / "model", clicks.folder / "test.csv"), clicks.test["click"].to_numpy()
     expected = {"rows": 600, "auc": roc_auc_score(labels, predicted), "logloss": log_loss(labels, predicted)}
     assert metrics["test"] == pytest.approx(expected, abs=1e-9)

@@ -31,12 +31,12 @@ def train(request: Job, out: Path) -> None:
     folder = RunFolder(out)
     if comm.lead(lambda: folder.holds(request), "a look at the run's folder"):
         return
-    # The first torch optimizer imports this, which takes a second and is no part of training.
-    importlib.import_module("torch._dynamo")
-    opened = time.monotonic()
     files = fingerprints(request)
     # Before the data is opened, since workers that open it differently would wait for each other.
     _check_same_everywhere(identity(request.to_dict()), files)
+    # The first torch optimizer imports this, which takes a second and is no part of training.
+    importlib.import_module("torch._dynamo")
+    opened = time.monotonic()
     job, data = datasets.open_all(request)
     schema, keys = job.data.to_schema(), identity(job.to_dict())
     chosen = {key: keys[key] for key in sorted(keys.keys() - identity(request.to_dict()).keys())}
