@@ -134,7 +134,9 @@ class Dataset(Passes[Batch]):
         never = [features[k] for k in sorted(set(empties[0]).intersection(*empties))]
         if never and not self._warned_of_empty and comm.index() == 0:
             files = listed((file.name for file in self._source.files), 1)
-            _log.warning("No row read from %s has a value for %s; check the spelling.", files, listed(never))
+            _log.warning(
+                "No row read from %s has a value for %s; if some should, check the spelling.", files, listed(never)
+            )
         self._warned_of_empty = True
 
     def _count_skipped(self, total: int, example: str) -> None:
