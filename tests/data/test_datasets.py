@@ -237,4 +237,5 @@ def test_a_feature_that_no_row_has_is_named_once(tmp_path, kind, caplog):
     path = write(tmp_path / "rows", "y:1 x:0.5 a:1\n" * 300 + "y:0 rare:3\n")
     data = kind(path, NUMBERED.replace(label="y", dense=["x", "z"], sparse=["a", "rare", "typo"]), batch_size=7)
     assert len(list(data)) == len(list(data))
+    assert not list(kind(write(tmp_path / "empty", ""), data.schema))
     assert caplog.messages == [f"No row read from {path} has a value for z, typo; if some should, check the spelling."]

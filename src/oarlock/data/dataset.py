@@ -119,19 +119,21 @@ class Dataset(Passes[Batch]):
         return [Step(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
 
     def _all_empty(self) -> NDArray[np.bool_]:
-        """A flag for each dense number and each slot, for `_note_values` to clear."""
-        return np.ones(self.schema.dense_width + len(self.schema.slot_names), np.bool_)
+        """A flag for each dense number, each slot, and last the data as a whole, for `_note_values` to clear."""
+        return np.ones(self.schema.dense_width + len(self.schema.slot_names) + 1, np.bool_)
 
     def _note_values(self, empty: NDArray[np.bool_], block: Block) -> None:
         width = self.schema.dense_width
         if empty.any():
             empty[:width] &= np.isnan(block.numbers[:, :width]).all(axis=0)
-            empty[width:] &= ~block.counts.any(axis=0)
+            empty[width:-1] &= ~block.counts.any(axis=0)
+            empty[-1] &= not len(block)
 
     def _warn_of_empty(self, empties: list[list[int]]) -> None:
         """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way."""
         features = (*self.schema.dense_names, *self.schema.slot_names)
-        never = [features[k] for k in sorted(set(empties[0]).intersection(*empties))]
+        flags = set(empties[0]).intersection(*empties)
+        never = [] if len(features) in flags else [features[k] for k in sorted(flags)]
         if never and not self._warned_of_empty and comm.index() == 0:
             files = listed((file.name for file in self._source.files), 1)
             _log.warning(

@@ -22,7 +22,7 @@ from oarlock.data.scan import Ints, Text, borrowed, byte, find, skip_spaces
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
 from oarlock.errors import DataError
-from oarlock.kernels.jit import jit
+from oarlock.kernels.jit import helper, jit
 
 _log = logging.getLogger("oarlock")
 
@@ -108,6 +108,14 @@ class _Parser:
         return self.plan.block(numbers, ids, counts, texts, faults), faults
 
 
+@helper
+def _restore(text: Text, at: int, end: int, written: Text) -> None:
+    for place in range(at, end):
+        if byte(text, place) == LONG_SEPARATOR:
+            for k in range(len(written)):
+                text[place + k] = written[k]
+
+
 @jit
 def _split_fields(
     text: Text,
@@ -122,7 +130,7 @@ def _split_fields(
     table: Ints,
 ) -> None:
     """Find each field's text, without padding or quotes. Within quotes, `""` and `written` are restored in place."""
-    text, width = borrowed(text), spans.shape[2] - 1
+    text, written, width = borrowed(text), borrowed(written), spans.shape[2] - 1
     for row in range(len(starts)):
         at, end, field, overflow = starts[row], ends[row], 0, False
         while at <= end:
@@ -142,10 +150,9 @@ def _split_fields(
                     report(table, row, fault.QUOTE, min(field, width - 1), start, find(text, start, end, separator))
                     break
                 source = start + 1
+                if separator == LONG_SEPARATOR:
+                    _restore(text, source, close, written)
                 while source < close:
-                    if byte(text, source) == LONG_SEPARATOR:
-                        for k in range(len(written)):
-                            text[source + k] = written[k]
                     text[stop] = byte(text, source)
                     source += 2 if byte(text, source) == 34 else 1
                     stop += 1

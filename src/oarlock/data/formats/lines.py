@@ -121,14 +121,14 @@ def _holds_rows(text: Text, at: int, end: int, separator: int, width: int) -> bo
 
 
 @helper
-def _record_end(text: Text, at: int, end: int, separator: int, width: int) -> int:
+def _record_end(text: Text, at: int, first_break: int, end: int, separator: int, width: int) -> int:
     """The newline that ends a row with quotes in it, `end` if the text ends first, or -1 if they are malformed."""
     while at < end:
         while at < end and is_padding(byte(text, at), separator):
             at += 1
         if at < end and byte(text, at) == 34:
             opening, at = at, closing_quote(text, at, end) + 1
-            if width and at < end and _holds_rows(text, opening, at, separator, width):
+            if width and first_break < at < end and _holds_rows(text, opening, at, separator, width):
                 return -1
             while at < end and is_padding(byte(text, at), separator):
                 at += 1
@@ -169,7 +169,7 @@ def _split(
             solid = -1 if (separator == 32) | (separator == filler) else separator  # A row of tabs is not white space.
             # A quote that never closes must cost one row, not swallow those after it.
             quoted = quote >= 0 and line > skip and find(text, at, end, quote) < end
-            last = _record_end(text, at, limit, separator, width) if quoted else end
+            last = _record_end(text, at, end, limit, separator, width) if quoted else end
             if last == size and not ended and size - at <= most:
                 break
             while end < last < limit:
