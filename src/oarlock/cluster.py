@@ -233,6 +233,11 @@ def ask_for_profile() -> None:
     profiled_steps()
 
 
+def quiet_torch_profiler() -> None:
+    """It would print a line on every worker as it starts and stops."""
+    os.environ.setdefault("KINETO_LOG_LEVEL", "6")
+
+
 def tell_launcher_of_progress() -> None:
     """A new checkpoint renews the launcher's patience with restarts."""
     if path := _get("OARLOCK_PROGRESS_FILE"):

@@ -9,6 +9,7 @@ import pyarrow.csv
 import pytest
 from processes import OARLOCK, finish, free_port, oarlock, run, started
 from sklearn.metrics import roc_auc_score
+from traces import Trace
 
 from oarlock import Predictor, cli, cluster
 from oarlock.fleet import runtime
@@ -33,12 +34,15 @@ def command(lone_worker, tmp_path, monkeypatch, capsys):
 
 
 def test_the_demo_reaches_its_auc_and_predict_reproduces_it(tmp_path):
-    said = oarlock("demo", cwd=tmp_path).stdout
+    said = oarlock("demo", "--profile", cwd=tmp_path).stdout
     out = tmp_path / "runs" / "demo"
     test = json.loads((out / "metrics.json").read_text())["test"]
     assert test["rows"] == 327_346 // 4
     assert test["auc"] >= 0.805
     assert json.loads((out / "status.json").read_text())["pids"].keys() == {"worker-0", "worker-1", "server-0"}
+    assert Trace(out / "trace.json").processes == {"worker 0", "worker 1", "server 0"}
+    report = (out / "report.html").read_text()
+    assert all(words in report for words in (">worker 0<", ">worker 1<", "ROC on test rows", "A step takes"))
     suggested = said.splitlines()[-1].split()[1:]
     scores = np.array(oarlock(*suggested, cwd=tmp_path).stdout.split(), float)
     labels = pyarrow.csv.read_csv(out / "data" / "test.csv")["late"]

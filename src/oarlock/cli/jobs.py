@@ -9,7 +9,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Servers, Workers
+from oarlock import cluster
+from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Servers, Workers
 from oarlock.errors import ConfigError
 
 if TYPE_CHECKING:
@@ -62,6 +63,7 @@ def train(
     node_rank: NodeRank = 0,
     master: Master = None,
     max_restarts: MaxRestarts = 3,
+    profile: Profile = False,
 ) -> None:
     """Train, evaluate and save a model. Run again on the same folder, it resumes."""
     from oarlock.jobs import inference, jobfile
@@ -81,7 +83,7 @@ def train(
     else:
         raise ConfigError("give one job file whose name ends in .toml, or data and --label NAME, the column to predict")
     job = inference.name_columns(job, sparse=_split(sparse), dense=_split(dense))
-    _run(job, out or _default_folder(source[0]), layout)
+    _run(job, out or _default_folder(source[0]), layout, profile=profile)
 
 
 def demo(
@@ -89,13 +91,14 @@ def demo(
     overrides: Overrides = None,
     workers: Workers = 2,
     servers: Servers = 1,
+    profile: Profile = False,
 ) -> None:
     """Learn from real flight records which flights will arrive 30 or more minutes late."""
     from oarlock.jobs.demo import prepare
     from oarlock.launch import Layout
 
     layout = Layout(workers, servers)
-    _run(prepare(out, overrides or ()), out, layout)
+    _run(prepare(out, overrides or ()), out, layout, profile=profile)
     print(
         f"\nScore the held-out flights:\n  {shlex.join(['oarlock', 'predict', f'{out}/model', f'{out}/data/test.csv'])}"
     )
@@ -146,10 +149,14 @@ def _default_folder(source: str) -> Path:
     return Path("runs", next(filter(None, names), "job"))
 
 
-def _run(job: "Job", out: Path, layout: "Layout") -> None:
+def _run(job: "Job", out: Path, layout: "Layout", *, profile: bool) -> None:
     from oarlock.jobs import start, summary
 
+    if profile:
+        cluster.ask_for_profile()
     if (metrics := start.start(job, out, layout)) is not None:
-        paths = [("Model", f"{out}/model"), ("Job file", f"{out}/job.toml"), ("Metrics", f"{out}/metrics.json")]
+        names = {"Model": "model", "Job file": "job.toml", "Metrics": "metrics.json", "Report": "report.html"}
+        names |= {"Trace": "trace.json"} if profile and (out / "trace.json").exists() else {}
+        paths = [(heading, f"{out}/{name}") for heading, name in names.items()]
         for heading, text in [*summary.results(metrics), *paths]:
             print(f"{heading:<11} {text}")

@@ -144,6 +144,7 @@ class Train(_Section):
     lr: Rate | None = None
     seed: int = Field(default=0, ge=0, lt=2**63)
     checkpoint_every: int | None = Field(default=None, ge=0)
+    tensorboard: bool = False
 
 
 class Job(_Section):

@@ -1,7 +1,7 @@
 """Scores batches, and measures a model over all workers."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from oarlock import comm
 from oarlock.data import Batch, Schema
 from oarlock.fleet.metrics import AUC, LogLoss
+from oarlock.jobs.curves import Curves
 
 
 def probabilities(model: torch.nn.Module, batch: Batch) -> NDArray[np.float64]:
@@ -20,10 +21,13 @@ def probabilities(model: torch.nn.Module, batch: Batch) -> NDArray[np.float64]:
     return logits.double().sigmoid().numpy()
 
 
-def measure(model: torch.nn.Module, data: Iterable[Batch], schema: Schema) -> dict[str, Any]:
+def measure(
+    model: torch.nn.Module, data: Iterable[Batch], schema: Schema, curves: Sequence[Curves] = ()
+) -> dict[str, Any]:
     """`rows`, `auc` and `logloss`, with None for what is undefined. Every worker must call it.
 
-    Several labels give their means, and each one's own figures under `labels`.
+    Several labels give their means, and each one's own figures under `labels`. `curves`, one for each label,
+    are fed the same rows.
     """
     names = schema.label_names
     meters: list[dict[str, AUC | LogLoss]] = [{"auc": AUC(), "logloss": LogLoss()} for _ in names]
@@ -38,6 +42,8 @@ def measure(model: torch.nn.Module, data: Iterable[Batch], schema: Schema) -> di
         for index, pair in enumerate(meters):
             for meter in pair.values():
                 meter.update(scores[:, index], labels[:, index], batch.weight)
+        for index, curve in enumerate(curves):
+            curve.update(scores[:, index], labels[:, index], batch.weight)
     model.train(was_training)
     each = [{key: _defined(meter.compute()) for key, meter in pair.items()} for pair in meters]
     result: dict[str, Any] = {"rows": sum(comm.all_gather_json(rows, "the count of scored rows"))}

@@ -1,4 +1,4 @@
-"""The files that a job adds to its run's folder: `job.toml`, `model/` and, last of all, `metrics.json`."""
+"""The files that a job adds to its run's folder: `job.toml`, `model/`, `metrics.json` and `report.html`."""
 
 import collections
 import json
@@ -25,13 +25,15 @@ class RunFolder:
         self.job = path / "job.toml"
         self.model = path / "model"
         self.metrics = path / "metrics.json"
+        self.findings = path / "logs" / "findings.json"
+        self.report = path / "report.html"
 
     def holds(self, job: Job) -> bool:
         """Whether `job` has finished here. Refuses a folder where running it would overwrite other work."""
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file; give --out a folder")
         if not (self.job.is_file() and self.job.read_bytes().startswith(jobfile.HEADER.encode())):
-            for path in (self.job, self.model, self.metrics):
+            for path in (self.job, self.model, self.metrics, self.report):
                 if path.exists():
                     raise ConfigError(f"this run would overwrite {path}, which no job wrote; give --out another folder")
             return False
@@ -62,9 +64,14 @@ class RunFolder:
         """Record the resolved job."""
         _publish(self.job, jobfile.dumps(job))
 
-    def write_metrics(self, metrics: dict[str, Any]) -> None:
-        """Record the results, which marks the run as finished."""
+    def write_results(self, metrics: dict[str, Any], findings: dict[str, Any]) -> None:
+        """Record what the report shows, and then the metrics, which marks the run as finished."""
+        self.report.unlink(missing_ok=True)
+        _publish(self.findings, json.dumps(findings))
         _publish(self.metrics, json.dumps(metrics, indent=2, allow_nan=False) + "\n")
+
+    def write_report(self, page: str) -> None:
+        _publish(self.report, page)
 
     def read_metrics(self) -> dict[str, Any]:
         """The results of a finished run."""
@@ -77,8 +84,7 @@ class RunFolder:
 def identity(job: dict[str, Any]) -> dict[str, Any]:
     """The dotted keys and values of a job that must stay the same from one attempt to the next."""
     flat = {f"{section}.{key}": value for section, keys in job.items() for key, value in keys.items()}
-    flat.pop("train.checkpoint_every", None)
-    return flat
+    return {key: value for key, value in flat.items() if key not in ("train.checkpoint_every", "train.tensorboard")}
 
 
 def fingerprints(job: Job) -> dict[str, Any]:

@@ -1,6 +1,9 @@
 """Starts a job's processes. A process that only waits for others never imports torch."""
 
+import importlib
+import logging
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -17,14 +20,27 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
     """
     folder = RunFolder(out)
     if cluster.described():
-        return folder.read_metrics() if worker.play(job, out) else None
+        return _conclude(folder) if worker.play(job, out) else None
     # Other hosts cannot see the folder and would wait for this one, so there the workers check it together.
     if layout.nnodes == 1 and folder.holds(job):
-        return folder.read_metrics()
+        return _conclude(folder)
+    if layout.node_rank == 0:  # This process is idle meanwhile, and matplotlib takes a second to import.
+        threading.Thread(target=_report_module, name="import").start()
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:
         # A file, since a job with thousands of columns is too long for an argument.
         request = Path(scratch, "job.toml")
         request.write_text(jobfile.dumps(job), encoding="utf-8")
         if code := launch.supervise(["-m", worker.__name__, str(request), str(out)], layout, folder=out):
             raise SystemExit(code)
-    return folder.read_metrics() if layout.node_rank == 0 else None
+    return _conclude(folder) if layout.node_rank == 0 else None
+
+
+def _conclude(folder: RunFolder) -> dict[str, Any]:
+    if not folder.report.exists():
+        folder.write_report(_report_module().page(folder))
+    return folder.read_metrics()
+
+
+def _report_module() -> Any:
+    logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It talks of its font cache, which we do not use.
+    return importlib.import_module("oarlock.jobs.report")

@@ -17,11 +17,13 @@ from oarlock.data.dataset import Dataset
 from oarlock.errors import ConfigError
 from oarlock.jobs import datasets, recipe
 from oarlock.jobs.config import Job
+from oarlock.jobs.curves import Curves
 from oarlock.jobs.evaluation import measure
 from oarlock.jobs.folder import RunFolder, fingerprints, identity
 from oarlock.jobs.plateau import Plateau
 from oarlock.jobs.summary import figures
 from oarlock.models import ClickModel, DenseTransform, WeightTransform
+from oarlock.profiler import diagnosis
 
 log = logging.getLogger("oarlock")
 
@@ -53,7 +55,13 @@ def train(request: Job, out: Path) -> None:
     plateau, meta = Plateau(), recipe.meta(job, model, list(chosen), files)
     every, patience = job.train.checkpoint_every, job.train.patience
     run = fleet.Run(
-        out, model, optimizer, checkpoint_every=every, state={"plateau": plateau}, job=keys | {"files": files}
+        out,
+        model,
+        optimizer,
+        checkpoint_every=every,
+        state={"plateau": plateau},
+        job=keys | {"files": files},
+        tensorboard=job.train.tensorboard,
     )
     comm.lead(lambda: folder.write_job(job), "job.toml")
 
@@ -90,10 +98,13 @@ def train(request: Job, out: Path) -> None:
     }
     if patience:
         metrics["best_epoch"] = plateau.best_epoch
-    for name, rows in (("valid", data.valid), ("test", data.test)):
+    findings: dict[str, Any] = {}
+    for name, title, rows in (("valid", "validation", data.valid), ("test", "test", data.test)):
         if rows is not None:
-            metrics[name] = measure(model, rows, schema)
-    comm.lead(lambda: folder.write_metrics(metrics), "metrics.json")
+            curves = {label: Curves() for label in schema.label_names}
+            metrics[name] = measure(model, rows, schema, list(curves.values()))
+            findings = {"curves_of": title, "curves": {label: curve.compute() for label, curve in curves.items()}}
+    comm.lead(lambda: folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
 
 
 def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:

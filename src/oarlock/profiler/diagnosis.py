@@ -41,7 +41,13 @@ class Profile(NamedTuple):
 
 def verdict() -> str:
     """Where a step's time goes, who holds the others up, and what to try. Any one worker may call it."""
-    return "\n".join(judge(profile(job.current.snapshots()), job.current.settings()))
+    return "\n".join(findings()["verdict"])
+
+
+def findings() -> dict[str, Any]:
+    """The verdict's lines, and each worker's seconds a step by phase."""
+    seen = profile(job.current.snapshots())
+    return {"verdict": judge(seen, job.current.settings()), "phases": seen.workers}
 
 
 def profile(snapshots: Mapping[int, dict[str, Any]]) -> Profile:

@@ -93,6 +93,7 @@ class Profiler:
         if self._operators:
             import torch
 
+            cluster.quiet_torch_profiler()
             self._torch = torch.profiler.profile(profile_memory=True, record_shapes=True)
             with warnings.catch_warnings(action="ignore"):  # They concern schedules, and we use none.
                 self._torch.start()

@@ -1,0 +1,88 @@
+"""`report.html`: one page on a finished run, which needs no network and runs no script."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterable, Sequence
+from html import escape
+from pathlib import Path
+from typing import Any
+
+from oarlock.jobs import summary
+from oarlock.jobs.charts import Charts, Line
+from oarlock.jobs.folder import RunFolder
+
+_STYLE = """
+body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1080px; margin: 2em auto;
+  padding: 0 1em; overflow-wrap: anywhere }
+h1 { font-size: 1.5em } h2 { font-size: 1.1em; margin-top: 1.6em }
+th { text-align: left; padding-right: 2em; color: #5b6675; font-weight: normal; white-space: pre; vertical-align: top }
+.verdict { background: #f1f6fb; border-left: 4px solid #1f77b4; padding: .6em 1em; margin: 1.2em 0 }
+.verdict p { margin: .2em 0 } .verdict p:nth-child(2) { font-weight: 600 }
+.charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 1em }
+figure { margin: 0 } figure.wide { grid-column: 1 / -1 } figcaption { font-weight: 600; font-size: .9em }
+svg { width: 100%; height: auto } svg text { font-family: system-ui, sans-serif !important }
+pre { background: #f6f7f9; padding: 1em; white-space: pre-wrap }
+"""
+
+
+def page(folder: RunFolder) -> str:
+    metrics, history = folder.read_metrics(), _history(folder.path / "logs" / "history.jsonl")
+    findings = json.loads(_text(folder.findings) or "{}")
+    figures = "".join(
+        f"<figure{' class=wide' * (title == 'Time by phase')}><figcaption>{escape(title)}</figcaption>{svg}</figure>"
+        for title, svg in _charts(history, findings).items()
+    )
+    verdict = "".join(f"<p>{escape(line)}</p>" for line in findings.get("verdict", ()))
+    restarts = [
+        (f"Restart {line['restarts']}", f"from step {line['step']:,}, the red line at {line['seconds']:,.1f} s")
+        for line in history
+        if line.get("restarts")
+    ]
+    causes = _text(folder.path / "logs" / "launcher.log")
+    title = escape(f"Oarlock run: {Path(os.path.abspath(folder.path)).name}")  # noqa: PTH100
+    return f"""<!doctype html>
+<html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
+<meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
+<title>{title}</title><style>{_STYLE}</style></head><body>
+<h1>{title}</h1>
+{_table([*summary.results(metrics), ("Restarts", str(metrics["restarts"]))])}
+<div class="verdict">{verdict}</div>
+<div class="charts">{figures}</div>
+{f"<h2>Restarts</h2>{_table(restarts)}<p>Phases and the verdict cover the last attempt.</p>" * bool(restarts)}
+{f"<pre>{escape(causes)}</pre>" * bool(causes)}
+<h2>Job</h2><pre>{escape(_text(folder.job))}</pre>
+</body></html>
+"""
+
+
+def _charts(history: Sequence[Line], findings: dict[str, Any]) -> dict[str, str]:
+    charts, curves, rows = Charts(), findings.get("curves", {}), findings.get("curves_of")
+    charts.over_time("Training loss", history, [line.get("values", {}).get("loss") for line in history])
+    for key, title, x, y in (
+        ("roc", "ROC", "false positive rate", "true positive rate"),
+        ("calibration", "Calibration", "predicted rate", "actual rate"),
+    ):
+        charts.against_diagonal(f"{title} on {rows} rows", x, y, {name: own[key] for name, own in curves.items()})
+    charts.over_time("Rows a second", history, [line.get("rows_per_second") for line in history])
+    charts.over_time("Table rows", history, [sum(line.get("shards", ())) or None for line in history])
+    charts.shards(next((line["shards"] for line in reversed(history) if "shards" in line), ()))
+    charts.phases(findings.get("phases", {}))
+    return charts.drawn
+
+
+def _table(rows: Iterable[tuple[str, str]]) -> str:
+    lines = "".join(f"<tr><th>{escape(name)}</th><td>{escape(text)}</td></tr>" for name, text in rows)
+    return f"<table>{lines}</table>"
+
+
+def _history(path: Path) -> list[Line]:
+    lines = []
+    for text in _text(path).splitlines():
+        with contextlib.suppress(ValueError):  # A kill can cut a line short.
+            lines.append(json.loads(text))
+    return lines
+
+
+def _text(path: Path) -> str:
+    return path.read_text("utf-8", "replace") if path.is_file() else ""
