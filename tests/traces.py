@@ -49,6 +49,5 @@ class Trace:
 
     def _under(self, event):
         """The outermost slice that an arrow's end is bound to."""
-        return [piece for piece in self._tracks[event["pid"], event["tid"]] if piece.start <= event["ts"] < piece.end][
-            0
-        ]
+        track = self._tracks[event["pid"], event["tid"]]
+        return next(piece for piece in track if piece.start <= event["ts"] < piece.end)
