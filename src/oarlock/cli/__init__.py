@@ -11,8 +11,10 @@ from oarlock.errors import RETRY, OarlockError, PeerError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for _command in (jobs.demo, jobs.train, jobs.evaluate, jobs.predict, stored.inspect, cluster.server, cluster.doctor):
+for _command in (jobs.demo, jobs.train, jobs.evaluate, jobs.predict, stored.inspect, stored.import_paddle):
     app.command()(_command)
+for _tool in (cluster.server, cluster.doctor):
+    app.command()(_tool)
 for _runner in (cluster.launch, cluster.k8s):  # All that follows their first argument is the user's command.
     app.command(context_settings={"allow_interspersed_args": False})(_runner)
 

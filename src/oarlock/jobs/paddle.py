@@ -1,0 +1,73 @@
+"""`oarlock import-paddle`: a sparse table that Paddle saved as text, in Oarlock's format."""
+
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.data.files import File, find_files
+from oarlock.data.streams import open_stream
+from oarlock.errors import ConfigError, DataError
+from oarlock.jobs.paddle_lines import Layout
+from oarlock.ps.table import PIECE_BYTES
+from oarlock.store import Writer, sorting
+from oarlock.store.manifest import StoredTable
+from oarlock.table.options import ShowClickEntry
+from oarlock.table.spec import TableSpec
+
+_READ_BYTES = 8 << 20
+# A sparse table's files: the server's number, and the shard's. A dense table's have only the first.
+_SHARD = re.compile(r"(.*)/part-\d+-(\d+)(\.gz)?")
+
+
+def convert(sources: Sequence[str], out: Path, layout: Layout, name: str) -> int:
+    """Write the rows of `sources` to `out`, and count them. A later source's row replaces an earlier one's."""
+    spec = TableSpec(name, layout.dim, entries=(ShowClickEntry(),))
+    files = [(index, file) for index, source in enumerate(sources) for file in _table_files(source)]
+    with Writer.open(out, "tables", {"imported_from": "paddle"}) as writer:
+        series = writer.series("table0", PIECE_BYTES)
+        pieces = (piece for index, file in files for piece in _read(file, layout, index))
+        for records in sorting.in_hash_order(pieces, writer.target.parent):
+            ids, source = records["ids"], records["source"]
+            again = ids[1:] == ids[:-1]
+            for row in np.flatnonzero(again & (source[1:] == source[:-1]))[:1]:
+                raise DataError(
+                    f"{sources[source[row]]}: id {ids[row]} occurs twice. Give each save as a source of its own"
+                )
+            newest = records[np.append(~again, True)]
+            series.add({key: newest[key] for key in ("ids", "weight", "shows", "clicks")})
+        parts, rows = series.close()
+        if not rows:
+            raise DataError(f"there are no rows in {', '.join(sources)}")
+        writer.manifest.tables[name] = StoredTable(spec=spec.to_json(), step=0, rows=rows, parts=parts)
+    return rows
+
+
+def _table_files(source: str) -> list[File]:
+    """In a folder that Paddle saved, the files of its one sparse table."""
+    files = find_files(source)
+    shards = [(file, match) for file in files if (match := _SHARD.fullmatch(file.path))]
+    if not shards:
+        return files
+    if len(tables := sorted({match[1] for _, match in shards})) > 1:
+        raise ConfigError(f"{source} holds {len(tables)} sparse tables; give one, such as {tables[0]}")
+    numbers = {int(match[2]) for _, match in shards}
+    if Path(source).is_dir() and (missing := set(range(max(numbers))) - numbers):
+        raise DataError(f"{tables[0]} lacks shard {min(missing)}; copy every server's files into it")
+    return [file for file, _ in shards]
+
+
+def _read(file: File, layout: Layout, source: int) -> Iterator[NDArray[Any]]:
+    with open_stream(file) as stream:
+        buffer, rest, line = memoryview(bytearray(_READ_BYTES)), b"", 1
+        while (size := stream.readinto(buffer)) or rest:
+            text = rest + buffer[:size]
+            end = text.rfind(b"\n") + 1 if size else len(text)
+            if len(rest := text[end:]) > _READ_BYTES:
+                raise DataError(f"{file.name}, line {line}: expected a line of text, found {len(rest):,} bytes or more")
+            records = layout.parse(text[:end], file.name, line)
+            records["source"], line = source, line + text.count(b"\n")
+            yield records
