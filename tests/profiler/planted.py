@@ -42,7 +42,7 @@ class Rows:
         return index
 
 
-def train(table="quick", reader=0.0, forward=0.0, width=0, loop=0.0):
+def train(table="quick", reader=0.0, forward=0.0, width=0, loop=0.0, mean=torch.mean):
     model = fleet.distributed_model(Net(table, forward, width))
     optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
     fleet.barrier_worker()
@@ -50,7 +50,7 @@ def train(table="quick", reader=0.0, forward=0.0, width=0, loop=0.0):
     fleet.barrier_worker()
     start = time.monotonic()
     for ids in fleet.distributed_loader(Rows(reader), batch_size=64):
-        loss = model(ids).square().mean()
+        loss = mean(model(ids).square())
         optimizer.zero_grad()
         loss.backward()
         with profiler.timer("my step"):
@@ -75,6 +75,7 @@ second = fleet.worker_index() == 1
 results = {
     "reader": train(reader=PAUSE),
     "worker": train(forward=2 * PAUSE * second),
+    "worker behind a mean": train(forward=2 * PAUSE * second, mean=fleet.mean),
     "one reader": train(reader=2 * PAUSE * second),
     "server": train("slow"),
     "link": train("far"),

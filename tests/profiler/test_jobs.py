@@ -22,6 +22,7 @@ def test_verdicts_name_what_was_planted_and_the_trace_aligns_clocks(tmp_path):
     for name, words in {
         "reader": ["The reader is the limit", "InMemoryDataset"],
         "worker": ["Worker 1 holds the others up", "difference is forward", '"async"'],
+        "worker behind a mean": ["Worker 1 holds the others up", "difference is forward"],
         "one reader": ["Worker 1 holds the others up", "waiting for its reader"],
         "server": ["Server 1 holds the others up"],
         "link": ["The link to server 1 is the limit"],
@@ -76,6 +77,7 @@ def test_profile_flag_traces_a_plain_script_into_its_run_and_ends_with_a_verdict
     """
     result = oarlock("launch", "--workers", 2, "--profile", write_script(script, tmp_path), cwd=tmp_path)
     assert [line.split()[0] for line in result.stderr.splitlines()[-3:]][::2] == ["A", "Try:"]
+    assert "Memory block" not in result.stderr
     trace = traces.Trace(tmp_path / "out/trace.json")
     assert trace.processes == {"worker 0", "worker 1", "worker 0's shard", "worker 1's shard"}
     assert len(trace.slices("worker 1", "step")) == 7 and len(trace.slices("worker 1", "checkpoint")) >= 2

@@ -10,7 +10,7 @@ import traces
 
 import oarlock
 from oarlock import fleet, profiler
-from oarlock.profiler import device, phases, timers
+from oarlock.profiler import device, diagnosis, phases, timers
 
 
 @pytest.fixture(autouse=True)
@@ -154,6 +154,21 @@ def test_a_users_loop_is_split_into_phases_and_evaluation_is_left_out(spend, tmp
     }
     assert profiler.stats()["step/checkpoint"].share == 300 / 678
     assert "Checkpoints are the limit" in profiler.verdict()
+
+
+def test_a_users_timer_keeps_a_name_that_oarlock_has_too(spend, tmp_path):
+    profiler.timer("step")(spend)(7)
+    profiler.timer("step/other")(spend)(1)
+    loop(spend, tmp_path)
+    stats = profiler.stats()
+    assert (stats["step"].total, stats["step"].share, stats["step (Oarlock)"].total) == (7, 7 / 8, 678)
+
+
+@pytest.mark.parametrize("settings", [{"sharding": 3}, {"local_sgd": 2}, {"mode": "async"}])
+def test_the_verdict_does_not_advise_compression_where_it_is_refused(settings):
+    seen = diagnosis.Profile(9, {"worker 0": dict.fromkeys(phases.ALL, 0.0) | {phases.ALL_REDUCE: 1.0}}, {}, 0)
+    assert "compression" in diagnosis.judge(seen, {})[-1]
+    assert "compression" not in diagnosis.judge(seen, settings)[-1]
 
 
 def test_a_compiled_model_stays_one_graph_and_has_phases():

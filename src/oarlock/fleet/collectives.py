@@ -13,6 +13,7 @@ from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import runtime
+from oarlock.profiler import phases
 
 T = TypeVar("T")
 
@@ -22,7 +23,8 @@ _FOLDS: dict[str, Any] = {"sum": sum, "max": max, "min": min}
 def barrier_worker() -> None:
     """Wait until every worker has got here."""
     runtime.worker()
-    comm.barrier("fleet.barrier_worker")
+    with phases.during(phases.PEERS):
+        comm.barrier("fleet.barrier_worker")
 
 
 def all_reduce(value: T, op: str = "sum") -> T:
@@ -30,6 +32,11 @@ def all_reduce(value: T, op: str = "sum") -> T:
     runtime.worker()
     if op not in _FOLDS:
         raise ConfigError(f"fleet.all_reduce: op is {op!r}; it must be one of {', '.join(_FOLDS)}")
+    with phases.during(phases.PEERS):
+        return _fold(value, op)
+
+
+def _fold(value: T, op: str) -> T:
     if isinstance(value, torch.Tensor):
         result = value.detach().clone(memory_format=torch.contiguous_format)
         comm.all_reduce(result, op, "fleet.all_reduce")
@@ -71,7 +78,8 @@ def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tens
     if comm.size() == 1 or (not comm.lockstep() and values.requires_grad):
         return total / count.where(count != 0, 1)
     sums = torch.tensor([total.item(), count.item(), world.rows], dtype=torch.float64)
-    comm.all_reduce(sums, what="fleet.mean")
+    with phases.during(phases.PEERS):
+        comm.all_reduce(sums, what="fleet.mean")
     all_total, all_count, all_rows = sums.tolist()
     all_count = all_count or 1
     slope: float = all_rows / max(world.rows, 1) / all_count
@@ -85,7 +93,8 @@ def _real(tensor: torch.Tensor) -> torch.Tensor:
 class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
-        pieces = comm.all_gather_tensors(tensor, "fleet.all_gather")
+        with phases.during(phases.PEERS):
+            pieces = comm.all_gather_tensors(tensor, "fleet.all_gather")
         start = sum(map(len, pieces[: comm.index()]))
         context.own = slice(start, start + len(tensor))
         return torch.cat(pieces)
@@ -96,5 +105,6 @@ class _Gather(torch.autograd.Function):
         weighted = (
             (gradients[0] * world.rows).contiguous() if world.rows else gradients[0].new_zeros(gradients[0].shape)
         )
-        comm.all_reduce(weighted, what="the gradient of fleet.all_gather")
+        with phases.during(phases.PEERS):
+            comm.all_reduce(weighted, what="the gradient of fleet.all_gather")
         return cast(torch.Tensor, weighted[context.own] / max(world.rows, 1))

@@ -106,7 +106,6 @@ def _largest_cost(seen: Profile, mean: dict[str, float], settings: Mapping[str, 
     if largest == PULL and seen.shards:
         return _tables(seen, step, share, settings)
     several = len(seen.workers) > 1
-    fewer_exchanges = _unset(settings, "gradient_merge", "compression")
     return {
         DATA: (
             f"The reader is the limit: waiting for data is {share}.",
@@ -114,9 +113,8 @@ def _largest_cost(seen: Profile, mean: dict[str, float], settings: Mapping[str, 
             "decompression beforehand, or give a distributed_loader num_workers",
         ),
         ALL_REDUCE: (
-            f"The links between workers are the limit: the all-reduce of dense gradients is {share}.",
-            f"a larger batch_size{fewer_exchanges and f', or the strategy switch {fewer_exchanges}'}; "
-            "`oarlock doctor` shows which interface is in use",
+            f"The links between workers are the limit: the all-reduce of the dense part is {share}.",
+            f"a larger batch_size, or {_fewer_exchanges(settings)}; `oarlock doctor` shows which interface is in use",
         ),
         PEERS: (
             f"Workers take turns at being late: waiting for each other is {share}.",
@@ -175,8 +173,14 @@ def _since(before: Tally, now: Tally, name: str, field: int = TOTAL) -> float:
     return (now[name][field] if name in now else 0.0) - (before[name][field] if name in before else 0.0)
 
 
-def _unset(settings: Mapping[str, Any], *switches: str) -> str:
-    return " or ".join(switch for switch in switches if switch not in settings)
+def _fewer_exchanges(settings: Mapping[str, Any]) -> str:
+    """Only what the strategy would accept."""
+    if settings.get("sharding") == 3:
+        return "sharding = 1 if the parameters fit"
+    if "local_sgd" in settings:
+        return "a larger local_sgd"
+    merge = "a larger gradient_merge" if "gradient_merge" in settings else "the strategy's gradient_merge"
+    return merge + ', or compression = "fp16"' * settings.keys().isdisjoint(("compression", "mode"))
 
 
 def _ms(seconds: float) -> str:

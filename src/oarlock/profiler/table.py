@@ -77,7 +77,8 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
         for place, tally in timers.items() if by == "thread" else [(who, merged(timers.values()))]:
             groups.append((place, tally, _whole(tally)))
         named = {name if name not in phases.ALL else f"step/{name}": row for name, row in snapshot["phases"].items()}
-        groups.append(("training" if by == "thread" else who, named, _whole(named)))
+        steps = named[phases.STEP][TOTAL] if phases.STEP in named else _whole(named)
+        groups.append(("training" if by == "thread" else who, named, steps))
     for shard, tally in by_shard(list(snapshots.values())).items() if by else [("", _all_shards(snapshots))]:
         groups.append((shard, {f"shard/{name}": row for name, row in tally.items()}, _whole(tally)))
 
@@ -85,6 +86,8 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
     for place, tally, whole in groups:
         lines = [(name, _timing(row, whole)) for name, row in sorted(tally.items())]
         for name, timing in sorted(lines, key=lambda line: -getattr(line[1], sort, 0)):
+            if ((place, name) if by else name) in result:  # A user's timer, such as "step", keeps its name.
+                name += " (Oarlock)"
             result[(place, name) if by else name] = timing
     return Stats(result)
 
@@ -99,7 +102,7 @@ def _all_shards(snapshots: dict[int, dict[str, Any]]) -> Tally:
 
 
 def _whole(tally: Tally) -> float:
-    return tally[phases.STEP][TOTAL] if "step/other" in tally else sum(row[OWN] for row in tally.values())
+    return sum(row[OWN] for row in tally.values())
 
 
 def _timing(row: list[float], whole: float) -> Timing:

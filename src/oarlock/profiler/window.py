@@ -1,11 +1,14 @@
 """Recording a window of steps."""
 
+import contextlib
+import ctypes
 import itertools
 import json
 import os
 import tempfile
 import time
 import warnings
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
@@ -16,6 +19,7 @@ from oarlock.profiler import job, phases, trace
 from oarlock.profiler.record import record
 
 _numbers = itertools.count()
+_ERRORS_ONLY = 2
 
 
 class Profiler:
@@ -49,6 +53,7 @@ class Profiler:
         self.path = Path(path)
         self._skip, self._steps, self._operators = skip, steps, operators
         self._torch: Any = None
+        self._quiet = contextlib.ExitStack()
         self._seen = self._number = 0
         self._recording = self._handed_in = self._written = self._by_hand = False
 
@@ -94,6 +99,7 @@ class Profiler:
             import torch
 
             cluster.quiet_torch_profiler()
+            self._quiet.enter_context(_no_native_warnings(Path(torch.__file__).parent))
             self._torch = torch.profiler.profile(profile_memory=True, record_shapes=True)
             with warnings.catch_warnings(action="ignore"):  # They concern schedules, and we use none.
                 self._torch.start()
@@ -118,6 +124,7 @@ class Profiler:
         recorded: dict[str, Any] = {}
         if self._torch is not None:
             self._torch.stop()
+            self._quiet.close()
             with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:
                 self._torch.export_chrome_trace(str(path := Path(scratch, "trace.json")))
                 recorded, self._torch = json.loads(path.read_text(errors="replace"), strict=False), None
@@ -152,3 +159,20 @@ class Profiler:
             logger.warning("cannot write the trace to %s: %s", self.path, error.strerror)
         else:
             logger.info("wrote %s; open it in Perfetto or chrome://tracing", self.path)
+
+
+@contextlib.contextmanager
+def _no_native_warnings(torch_folder: Path) -> Iterator[None]:
+    """Torch's allocator warns when it frees a tensor that is older than the window, as every training loop does.
+
+    Only torch's C++ log level silences that, and once torch is imported there is no other way to set it.
+    """
+    try:
+        level = ctypes.c_int.in_dll(ctypes.CDLL(str(torch_folder / "lib" / "libc10.so")), "FLAGS_caffe2_log_level")
+    except (OSError, ValueError):  # Another build of torch, which may then warn.
+        level = ctypes.c_int()
+    before, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    try:
+        yield
+    finally:
+        level.value = before
