@@ -48,7 +48,7 @@ for epoch in range(EPOCHS):
         optimizer.step()
         scheduler.step()
 
+with torch.no_grad():
+    right = model.eval()(images[held_out]).argmax(1) == labels[held_out]
 if fleet.is_first_worker():
-    with torch.no_grad():
-        right = model.eval()(images[held_out]).argmax(1) == labels[held_out]
     print(f"accuracy {right.float().mean():.4f}")

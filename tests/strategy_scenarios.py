@@ -6,6 +6,7 @@ import shutil
 from pathlib import Path
 
 import psutil
+import pytest
 import scenarios
 import torch
 from torch import nn
@@ -199,6 +200,23 @@ def bad_gradients_are_named_under_every_reducer():
         same([finite.local(parameter) for parameter in model.parameters()], before, 0)
 
 
+def sharding_refuses_to_untie_weights():
+    def tied():
+        model = nn.Sequential(nn.Linear(2, 2), nn.Linear(2, 2))
+        model[1].weight = model[0].weight
+        return model
+
+    with pytest.raises(oarlock.ConfigError, match=r"0\.weight and 1\.weight are tied"):
+        distributed(tied, sharding=3, sharding_units="1")
+
+
+def evaluating_alone_under_sharding_is_named():
+    """This ends the job."""
+    model, _ = distributed(sharding=3)
+    with pytest.raises(oarlock.ConfigError, match="a scoring forward under sharding 3"):
+        model.train(not fleet.is_first_worker())(X)
+
+
 def with_tables(**strategy):
     """Predictions of a model with a table, and its optimizer."""
     fleet.init(fleet.DistributedStrategy(**strategy))
@@ -228,4 +246,8 @@ if __name__ == "__main__":
     checkpoints_resume_bit_for_bit()
     bad_gradients_are_named_under_every_reducer()
     strategies_work_with_tables()
-    print("checked")
+    sharding_refuses_to_untie_weights()
+    print("checked", flush=True)
+    comm.barrier("a test")
+    evaluating_alone_under_sharding_is_named()
+    print("named", flush=True)

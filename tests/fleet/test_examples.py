@@ -9,7 +9,9 @@ EXAMPLES = Path(__file__).parents[2] / "examples"
 
 @pytest.mark.parametrize("workers", [1, 2])
 def test_digits_reach_97_percent(workers):
-    assert float(oarlock("launch", "--workers", workers, EXAMPLES / "digits.py").stdout.split()[-1]) >= 0.97
+    result = oarlock("launch", "--workers", workers, EXAMPLES / "digits.py")
+    assert float(result.stdout.split()[-1]) >= 0.97
+    assert "Warning" not in result.stderr
 
 
 TINY_MODEL = """

@@ -1,5 +1,8 @@
+import collections
 import copy
+import dataclasses
 import json
+import types
 
 import pytest
 import scenarios
@@ -33,8 +36,10 @@ def clipped_and_merged_in_plain_torch():
 def test_the_strategy_scenarios(tmp_path, workers, servers):
     scenarios.write_all(tmp_path)
     (tmp_path / "expected.json").write_text(json.dumps(clipped_and_merged_in_plain_torch().tolist()))
-    result = command("launch", "--workers", workers, "--servers", servers, strategy_scenarios.__file__, cwd=tmp_path)
-    assert result.stdout.split() == ["checked"] * workers
+    layout = ["--workers", workers, "--servers", servers]
+    result = command("launch", *layout, strategy_scenarios.__file__, cwd=tmp_path, check=False)
+    assert result.stdout.count("checked") == workers and "named" in result.stdout, result.stderr
+    assert "Warning" not in result.stderr
 
 
 def test_one_process_merges_and_clips_tables_as_torch_would(tmp_path, monkeypatch):
@@ -59,6 +64,45 @@ def test_loss_scaling_rescues_small_gradients_and_leaves_true_ones():
         optimizer.step()
         results.append([gradient, model[0].all_rows()[1]])
     torch.testing.assert_close(*results, rtol=0.01, atol=0.01)
+
+
+@dataclasses.dataclass(frozen=True)
+class Box:
+    value: torch.Tensor
+
+
+class Boxed(nn.Linear):
+    """Returns its result in a box, fills a list that it is given, and keeps a penalty in an attribute."""
+
+    def __init__(self, box=Box):
+        super().__init__(6, 3)
+        self.box = box
+
+    def forward(self, given, calls):
+        x = given["x"].value
+        result = super().forward(x.view(len(x), -1))
+        self.penalty = result.square().mean()
+        calls.append(len(x))
+        return self.box(value=result)
+
+
+def test_loss_scaling_finds_outputs_in_dataclasses_and_attributes_and_refuses_hidden_ones():
+    gradients, calls = [], []
+    for model, _ in (plain(Boxed), distributed(Boxed, amp="fp16")):
+        for _ in range(2):
+            model.zero_grad()
+            (0.1 * (model({"x": Box(X)}, calls).value.mean() + model.penalty)).backward()
+        gradients.append(model.weight.grad)
+    torch.testing.assert_close(*gradients, rtol=0, atol=2e-4)
+    assert len(calls) == 4
+    model.box = types.SimpleNamespace
+    with pytest.raises(ConfigError, match="cannot scale this loss"):
+        model({"x": Box(X)}, calls).value.mean().backward()
+
+
+def test_an_empty_slice_is_found_in_a_tokenizers_dict_and_in_dataclasses():
+    model, _ = distributed(Boxed)
+    assert model(collections.UserDict(x=Box(X[:0])), []).value.shape == (0, 3)
 
 
 def test_an_overflow_lowers_the_scale_but_a_real_nan_is_still_reported():

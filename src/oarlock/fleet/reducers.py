@@ -157,7 +157,7 @@ class Bucketed(Reducer):
         self._ddp = None
         if parameters:
             self._ddp = torch.nn.parallel.DistributedDataParallel(
-                _Holder(parameters), find_unused_parameters=True, init_sync=False
+                _Holder(parameters), find_unused_parameters=True, init_sync=False, gradient_as_bucket_view=True
             )
             if self._compress:
                 self._ddp.register_comm_hook(None, fp16_compress_hook)
@@ -166,11 +166,14 @@ class Bucketed(Reducer):
 class _Holder(torch.nn.Module):
     def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
         super().__init__()
+        self._real = parameters
         # Directly, because registering would refuse a plain tensor that an optimizer holds.
         self._parameters.update({str(index): parameter for index, parameter in enumerate(parameters)})  # type: ignore[misc]
+        # DDP warns the user, who has not chosen it, if `find_unused_parameters` finds none.
+        self.unused = torch.nn.Parameter(parameters[0].new_zeros(1))
 
     def forward(self) -> Any:
-        return _Touch.apply(*self._parameters.values())  # type: ignore[no-untyped-call]
+        return _Touch.apply(*self._real)  # type: ignore[no-untyped-call]
 
 
 class _Touch(torch.autograd.Function):

@@ -4,13 +4,12 @@ from collections.abc import Callable, Iterable, Sequence
 from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
-from torch.utils._pytree import tree_leaves
 
 from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs as origins
-from oarlock.fleet import recompute, runtime, standin
+from oarlock.fleet import nested, recompute, runtime, standin
 from oarlock.fleet.precision import Precision
 from oarlock.nn.embedding import follow_parents, tables_of
 from oarlock.profiler import phases
@@ -163,7 +162,7 @@ def _after_forward(model: torch.nn.Module, _: Any, outputs: Any) -> Any:
         outputs = standin.cut(outputs)
     if not torch.compiler.is_compiling() and phases.timing():
         phases.switch(phases.LOSS)
-        for leaf in [outputs] if isinstance(outputs, torch.Tensor) else tree_leaves(outputs):
+        for leaf in [outputs] if isinstance(outputs, torch.Tensor) else nested.leaves(outputs):
             if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
                 leaf.grad_fn.register_prehook(time_backward)
     return outputs

@@ -18,6 +18,7 @@ from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import finite, recompute
 from oarlock.fleet.reducers import Reducer
+from oarlock.profiler import phases
 from oarlock.store import tree
 
 if TYPE_CHECKING:
@@ -98,8 +99,10 @@ class Scattered(Reducer):
             raise ConfigError(f"sharding 3 cannot split {scalars[0]}, which has no dimensions; give it the shape [1]")
         self.on_gradient: Callable[[], None] = lambda: None
         self._fault: str | None = None
+        units = recompute.named(model, replica.strategy.sharding_units, "sharding_units")
+        _check_ties(model, units)
         mesh = init_device_mesh(next((p.device.type for p in before.values()), "cpu"), (comm.size(),))
-        for module in [*reversed(recompute.named(model, replica.strategy.sharding_units, "sharding_units")), model]:
+        for module in [*reversed(units), model]:
             unit: Any = fully_shard(module, mesh=mesh, reshard_after_forward=True)
             unit.set_custom_all_gather(_Exchange(self._gather))
             unit.set_custom_reduce_scatter(_Exchange(self._scatter))
@@ -107,6 +110,7 @@ class Scattered(Reducer):
             unit.set_force_sum_reduction_for_comms(True)
             if hasattr(unit, "set_reduce_scatter_unused_params"):  # New in torch 2.13.
                 unit.set_reduce_scatter_unused_params(True, recurse=False)
+        model.register_forward_pre_hook(_all_present, prepend=True)
         replica.replaced = {before[name]: parameter for name, parameter in model.named_parameters()}
 
     def begin(self, rows: int, changed: bool) -> None:
@@ -123,7 +127,8 @@ class Scattered(Reducer):
     def _gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
         assert world.peers is not None
         pieces = list(output.chunk(comm.size()))
-        world.peers.run(functools.partial(dist.all_gather, pieces, own), "gathering sharded parameters")
+        with phases.during(phases.ALL_REDUCE):
+            world.peers.run(functools.partial(dist.all_gather, pieces, own), "gathering sharded parameters")
 
     def _scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
         assert world.peers is not None
@@ -133,8 +138,28 @@ class Scattered(Reducer):
             self._fault = "a sharded parameter"
         # Gloo's own reduce-scatter is a whole all-reduce, which sends twice the bytes.
         received = torch.empty_like(gradients)
-        world.peers.run(functools.partial(dist.all_to_all_single, received, gradients), "the exchange of gradients")
+        with phases.during(phases.ALL_REDUCE):
+            world.peers.run(functools.partial(dist.all_to_all_single, received, gradients), "the exchange of gradients")
         torch.sum(received.view(comm.size(), -1), 0, out=output)
+
+
+def _check_ties(model: torch.nn.Module, units: Sequence[torch.nn.Module]) -> None:
+    """FSDP would split a parameter that two units share into two. `units` has parents first."""
+    owners = {module: unit for unit in [model, *units] for module in unit.modules()}
+    seen: dict[torch.Tensor, tuple[str, torch.nn.Module]] = {}
+    for path, module in model.named_modules():
+        for name, parameter in module.named_parameters(path, recurse=False):
+            first, owner = seen.setdefault(parameter, (name, owners[module]))
+            if owner is not owners[module]:
+                raise ConfigError(f"{first} and {name} are tied, so sharding_units must keep them in one unit or none")
+
+
+def _all_present(model: torch.nn.Module, _: object) -> None:
+    """If one worker evaluated alone, its gathers would pair with the others' training, and Gloo would abort."""
+    with phases.during(phases.PEERS):
+        comm.barrier(
+            f"a {'training' if model.training and torch.is_grad_enabled() else 'scoring'} forward under sharding 3"
+        )
 
 
 class _Exchange:

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
 
 from oarlock.comm.world import world
 from oarlock.data.batch import Batch
 from oarlock.data.slots import Slots
+from oarlock.fleet import nested
 
 # One row would lose its dimension to `squeeze()`.
 _ROWS = 2
@@ -23,7 +23,7 @@ def count_rows(inputs: tuple[Any, ...], named: dict[str, Any]) -> int | None:
     """How many rows a model is called on."""
     if inputs and isinstance(inputs[0], Batch):
         return len(inputs[0])
-    leaves = tree_leaves((inputs, named))
+    leaves = nested.leaves((inputs, named))
     if ours := [leaf for leaf in leaves if isinstance(leaf, Batch | Slots)]:
         return len(ours[0])
     lengths = [len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim]
@@ -35,7 +35,7 @@ def count_rows(inputs: tuple[Any, ...], named: dict[str, Any]) -> int | None:
 
 
 def fill(inputs: Any) -> Any:
-    return tree_map(_fill, inputs)
+    return nested.replace(_fill, inputs)
 
 
 def cut(outputs: Any) -> Any:
@@ -43,7 +43,7 @@ def cut(outputs: Any) -> Any:
         by_row = isinstance(leaf, torch.Tensor) and not isinstance(leaf, torch.nn.Parameter) and leaf.ndim > 0
         return leaf[:0] if by_row and len(leaf) % _ROWS == 0 else leaf
 
-    return tree_map(one, outputs)
+    return nested.replace(one, outputs)
 
 
 def _fill(leaf: Any) -> Any:
