@@ -8,7 +8,7 @@ from oarlock.errors import ConfigError, DataError, NonFiniteError, OarlockError,
 __version__ = "0.1.0"
 
 if TYPE_CHECKING:
-    from oarlock import fleet, profiler
+    from oarlock import fleet, kernels, profiler
     from oarlock.data import (
         Batch,
         DataGenerator,
@@ -36,7 +36,8 @@ else:
     _TABLE = "FTRL SGD Adagrad Adam CountFilterEntry ProbabilityEntry RowAdagrad ShowClickEntry"
     __getattr__ = _lazy.exports(
         __name__,
-        {"fleet": ".fleet", "profiler": ".profiler", "Predictor": ".jobs", "SparseEmbedding": ".nn"}
+        {name: f".{name}" for name in ("fleet", "kernels", "profiler")}
+        | {"Predictor": ".jobs", "SparseEmbedding": ".nn"}
         | dict.fromkeys(_DATA.split(), ".data")
         | dict.fromkeys(_TABLE.split(), ".table.options"),
     )
@@ -67,5 +68,6 @@ __all__ = [
     "StoreError",
     "fleet",
     "hash_ids",
+    "kernels",
     "profiler",
 ]

@@ -10,14 +10,15 @@ import functools
 import hashlib
 import inspect
 import sys
-from collections.abc import Callable, Iterator
-from types import FunctionType
+from collections.abc import Callable, Iterable, Iterator
+from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
 import numba
 import numpy as np
 from numba.core import caching
 from numba.core.compiler_lock import global_compiler_lock
+from numba.core.registry import cpu_target
 from numba.extending import register_jitable
 
 from oarlock import cluster
@@ -25,6 +26,7 @@ from oarlock import cluster
 F = TypeVar("F", bound=Callable[..., Any])
 
 _kernel_modules: set[str] = set()
+_callbacks: list[object] = []  # An address is good only while its library lives.
 
 
 def jit(function: F) -> F:
@@ -52,6 +54,26 @@ def intrinsic(definition: Callable[..., Any]) -> Callable[..., Any]:
     """`numba.extending.intrinsic`, with the defining file counted in the cache key of its users."""
     _kernel_modules.add(definition.__module__)
     return cast(Callable[..., Any], numba.extending.intrinsic(definition))
+
+
+def callback(function: Callable[..., None], signature: Any, key: str = "", sources: Iterable[ModuleType] = ()) -> int:
+    """Compile `function` now as a C function, and return its address. It must not allocate or raise.
+
+    For code that is generated: `key` must describe all that `function` closes over, and `sources` are
+    the modules that generate it, besides its own.
+    """
+    key = "\n".join([key, *(_digest(module.__name__) for module in sources)])
+    # The name becomes the cache's file and the symbol, which must differ between all the code in a process.
+    function.__qualname__ = f"{function.__name__}_{hashlib.sha256(key.encode()).hexdigest()[:24]}"
+    cache = _CallbackCache(function)
+    with _one_process_at_a_time(function):
+        if (code := cache.load_code(signature)) is None:
+            compiled = numba.cfunc(signature, error_model="numpy", _nrt=False)(function)
+            code = compiled._library, compiled.native_name
+            with contextlib.suppress(OSError):
+                cache.save_code(signature, *code)
+        _callbacks.append(code)
+        return cast(int, code[0].get_pointer_to_function(code[1]))
 
 
 @functools.cache
@@ -92,6 +114,20 @@ class _Impl(caching.CompileResultCacheImpl):  # type: ignore[misc]
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     _impl_class = _Impl
+
+
+class _CallbackCache(_Cache):
+    """Holds machine code alone. Numba's own loading first sets up its compiler, which takes far longer."""
+
+    def load_code(self, signature: object) -> tuple[Any, str] | None:
+        codegen = cpu_target.target_context.codegen()
+        stored = self._cache_file.load((str(signature), codegen.magic_tuple()))
+        return None if stored is None else (codegen.unserialize_library(stored[0]), stored[1])
+
+    def save_code(self, signature: object, library: Any, symbol: str) -> None:
+        self._impl.locator.ensure_cache_path()
+        key = str(signature), library.codegen.magic_tuple()
+        self._cache_file.save(key, (library.serialize_using_object_code(), symbol))
 
 
 class _LateCache(caching.NullCache):  # type: ignore[misc]

@@ -1,0 +1,18 @@
+import os
+
+import numpy as np
+import pytest
+import torch
+
+from oarlock.kernels import engine
+
+needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+
+
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+def device(request):
+    """With TRITON_INTERPRET=1, CPU tensors go to the Triton kernels. test_triton.py runs the tests that way."""
+    with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
+        if os.environ.get("TRITON_INTERPRET") == "1":
+            patch.setattr(engine, "BACK_ENDS", dict.fromkeys(engine.BACK_ENDS, engine.BACK_ENDS["cuda"]))
+        yield request.param
