@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from oarlock import comm
+from oarlock import comm, kernels
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError, NonFiniteError
 from oarlock.fleet import finite, sharding
@@ -187,13 +187,20 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Clip the dense gradients, and return the factor, for the tables to use too."""
         parameters = [parameter for group in self._dense_groups for parameter in group["params"]]
         gradients = [finite.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
-        squares = torch.nn.utils.get_total_norm(gradients).double().square().cpu()
+        squares = _squared_norm(gradients)
         if self._replica.replaced:
             comm.all_reduce(squares, what="the norm of the gradients")
         self.grad_norm = math.sqrt(float(squares) + self._replica.mode.sparse_squares(rates))
         if (factor := min(limit / (self.grad_norm + 1e-6), 1.0)) < 1 and gradients:
             torch._foreach_mul_(gradients, factor)
         return factor
+
+
+def _squared_norm(gradients: list[torch.Tensor]) -> torch.Tensor:
+    """Ours sums in float64, in an order that no thread count changes. On a GPU, torch's takes one launch for all."""
+    if all(gradient.is_cpu and gradient.is_floating_point() for gradient in gradients):
+        return torch.tensor(math.fsum(float(kernels.frobenius_norm(g)) ** 2 for g in gradients), dtype=torch.float64)
+    return torch.nn.utils.get_total_norm(gradients).double().square().cpu()
 
 
 def _rate(group: dict[str, Any]) -> float:

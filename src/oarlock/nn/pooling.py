@@ -9,6 +9,7 @@ from typing import Literal, NamedTuple
 import numpy as np
 import torch
 
+from oarlock import kernels
 from oarlock.kernels.jit import helper, jit
 from oarlock.table.hashing import Floats, Ints
 
@@ -27,13 +28,20 @@ class Cells(NamedTuple):
 
 
 def pool(rows: Floats, cells: Cells, pooling: Pooling) -> Floats:
+    if _compares(cells, pooling):
+        return _max(rows, *_one_id_each(cells))[1].numpy()
     pooled = np.empty((len(cells.offsets) - 1, rows.shape[1]), np.float32)
-    (_max if pooling == "max" else _sum)(rows, *cells, pooled)
+    _sum(rows, *cells, pooled)
     return pooled
 
 
 def unpool(rows: Floats, cells: Cells, pooling: Pooling, gradient: torch.Tensor) -> Floats:
     """The gradient of each distinct row, summed in the order of the batch."""
+    if _compares(cells, pooling):
+        cells, offsets = _one_id_each(cells)
+        vectors, top = _max(rows, cells, offsets)
+        # What autograd would call, had we kept a vector for each id since forward.
+        gradient = torch.ops.oarlock.amax_backward(vectors, top, gradient.reshape_as(top), vectors.shape, [0], offsets)
     totals = np.zeros(rows.shape, np.float32)
     if not gradient.numel():
         return totals
@@ -43,11 +51,27 @@ def unpool(rows: Floats, cells: Cells, pooling: Pooling, gradient: torch.Tensor)
         lines = lines.contiguous()
     stride, width = lines.stride(0), lines.shape[1]
     flat = lines.as_strided([(len(lines) - 1) * stride + width], [1]).numpy()
-    if pooling == "max":
-        _max_backward(rows, *cells, pool(rows, cells, pooling), flat, stride, width // rows.shape[1], totals)
-    else:
-        _sum_backward(*cells, flat, stride, width // rows.shape[1], totals)
+    _sum_backward(*cells, flat, stride, width // rows.shape[1], totals)
     return totals
+
+
+def _compares(cells: Cells, pooling: Pooling) -> bool:
+    """Where no cell has two ids, the maximum is the sum, which is cheaper."""
+    return pooling == "max" and np.diff(cells.offsets).max(initial=0) > 1
+
+
+def _one_id_each(cells: Cells) -> tuple[Cells, torch.Tensor]:
+    """A cell for each id that is not padding, and the offsets of the given cells among those."""
+    real = cells.places >= 0
+    places, factors = cells.places[real], cells.factors[real] if len(cells.factors) else NO_FACTORS
+    offsets = np.concatenate([[0], np.cumsum(real)])[cells.offsets]
+    return Cells(places, np.arange(len(places) + 1), factors), torch.from_numpy(offsets)
+
+
+def _max(rows: Floats, ids: Cells, offsets: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Each id's vector, and each cell's maximum."""
+    vectors = torch.from_numpy(pool(rows, ids, "sum"))
+    return vectors, kernels.amax.segments(vectors, offsets, empty=0)
 
 
 @helper
@@ -102,34 +126,3 @@ def _sum_backward(
                     row, factor = np.uint64(places[i]), _factor(factors, i)
                     for j in range(dim):
                         totals[row, j] += factor * gradient[start + np.uint64(j)]
-
-
-@jit
-def _max(rows: Floats, places: Ints, offsets: Ints, factors: Floats, pooled: Floats) -> None:
-    for cell in range(len(pooled)):
-        empty = True
-        for j in range(rows.shape[1]):
-            pooled[cell, j] = 0
-        for i in range(offsets[cell], offsets[cell + 1]):
-            if places[i] >= 0:
-                for j in range(rows.shape[1]):
-                    value = _factor(factors, i) * rows[places[i], j]
-                    pooled[cell, j] = value if empty else np.maximum(pooled[cell, j], value)
-                empty = False
-
-
-@jit
-def _max_backward(
-    rows: Floats, places: Ints, offsets: Ints, factors: Floats, pooled: Floats,
-    gradient: Floats, stride: int, slots: int, totals: Floats,
-) -> None:  # fmt: skip
-    dim = totals.shape[1]
-    for cell in range(len(pooled)):
-        start = cell // slots * stride + cell % slots * dim
-        for j in range(dim):
-            ties = 0
-            for i in range(offsets[cell], offsets[cell + 1]):
-                ties += places[i] >= 0 and _factor(factors, i) * rows[places[i], j] == pooled[cell, j]
-            for i in range(offsets[cell], offsets[cell + 1]):
-                if places[i] >= 0 and _factor(factors, i) * rows[places[i], j] == pooled[cell, j]:
-                    totals[places[i], j] += _factor(factors, i) * gradient[start + j] / np.float32(ties)
