@@ -2,7 +2,7 @@
 
     python benchmarks/strategies.py
 
-Two workers train a residual network of 8.5 million parameters with Adam, on batches of 512. Each strategy has
+Two workers train a residual network of 4.2 million parameters with Adam, on batches of 512. Each strategy has
 processes of its own, in which its steps alternate with those of a second model under plain DDP, so that both
 see the same machine. Memory is read before that second model exists.
 """
@@ -14,7 +14,7 @@ import sys
 import time
 from pathlib import Path
 
-WIDTH, BLOCKS, BATCH, ROUND, ROUNDS = 512, 8, 512, 4, 6
+WIDTH, BLOCKS, BATCH, ROUND, ROUNDS = 512, 4, 512, 4, 4
 STRATEGIES = {
     "default": {},
     'amp="bf16"': {"amp": "bf16"},

@@ -1,4 +1,5 @@
 import json
+import re
 from html.parser import HTMLParser
 
 import numpy as np
@@ -10,6 +11,7 @@ from sklearn.metrics import auc, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from oarlock.jobs import jobfile, report, training
+from oarlock.jobs.charts import Charts
 from oarlock.jobs.curves import Curves
 from oarlock.jobs.folder import RunFolder
 
@@ -53,6 +55,16 @@ def test_the_report_shows_a_run_keeps_names_as_text_and_needs_no_network(lone_wo
     board = EventAccumulator(str(folder.path / "tensorboard")).Reload()
     assert board.Scalars("table_rows")[-1].value == 40
     assert 0 < board.Scalars("loss")[-1].value < 1
+
+
+def test_work_that_a_restart_undid_is_drawn_apart():
+    history = [{"seconds": seconds} for seconds in (1, 2, 3, 4, 2, 3)]
+    history[4]["restarts"] = 1
+    charts = Charts()
+    charts.over_time("loss", history, [9, 8, 7, 6, None, 7])
+    lines = re.findall(r'<path d="([^"]*)"[^>]*stroke: (#b9c0c9|#1f77b4); stroke-width: 1.2', charts.drawn["loss"])
+    grey, blue = (re.findall(r"[ML] (\S+ \S+)", points) for points, _ in lines)
+    assert len(grey) == len(blue) == 3 and grey[:2] == blue[1:]
 
 
 def test_curves_agree_with_scikit_learn_and_show_miscalibration(lone_worker):

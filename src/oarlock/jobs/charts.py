@@ -28,7 +28,7 @@ _STYLE: dict[Any, Any] = {
     "grid.color": "#eceff2",
     "legend.frameon": False,
 }
-_GREY, _RED = "#8b95a1", "#c0392b"
+_GREY, _LOST, _RED = "#8b95a1", "#b9c0c9", "#c0392b"
 _PHASE_COLOURS = "#e6a23c #2a9d8f #1f5fa8 #6c9bd2 #a9c8ea #9b59b6 #d35454 #84cfc4 #24324a #8c6d46 #c4cad1"
 
 
@@ -39,19 +39,22 @@ class Charts:
         self.drawn: dict[str, str] = {}
 
     def over_time(self, title: str, history: Sequence[Line], values: Sequence[float | None]) -> None:
-        """One value for each line of the history. Each attempt is a line of its own."""
+        """One value for each line of the history. Work that a restart undid is grey."""
         if all(value is None for value in values):
             return
         with self._chart(title, "seconds", "") as axes:
-            attempts: list[list[tuple[float, float]]] = [[]]
+            kept: list[tuple[float, float]] = []
             for line, value in zip(history, values, strict=True):
                 if line.get("restarts"):
-                    attempts.append([])
+                    lost = [point for point in kept if point[0] > line["seconds"]]
+                    kept = [point for point in kept if point[0] <= line["seconds"]]
+                    if lost:
+                        axes.plot(*zip(*kept[-1:], *lost, strict=True), color=_LOST, linewidth=1.2)
                     axes.axvline(line["seconds"], color=_RED, linestyle=":", linewidth=1)
                 if value is not None:
-                    attempts[-1].append((line["seconds"], value))
-            for points in filter(None, attempts):
-                axes.plot(*zip(*points, strict=True), color="C0", linewidth=1.2, marker="." * (len(points) < 30))
+                    kept.append((line["seconds"], value))
+            if kept:
+                axes.plot(*zip(*kept, strict=True), color="C0", linewidth=1.2, marker="." * (len(kept) < 30))
             axes.set_xlim(left=0)
             if max(value or 0 for value in values) >= 1000:
                 axes.set_ylim(bottom=0)
@@ -65,7 +68,7 @@ class Charts:
             axes.plot([0, top], [0, top], color=_GREY, linestyle="--", linewidth=1)
             drawn = [axes.plot(*line, marker="." * (len(line[0]) < 30))[0] for line in lines.values()]
             if len(lines) > 1:
-                axes.legend(drawn, list(lines), loc="lower right")
+                axes.legend(drawn, list(lines), loc="lower right", frameon=True, edgecolor="none")
 
     def shards(self, rows: Sequence[int]) -> None:
         if not any(rows):

@@ -24,6 +24,7 @@ figure { margin: 0 } figure.wide { grid-column: 1 / -1 } figcaption { font-weigh
 svg { width: 100%; height: auto } svg text { font-family: system-ui, sans-serif !important }
 pre { background: #f6f7f9; padding: 1em; white-space: pre-wrap }
 """
+_ON_RESTARTS = "Grey lines are work that was lost and done again. Phases and the verdict cover the last attempt."
 
 
 def page(folder: RunFolder) -> str:
@@ -49,7 +50,7 @@ def page(folder: RunFolder) -> str:
 {_table([*summary.results(metrics), ("Restarts", str(metrics["restarts"]))])}
 <div class="verdict">{verdict}</div>
 <div class="charts">{figures}</div>
-{f"<h2>Restarts</h2>{_table(restarts)}<p>Phases and the verdict cover the last attempt.</p>" * bool(restarts)}
+{f"<h2>Restarts</h2>{_table(restarts)}<p>{_ON_RESTARTS}</p>" * bool(restarts)}
 {f"<pre>{escape(causes)}</pre>" * bool(causes)}
 <h2>Job</h2><pre>{escape(_text(folder.job))}</pre>
 </body></html>

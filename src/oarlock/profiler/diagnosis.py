@@ -31,7 +31,7 @@ _STANDS_OUT, _MATTERS = 1.3, 0.15
 
 
 class Profile(NamedTuple):
-    """Seconds for each step, after the first: of each worker by phase, and of each shard by part."""
+    """Seconds for each step that counts: of each worker by phase, and of each shard by part."""
 
     steps: int
     workers: dict[str, dict[str, float]]
@@ -56,8 +56,9 @@ def profile(snapshots: Mapping[int, dict[str, Any]]) -> Profile:
     for index, snapshot in sorted(snapshots.items()):
         if not (steps := int(snapshot["phases"].get(STEP, [0])[COUNT])):
             continue
-        first = snapshot["warm_up"] if steps > 1 else {"phases": {}, "shards": {}}
-        most, steps = max(most, steps), max(steps - 1, 1)
+        kept = steps - int(snapshot["left_out"]["phases"].get(STEP, [0])[COUNT])
+        first = snapshot["left_out"] if kept else {"phases": {}, "shards": {}}
+        most, steps = max(most, steps), kept or steps
         workers[f"worker {index}"] = {name: _since(first["phases"], snapshot["phases"], name) / steps for name in ALL}
         for shard, tally in snapshot["shards"].items():
             before, parts = first["shards"].get(shard, {}), shards.setdefault(shard, dict.fromkeys(calls.ALL, 0.0))
@@ -147,7 +148,7 @@ def _tables(seen: Profile, step: float, share: str, settings: Mapping[str, Any])
         whom = far if link[far] > 2 * usual_link else "the shards"
         return (
             f"The link to {whom} is the limit: pull and push are {share}, and messages spend {_ms(link[far])} a step "
-            f"in transit against {_ms(busy[far])} of work there. They carry {seen.bytes / 1e6:.1f} MB a step.",
+            f"in transit against {_ms(busy[far])} of work there. They carry {seen.bytes / 1e3:,.0f} kB a step.",
             f"{overlap}, or a larger batch_size. A host with no core to spare also looks like this",
         )
     if busy[slow] >= _STANDS_OUT * usual and busy[slow] - usual >= _MATTERS * step:

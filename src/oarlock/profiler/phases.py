@@ -190,8 +190,7 @@ def _count(marks: list[_Mark], waited: float) -> None:
         add(record.phases, STEP, sum(spent.values()), 0.0)
         for phase, seconds in spent.items():
             add(record.phases, phase, seconds, seconds)
-        if record.warm_up is None:
-            record.warm_up = record.training()
+        record.end_step()
 
 
 def _flush() -> None:

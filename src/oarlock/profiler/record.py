@@ -31,8 +31,10 @@ class Record:
     timers: dict[str, Tally] = dataclasses.field(default_factory=dict)
     phases: Tally = dataclasses.field(default_factory=dict)
     shards: dict[str, Tally] = dataclasses.field(default_factory=dict)
-    # Steps, and each shard's calls, as they stood after the first step, which loads kernels and misleads.
-    warm_up: dict[str, Any] | None = None
+    # The steps that would mislead the verdict, and their calls: the first, which loads kernels, and those that wait
+    # for a trace to be written. `leaving_out` is how many more such steps come, and the record before the next.
+    left_out: dict[str, Any] = dataclasses.field(default_factory=lambda: _nothing())
+    leaving_out: tuple[int, dict[str, Any]] = dataclasses.field(default_factory=lambda: (1, _nothing()))
     # A list while a `Profiler` records.
     spans: list[Span] | None = None
     # These bring the tallies up to date before they are read.
@@ -46,11 +48,40 @@ class Record:
         self.flush()
         with self.lock:
             timers = {thread: merged([tally]) for thread, tally in self.timers.items()}
-            return self.training() | {"timers": timers, "warm_up": self.warm_up}
+            return self.training() | {"timers": timers, "left_out": self.left_out}
 
     def training(self) -> dict[str, Any]:
         shards = {shard: merged([tally]) for shard, tally in self.shards.items()}
         return {"phases": merged([self.phases]), "shards": shards}
+
+    def leave_out(self, steps: int) -> None:
+        """Keep the next steps out of the verdict."""
+        with self.lock:
+            self.leaving_out = steps, self.training()
+
+    def end_step(self) -> None:
+        """The caller holds `lock`."""
+        if self.leaving_out[0]:
+            (steps, before), now, left = self.leaving_out, self.training(), self.left_out
+            shards = {
+                shard: _grown(left["shards"].get(shard, {}), before["shards"].get(shard, {}), tally)
+                for shard, tally in now["shards"].items()
+            }
+            self.left_out = {"phases": _grown(left["phases"], before["phases"], now["phases"]), "shards": shards}
+            self.leaving_out = steps - 1, now
+
+
+def _nothing() -> dict[str, Any]:
+    return {"phases": {}, "shards": {}}
+
+
+def _grown(tally: Tally, before: Tally, now: Tally) -> Tally:
+    """`tally`, plus what came between `before` and `now`. Its minima and maxima mean nothing."""
+    zeros = [0.0] * (BYTES + 1)
+    return {
+        name: [a + b - c for a, b, c in zip(tally.get(name, zeros), row, before.get(name, zeros), strict=True)]
+        for name, row in now.items()
+    }
 
 
 record = Record(on=cluster.timers_on())
@@ -94,4 +125,5 @@ def reset() -> None:
     """Forget what this process has measured."""
     record.flush()
     with record.lock:
-        record.timers, record.phases, record.shards, record.warm_up = {}, {}, {}, None
+        record.timers, record.phases, record.shards, record.left_out = {}, {}, {}, _nothing()
+        record.leave_out(1)

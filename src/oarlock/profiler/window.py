@@ -137,6 +137,8 @@ class Profiler:
     def _hand_in(self) -> None:
         self._handed_in = True
         job.current.hand_in(self._number, self._stop())
+        # In the next step workers wait for each other's parts, and in the one after that for worker 0 to write.
+        record.leave_out(2)
 
     def _write(self, patience: float | None) -> None:
         """On worker 0, write the trace if all its parts have come. After `patience` seconds, write those that have."""
