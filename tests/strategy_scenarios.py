@@ -144,6 +144,15 @@ def exact_strategies(default, expected):
     same(Effects(clip_norm=0.1, sharding=1, gradient_merge=2).result, reference(merge=2, clip=0.1))
 
 
+def a_worker_may_have_no_row_in_a_whole_merged_update():
+    (model, optimizer), (expected, its_optimizer) = distributed(gradient_merge=2), plain()
+    for rows in (slice(0, 8), slice(8, 10)):
+        for x, y in fleet.distributed_loader(TensorDataset(X[rows], Y[rows]), batch_size=len(X[rows]) // 2):
+            step(model, optimizer, x, y)
+        step(expected, its_optimizer, X[rows], Y[rows])
+    same(model.state_dict(), expected.state_dict())
+
+
 def lossy_strategies(default, expected):
     untrained = cross_entropy(plain()[0](X), Y).item()
     assert default.loss < 0.6 * untrained
@@ -242,6 +251,7 @@ def strategies_work_with_tables():
 if __name__ == "__main__":
     default, expected = Effects(), reference()
     exact_strategies(default, expected)
+    a_worker_may_have_no_row_in_a_whole_merged_update()
     lossy_strategies(default, expected)
     checkpoints_resume_bit_for_bit()
     bad_gradients_are_named_under_every_reducer()

@@ -122,6 +122,8 @@ class Synchronous(Mode):
     def on_gradient(self, parameter: torch.Tensor | None = None) -> None:
         super().on_gradient()
         if self._reducer is None or self.replica.strategy.gradient_merge > 1:  # Merged ones are reduced at the step.
+            if parameter is not None and not world.rows:  # DDP would note it, and then miss it at the exchange.
+                parameter.grad = None
             return
         starting, self._in_backward = not self._in_backward, True
         if starting:
