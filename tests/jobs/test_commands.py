@@ -52,6 +52,7 @@ def test_the_demo_reaches_its_auc_and_predict_reproduces_it(tmp_path):
 def test_three_workers_and_two_servers_train_what_one_process_does(clicks, command, tmp_path):
     # 1,281 rows leave a last batch of one row, so two workers get none.
     settings = ["train.epochs=1", "train.batch_size=64", "model.name=deepfm", "model.hidden=[16]", "data.weight=w"]
+    settings.append("data.group=item")
     arguments = ["train", clicks.folder / "train.csv", "--label", "click", "--test", clicks.folder / "test.csv"]
     arguments += [f"--set={setting}" for setting in (*settings, 'data.label=["click", "buy"]')]
     command(*arguments, "--out", "alone")
@@ -62,7 +63,7 @@ def test_three_workers_and_two_servers_train_what_one_process_does(clicks, comma
     assert again.stdout == first.stdout
     alone, many = (json.loads((tmp_path / name / "metrics.json").read_text()) for name in ("alone", "many"))
     assert (many["rows"], many["table_rows"], many["test"]["rows"]) == (1281, 55, 600)
-    for key in ("auc", "logloss"):
+    for key in ("auc", "logloss", "calibration", "grouped_auc"):
         assert many["test"][key] == pytest.approx(alone["test"][key], abs=1e-4)
     one, other = (Predictor(tmp_path / name).predict(clicks.test.to_pydict()) for name in ("alone", "many"))
     np.testing.assert_allclose(one, other, atol=1e-5)
@@ -89,7 +90,7 @@ def test_training_needs_no_job_file(clicks, command, tmp_path, caplog):
     assert 100 < test["rows"] < 160
     assert f"AUC {test['auc']:.4f}" in said.out
     scores = json.loads(command("evaluate", out / "model", clicks.folder / "test.csv").out)
-    assert scores.keys() == {"rows", "auc", "logloss"}
+    assert scores.keys() == {"rows", "auc", "logloss", "calibration"}
     assert scores["auc"] > 0.7
 
 

@@ -66,7 +66,9 @@ def test_files_are_scored_as_they_are_given(of_ids, tmp_path):
 @pytest.mark.parametrize("header", [True, False])
 def test_evaluate_needs_no_group(clicks, of_ids, tmp_path, header):
     file = write_csv(tmp_path / "rows.csv", clicks.test.select(["item", "user", "click"]), header)
-    assert scoring.evaluate(of_ids, [str(file)]) == scoring.evaluate(of_ids, [str(clicks.folder / "test.csv")])
+    grouped = scoring.evaluate(of_ids, [str(clicks.folder / "test.csv")])
+    del grouped["grouped_auc"]
+    assert scoring.evaluate(of_ids, [str(file)]) == grouped
 
 
 def test_a_finished_run_refuses_other_data(clicks, tmp_path):

@@ -12,8 +12,9 @@ from jobs.clicks import predict, scores
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import ConfigError, DataError, Predictor, SparseEmbedding, StoreError, fleet
-from oarlock.jobs import datasets, inference, jobfile, recipe, scoring, training
+from oarlock.jobs import datasets, inference, jobfile, scoring, training
 from oarlock.jobs.folder import RunFolder
+from oarlock.store import Reader
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
 
@@ -30,6 +31,7 @@ def test_each_model_learns_from_raw_columns_and_reports_what_it_predicts(clicks,
     metrics = clicks.train(tmp_path, f"model.name={name}", "train.epochs=6", "train.checkpoint_every=0")
     predicted, labels = scores(tmp_path / "model", clicks.folder / "test.csv"), clicks.test["click"].to_numpy()
     expected = {"rows": 600, "auc": roc_auc_score(labels, predicted), "logloss": log_loss(labels, predicted)}
+    expected["calibration"] = predicted.sum() / labels.sum()
     assert metrics["test"] == pytest.approx(expected, abs=1e-9)
     assert expected["auc"] > 0.82
     assert (metrics["rows"], metrics["table_rows"], metrics["restarts"]) == (6 * 1281, 55, 0)
@@ -63,9 +65,9 @@ def test_weights_count_in_the_loss(tmp_path):
 def test_early_stopping_keeps_the_best_epoch_and_lowers_every_rate(clicks, tmp_path, monkeypatch):
     rates, train_epoch = [], training._train_epoch
 
-    def watched(job, run, model, optimizer, data):
+    def watched(job, run, model, optimizer, *rest):
         rates.append([group["lr"] for group in optimizer.param_groups])
-        train_epoch(job, run, model, optimizer, data)
+        train_epoch(job, run, model, optimizer, *rest)
 
     monkeypatch.setattr(training, "_train_epoch", watched)
     # An id for each row lets the model overfit.
@@ -224,7 +226,6 @@ def test_models_that_cannot_be_rebuilt_are_refused(trained, tmp_path):
     fleet.save(tmp_path / "own", SparseEmbedding(2))
     with pytest.raises(StoreError, match=r"fleet\.load"):
         Predictor(tmp_path / "own")
-    job, model = recipe.load(trained)
-    fleet.save(tmp_path / "later", model, meta=recipe.meta(job, model, [], {}) | {"hash": "sha9"})
+    fleet.save(tmp_path / "later", SparseEmbedding(2), meta=Reader(trained / "model").meta | {"hash": "sha9"})
     with pytest.raises(StoreError, match="sha9"):
         Predictor(tmp_path / "later")

@@ -37,6 +37,9 @@ Quoting = Annotated[
     bool | None, typer.Option(help='Whether " quotes a CSV field, or is ordinary text.', show_default=False)
 ]
 PipeCommand = Annotated[str | None, typer.Option(metavar="COMMAND", help="A shell command to filter each file.")]
+Module = Annotated[
+    str | None, typer.Option(metavar="FILE.py:CLASS", help="The code of a model that is not built in. It is run.")
+]
 MaxBadRows = Annotated[int, typer.Option(min=0, help="How many unreadable rows to skip.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job's key, as in train.epochs=3.")
@@ -47,6 +50,9 @@ def train(
     source: Annotated[list[str], typer.Argument(metavar="JOB.toml | DATA...", help="A job file, or training data.")],
     out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run's folder.", show_default="runs/NAME")] = None,
     overrides: Overrides = None,
+    init_from: Annotated[
+        Path | None, typer.Option(metavar="RUN", help="Go on from a finished run, such as yesterday's.")
+    ] = None,
     label: Annotated[str | None, _without_job("NAME", "The column to predict.")] = None,
     test: Annotated[list[str] | None, _without_job("DATA", "Data to report on. Left out: a tenth of the rows.")] = None,
     sparse: Annotated[list[str] | None, _without_job("A,B", "Columns that are ids, whatever they look like.")] = None,
@@ -82,6 +88,8 @@ def train(
         job = jobfile.build(values, overrides or (), folder=Path(), source="the command line")
     else:
         raise ConfigError("give one job file whose name ends in .toml, or data and --label NAME, the column to predict")
+    if init_from is not None:
+        job.train.init_from = os.path.abspath(init_from)  # noqa: PTH100 (a link such as `latest` keeps its name)
     job = inference.name_columns(job, sparse=_split(sparse), dense=_split(dense))
     _run(job, out or _default_folder(source[0]), layout, profile=profile)
 
@@ -107,16 +115,22 @@ def demo(
 def evaluate(
     model: Model,
     data: Files,
+    module: Module = None,
     format: Format = None,
     separator: Separator = None,
     quoting: Quoting = None,
     pipe_command: PipeCommand = None,
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
-    """Print a model's rows, AUC and log loss on some data, as one JSON object."""
+    """Print a model's rows, AUC, log loss and calibration on some data, as one JSON object."""
     from oarlock.jobs import scoring
 
-    options = {"format": format, "pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
+    options: dict[str, Any] = {
+        "module": module,
+        "format": format,
+        "pipe_command": pipe_command,
+        "max_bad_rows": max_bad_rows,
+    }
     print(json.dumps(scoring.evaluate(model, data, separator=separator, quoting=quoting, **options)))
 
 
@@ -124,6 +138,7 @@ def predict(
     model: Model,
     data: Files,
     keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to print after the score.")] = None,
+    module: Module = None,
     format: Format = None,
     separator: Separator = None,
     quoting: Quoting = None,
@@ -133,7 +148,12 @@ def predict(
     """Print one probability a line, in input order. The data needs no label."""
     from oarlock.jobs import scoring
 
-    options = {"format": format, "pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
+    options: dict[str, Any] = {
+        "module": module,
+        "format": format,
+        "pipe_command": pipe_command,
+        "max_bad_rows": max_bad_rows,
+    }
     for lines in scoring.predict(model, data, keep=_split(keep), separator=separator, quoting=quoting, **options):
         sys.stdout.write(lines)
 

@@ -50,6 +50,9 @@ class Checkpoints:
         self._changes: list[int] = []
 
     def save(self, step: int, meta: Mapping[str, Any]) -> None:
+        self.write(self._folder / f"step-{step:09}", meta)
+
+    def write(self, path: Path, meta: Mapping[str, Any]) -> None:
         saving.settle(self._model, "a checkpoint")
         own = {"random": _random_state(), "optimizer": self._optimizer.state_dict()}
         if self._one_optimizer and comm.index():
@@ -58,9 +61,7 @@ class Checkpoints:
         workers = saving.to_first(own, "a checkpoint")
 
         def write() -> None:
-            with Writer.open(
-                self._folder / f"step-{step:09}", "checkpoint", {**meta, "identity": self._identity}
-            ) as writer:
+            with Writer.open(path, "checkpoint", {**meta, "identity": self._identity}) as writer:
                 saving.write_model(writer, self._model, dense)
                 tree.write(writer, "workers", workers)
                 tree.write(writer, "state", {name: thing.state_dict() for name, thing in self._state.items()})
@@ -78,6 +79,14 @@ class Checkpoints:
             return None
         self._apply(self._restored)
         return dict(self._restored["meta"])
+
+    def start_from(self, path: Path) -> None:
+        """Take over what another job wrote with `write`. The learning rates stay this job's."""
+        saving.settle(self._model, "--init-from")
+        rates = [group["lr"] for group in self._optimizer.param_groups]
+        self._apply(saving.from_first(lambda: self._read(Reader(path)), "worker 0's reading of an earlier run"))
+        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
+            group["lr"] = rate
 
     def restore_again(self) -> None:
         """Undo what the script has done on its way back to the place of the checkpoint: it had done that before."""
@@ -121,7 +130,9 @@ class Checkpoints:
         damaged: dict[Path, StoreError] = {}
         for path in self._listed():
             try:
-                restored = self._read(path)
+                reader = Reader(path)
+                refuse_changes(path, reader.meta["identity"], self._identity)
+                restored = self._read(reader)
             except StoreError as error:
                 logger.warning("%s; looking for an earlier checkpoint", error)
                 damaged[path] = error
@@ -136,13 +147,11 @@ class Checkpoints:
             )
         return None
 
-    def _read(self, path: Path) -> dict[str, Any]:
-        reader = Reader(path)
-        refuse_changes(path, reader.meta["identity"], self._identity)
+    def _read(self, reader: Reader) -> dict[str, Any]:
         dense = saving.check_fit(reader, self._model)
         saving.read_tables(reader, self._model)
         trees = {name: tree.read(reader, name) for name in ("workers", "state")}
-        return {"path": str(path), "meta": reader.meta, "dense": dense, **trees}
+        return {"path": str(reader.path), "meta": reader.meta, "dense": dense, **trees}
 
 
 def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:

@@ -2,12 +2,28 @@
 
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, model_validator
+from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
+from pydantic_core import PydanticCustomError
 
 from oarlock.data import Schema
 from oarlock.data.formats.guess import check_format
 from oarlock.fleet.strategy import DistributedStrategy
 from oarlock.table import options
+
+_MODELS = ("lr", "fm", "dnn", "wide_deep", "deepfm", "dcn")
+
+
+def split_class(name: str) -> tuple[str, str] | None:
+    """The two parts of `file.py:Class`, or None for any other text."""
+    file, _, attribute = name.rpartition(":")
+    return (file, attribute) if file.endswith(".py") and attribute.isidentifier() else None
+
+
+def _model_name(name: str) -> str:
+    if name not in _MODELS and split_class(name) is None:
+        choices = {"choices": ", ".join(map(repr, _MODELS))}
+        raise PydanticCustomError("model_name", "Input should be {choices} or 'file.py:Class'", choices)
+    return name
 
 
 def _listed(value: object) -> object:
@@ -77,12 +93,19 @@ class Data(Columns):
 class Model(_Section):
     """`[model]`. A model ignores the keys that it has no use for, so that changing `name` is enough to compare."""
 
-    name: Literal["lr", "fm", "dnn", "wide_deep", "deepfm", "dcn"] = "dnn"
+    name: Annotated[str, AfterValidator(_model_name)] = "dnn"
     dim: Count = 16
     hidden: list[Count] = Field(default=[256, 128, 64])
     dropout: float = Field(default=0.0, ge=0, lt=1)
     batch_norm: bool = False
     cross_layers: Count = 3
+    arguments: dict[str, JsonValue] | None = None
+
+    @property
+    def file(self) -> str | None:
+        """Where the user's class is. None for a built-in model."""
+        parts = split_class(self.name)
+        return parts[0] if parts else None
 
     @property
     def is_shallow(self) -> bool:
@@ -145,6 +168,7 @@ class Train(_Section):
     seed: int = Field(default=0, ge=0, lt=2**63)
     checkpoint_every: int | None = Field(default=None, ge=0)
     tensorboard: bool = False
+    init_from: Name | None = None
 
 
 class Job(_Section):
@@ -169,4 +193,7 @@ class Job(_Section):
 
     def to_dict(self) -> dict[str, Any]:
         """The job as JSON or TOML values, without the keys that are None."""
-        return self.model_dump(mode="json", exclude_none=True)
+        values = self.model_dump(mode="json", exclude_none=True)
+        if self.model.file is not None:  # The user's class has defaults of its own.
+            values["model"] = self.model.model_dump(mode="json", exclude_none=True, exclude_unset=True)
+        return values

@@ -1,7 +1,7 @@
 """Scores batches, and measures a model over all workers."""
 
 import math
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
@@ -10,48 +10,85 @@ from numpy.typing import NDArray
 
 from oarlock import comm
 from oarlock.data import Batch, Schema
-from oarlock.fleet.metrics import AUC, LogLoss
+from oarlock.data.dataset import Dataset
+from oarlock.errors import ConfigError
+from oarlock.fleet.metrics import AUC, Calibration, GroupedAUC, LogLoss
 from oarlock.jobs.curves import Curves
 
 
-def probabilities(model: torch.nn.Module, batch: Batch) -> NDArray[np.float64]:
+def logits_of(model: torch.nn.Module, batch: Batch, schema: Schema) -> torch.Tensor:
+    """The model's output in the shape of the labels. A user's module may have more or fewer dimensions of size 1."""
+    output, shape = model(batch), label_shape(batch, schema)
+    if isinstance(output, torch.Tensor):
+        if output.shape == shape:
+            return output
+        if [size for size in output.shape if size != 1] == [size for size in shape if size != 1]:
+            return output.reshape(shape)
+    found = f"shape {list(output.shape)}" if isinstance(output, torch.Tensor) else f"a {type(output).__name__}"
+    raise ConfigError(
+        f"{type(model).__name__}.forward must return a logit for each row and label, here of shape {list(shape)}; "
+        f"it returned {found}"
+    )
+
+
+def probabilities(model: torch.nn.Module, batch: Batch, schema: Schema) -> NDArray[np.float64]:
     """The scores of a model in `eval()` mode. In float32 every logit above 17 would give exactly 1, and tie."""
     with torch.no_grad():
-        logits: torch.Tensor = model(batch)
-    return logits.double().sigmoid().numpy()
+        return logits_of(model, batch, schema).double().sigmoid().numpy()
 
 
-def measure(
-    model: torch.nn.Module, data: Iterable[Batch], schema: Schema, curves: Sequence[Curves] = ()
-) -> dict[str, Any]:
-    """`rows`, `auc` and `logloss`, with None for what is undefined. Every worker must call it.
+def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()) -> dict[str, Any]:
+    """`rows`, `auc`, `logloss`, `calibration` and with groups `grouped_auc`. Every worker must call it.
 
-    Several labels give their means, and each one's own figures under `labels`. `curves`, one for each label,
-    are fed the same rows.
+    What is undefined is None. Several labels give their means, and each one's own figures under `labels`.
+    `curves`, one for each label, are fed the same rows.
     """
+    schema, rows = data.schema, 0
     names = schema.label_names
-    meters: list[dict[str, AUC | LogLoss]] = [{"auc": AUC(), "logloss": LogLoss()} for _ in names]
-    rows = 0
+    meters = [_Meters(grouped=schema.group is not None) for _ in names]
     was_training = model.training
     model.eval()
     for batch in data:
         assert batch.label is not None
-        scores = probabilities(model, batch).reshape(len(batch), len(names))
+        scores = probabilities(model, batch, schema).reshape(len(batch), len(names))
         labels = batch.label.reshape(len(batch), len(names))
         rows += len(batch)
-        for index, pair in enumerate(meters):
-            for meter in pair.values():
-                meter.update(scores[:, index], labels[:, index], batch.weight)
+        for index, meter in enumerate(meters):
+            meter.update(scores[:, index], labels[:, index], batch)
         for index, curve in enumerate(curves):
             curve.update(scores[:, index], labels[:, index], batch.weight)
     model.train(was_training)
-    each = [{key: _defined(meter.compute()) for key, meter in pair.items()} for pair in meters]
+    each = [meter.compute() for meter in meters]
     result: dict[str, Any] = {"rows": sum(comm.all_gather_json(rows, "the count of scored rows"))}
-    for key in ("auc", "logloss"):
+    for key in each[0]:
         values = [value for figures in each if (value := figures[key]) is not None]
         result[key] = sum(values) / len(values) if values else None
     return result | {"labels": dict(zip(names, each, strict=True))} if schema.many_labels else result
 
 
-def _defined(value: float) -> float | None:
-    return None if math.isnan(value) else value
+class _Meters:
+    """The metrics of one label."""
+
+    def __init__(self, *, grouped: bool) -> None:
+        self._plain: dict[str, AUC | LogLoss | Calibration]
+        self._plain = {"auc": AUC(), "logloss": LogLoss(), "calibration": Calibration()}
+        self._grouped = GroupedAUC() if grouped else None
+
+    def update(self, scores: NDArray[np.float64], labels: torch.Tensor, batch: Batch) -> None:
+        for meter in self._plain.values():
+            meter.update(scores, labels, batch.weight)
+        if self._grouped is not None and batch.group is not None:
+            known = batch.group != 0  # Rows whose group is empty have nothing in common.
+            self._grouped.update(
+                scores, labels, known if batch.weight is None else known * batch.weight, group=batch.group
+            )
+
+    def compute(self) -> dict[str, float | None]:
+        values = {key: meter.compute() for key, meter in self._plain.items()}
+        if self._grouped is not None:
+            values["grouped_auc"] = self._grouped.compute()
+        return {key: None if math.isnan(value) else value for key, value in values.items()}
+
+
+def label_shape(batch: Batch, schema: Schema) -> tuple[int, ...]:
+    return (len(batch), len(schema.label_names)) if schema.many_labels and schema.label_names else (len(batch),)

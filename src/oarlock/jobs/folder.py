@@ -1,4 +1,4 @@
-"""The files that a job adds to its run's folder: `job.toml`, `model/`, `metrics.json` and `report.html`."""
+"""The files that a job adds to its run's folder: `job.toml`, `model/`, `state/`, `metrics.json` and `report.html`."""
 
 import collections
 import json
@@ -24,6 +24,7 @@ class RunFolder:
         self.path = path
         self.job = path / "job.toml"
         self.model = path / "model"
+        self.state = path / "state"
         self.metrics = path / "metrics.json"
         self.findings = path / "logs" / "findings.json"
         self.report = path / "report.html"
@@ -33,7 +34,7 @@ class RunFolder:
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file; give --out a folder")
         if not (self.job.is_file() and self.job.read_bytes().startswith(jobfile.HEADER.encode())):
-            for path in (self.job, self.model, self.metrics, self.report):
+            for path in (self.job, self.model, self.state, self.metrics, self.report):
                 if path.exists():
                     raise ConfigError(f"this run would overwrite {path}, which no job wrote; give --out another folder")
             return False
@@ -47,10 +48,9 @@ class RunFolder:
             if before.get(key) != now.get(key) and (key in now or key not in meta["chosen"])
         ]
         self._refuse("of a different job", differences)
-        files = fingerprints(job)
-        self._refuse(
-            "on different data", [line for key in files for line in _changes(key, meta["files"][key], files[key])]
-        )
+        changes = {key: _changes(key, meta["files"][key], found) for key, found in fingerprints(job).items()}
+        self._refuse("of different code", changes.pop("model.name", []))
+        self._refuse("on different data", [line for lines in changes.values() for line in lines])
         log.info("%s has already finished this job. To train again, delete it or give --out another folder.", self.path)
         return True
 
@@ -88,8 +88,9 @@ def identity(job: dict[str, Any]) -> dict[str, Any]:
 
 
 def fingerprints(job: Job) -> dict[str, Any]:
-    """What tells the files of `data.train`, `data.valid` and `data.test` from others."""
+    """What tells the files of `data.train`, `data.valid`, `data.test` and `model.name` from others."""
     sources = {f"data.{key}": getattr(job.data, key) for key in ("train", "valid", "test")}
+    sources["model.name"] = job.model.file and [job.model.file]
     return {key: fingerprint(find_files(paths)) for key, paths in sources.items() if isinstance(paths, list)}
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from oarlock.data import infer_schema
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Data, Job
+from oarlock.jobs.earlier import Earlier
 
 log = logging.getLogger("oarlock")
 
@@ -20,6 +21,12 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
                 "--sparse and --dense adjust inferred columns; they cannot join --set data.sparse or dense"
             )
         return job
+    if job.train.init_from and (lent := Earlier.at(job.train.init_from).lend_columns(job)) is not job:
+        kept = lent.data.to_schema()
+        if odd := [*({*sparse} - {*kept.slot_names}), *({*dense} - {*kept.dense_columns})]:
+            raise ConfigError(f"{odd[0]} had another role in {job.train.init_from}; keep that, or drop --init-from")
+        log.info("The columns are those of %s.", job.train.init_from)
+        return lent
     if data.pipe_command:
         raise ConfigError("columns are not inferred through a pipe_command; list them in data.dense and data.sparse")
     given = data.to_schema()

@@ -48,6 +48,10 @@ def build(values: dict[str, Any], overrides: Sequence[str] = (), *, folder: Path
         if isinstance(files := getattr(data, key), list):
             setattr(data, key, [_absolute(file, folder) for file in files])
     data.pipe_folder = _absolute(data.pipe_folder or ".", folder) if data.pipe_command else None
+    if (file := job.model.file) is not None:
+        job.model.name = _absolute(file, folder) + job.model.name.removeprefix(file)
+    if job.train.init_from is not None:
+        job.train.init_from = _absolute(job.train.init_from, folder)
     return job
 
 

@@ -1,36 +1,108 @@
-"""Scores raw values from memory."""
+"""Scores raw values from memory, in a service."""
 
 import os
+import threading
 from collections.abc import Mapping
-from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
-from oarlock.data import from_columns
-from oarlock.jobs import recipe
-from oarlock.jobs.evaluation import probabilities
+from oarlock.data import Schema, from_columns
+from oarlock.errors import ConfigError, StoreError
+from oarlock.fleet import saving
+from oarlock.jobs import modules, recipe, served
+from oarlock.jobs.evaluation import label_shape, probabilities
+from oarlock.jobs.modules import Maker
+from oarlock.jobs.served import ServedRows
+from oarlock.store import Reader
+from oarlock.store.chain import Chain
+
+
+class _Version(NamedTuple):
+    """All that a request reads. Nothing in it ever changes: an update puts another in its place."""
+
+    id: str | None
+    blank: recipe.Blank
+    tables: Mapping[str, ServedRows]
+    model: torch.nn.Module
 
 
 class Predictor:
-    """A model that `oarlock train` saved, in this process. It needs no `fleet.init`, server or job file.
+    """A stored model in this process. It needs no `fleet.init`, server or job file, and threads may share it.
+
+        predictor = oarlock.Predictor("runs/job/model")
+        predictor.predict({"user": ["u1", "u2"], "price": [3.5, None]})
 
     Args:
-        path: The model's folder, or its run's.
-
-    Attributes:
-        schema: The columns that the model was trained on.
+        path: The folder of a model, of its run, or of a delta, which is read with its whole chain.
+        module: The code of a model that is not built in: a module, which is copied and left as it is, its
+            class, or `"file.py:Class"`. Its `forward` takes a `Batch` and returns logits.
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
-        job, self._model = recipe.load(Path(path))
-        self.schema = job.data.to_schema()
-        self._format = str(job.data.format)
+    def __init__(self, path: str | os.PathLike[str], module: torch.nn.Module | Maker | str | None = None) -> None:
+        if isinstance(module, torch.nn.Module):
+            module = served.copy_with(module, {})
+        elif isinstance(module, str):
+            module = modules.find(module)
+        elif module is not None and not callable(module):
+            raise ConfigError(f'module is {module!r}; give a torch.nn.Module, its class, or "file.py:Class"')
+        self._module, self._updating = module, threading.Lock()
+        self._version = self._load(Chain(recipe.locate(path)))
 
-    def predict(self, columns: Mapping[str, Any]) -> NDArray[np.float64]:
+    @property
+    def schema(self) -> Schema:
+        """The columns that the model was trained on."""
+        return self._version.blank.schema
+
+    @property
+    def id(self) -> str | None:
+        """Which model is being served: the `id` that `oarlock inspect` shows."""
+        return self._version.id
+
+    def predict(self, columns: Any) -> NDArray[np.float64]:
         """Probabilities: `[rows]`, or `[rows, n]` for a list of labels.
 
-        `columns` maps each dense and sparse column's name to its raw values, one for each row.
+        `columns` is a pandas or Arrow table, or a dict from each feature's name to its raw values, one for each
+        row. Other columns are ignored. A bad value is a `DataError` that names its row and column.
         """
-        return probabilities(self._model, from_columns(self.schema, columns, self._format))
+        version = self._version  # Read once, so that a request sees one model.
+        schema = version.blank.schema
+        batch = from_columns(schema, columns, version.blank.format)
+        # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
+        return probabilities(version.model, batch, schema) if len(batch) else np.empty(label_shape(batch, schema))
+
+    def update(self, delta: str | os.PathLike[str]) -> None:
+        """Go over to the next delta, or to any base. Requests go on meanwhile; each sees the old model or the new.
+
+        A delta that was made from another model than the one being served is a `StoreError`, and so is damage.
+        After any error the old model is still served. Both are in memory until the update returns.
+        """
+        with self._updating:
+            old, reader = self._version, Reader(recipe.locate(delta))
+            if (parent := reader.manifest.parent) is None:
+                self._version = self._load(Chain(reader.path))
+            elif parent.id == old.id:
+                dense = saving.check_fit(reader, old.blank.model)
+                tables = {name: rows.after(reader, name) for name, rows in old.tables.items()}
+                self._version = _assemble(reader, old.blank, dense, tables)
+            elif reader.manifest.id != old.id:
+                raise StoreError(
+                    f"the chain has a gap: {delta} is a delta from {os.path.normpath(reader.path / '..' / parent.path)}"
+                    ", which is not the model being served. Give the deltas in order, or a base"
+                )
+
+    def _load(self, chain: Chain) -> _Version:
+        blank = recipe.rebuild(chain.head, self._module)
+        dense = saving.check_fit(chain.head, blank.model)
+        tables = {name: ServedRows(chain.head, name, chain.rows(name)) for name in chain.head.manifest.tables}
+        return _assemble(chain.head, blank, dense, tables)
+
+
+def _assemble(
+    reader: Reader, blank: recipe.Blank, dense: Mapping[str, Any], tables: Mapping[str, ServedRows]
+) -> _Version:
+    model = served.copy_with(blank.model, tables)
+    saving.load_dense(model, dense)
+    return _Version(reader.manifest.id, blank, tables, model)

@@ -1,30 +1,72 @@
-"""Builds a job's model, and rebuilds it from what is stored beside its weights."""
+"""Builds a job's model, and rebuilds a model from what is stored beside its weights."""
 
 import dataclasses
 import functools
+import os
+import shlex
+from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
-from pydantic import ValidationError
 
-from oarlock import fleet, models, store
-from oarlock.data import HASH_NAME
-from oarlock.errors import StoreError
-from oarlock.jobs.config import Job
+from oarlock import models
+from oarlock.data import HASH_NAME, Batch, Schema
+from oarlock.errors import ConfigError, StoreError
+from oarlock.jobs import modules
+from oarlock.jobs.config import Job, Table
+from oarlock.jobs.earlier import stored_job
+from oarlock.jobs.modules import Maker
 from oarlock.nn import SparseEmbedding
+from oarlock.store import Reader
 
 
-def build(job: Job, dense: models.DenseTransform, weights: models.WeightTransform) -> models.ClickModel:
-    """A new model. Its first weights are drawn from torch's random state."""
+class Transforms(NamedTuple):
+    """What is fitted to a sample of the data before training."""
+
+    dense: models.DenseTransform
+    weights: models.WeightTransform
+
+    @classmethod
+    def fit(cls, sample: Batch) -> "Transforms":
+        return cls(models.DenseTransform.fit(sample.dense), models.WeightTransform.fit(sample.sparse))
+
+    @classmethod
+    def stored(cls, meta: Mapping[str, Any], schema: Schema) -> "Transforms":
+        """The dense transform has only its shape: its terms come with the model's weights."""
+        dense = models.DenseTransform(schema.dense_width, meta["flagged_dense"])
+        return cls(dense, models.WeightTransform(**meta["id_weights"]))
+
+
+class Blank(NamedTuple):
+    """A stored model without its weights. `job` is None for one that a script saved."""
+
+    model: torch.nn.Module
+    schema: Schema
+    format: str
+    job: Job | None
+
+
+def build(job: Job, transforms: Transforms, maker: Maker | None) -> torch.nn.Module:
+    """A new model. Its first weights are drawn from torch's random state. `maker` is the user's class, if any."""
     schema, config = job.data.to_schema(), job.model
+    table = functools.partial(SparseEmbedding, seed=job.train.seed, **job.table.arguments())
+    if maker is not None:
+        # Only the keys that the job sets, so that the class's own defaults hold.
+        keys = config.model_dump(exclude={"name", "arguments"}, exclude_unset=True)
+        offered = {"schema": schema, "table": table, "transform": transforms.dense}
+        model = modules.make(maker, offered | keys, config.arguments or {})
+        kept = any(isinstance(part, models.DenseTransform) for part in model.modules())
+        if modules.asks_for(maker, "transform") and not kept:
+            raise ConfigError(f"{config.name} must keep `transform` as an attribute, or it would not be stored")
+        return model
     inputs = models.Inputs(
         slots=len(schema.slot_names),
-        dense=dense,
+        dense=transforms.dense,
         labels=len(schema.label_names) if schema.many_labels else None,
-        table=functools.partial(SparseEmbedding, seed=job.train.seed, **job.table.arguments()),
+        table=table,
         count_clicks=job.table.show_click,
-        weights=weights,
+        weights=transforms.weights,
     )
     hidden = models.Hidden(config.hidden, config.dropout, config.batch_norm)
     match config.name:
@@ -38,11 +80,25 @@ def build(job: Job, dense: models.DenseTransform, weights: models.WeightTransfor
             return models.WideDeep(inputs, config.dim, hidden)
         case "deepfm":
             return models.DeepFM(inputs, config.dim, hidden)
-        case "dcn":
+        case _:
             return models.DCN(inputs, config.dim, hidden, config.cross_layers)
 
 
-def meta(job: Job, model: models.ClickModel, chosen: list[str], files: dict[str, Any]) -> dict[str, Any]:
+def named_class(job: Job) -> Maker | None:
+    """The user's class, for a job that the user has given."""
+    if job.model.file is None:
+        return None
+    maker, usual = modules.find(job.model.name), vars(Table())
+    idle = [key for key, value in job.table if value != usual[key] and not key.startswith("shrink_")]
+    if idle and not modules.asks_for(maker, "table"):
+        raise ConfigError(
+            f"table.{idle[0]} would do nothing, because {job.model.name} makes its own tables. Remove the key, "
+            "or give the class a parameter `table`, and call table(dim) in place of SparseEmbedding(dim)"
+        )
+    return maker
+
+
+def meta(job: Job, transforms: Transforms, chosen: list[str], files: dict[str, Any]) -> dict[str, Any]:
     """What to store with a model: enough to rebuild it.
 
     `chosen` names the keys that were picked from the data, and `files` holds the data's fingerprints.
@@ -52,28 +108,43 @@ def meta(job: Job, model: models.ClickModel, chosen: list[str], files: dict[str,
         "chosen": chosen,
         "files": files,
         "hash": HASH_NAME,
-        "flagged_dense": model.dense.flagged,
-        "id_weights": dataclasses.asdict(model.inputs.weights or models.WeightTransform()),
+        "flagged_dense": transforms.dense.flagged,
+        "id_weights": dataclasses.asdict(transforms.weights),
     }
 
 
-def load(path: Path) -> tuple[Job, models.ClickModel]:
-    """Rebuild a saved model, ready to score, from its folder or from its run's."""
-    if (path / "model").is_dir():
-        path = path / "model"
-    stored = store.Reader(path).meta
-    if not {"job", "hash", "flagged_dense", "id_weights"} <= stored.keys():
-        raise StoreError(f"{path} is not a model from `oarlock train`; load it in Python with fleet.load(path, module)")
-    if stored["hash"] != HASH_NAME:
-        raise StoreError(f"{path} hashes ids with {stored['hash']}, and this Oarlock with {HASH_NAME}; upgrade it")
-    try:
-        # How it was trained has no bearing on its scores.
-        job = Job.model_validate(stored["job"] | {"strategy": {}})
-    except ValidationError as error:
-        key = ".".join(map(str, error.errors()[0]["loc"][:2]))
-        raise StoreError(f"{path} sets {key} in a way that this Oarlock does not know; upgrade it") from None
+def locate(path: str | os.PathLike[str]) -> Path:
+    """A model's folder, given that or its run's."""
+    return Path(path, "model") if Path(path, "model").is_dir() else Path(path)
+
+
+def rebuild(reader: Reader, module: torch.nn.Module | Maker | None) -> Blank:
+    """A model that the stored weights may fit. The only code of the user's that runs is `module`."""
+    path, inputs = reader.path, reader.manifest.inputs
+    if (job := stored_job(reader)) is not None:
+        schema, format, hashed_by = job.data.to_schema(), str(job.data.format), reader.meta["hash"]
+    elif inputs is not None:
+        schema, format, hashed_by = Schema(**inputs.columns), inputs.format, inputs.hash
+    else:
+        raise StoreError(
+            f"{path} has no schema, because it was not trained on the batches of an Oarlock dataset; "
+            "load it in Python with fleet.load(path, module)"
+        )
+    if hashed_by != HASH_NAME:
+        raise StoreError(f"{path} hashes ids with {hashed_by}, and this Oarlock with {HASH_NAME}; upgrade it")
+    if job is not None and job.model.file is None:
+        if module is not None:
+            raise ConfigError(f"{path} holds the built-in model {job.model.name}, so it takes no module")
+    elif module is None:
+        name, lead = ("FILE.py:CLASS", "Give") if job is None else (job.model.name, "If you trust this file, give")
+        raise ConfigError(
+            f"{path} needs the code of its module, and a stored model never runs code that you do not name. "
+            f"{lead} --module {shlex.quote(name)}, or Predictor(path, module={name!r})"
+        )
+    if isinstance(module, torch.nn.Module):
+        return Blank(module, schema, format, job)
     with torch.random.fork_rng(devices=[]):  # Loading a model leaves the caller's random numbers alone.
-        dense = models.DenseTransform(job.data.to_schema().dense_width, stored["flagged_dense"])
-        model = build(job, dense, models.WeightTransform(**stored["id_weights"]))
-    fleet.load(path, model)
-    return job, model.eval()
+        if job is not None:
+            return Blank(build(job, Transforms.stored(reader.meta, schema), module), schema, format, job)
+        assert module is not None
+        return Blank(modules.make(module, {"schema": schema}, {}), schema, format, None)

@@ -9,40 +9,54 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import torch
 from numpy.typing import NDArray
 
+from oarlock import fleet
 from oarlock.errors import ConfigError, DataError
-from oarlock.jobs import recipe
+from oarlock.jobs import modules, recipe
 from oarlock.jobs.config import Data
 from oarlock.jobs.datasets import open_to_measure, open_to_score
 from oarlock.jobs.evaluation import measure, probabilities
+from oarlock.store import Reader
 
 log = logging.getLogger("oarlock")
 
 
-def evaluate(path: Path, files: Sequence[str], **options: Any) -> dict[str, Any]:
-    """The model's `rows`, `auc` and `logloss` on `files`. The options are those of `open_to_score`."""
-    job, model = recipe.load(path)
-    with _recalling_filter(job.data, options.get("pipe_command")):
-        scores = measure(model, open_to_measure(job.data, files, **options), job.data.to_schema())
+def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **options: Any) -> dict[str, Any]:
+    """What `measure` gives for the model on `files`. The options are those of `open_to_score`."""
+    data, model = _load(path, module)
+    with _recalling_filter(data, options.get("pipe_command")):
+        scores = measure(model, open_to_measure(data, files, **options))
     if scores["rows"] and scores["auc"] is None:
-        hint = f" Labels other than {' or '.join(map(str, job.data.positive))} count as 0." if job.data.positive else ""
+        hint = f" Labels other than {' or '.join(map(str, data.positive))} count as 0." if data.positive else ""
         log.warning("These rows have only one class, so there is no AUC.%s", hint)
     return scores
 
 
-def predict(path: Path, files: Sequence[str], keep: Sequence[str] = (), **options: Any) -> Iterator[str]:
+def predict(
+    path: Path, files: Sequence[str], keep: Sequence[str] = (), *, module: str | None = None, **options: Any
+) -> Iterator[str]:
     """Yield text with a line for each row, in order: its probabilities and the `keep` columns, separated by tabs."""
     if options.get("max_bad_rows") and not keep:
         raise ConfigError(
             "--max-bad-rows needs --keep COLUMN: once rows are skipped, a line's place no longer names it"
         )
-    job, model = recipe.load(path)
-    names = job.data.to_schema().replace(keep=keep).keep_names
-    with _recalling_filter(job.data, options.get("pipe_command")):
-        for batch in open_to_score(job.data, files, keep=keep, labels="optional", file_order="given", **options):
+    data, model = _load(path, module)
+    schema = data.to_schema().replace(keep=keep)
+    with _recalling_filter(data, options.get("pipe_command")):
+        for batch in open_to_score(data, files, keep=keep, labels="optional", file_order="given", **options):
             if len(batch):
-                yield _lines(probabilities(model, batch), [batch[name] for name in names])
+                yield _lines(probabilities(model, batch, schema), [batch[name] for name in schema.keep_names])
+
+
+def _load(path: Path, module: str | None) -> tuple[Data, torch.nn.Module]:
+    reader = Reader(recipe.locate(path))
+    model, schema, format, job = recipe.rebuild(reader, None if module is None else modules.find(module))
+    if not schema.label_names:
+        raise ConfigError(f"{path} was trained without a label, so it gives no probabilities; load it with fleet.load")
+    data = job.data if job else Data.model_validate(schema.to_dict() | {"train": str(path), "format": format})
+    return data, fleet.load(reader.path, model).eval()
 
 
 def _lines(scores: NDArray[np.float64], kept: Sequence[NDArray[Any]]) -> str:

@@ -8,7 +8,9 @@ def figures(scores: dict[str, Any]) -> str:
     if scores["logloss"] is None:
         return "no rows"
     auc = "no AUC (one class only)" if scores["auc"] is None else f"AUC {scores['auc']:.4f}"
-    return f"{auc}, log loss {scores['logloss']:.4f}, {scores['rows']:,} rows"
+    titles = {"grouped_auc": "grouped AUC", "logloss": "log loss", "calibration": "calibration"}
+    others = [f"{title} {scores[key]:.4f}" for key, title in titles.items() if scores.get(key) is not None]
+    return ", ".join([auc, *others, f"{scores['rows']:,} rows"])
 
 
 def results(metrics: dict[str, Any]) -> list[tuple[str, str]]:

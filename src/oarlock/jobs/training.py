@@ -1,5 +1,6 @@
 """A job's training loop, as every worker runs it."""
 
+import dataclasses
 import importlib
 import itertools
 import logging
@@ -15,14 +16,16 @@ from oarlock import comm, fleet
 from oarlock.data import Batch
 from oarlock.data.dataset import Dataset
 from oarlock.errors import ConfigError
-from oarlock.jobs import datasets, recipe
+from oarlock.fleet.checkpoints import Checkpoints
+from oarlock.jobs import datasets, modules, recipe
 from oarlock.jobs.config import Job
 from oarlock.jobs.curves import Curves
-from oarlock.jobs.evaluation import measure
+from oarlock.jobs.earlier import Earlier
+from oarlock.jobs.evaluation import logits_of, measure
 from oarlock.jobs.folder import RunFolder, fingerprints, identity
 from oarlock.jobs.plateau import Plateau
 from oarlock.jobs.summary import figures
-from oarlock.models import ClickModel, DenseTransform, WeightTransform
+from oarlock.nn.embedding import tables_of
 from oarlock.profiler import diagnosis
 
 log = logging.getLogger("oarlock")
@@ -33,26 +36,33 @@ def train(request: Job, out: Path) -> None:
     folder = RunFolder(out)
     if comm.lead(lambda: folder.holds(request), "a look at the run's folder"):
         return
-    files = fingerprints(request)
+    maker, files = recipe.named_class(request), fingerprints(request)
     # Before the data is opened, since workers that open it differently would wait for each other.
     _check_same_everywhere(identity(request.to_dict()), files)
     # The first torch optimizer imports this, which takes a second and is no part of training.
     importlib.import_module("torch._dynamo")
+    earlier = _find_earlier(request.train.init_from)
     opened = time.monotonic()
-    job, data = datasets.open_all(request)
+    job, data = datasets.open_all(earlier.lend_defaults(request) if earlier else request)
+    if maker is not None and not modules.asks_for(maker, "table"):
+        job.table.lr = None
     schema, keys = job.data.to_schema(), identity(job.to_dict())
     chosen = {key: keys[key] for key in sorted(keys.keys() - identity(request.to_dict()).keys())}
     if shown := [f"{key} = {str(value).lower()}" for key, value in chosen.items() if key != "data.columns"]:
-        _say(f"Chosen from the data: {', '.join(shown)}")
+        _say(f"Chosen from the data{' and the earlier run' * bool(earlier)}: {', '.join(shown)}")
 
     torch.manual_seed(job.train.seed)
-    transforms = DenseTransform.fit(data.sample.dense), WeightTransform.fit(data.sample.sparse)
-    model = fleet.distributed_model(recipe.build(job, *transforms))
+    if earlier is not None:
+        earlier.check(job)
+    inherited = earlier.meta if earlier else {}
+    transforms = recipe.Transforms.stored(inherited, schema) if inherited else recipe.Transforms.fit(data.sample)
+    model = fleet.distributed_model(recipe.build(job, transforms, maker))
     # With one seed, every worker would drop the same units in its slice.
     torch.manual_seed(int(np.random.SeedSequence([job.train.seed, fleet.worker_index()]).generate_state(1)[0]))
     assert job.train.lr is not None
-    optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), job.train.lr, fused=True), model)
-    plateau, meta = Plateau(), recipe.meta(job, model, list(chosen), files)
+    dense = list(model.parameters())
+    optimizer = fleet.distributed_optimizer(torch.optim.Adam(dense, job.train.lr, fused=True) if dense else None, model)
+    plateau, meta = Plateau(), recipe.meta(job, transforms, list(chosen), files)
     every, patience = job.train.checkpoint_every, job.train.patience
     run = fleet.Run(
         out,
@@ -60,25 +70,33 @@ def train(request: Job, out: Path) -> None:
         optimizer,
         checkpoint_every=every,
         state={"plateau": plateau},
-        job=keys | {"files": files},
+        # As in a script of the user's own, code may be mended between attempts.
+        job=keys | {"files": files | {"model.name": None}, "the earlier run": earlier and earlier.checksum},
         tensorboard=job.train.tensorboard,
     )
     comm.lead(lambda: folder.write_job(job), "job.toml")
+    state, steps_before = Checkpoints(folder.state, model, optimizer, {}, {}, 1), inherited.get("steps", 0)
+    if earlier is not None and not run.step:
+        _start_from(earlier, job, model, state)
+
+    def save() -> None:
+        state.write(folder.state, meta | {"steps": steps_before + run.step})
+        fleet.save(folder.model, model, meta=meta)
 
     updated = time.monotonic()
     for epoch in run.passes(itertools.islice(itertools.count(1), job.train.epochs)):
         # Stopping here, and not at the end of the pass before, lets that pass finish and be checkpointed.
         if patience and plateau.waited >= patience:
             break
-        _train_epoch(job, run, model, optimizer, data.train)
+        _train_epoch(job, run, model, optimizer, data.train, steps_before)
         updated = time.monotonic()
         if data.valid is None:
             continue
-        best = plateau.record(scores := measure(model, data.valid, schema))
+        best = plateau.record(scores := measure(model, data.valid))
         _say(f"Epoch {epoch}, validation: {figures(scores)}{' (best so far)' if best else ''}")
         if best and patience:
             # Before the checkpoint that calls this epoch the best. A kill in between repeats the epoch and the save.
-            fleet.save(folder.model, model, meta=meta)
+            save()
         if not best and job.train.lr_decay:
             for group in optimizer.param_groups:
                 group["lr"] *= job.train.lr_decay
@@ -86,13 +104,13 @@ def train(request: Job, out: Path) -> None:
     if patience:
         fleet.load(folder.model, model)
     else:
-        fleet.save(folder.model, model, meta=meta)
+        save()
     seconds = run.seconds_before + updated - opened
     metrics: dict[str, Any] = {
         "rows": run.rows,
         "seconds": seconds,
         "rows_per_second": run.rows / seconds,
-        "table_rows": 0 if model.embed is None else len(model.embed),
+        "table_rows": sum(map(len, tables_of(model).values())),
         "restarts": run.restarts,
         "epochs": plateau.epochs or job.train.epochs,
     }
@@ -102,15 +120,33 @@ def train(request: Job, out: Path) -> None:
     for name, title, rows in (("valid", "validation", data.valid), ("test", "test", data.test)):
         if rows is not None:
             curves = {label: Curves() for label in schema.label_names}
-            metrics[name] = measure(model, rows, schema, list(curves.values()))
+            metrics[name] = measure(model, rows, list(curves.values()))
             findings = {"curves_of": title, "curves": {label: curve.compute() for label, curve in curves.items()}}
     comm.lead(lambda: folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
 
 
+def _find_earlier(place: str | None) -> Earlier | None:
+    if place is None:
+        return None
+    return Earlier(**comm.lead(lambda: dataclasses.asdict(Earlier.at(place)), "a look at the earlier run"))
+
+
+def _start_from(earlier: Earlier, job: Job, model: torch.nn.Module, state: Checkpoints) -> None:
+    if earlier.kind != "checkpoint":
+        fleet.load(earlier.path, model)
+        lacks = "dense weights" if earlier.kind == "tables" else "counts, as its run's folder would"
+        _say(f"Starting from {earlier.path}, which holds no optimizer state and no {lacks}")
+        return
+    state.start_from(Path(earlier.path))
+    same = earlier.meta["job"]["table"]["optimizer"] == job.table.optimizer
+    _say(f"Going on from {earlier.path}{'' if same else '; table.optimizer has changed, so its state starts afresh'}")
+
+
 def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:
     """Each host reads its own copy of the job file. Only the paths in them may differ."""
-    paths = ("data.train", "data.valid", "data.test", "data.pipe_folder")
+    paths = ("data.train", "data.valid", "data.test", "data.pipe_folder", "train.init_from")
     mine = {key: "files" if key in paths and not isinstance(value, float) else value for key, value in keys.items()}
+    mine["model.name"] = keys["model.name"].rpartition(":")[2]
     mine |= {f"the sizes of the files of {key}": found["sizes"] for key, found in files.items()}
     first, *others = comm.all_gather_json(mine, "comparing the workers' jobs")
     for index, theirs in enumerate(others, 1):
@@ -120,15 +156,18 @@ def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:
             )
 
 
-def _train_epoch(job: Job, run: fleet.Run, model: ClickModel, optimizer: torch.optim.Optimizer, data: Dataset) -> None:
+def _train_epoch(
+    job: Job, run: fleet.Run, model: torch.nn.Module, optimizer: torch.optim.Optimizer, data: Dataset, steps_before: int
+) -> None:
     shrink_every = job.table.shrink_every
     for batch in run.batches(data):
-        loss = _loss(model(batch), batch)
+        loss = _loss(logits_of(model, batch, data.schema), batch)
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()
-        if shrink_every and model.embed is not None and (run.step + 1) % shrink_every == 0:
-            model.embed.shrink(**job.table.shrink_arguments())
+        if shrink_every and (steps_before + run.step + 1) % shrink_every == 0:
+            for table in tables_of(model).values():
+                table.shrink(**job.table.shrink_arguments())
         run.log(loss=loss)
 
 

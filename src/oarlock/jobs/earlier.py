@@ -1,0 +1,104 @@
+"""What a job learns from the run that `train.init_from` names. None of it needs torch."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from pydantic import ValidationError
+
+from oarlock.data.formats.guess import HASHED
+from oarlock.data.names import listed
+from oarlock.errors import ConfigError, StoreError
+from oarlock.jobs.config import Columns, Data, Job
+from oarlock.jobs.folder import RunFolder
+from oarlock.store import Reader, manifest
+
+_JOB_KEYS = {"job", "chosen", "hash", "flagged_dense", "id_weights"}
+
+
+def stored_job(reader: Reader) -> Job | None:
+    """The job that trained a stored model, or None if a script did."""
+    if not reader.meta.keys() >= _JOB_KEYS:
+        return None
+    try:
+        # How it was spread over processes has no bearing on what it has learnt.
+        return Job.model_validate(reader.meta["job"] | {"strategy": {}})
+    except ValidationError as error:
+        key = ".".join(map(str, error.errors()[0]["loc"][:2]))
+        raise StoreError(f"{reader.path} sets {key} in a way that this Oarlock does not know; upgrade it") from None
+
+
+@dataclasses.dataclass(frozen=True)
+class Earlier:
+    """Something to start from, as JSON values: only worker 0's host need have it. `meta` is empty unless a job's."""
+
+    path: str
+    kind: manifest.Kind
+    checksum: str
+    meta: dict[str, Any]
+
+    @classmethod
+    def at(cls, place: str) -> "Earlier":
+        """`place` is a finished run, its `state/`, a model, or what `oarlock import-paddle` wrote."""
+        run = RunFolder(Path(place))
+        if run.job.is_file() and not run.metrics.exists():
+            raise ConfigError(f"--init-from: the run in {place} has not finished; run its command again first")
+        if run.metrics.exists() and not run.state.exists():
+            raise ConfigError(f"--init-from: {run.state} is gone. To start from the weights alone, give {run.model}")
+        reader = Reader(run.state if run.metrics.exists() else place)
+        job, contents = stored_job(reader), reader.manifest
+        if job is None and contents.kind == "checkpoint":
+            raise ConfigError(f"--init-from: {place} is a checkpoint; give the folder of a finished run")
+        meta = {} if job is None else reader.meta | {"job": job.to_dict()}
+        return cls(str(reader.path), contents.kind, manifest.checksum(contents.model_dump_json().encode()), meta)
+
+    @property
+    def job(self) -> Job | None:
+        return Job.model_validate(self.meta["job"]) if self.meta else None
+
+    def lend_columns(self, job: Job) -> Job:
+        """For a job that names no features. Inferred anew, another day's could come out differently."""
+        if (before := self.job) is None:
+            return job
+        keys = before.data.model_dump(include=set(Columns.model_fields), exclude_none=True)
+        if "data.columns" in self.meta["chosen"]:
+            del keys["columns"]
+        keys |= job.data.model_dump(exclude_none=True)
+        return job.model_copy(update={"data": Data.model_validate(keys)})
+
+    def lend_defaults(self, job: Job) -> Job:
+        """The keys that would otherwise follow each day's data."""
+        job = job.model_copy(deep=True)
+        if (before := self.job) is not None:
+            job.train.batch_size = job.train.batch_size or before.train.batch_size
+            if job.table.optimizer == before.table.optimizer:
+                job.table.lr = job.table.lr or before.table.lr
+        return job
+
+    def check(self, job: Job) -> None:
+        """Refuse a job to which the stored weights would mean something else, even if their shapes fit."""
+        if (before := self.job) is None:
+            return
+        old, new = _meaning(before), _meaning(job)
+        if lines := [f"  {key}: {_contrast(old[key], new[key])}" for key in old if old[key] != new[key]]:
+            advice = "Keep these as they were, or leave out --init-from."
+            raise ConfigError("\n".join([f"this job cannot go on from {self.path}:", *lines, advice]))
+
+
+def _meaning(job: Job) -> dict[str, tuple[str, ...]]:
+    schema = job.data.to_schema()
+    return {
+        "model.name": (job.model.name.rpartition(":")[2],),  # A class's file may move.
+        "data.dense": schema.dense_names,
+        "data.sparse": schema.slot_names,
+        "data.shared": tuple(f"{a} as {b}" for a, b in zip(schema.slot_names, schema.spaces, strict=True) if a != b),
+        "data.format": ("hashed ids" if job.data.format in HASHED else "ids as written",),
+        "data.label": schema.label_names if schema.many_labels else ("one label",),
+    }
+
+
+def _contrast(old: tuple[str, ...], new: tuple[str, ...]) -> str:
+    gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
+    if not gone and not added:
+        return "the order has changed"
+    return f"{listed(gone) if gone else 'nothing'} there, {listed(added) if added else 'nothing'} here"

@@ -1,0 +1,124 @@
+"""Tables for scoring. One never changes, so any number of threads can read it without a lock.
+
+Its rows lie in the stored order, which is that of their hashes, so loading needs no sorting and finding an id
+needs only a directory of where each range of hashes starts. A delta makes a new table out of the old.
+"""
+
+import copy
+import weakref
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oarlock.errors import ConfigError, StoreError
+from oarlock.kernels.jit import jit
+from oarlock.nn.backing import Backing
+from oarlock.nn.embedding import tables_of
+from oarlock.ps.table import Sizes, Table
+from oarlock.store import Reader, merging
+from oarlock.table import columns, memory
+from oarlock.table.columns import Columns
+from oarlock.table.hashing import HALF, Floats, Ids, Ints, frozen, mix, prefetch, scale
+from oarlock.table.shard import Missing
+
+# Small enough for a merge to stay in the processor's cache.
+_PIECE_BYTES = 1 << 20
+_ROWS_A_RANGE = 2
+
+
+class ServedRows:
+    """The table `name` of `reader`, made of `pieces`."""
+
+    def __init__(self, reader: Reader, name: str, pieces: Iterable[Columns]) -> None:
+        stored = reader.manifest.tables[name]
+        count, dim, filled = stored.rows, stored.spec["dim"], 0
+        self.ids: Ids = memory.zeros(count, np.uint64)
+        self.weight: Floats = memory.zeros(count * dim, np.float32).reshape(count, dim)
+        self._starts: Ints = memory.zeros(count // _ROWS_A_RANGE + 2, np.int64)
+        for piece in pieces:
+            start, filled = filled, filled + len(piece["ids"])
+            if filled <= count:
+                self.ids[start:filled], self.weight[start:filled] = piece["ids"], piece["weight"]
+        if filled != count or not _index(self.ids, self._starts):
+            raise StoreError(f"{reader.path} is damaged: table {name!r} does not come to {count:,} rows in order")
+
+    def after(self, delta: Reader, name: str) -> "ServedRows":
+        stored = delta.manifest.tables[name]
+        if not stored.parts and not stored.removed_parts:
+            return self
+        empty: Columns = {"ids": self.ids[:0], "weight": self.weight[:0]}
+        return ServedRows(delta, name, merging.applied(self.pieces(), [(delta.rows(name), delta.removed(name))], empty))
+
+    def pieces(self) -> Iterator[dict[str, NDArray[Any]]]:
+        step = max(_PIECE_BYTES // (4 * self.weight.shape[1]), 1)
+        for start in range(0, len(self.ids), step):
+            yield {"ids": self.ids[start : start + step], "weight": self.weight[start : start + step]}
+
+    def read(self, wanted: Ids) -> Floats:
+        return _read(self._starts, self.ids, self.weight, frozen(wanted))
+
+
+def copy_with(model: torch.nn.Module, tables: Mapping[str, ServedRows]) -> torch.nn.Module:
+    """A copy of `model` for scoring. It reads `tables`, which the caller must keep alive, and has no other rows."""
+    replacements: dict[int, Any] = {}
+    for name, module in tables_of(model).items():
+        replacements[id(module._backing)] = backing = Backing(module._backing.spec)
+        if name in tables:
+            backing.table = _ServedTable(backing.table, tables[name])
+    return copy.deepcopy(model, replacements).cpu().eval()
+
+
+class _ServedTable(Table):
+    def __init__(self, blank: Table, rows: ServedRows) -> None:
+        super().__init__(blank.client, blank.spec)
+        # Modules have reference cycles, through which an old table would live until the collector's next full pass.
+        self._rows: ServedRows = weakref.proxy(rows)
+
+    def pull(self, ids: Ids, missing: Missing) -> Callable[[], Floats]:
+        return lambda: self._rows.read(ids)
+
+    def sizes(self) -> Sizes:
+        return Sizes(len(self._rows.ids), 0, 0)
+
+    def export(self, names: Sequence[str]) -> Iterator[dict[str, NDArray[Any]]]:
+        if tuple(names) != columns.MODEL:
+            raise ConfigError("a Predictor's tables hold ids and weights only; use fleet.load for a table to copy")
+        return self._rows.pieces()
+
+
+@jit
+def _index(ids: Ids, starts: Ints) -> bool:
+    """Fill the directory, and say whether the ids are in order."""
+    for row in range(len(ids)):
+        if row and mix(ids[row]) <= mix(ids[row - 1]):
+            return False
+        starts[scale(mix(ids[row]) >> HALF, len(starts) - 1) + 1] += 1
+    for place in range(1, len(starts)):
+        starts[place] += starts[place - 1]
+    return True
+
+
+@jit
+def _read(starts: Ints, ids: Ids, weight: Floats, wanted: Ids) -> Floats:
+    # An id costs three cache misses, each known only after the last. A pass for each lets all ids' overlap.
+    places, dim = np.empty(len(wanted), np.int64), weight.shape[1]
+    for i in range(len(wanted)):
+        places[i] = scale(mix(wanted[i]) >> HALF, len(starts) - 1)
+        prefetch(starts, places[i])
+    for i in range(len(wanted)):
+        prefetch(ids, starts[places[i]])
+    for i in range(len(wanted)):
+        row, end = starts[places[i]], starts[places[i] + 1]
+        while row < end and ids[row] != wanted[i]:
+            row += 1
+        places[i] = row if row < end else -1
+        prefetch(weight, row * dim)
+    result = np.zeros((len(wanted), dim), np.float32)
+    for i in range(len(wanted)):
+        if places[i] >= 0:
+            for j in range(dim):
+                result[i, j] = weight[np.uint64(places[i]), j]
+    return result

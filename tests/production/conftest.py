@@ -1,0 +1,1 @@
+from jobs.conftest import clicks, ended_runs, runs  # noqa: F401

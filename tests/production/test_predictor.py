@@ -1,0 +1,223 @@
+import collections
+import gc
+import itertools
+import json
+import shutil
+import threading
+import urllib.error
+import urllib.request
+import weakref
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import production_scenarios as scenarios
+import pyarrow as pa
+import pytest
+import safetensors.numpy
+import torch
+import uvicorn
+import xxhash
+from jobs.clicks import scores
+from processes import DEADLINE, free_port, wait_for
+
+import oarlock
+from oarlock import ConfigError, DataError, Predictor, StoreError, fleet
+from oarlock.data import from_columns
+from oarlock.jobs import scoring, served
+
+endless = scenarios.example("endless")
+Net, HOURS = endless.Net, 6
+REQUEST = {name: np.concatenate([scenarios.hour(k)[name][:40] for k in range(HOURS)]) for name in scenarios.hour(0)}
+
+
+@pytest.fixture(scope="module")
+def exports(tmp_path_factory):
+    """A base and five deltas, and what the model in training gave for REQUEST at each."""
+    fleet.init()
+    folder, expected = tmp_path_factory.mktemp("served"), []
+    model = fleet.distributed_model(Net())
+    optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), 0.05), model)
+    for hour in range(HOURS):
+        scenarios.write_hour(folder / "logs", hour)
+        for batch in oarlock.QueueDataset(folder / f"logs/{hour:02}", endless.SCHEMA, batch_size=256):
+            optimizer.zero_grad()
+            torch.nn.functional.binary_cross_entropy_with_logits(model.train()(batch), batch.label).backward()
+            optimizer.step()
+        model.embed.shrink(max_idle=5)
+        fleet.save(folder / f"out/{hour}", model, parent=folder / f"out/{hour - 1}" if hour else None)
+        expected.append(model.eval()(from_columns(endless.SCHEMA, REQUEST, "csv")).detach().double().sigmoid().numpy())
+    fleet.save(folder / "last", model)
+    return folder, expected
+
+
+@pytest.fixture
+def expected(exports, tmp_path, monkeypatch):
+    shutil.copytree(exports[0], tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(served, "_PIECE_BYTES", 1000)
+    return exports[1]
+
+
+def version(predictor, expected):
+    found = predictor.predict(REQUEST)
+    (index,) = [index for index, each in enumerate(expected) if np.array_equal(found, each)]
+    return index
+
+
+def test_dicts_pandas_and_arrow_match_the_command(clicks, tmp_path, lone_worker):
+    clicks.train(tmp_path / "run", "train.epochs=1", "model.name=deepfm", 'data.label=["click", "buy"]')
+    printed, predictor, table = (
+        scores(tmp_path / "run", clicks.folder / "test.csv"),
+        Predictor(tmp_path / "run"),
+        clicks.test,
+    )
+    frame = table.to_pandas()
+    forms = [table, table.to_batches()[0], table.to_pydict(), dict(frame.items()), frame, frame.convert_dtypes()]
+    forms += [
+        frame.astype({"user": "category"}).set_axis(frame.index[::-1]),
+        table.to_pandas(types_mapper=pd.ArrowDtype),
+    ]
+    for columns in forms:
+        np.testing.assert_array_equal(predictor.predict(columns), printed)
+    np.testing.assert_allclose(predictor.predict(frame.iloc[[7]].drop(columns="click")), printed[[7]], atol=1e-6)
+    assert predictor.predict(frame[:0]).shape == predictor.predict(table[:0]).shape == (0, 2)
+    with pytest.raises(DataError, match=r"row 1 .*'views'"):
+        predictor.predict(table[:2].to_pydict() | {"views": [1, "many"]})
+    with pytest.raises(DataError, match="no column 'age'"):
+        predictor.predict(frame.drop(columns="age"))
+    with pytest.raises(ConfigError, match="takes no module"):
+        Predictor(tmp_path / "run", Net)
+
+    clicks.train(tmp_path / "other", "train.epochs=1", 'data.sparse=["item"]')
+    predictor.update(tmp_path / "other")
+    np.testing.assert_array_equal(predictor.predict(frame), scores(tmp_path / "other", clicks.folder / "test.csv"))
+
+
+def test_a_scripts_model_takes_its_module_in_any_form_and_leaves_it_alone(expected):
+    own, name = Net(), f"{scenarios.EXAMPLES}/endless.py:Net"
+    own.embed(torch.tensor([5]))
+    before, random = own.head[0].weight.clone(), torch.get_rng_state()
+    assert [version(Predictor("out/3", module), expected) for module in (own, Net, name)] == [3, 3, 3]
+    assert own.training and len(own.embed) == 1 and torch.equal(own.head[0].weight, before)
+    assert torch.equal(torch.get_rng_state(), random)
+    pa.csv.write_csv(pa.table(REQUEST), "request.csv")
+    printed = "".join(scoring.predict(Path("out/3"), ["request.csv"], module=name)).split()
+    np.testing.assert_array_equal(np.array(printed, float), expected[3])
+    with pytest.raises(ConfigError, match=r"--module FILE\.py:CLASS"):
+        Predictor("out/3")
+    own.head = torch.nn.Linear(1, 1)
+    with pytest.raises(ConfigError, match="holds a different model"):
+        Predictor("out/3", own)
+
+
+def test_updates_need_no_parent_on_disk_and_free_the_old_table_at_once(expected):
+    predictor = Predictor("out/0", Net)
+    gc.disable()
+    try:
+        for hour in range(1, HOURS):
+            shutil.rmtree(f"out/{hour - 1}")
+            old = weakref.ref(predictor._version.tables["embed"])
+            predictor.update(f"out/{hour}")
+            assert old() is None
+            predictor.update(f"out/{hour}")  # As a caller who is not sure of the first would.
+            assert version(predictor, expected) == hour
+    finally:
+        gc.enable()
+    assert json.loads(Path("out/5/manifest.json").read_text())["tables"]["embed"]["removed"] > 0
+    assert predictor.id == Predictor("last", Net).id
+    torch.testing.assert_close(predictor._version.model.embed.all_rows(), fleet.load("last", Net()).embed.all_rows())
+
+
+def rewrite(folder, change):
+    """Change a table's first part as another program might, with the right checksums."""
+    fields = json.loads(Path(folder, "manifest.json").read_text())
+    part = fields["tables"]["embed"]["parts"][0]
+    arrays = safetensors.numpy.load_file(Path(folder, part["file"]))
+    data = safetensors.numpy.save({name: change(array).copy() for name, array in arrays.items()})
+    part.update(bytes=len(data), xxh128=xxhash.xxh3_128_hexdigest(data))
+    Path(folder, part["file"]).write_bytes(data)
+    Path(folder, "manifest.json").write_text(text := json.dumps(fields))
+    Path(folder, "manifest.xxh128").write_text(xxhash.xxh3_128_hexdigest(text.encode()))
+
+
+def test_a_refused_update_leaves_the_old_model(expected):
+    predictor = Predictor("out/2", Net)
+    Path("out/3/table0-removed-00000.safetensors").write_bytes(b"")
+    rewrite("last", lambda array: array[::-1])
+    rewrite("out/0", lambda array: array[1:])
+    for path, words in [
+        ("out/4", "has a gap: out/4 is a delta from out/3"),
+        ("out/1", "has a gap"),
+        ("out/3", "removed-00000.safetensors is damaged"),
+        ("last", "rows in order"),
+        ("out/0", "does not come to"),
+        ("out/9", "not a folder"),
+    ]:
+        with pytest.raises(StoreError, match=words):
+            predictor.update(path)
+        assert version(predictor, expected) == 2
+
+
+def test_a_request_that_an_update_overtakes_ends_on_the_old_model(expected):
+    updates = []
+
+    class Overtaken(Net):
+        def forward(self, batch):
+            while updates:
+                predictor.update(updates.pop(0))
+            return super().forward(batch)
+
+    predictor = Predictor("out/0", Overtaken)
+    updates += ["out/1", "out/2"]
+    assert [version(predictor, expected) for _ in "12"] == [0, 2]
+
+
+def test_threads_see_whole_models_during_updates(expected):
+    predictor, seen, done = Predictor("out/0", Net), collections.Counter(), threading.Event()
+
+    def ask():
+        while not done.is_set():
+            seen[version(predictor, expected)] += 1
+
+    with ThreadPoolExecutor(4) as pool:
+        askers = [pool.submit(ask) for _ in range(4)]
+        try:
+            for hour in itertools.islice(itertools.cycle(range(HOURS)), 1, 14):
+                predictor.update(f"out/{hour}")
+                wait_for(lambda hour=hour: seen[hour] or any(asker.done() for asker in askers), "a request")
+        finally:
+            done.set()
+        assert [asker.result(DEADLINE) for asker in askers] == [None] * 4
+    assert len(seen) == HOURS
+
+
+def test_the_service_follows_its_exports(expected):
+    def call(path, body=None):
+        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode())
+        request.add_header("Content-Type", "application/json")
+        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=DEADLINE) as reply:
+            return json.load(reply)
+
+    port, columns = free_port(), {name: values.tolist() for name, values in REQUEST.items()}
+    Path("live/.2.draft-0").mkdir(parents=True)
+    Path("out/0").rename("live/0")
+    app = scenarios.example("serve").make_app("live", every=0.02)
+    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_config=None, ws="none"))
+    (thread := threading.Thread(target=server.run, daemon=True)).start()
+    try:
+        wait_for(lambda: server.started, "the service")
+        assert call("predict", columns)["probabilities"] == expected[0].tolist()
+        for name in "21":  # A copy may bring them in any order.
+            Path("out", name).rename(f"live/{name}")
+        wait_for(lambda: call("model")["export"] == "2", "the updates")
+        assert call("predict", columns)["probabilities"] == expected[2].tolist()
+        for bad in ({"price": ["dear"]}, {"user": [{"a": 1}]}, {"item": [1, 2]}):
+            with pytest.raises(urllib.error.HTTPError) as refused:
+                call("predict", {"user": [1], "item": [1], "price": [1]} | bad)
+            with refused.value as reply:
+                assert reply.code == 422 and next(iter(bad)) in json.load(reply)["detail"]
+    finally:
+        server.should_exit = True
+        thread.join(DEADLINE)
