@@ -7,6 +7,7 @@ processes of its own, in which its steps alternate with those of a second model 
 see the same machine. Memory is read before that second model exists.
 """
 
+import ctypes
 import json
 import statistics
 import subprocess
@@ -34,9 +35,19 @@ def proc(file, field):
     )
 
 
+def keep_freed_blocks(size):
+    """glibc keeps freed blocks up to this size for reuse, which is quick, but hides how much memory is in use."""
+    trim_threshold, mmap_threshold = -1, -3
+    ctypes.CDLL(None).mallopt(mmap_threshold, size)
+    ctypes.CDLL(None).mallopt(trim_threshold, 2 * size)
+
+
 def work(name):
     import torch
-    import torch._dynamo  # Loaded by every optimizer, and no part of a strategy's memory.
+    import torch._dynamo  # Code is no part of a strategy's memory, so it is loaded first.
+    import torch.distributed.fsdp
+    import torch.distributed.optim
+    import torch.distributed.tensor
     from torch import nn
 
     from oarlock import fleet
@@ -84,13 +95,15 @@ def work(name):
         return rounds(model, fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), 1e-4), model))
 
     fleet.init(fleet.DistributedStrategy(**STRATEGIES.get(name, {})))
+    keep_freed_blocks(2**16)
     before = proc("status", "VmRSS")
     ours = strategy() if name in STRATEGIES else plain_ddp()
-    next(ours), next(ours)
+    next(ours), next(ours)  # Two rounds, since merged gradients make no optimizer state before the first ends.
     peak = fleet.all_reduce(proc("status", "VmHWM") - before, "max") * 1024
+    keep_freed_blocks(2**25)
     peer = plain_ddp()
-    next(peer), next(peer)
-    pairs = [(next(ours), next(peer)) for _ in range(ROUNDS * (3 if name == "default" else 1))]
+    next(ours), next(peer), next(peer)
+    pairs = [(next(ours), next(peer)) for _ in range(ROUNDS * (6 if name == "default" else 1))]
     ratio = statistics.median(own[0] / theirs[0] for own, theirs in pairs)
     _, sent, loss = pairs[ROUNDS - 1][0]
     if fleet.is_first_worker():
