@@ -79,7 +79,8 @@ results = {
     "one reader": train(reader=2 * PAUSE * second),
     "server": train("slow"),
     "link": train("far"),
-    "network": train(width=20_000),
+    # Mostly a pause, since on a busy machine real work alone makes one worker the slower.
+    "network": train(forward=2 * PAUSE, width=2000),
     "all-reduce": slow_all_reduce(),
     "loop": train(loop=PAUSE),
 }
