@@ -47,10 +47,10 @@ print(time.perf_counter() - start)
 """
 
 
-def milliseconds(actions, seconds=0.8):
+def milliseconds(actions, seconds=0.6):
     """The median time of each action. They take turns, so that a slow spell of the machine hits them all."""
     times, end = [[] for _ in actions], time.perf_counter() + seconds
-    while len(times[0]) < 6 or time.perf_counter() < end:
+    while len(times[0]) < 12 or time.perf_counter() < end:
         for action, taken in zip(actions, times, strict=True):
             start = time.perf_counter()
             action()
@@ -67,8 +67,8 @@ def compare(name, shape, dim):
     dy = torch.randn_like(exact)
 
     def with_backward(operator):
-        leaf.grad = None
         operator(leaf, dim).backward(dy)
+        leaf.grad = None  # Each pays for freeing its own gradient.
 
     forward = milliseconds([lambda operator=operator: operator(x, dim) for operator in pair])
     return *forward, *milliseconds([lambda operator=operator: with_backward(operator) for operator in pair])
