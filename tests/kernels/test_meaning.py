@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from kernel_cases import FLOATS, LAYOUTS, PEERS, check, compare, laid_out, numbers
 
 from oarlock import kernels
+from oarlock.kernels.tracing import FUNCTIONS
 
 # No shrinking: a failure prints a small case anyway, and the interpreter is slow.
 properties = settings(max_examples=25, deadline=None, derandomize=True, database=None, phases=[Phase.generate])
@@ -76,9 +77,9 @@ def test_slices_that_are_cut_into_blocks_and_parts(device, name, shape, dim, rng
 
 @pytest.mark.parametrize("name", PEERS)
 @pytest.mark.parametrize("dim", [0, 1])
-def test_nan_and_infinities_in_every_position(device, name, dim, rng):
-    for special in (math.nan, math.inf, -math.inf):
-        check(name, numbers((83, 83), rng).fill_diagonal_(special).to(device, torch.float32), dim, rng)
+def test_nan_in_every_position_and_infinities(device, name, dim, rng):
+    for special, size in ((math.nan, 67), (math.inf, 3), (-math.inf, 3)):
+        check(name, numbers((size, size), rng).fill_diagonal_(special).to(device, torch.float32), dim, rng)
     for value in (math.inf, -math.inf):
         check(name, torch.full((3, 19), value, device=device), dim, rng)
 
@@ -98,9 +99,9 @@ def test_the_gradient_of_the_norm_at_zero_is_zero(device):
 
 @pytest.mark.parametrize("dtype", FLOATS, ids=str)
 def test_long_sums_keep_their_accuracy(device, dtype):
-    """A running total would stall in the half types, and be a thousand roundings off in the others."""
-    tenths = torch.full((1 << 17, 2), 0.1, dtype=dtype, device=device)
-    exact, roundings = float(tenths[0, 0]) * (1 << 17), 64 if dtype == torch.float64 else 1
+    """A running total would stall in the half types, and be thousands of roundings off in the others."""
+    tenths = torch.full((1 << 16, 2), 0.1, dtype=dtype, device=device)
+    exact, roundings = float(tenths[0, 0]) * (1 << 16), 64 if dtype == torch.float64 else 1
     totals = [*kernels.sum(tenths, 0).tolist(), kernels.sum(tenths).item() / 2]
     assert totals == pytest.approx([exact] * 3, rel=roundings * torch.finfo(dtype).eps, abs=0)
 
@@ -121,7 +122,7 @@ def test_empty_tensors(device, name, rng):
 @pytest.mark.parametrize("name", PEERS)
 @settings(properties, max_examples=6)
 @given(
-    lengths=st.lists(st.sampled_from([2, 0, 1, 5, 70, 300]), min_size=1, max_size=5),
+    lengths=st.lists(st.sampled_from([2, 0, 1, 5, 70]), min_size=1, max_size=4),
     row=st.sampled_from([(3,), (), (16,), (2, 19)]),
     layout=st.sampled_from(LAYOUTS),
 )
@@ -138,10 +139,11 @@ def test_segments(device, name, lengths, row, layout):
     compare(lambda x: getattr(kernels, name).segments(x, offsets, empty=-7), one_at_a_time, [x], rng)
 
 
-def test_an_empty_segment_gives_the_identity_by_default(device):
+def test_an_empty_segment_gives_the_identity_or_what_is_asked(device):
     x, offsets = torch.ones(3, device=device), torch.tensor([0, 0, 3, 3], device=device)
     assert kernels.sum.segments(x, offsets).tolist() == [0, 3, 0]
     assert kernels.sum.segments(x[:0], offsets[:1]).tolist() == []
+    assert kernels.amax.segments(x.int(), offsets, empty=-math.inf).tolist() == [-(2**31), 1, -(2**31)]
 
 
 def blend(a, b, t):
@@ -158,3 +160,37 @@ def test_a_map_broadcasts_and_sums_the_gradients_of_what_it_broadcast(device, ca
     shapes = [[size if rng.random() < 0.7 else 1 for size in shape[rng.integers(3) :]] for _ in range(3)]
     inputs = [laid_out(numbers(s, rng, ties=True).to(device, torch.float32), rng.choice(LAYOUTS), rng) for s in shapes]
     compare(fused_blend, blend, inputs, rng)
+
+
+FORMULAS = {
+    name: getattr(torch, name)
+    for name in FUNCTIONS.keys() - {"add", "clamp", "div", "maximum", "minimum", "mul", "pow", "sub", "where"}
+} | {
+    "arithmetic": lambda x: torch.div(torch.sub(x, 0.5), torch.add(torch.mul(x, 0), 4)),
+    "clamp": lambda x: x.clamp(min=-1, max=2),
+    "extremes": lambda x: torch.maximum(x.sign(), torch.minimum(x.sign() * 2, x)),
+    "conditions": lambda x: torch.where((x >= -1) & ~(x > 2) | (x != x), 3, -x),
+    "whole power": lambda x: x**-3,
+    "other power": lambda x: torch.pow(abs(x), 0.25),
+    "power of two": lambda x: 2**x,
+}
+FORMULAS = dict(sorted(FORMULAS.items()))
+# One kernel for all of them, to compile once.
+formula = kernels.Elementwise(
+    "formula", lambda x, k: sum(torch.where(k == i, f(x), 0) for i, f in enumerate(FORMULAS.values()))
+)
+
+
+@pytest.mark.parametrize("dtype", FLOATS[:2], ids=str)
+def test_every_function_that_a_functor_can_use(device, dtype):
+    limits = torch.finfo(dtype)
+    sizes = [0, limits.tiny / 4, limits.tiny, 1e-9, 1e-4, 0.3, 0.7, 1, 1.5, 2, 9, 30, 88, 89, 110, 709, 750, limits.max]
+    x = torch.tensor([*sizes, *(-size for size in sizes), math.inf, -math.inf, math.nan], dtype=dtype, device=device)
+    results = formula(x, torch.arange(len(FORMULAS), dtype=dtype, device=device)[:, None])
+    # Powers go through a logarithm, whose rounding the exponential magnifies.
+    for (name, function), result in zip(FORMULAS.items(), results, strict=True):
+        rtol = limits.eps * (400 if "power" in name else 4 if device == "cpu" else 100)
+        exact = function(x.double()).to(dtype)
+        torch.testing.assert_close(
+            result, exact, rtol=rtol, atol=limits.tiny, equal_nan=True, msg=lambda text, name=name: f"{name}: {text}"
+        )

@@ -62,7 +62,6 @@ def define(
     if integers:
         check_integers(functors, name)
     fold = Fold(functors["combine"], functors["identity"], functors["finish"])
-    _check_laws(name, functors["transform"], fold)
     where = f"{name}: gradient(x, y, dy[, n])"
     backward = None if gradient is None else trace(gradient, ["x", "y", "dy"], where, counted=True, sums=True)
     return Definition(name, Program(functors["transform"], fold), backward, bool(allow_empty), bool(integers))
@@ -72,13 +71,13 @@ def _same(x: object) -> object:
     return x
 
 
-def _check_laws(name: str, transform: Functor, fold: Fold) -> None:
+def check_laws(definition: Definition) -> None:
     """Kernels pad with the identity and combine in any order. Try that on a few numbers, or results would be wrong."""
+    name, transform, fold = definition.name, definition.forward.transform, definition.forward.fold
+    assert fold is not None
     x = torch.tensor([-3, -1.25, -0.5, 0.125, 0.25, 0.75, 1.5, 2, 5], dtype=torch.float64, device="cpu")
-    arithmetic, names = (
-        TorchArithmetic(x),
-        [*state_names("a", len(transform.outputs)), *state_names("b", len(transform.outputs))],
-    )
+    arithmetic, size = TorchArithmetic(x), definition.forward.state_size
+    names = [*state_names("a", size), *state_names("b", size)]
 
     def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
         return torch.stack([part.expand(x.shape) for part in parts])

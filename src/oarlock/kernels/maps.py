@@ -28,8 +28,9 @@ class _Definition(NamedTuple):
 class Elementwise:
     """An operator that applies `function` to each element of its arguments, in one pass.
 
-        swiglu = Elementwise("swiglu", lambda a, b: a * torch.sigmoid(a) * b)
-        swiglu(gates, values)
+    >>> hinge = Elementwise("hinge", lambda score, sign: torch.relu(1 - score * sign))
+    >>> hinge(torch.tensor([-1.0, 3.0]), 1)
+    tensor([2., 0.])
 
     Arguments are tensors or numbers, and broadcast and promote as torch's do. Functors follow the rules of
     `Reduction`'s.

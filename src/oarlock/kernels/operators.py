@@ -14,7 +14,11 @@ def _share_among_ties(x: Any, y: Any, dy: Any) -> Any:
 
 amax = BuiltIn(
     "amax",
-    "The largest element, as `torch.amax`. Ties share the gradient equally.",
+    """The largest element, as `torch.amax`. Ties share the gradient equally.
+
+    >>> amax(torch.tensor([[1.0, 5.0], [7.0, 2.0]]), dim=-1)
+    tensor([5., 7.])
+    """,
     combine=torch.maximum,
     identity=-math.inf,
     gradient=_share_among_ties,

@@ -1,14 +1,13 @@
 """`Reduction`: one definition, for any axes and for segments, on the CPU and the GPU."""
 
 import operator
-import textwrap
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.kernels.definitions import Function, define
+from oarlock.kernels.definitions import Function, check_laws, define
 from oarlock.kernels.registry import call, check_name, check_tensor
 from oarlock.kernels.slices import Operators
 
@@ -16,15 +15,16 @@ from oarlock.kernels.slices import Operators
 class Reduction:
     """An operator that computes `finish(combine(transform(x0), combine(transform(x1), ...)))` for each slice.
 
-        rms = Reduction(
-            "rms",
-            transform=torch.square,
-            combine=torch.add,
-            identity=0,
-            finish=lambda total, n: torch.sqrt(total / n),
-            gradient=lambda x, y, dy, n: dy * x / (n * y),
-        )
-        rms(x, dim=(0, 2))
+    >>> rms = Reduction(
+    ...     "rms",
+    ...     transform=torch.square,
+    ...     combine=torch.add,
+    ...     identity=0,
+    ...     finish=lambda total, n: torch.sqrt(total / n),
+    ...     gradient=lambda x, y, dy, n: dy * x / (n * y),
+    ... )
+    >>> rms(torch.tensor([[1.0, 7.0], [2.0, 2.0]]), dim=1)
+    tensor([5., 2.])
 
     Each functor is called once, here, on stand-ins for single numbers. It may use operators and the torch
     functions that docs/kernels.md lists. Nothing is compiled until the first call.
@@ -57,7 +57,10 @@ class Reduction:
         integers: bool = False,
     ) -> None:
         check_name(name, "Reduction")
-        self.__setstate__(define(name, transform, combine, identity, finish, gradient, allow_empty, integers))
+        definition = define(name, transform, combine, identity, finish, gradient, allow_empty, integers)
+        if not self._built_in:  # Ours are made at their first use, which may be in a trace where tensors are fake.
+            check_laws(definition)
+        self.__setstate__(definition)
 
     def __call__(self, x: torch.Tensor, dim: int | Sequence[int] | None = None, keepdim: bool = False) -> torch.Tensor:
         """Reduce over the axes `dim`, or over all if it is None or empty. `keepdim` leaves them with size 1."""
@@ -101,7 +104,7 @@ class BuiltIn(Reduction):
 
     def __init__(self, name: str, doc: str, **functors: Any) -> None:
         super().__init__(name, **functors)
-        self.__doc__ = f"{name}(x, dim=None, keepdim=False)\n\n{textwrap.dedent(doc)}"
+        self.__doc__ = f"{name}(x, dim=None, keepdim=False)\n\n{doc}"
         self.__module__ = "oarlock.kernels"
 
     def __reduce__(self) -> str:

@@ -12,7 +12,7 @@ from torch import Tensor
 from oarlock.errors import ConfigError
 from oarlock.kernels import engine
 from oarlock.kernels.definitions import Definition
-from oarlock.kernels.functors import Functor, TorchArithmetic
+from oarlock.kernels.functors import Functor, TorchArithmetic, as_dtype
 from oarlock.kernels.programs import HALVES, INTEGERS
 from oarlock.kernels.registry import Registrar, check_dtype, check_operands
 
@@ -104,7 +104,7 @@ class Operators:
             raise ConfigError(f"{self._name}.segments: segment {vacant[0]} is empty; give its value as `empty`")
         engine.run(self._definition.forward, {"x": x}, out, x.shape, [0], offsets)
         if len(vacant) and empty is not None:
-            out.index_fill_(0, torch.from_numpy(vacant).to(out.device), empty)
+            out.index_fill_(0, torch.from_numpy(vacant).to(out.device), as_dtype(empty, out.dtype))
         return out
 
     def _lengths(self, offsets: Tensor, rows: int) -> Any:
