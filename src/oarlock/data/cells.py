@@ -14,7 +14,6 @@ from oarlock.data.scan import (
     Floats,
     Ints,
     Text,
-    borrowed,
     byte,
     is_missing,
     is_space,
@@ -22,6 +21,7 @@ from oarlock.data.scan import (
     skip_spaces,
 )
 from oarlock.kernels.jit import helper, jit
+from oarlock.kernels.runs import borrowed
 
 
 class Cells(NamedTuple):

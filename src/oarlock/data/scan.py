@@ -49,18 +49,6 @@ def _address(context: Any, builder: Any, kind: Any, text: Any, start: Any, size:
 
 
 @intrinsic
-def borrowed(typing: Any, array: Any) -> Any:
-    """A kernel's argument without its reference count, which Numba would update atomically at each helper call."""
-
-    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        view = context.make_array(array)(context, builder, args[0])
-        view.meminfo = cgutils.get_null_value(view.meminfo.type)
-        return view._getvalue()
-
-    return array(array), build
-
-
-@intrinsic
 def byte(typing: Any, text: Any, at: Any) -> Any:
     """`text[at]`, without the cost of allowing a negative index."""
 

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 import torch
 
 from oarlock.nn.backing import Backing
+from oarlock.table.columns import all_below
 
 # Optimizers square gradients, and the square of anything larger is infinite in float32.
 _LARGEST = 1e18
@@ -19,8 +20,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def bad_table(backings: Mapping[str, Backing]) -> str | None:
     for name, backing in backings.items():
         for update in backing.gradients:
-            gradient = update["gradient"]
-            if gradient.size and not -_LARGEST < gradient.min() <= gradient.max() < _LARGEST:
+            if not all_below(update["gradient"], _LARGEST):
                 return f"table {name!r}"
     return None
 

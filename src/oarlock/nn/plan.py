@@ -10,6 +10,7 @@ import torch
 
 from oarlock.data.slots import Slots
 from oarlock.errors import ConfigError
+from oarlock.kernels.jit import jit
 from oarlock.nn.pooling import NO_FACTORS, Cells
 from oarlock.table.hashing import Floats, Ids, Ints, distinct, frozen
 
@@ -74,14 +75,21 @@ def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
     factors = NO_FACTORS if slots.weights is None else np.ascontiguousarray(slots.weights.detach().numpy(), np.float32)
     if (
         offsets.shape != (len(slots) * len(slots.names) + 1,)
-        or (offsets[0], offsets[-1]) != (0, len(ids))
-        or (offsets[1:] < offsets[:-1]).any()
+        or not _rise(offsets, len(ids))
         or (slots.weights is not None and factors.shape != ids.shape)
     ):
         raise ConfigError(
             "these Slots are inconsistent: offsets must rise from 0 to len(ids), with a weight for each id"
         )
     return ids, offsets, factors
+
+
+@jit
+def _rise(offsets: Ints, end: int) -> bool:
+    falls = 0
+    for i in range(len(offsets) - 1):
+        falls += offsets[np.uint64(i + 1)] < offsets[i]
+    return bool(falls == 0 and offsets[0] == 0 and offsets[-1] == end)
 
 
 def _of_slots(slots: Slots, padding: int | None) -> Plan:

@@ -11,6 +11,7 @@ import torch
 
 from oarlock import kernels
 from oarlock.kernels.jit import helper, jit
+from oarlock.kernels.runs import add_scaled, borrowed, set_scaled
 from oarlock.table.hashing import Floats, Ints
 
 Pooling = Literal["sum", "mean", "max"]
@@ -95,21 +96,19 @@ def _shares(places: Ints, offsets: Ints, factors: Floats) -> Floats:
 
 @jit
 def _sum(rows: Floats, places: Ints, offsets: Ints, factors: Floats, pooled: Floats) -> None:
+    dim, factors = rows.shape[1], borrowed(factors)
     for cell in range(len(pooled)):
         empty = True
-        for i in range(offsets[cell], offsets[cell + 1]):
+        for i in range(np.uint64(offsets[cell]), np.uint64(offsets[cell + 1])):
             if places[i] < 0:
                 continue
-            row, factor = np.uint64(places[i]), _factor(factors, i)
             if empty:
-                for j in range(rows.shape[1]):
-                    pooled[cell, j] = factor * rows[row, j]
+                set_scaled(pooled, cell * dim, rows, places[i] * dim, _factor(factors, i), dim)
             else:
-                for j in range(rows.shape[1]):
-                    pooled[cell, j] += factor * rows[row, j]
+                add_scaled(pooled, cell * dim, rows, places[i] * dim, _factor(factors, i), dim)
             empty = False
         if empty:
-            for j in range(rows.shape[1]):
+            for j in range(dim):
                 pooled[cell, j] = 0
 
 
@@ -117,12 +116,10 @@ def _sum(rows: Floats, places: Ints, offsets: Ints, factors: Floats, pooled: Flo
 def _sum_backward(
     places: Ints, offsets: Ints, factors: Floats, gradient: Floats, stride: int, slots: int, totals: Floats
 ) -> None:
-    dim = totals.shape[1]
+    dim, factors = totals.shape[1], borrowed(factors)
     for line in range((len(offsets) - 1) // slots):
         for slot in range(slots):
-            cell, start = line * slots + slot, np.uint64(line * stride + slot * dim)
-            for i in range(offsets[cell], offsets[cell + 1]):
+            cell, start = line * slots + slot, line * stride + slot * dim
+            for i in range(np.uint64(offsets[np.uint64(cell)]), np.uint64(offsets[np.uint64(cell + 1)])):
                 if places[i] >= 0:
-                    row, factor = np.uint64(places[i]), _factor(factors, i)
-                    for j in range(dim):
-                        totals[row, j] += factor * gradient[start + np.uint64(j)]
+                    add_scaled(totals, places[i] * dim, gradient, start, _factor(factors, i), dim)

@@ -114,7 +114,7 @@ class Client:
     @classmethod
     def private(cls) -> "Client":
         """A client with one shard of its own. It opens no socket."""
-        client = cls([Service()], session=secrets.token_hex(8))
+        client = cls([Service(private=True)], session=secrets.token_hex(8))
         client.open()
         return client
 

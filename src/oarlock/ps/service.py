@@ -21,7 +21,8 @@ class Service:
     a request from an earlier attempt, or to a server that has restarted, is refused rather than trained on.
     """
 
-    def __init__(self) -> None:
+    def __init__(self, *, private: bool = False) -> None:
+        self._private = private
         self._changed = threading.Condition()
         self._name: str | None = None
         self._session = Session(0, lockstep=False)
@@ -48,7 +49,7 @@ class Service:
             if name != self._name:
                 if not self._changed.wait_for(lambda: not self.in_use, 0.5):
                     raise NotYet("another job is using it; stop that job, or give this one servers of its own")
-                self._name, self._session, self._last = name, Session(workers, lockstep), {}
+                self._name, self._session, self._last = name, Session(workers, lockstep, self._private), {}
                 self._put_off = {}
             self._renewed = time.monotonic()
             self._changed.notify_all()

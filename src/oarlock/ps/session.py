@@ -4,7 +4,6 @@ Every request is checked in full before anything changes or a kernel sees it.
 """
 
 import dataclasses
-import math
 from collections.abc import Collection
 from typing import Any, cast, get_args
 
@@ -37,8 +36,9 @@ class Session:
     READS = ("pull", "read", "export", "sizes", "histogram", "squares")
     WRITES = ("declare", "push", "write", "reset", "shrink", "evict", "sweep", "dense")
 
-    def __init__(self, workers: int, lockstep: bool) -> None:
-        self._lockstep = lockstep
+    def __init__(self, workers: int, lockstep: bool, private: bool = False) -> None:
+        """A `private` session is reached by no socket, and its one worker has checked what it pushes."""
+        self._lockstep, self._private = lockstep, private
         self._shards: dict[str, Shard] = {}
         self._dense: dict[str, NDArray[Any]] = {}
         # How many steps each worker has pushed. In lockstep a push is held until every worker's has come.
@@ -73,9 +73,10 @@ class Session:
             update = {name[len(prefix) :]: array for name, array in request.arrays.items() if name.startswith(prefix)}
             kind = "gradient" if self._lockstep or "gradient" in update else "difference"
             counted = ("shows", "clicks") if shard.spec.counts_clicks else ()
-            _checked(shard, update, ["ids", "counts", kind, *counted], finite=True)
-            if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
-                raise BadMessage("an id's count of occurrences is out of range")
+            if not self._private:
+                _checked(shard, update, ["ids", "counts", kind, *counted], finite=True)
+                if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
+                    raise BadMessage("an id's count of occurrences is out of range")
             pushes.append(_Push(fields["table"], entry.number("step", _MAX_STEP), _real(entry, "lr"), update))
         if self._lockstep:
             scale = None if request.fields.get("scale") is None else _real(request, "scale", 1)
@@ -169,7 +170,7 @@ class Session:
         if list(request.arrays) not in (["value"], ["difference"]):
             raise BadMessage("a dense request has one array: a value or a difference")
         (array,) = request.arrays.values()
-        if array.ndim != 1 or array.dtype.kind != "f" or not all_finite(array):
+        if array.ndim != 1 or array.dtype.kind != "f" or not columns.all_below(array):
             raise BadMessage("a dense array must be a vector of finite floats")
         if "value" in request.arrays:
             self._dense[name] = array.copy()
@@ -185,18 +186,13 @@ class Session:
         return self._shards[name]
 
 
-def all_finite(array: NDArray[Any]) -> bool:
-    # Both reductions keep a NaN, and unlike `isfinite` they allocate nothing.
-    return not array.size or (math.isfinite(array.max()) and math.isfinite(array.min()))
-
-
 def _checked(
     shard: Shard, arrays: Columns, required: Collection[str], allowed: Collection[str] = (), finite: bool = False
 ) -> Columns:
     if problem := columns.problem(shard.spec, arrays, required, allowed):
         raise BadMessage(f"table {shard.spec.name!r}: {problem}")
     for name, array in arrays.items():
-        if finite and array.dtype.kind == "f" and not all_finite(array):
+        if finite and array.dtype.kind == "f" and not columns.all_below(array):
             raise BadMessage(f"table {shard.spec.name!r}: column {name!r} holds NaN or infinity")
     return arrays
 

@@ -1,5 +1,7 @@
 """A table's contents as named arrays with one entry for each id: in messages, in files and in `state_dict`."""
 
+import functools
+import math
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
@@ -7,10 +9,12 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.kernels.jit import jit
-from oarlock.table.hashing import Floats, Ints, distinct, frozen
+from oarlock.kernels.runs import add_scaled
+from oarlock.table.hashing import Floats, Ints, Words, distinct, frozen
 from oarlock.table.spec import TableSpec
 
 Columns = Mapping[str, NDArray[Any]]
+Layout = Mapping[str, tuple[Any, tuple[int, ...]]]
 
 # What scoring needs, what training needs, and what is kept of the ids that wait for a row.
 MODEL = ("ids", "weight")
@@ -18,20 +22,25 @@ FULL = ("ids", "weight", "state", "shows", "clicks", "seen")
 WAITING = ("ids", "marks")
 
 
-def layout(spec: TableSpec) -> dict[str, tuple[Any, tuple[int, ...]]]:
+def layout(spec: TableSpec) -> Layout:
     """Each column's type, and its shape after the first dimension."""
+    return _layout(spec.dim, spec.state_width)
+
+
+@functools.lru_cache(maxsize=1024)
+def _layout(dim: int, state_width: int) -> Layout:
     return {
         "ids": (np.uint64, ()),
-        "weight": (np.float32, (spec.dim,)),
-        "state": (np.float32, (spec.state_width,)),
+        "weight": (np.float32, (dim,)),
+        "state": (np.float32, (state_width,)),
         "shows": (np.float32, ()),
         "clicks": (np.float32, ()),
         "seen": (np.uint32, ()),
         "marks": (np.uint32, ()),
         # An update has counts of occurrences, and either gradients or differences in weight and state.
         "counts": (np.int64, ()),
-        "gradient": (np.float32, (spec.dim,)),
-        "difference": (np.float32, (spec.dim + spec.state_width,)),
+        "gradient": (np.float32, (dim,)),
+        "difference": (np.float32, (dim + state_width,)),
     }
 
 
@@ -86,8 +95,24 @@ def squares(update: Columns) -> float:
     return float(np.einsum("ij,ij->", update["gradient"], update["gradient"], dtype=np.float64))
 
 
+def all_below(array: NDArray[Any], limit: float = math.inf) -> bool:
+    """Whether every float is smaller in size than `limit`. NaN is not."""
+    if array.dtype != np.float32:
+        return not array.size or bool(-limit < array.min() <= array.max() < limit)
+    # Without its sign, a float's bits are in the order of its size, and NaN's come last.
+    return bool(_largest_bits(frozen(array).reshape(-1).view(np.uint32)) < np.float32(limit).view(np.uint32))
+
+
+@jit
+def _largest_bits(words: Words) -> Any:
+    largest = np.uint32(0)
+    for i in range(len(words)):
+        largest = max(largest, np.uint32(words[i] & np.uint32(0x7FFFFFFF)))
+    return largest
+
+
 @jit
 def _add_rows(totals: Floats, places: Ints, values: Floats) -> None:
+    width = values.shape[1]
     for i in range(len(places)):
-        for j in range(values.shape[1]):
-            totals[np.uint64(places[i]), j] += values[i, j]
+        add_scaled(totals, places[i] * width, values, i * width, np.float32(1), width)

@@ -22,6 +22,7 @@ Words = NDArray[np.uint32]
 GOLDEN = np.uint64(0x9E3779B97F4A7C15)
 LOW = np.uint64(0xFFFFFFFF)
 HALF = np.uint64(32)
+ONE = np.uint64(1)
 # Hashes fall into this many buckets by their top half. A range of buckets names a piece of a table.
 BUCKETS = 1 << 32
 
@@ -56,6 +57,8 @@ def prefetch(_: Any, array: Any, element: Any) -> Any:
 
 def frozen(array: NDArray[Any]) -> NDArray[Any]:
     """A read-only view. Arrays off the wire are read-only, and Numba would compile a kernel once for each kind."""
+    if not (flags := array.flags).writeable and flags.c_contiguous:
+        return array
     view = np.ascontiguousarray(array).view()
     view.flags.writeable = False
     return view
@@ -84,21 +87,25 @@ def distinct(ids: Ids) -> tuple[Ids, Ints, Ints]:
     capacity = 16
     while capacity < 2 * len(ids):
         capacity *= 2
-    places = np.zeros(capacity, np.uint32)
+    entries = np.zeros(capacity, np.uint32)  # An id's place plus one.
     unique = np.empty(len(ids), np.uint64)
     inverse = np.empty(len(ids), np.int64)
     counts = np.zeros(len(ids), np.int64)
-    found = 0
+    found = np.uint64(0)
     for i in range(len(ids)):
-        slot = scale(mix(ids[i]) >> HALF, capacity)
-        while places[slot] != 0 and unique[np.int64(places[slot]) - 1] != ids[i]:
-            slot = (slot + 1) & (capacity - 1)
-        if places[slot] == 0:
-            unique[found] = ids[i]
-            found += 1
-            places[slot] = found
-        inverse[i] = np.int64(places[slot]) - 1
-        counts[inverse[i]] += 1
+        # Whether an id is new cannot be predicted, so nothing branches on it: a free entry leads to this copy.
+        unique[found] = wanted = ids[i]
+        slot = mix(wanted) >> HALF
+        while True:
+            slot &= np.uint64(capacity - 1)
+            place = min(np.uint64(entries[slot]) - ONE, found)
+            if unique[place] == wanted:
+                break
+            slot += ONE
+        entries[slot] = place + ONE
+        found += np.uint64(place == found)
+        inverse[i] = place
+        counts[place] += 1
     return unique[:found], inverse, counts[:found]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.kernels.jit import helper, jit
+from oarlock.kernels.runs import add_scaled, set_scaled, sum_of_squares
 from oarlock.table import options
 from oarlock.table.hashing import Floats, Ints, frozen
 from oarlock.table.rows import WEIGHT, prefetch_row
@@ -74,19 +75,18 @@ def _adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, 
 
 @jit
 def _row_adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
-    dim = gradients.shape[1]
+    dim, width = gradients.shape[1], cells.shape[1]
+    decayed = np.empty(dim, np.float32)
     for i in range(len(rows)):
         prefetch_row(cells, rows, i)
         if rows[i] >= 0:
-            weight, total = _split(cells, rows[i], dim)
-            squares = np.float32(0)
-            for j in range(dim):
-                g = gradients[i, j] + decay * weight[j]
-                squares += g * g
-            total[0] += squares / np.float32(dim)
-            rate = lr / max(np.sqrt(start + total[0]) + eps, _TINY)
-            for j in range(dim):
-                weight[j] -= rate * (gradients[i, j] + decay * weight[j])
+            row, weight = np.uint64(rows[i]), rows[i] * width + WEIGHT
+            set_scaled(decayed, 0, gradients, i * dim, np.float32(1), dim)
+            if decay:
+                add_scaled(decayed, 0, cells, weight, decay, dim)
+            total = cells[row, np.uint64(WEIGHT + dim)] + sum_of_squares(decayed, 0, dim) / np.float32(dim)
+            cells[row, np.uint64(WEIGHT + dim)] = total
+            add_scaled(cells, weight, decayed, 0, -lr / max(np.sqrt(start + total) + eps, _TINY), dim)
 
 
 @jit

@@ -6,13 +6,18 @@ special. Entries lie in nearly the order of their hashes, so that growing the in
 are both sequential walks.
 """
 
+import collections
 from typing import Any
 
 import numpy as np
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
-from oarlock.kernels.jit import helper, jit
+from oarlock.kernels.jit import helper, intrinsic, jit
+from oarlock.kernels.runs import borrowed, set_scaled
 from oarlock.table import memory
 from oarlock.table.hashing import GOLDEN, HALF, LOW, Floats, Ids, Ints, Words, frozen, mix, prefetch, scale
 
@@ -20,7 +25,14 @@ from oarlock.table.hashing import GOLDEN, HALF, LOW, Floats, Ids, Ints, Words, f
 SHOWS, CLICKS, SEEN, WEIGHT = 2, 3, 4, 5
 MAX_ROWS = 3_000_000_000
 _MAX_LOAD = 0.7
-AHEAD = 12
+AHEAD = 24
+# How many entries of the index one vector comparison covers.
+_GROUP = 8
+# In the async modes, a step's push comes after the next step's pull.
+_RECALLED = 2
+
+
+_NO_WEIGHTS = np.empty((0, 0), np.float32)
 
 
 class Rows:
@@ -31,18 +43,36 @@ class Rows:
         self._first = (dim, np.uint64(key), np.float32(init_range))
         self._index: Ids = memory.zeros(1024, np.uint64)
         self.count = 0
+        self._pulled: collections.deque[tuple[bytes, Ints]] = collections.deque(maxlen=_RECALLED)
 
     def find(self, ids: Ids) -> Ints:
         """Each id's row, or -1."""
-        return _find(self._index, self.matrix.words, frozen(ids))
+        return self._find(ids, _NO_WEIGHTS, first_values=False)
+
+    def pull(self, ids: Ids, *, first_values: bool) -> Floats:
+        """Each id's weights. One without a row reads as its first value, or else as zeros."""
+        result = np.empty((len(ids), self._first[0]), np.float32)
+        self._pulled.append((ids.tobytes(), self._find(ids, result, first_values=first_values)))
+        return result
+
+    def recall(self, ids: Ids) -> Ints:
+        """Like `find`, and quick for the ids of a recent `pull`. But an id that got its row since may still be -1."""
+        wanted = ids.tobytes()
+        for k, (pulled, rows) in enumerate(self._pulled):
+            if pulled == wanted:
+                del self._pulled[k]
+                return rows
+        return self.find(ids)
 
     def insert(self, ids: Ids, rows: Ints) -> None:
         """Give a row with its first value to each id whose entry of `rows` is -1, and note it there."""
-        if missing := int(np.count_nonzero(rows == -1)):
-            self.reserve(self.count + missing)
-            self.count = _insert(
-                self._index, self.matrix.words, self.matrix.floats, self.count, frozen(ids), rows, *self._first
-            )
+        while True:
+            matrix, room = self.matrix, min(len(self.matrix.words), int(_MAX_LOAD * len(self._index)), MAX_ROWS)
+            count = _insert(self._index, matrix.words, matrix.floats, self.count, room, frozen(ids), rows, *self._first)
+            if count <= room:
+                self.count = count
+                return
+            self.reserve(count)
 
     def reserve(self, count: int) -> None:
         """Call before inserting ids in hash order: they would pile up in one corner of a small index."""
@@ -54,20 +84,19 @@ class Rows:
             _rehash(self._index, larger)
             self._index = larger
 
-    def weights(self, ids: Ids, rows: Ints, *, first_values: bool) -> Floats:
-        """The rows' weights. A missing row reads as its first value, or else as zeros."""
-        result = np.empty((len(ids), self._first[0]), np.float32)
-        _gather(self.matrix.floats, frozen(ids), rows, result, *self._first[1:], first_values)
-        return result
-
     def in_buckets(self, start: int, stop: int) -> Ints:
         """The rows whose hashes' top halves are in `range(start, stop)`, in nearly the order of those."""
         return _walk(self._index, start, stop)
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
         """Drop the other rows and close the gaps, so that new rows take their place."""
+        self._pulled.clear()
         self._index.fill(0)
         self.count = _compact(self._index, self.matrix.words, wanted)
+
+    def _find(self, ids: Ids, weights: Floats, *, first_values: bool) -> Ints:
+        matrix = self.matrix
+        return _find(self._index, matrix.words, matrix.floats, frozen(ids), weights, *self._first[1:], first_values)
 
 
 @helper
@@ -76,23 +105,74 @@ def id_at(words: Words, row: Any) -> Any:
 
 
 @helper
+def _prefetch_cells(cells: NDArray[Any], row: int) -> None:
+    start = row * cells.shape[1]
+    prefetch(cells, start)
+    prefetch(cells, start + min(16, cells.shape[1] - 1))
+    prefetch(cells, start + min(32, cells.shape[1] - 1))
+
+
+@helper
 def prefetch_row(cells: NDArray[Any], rows: Ints, i: int) -> None:
     """Start loading the row that a loop over `rows` will reach soon."""
-    if i + AHEAD < len(rows):
-        start = rows[i + AHEAD] * cells.shape[1]
-        prefetch(cells, start)
-        prefetch(cells, start + min(16, cells.shape[1] - 1))
-        prefetch(cells, start + min(32, cells.shape[1] - 1))
+    _prefetch_cells(cells, rows[np.uint64(min(i + AHEAD, len(rows) - 1))])
+
+
+@intrinsic
+def _passed(_: Any, index: Any, slot: Any, tag: Any) -> Any:
+    """How many of the `_GROUP` entries from `slot` on come before one that is free or has this tag."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        vector = ir.VectorType(ir.IntType(64), _GROUP)
+        data = context.make_array(index)(context, builder, args[0]).data
+        entries = builder.load(builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer()), align=8)
+        one = builder.insert_element(vector(None), args[2], cgutils.int32_t(0))
+        tags = builder.shuffle_vector(one, one, ir.VectorType(cgutils.int32_t, _GROUP)(None))
+        same = builder.icmp_unsigned("==", builder.lshr(entries, vector([32] * _GROUP)), tags)
+        stops = builder.or_(same, builder.icmp_unsigned("==", entries, vector(None)))
+        return builder.zext(builder.cttz(builder.bitcast(stops, ir.IntType(_GROUP)), cgutils.false_bit), args[1].type)
+
+    return types.int64(index, types.int64, types.uint64), build
+
+
+@helper
+def _prefetch_home(index: Ids, wanted: Any) -> None:
+    slot = scale(mix(wanted) >> HALF, len(index))
+    prefetch(index, slot)
+    prefetch(index, slot + _GROUP - 1)
+
+
+@helper
+def _seek(index: Ids, slot: int, tag: Any) -> Any:
+    """The first entry from `slot` on that is free or has this tag. Comparing a group at once spares wrong guesses."""
+    while slot + _GROUP <= len(index):
+        passed = _passed(index, slot, tag)
+        if passed < _GROUP:
+            return np.uint64(slot + passed)
+        slot += _GROUP
+    while index[slot & (len(index) - 1)] != 0 and index[slot & (len(index) - 1)] >> HALF != tag:
+        slot += 1
+    return np.uint64(slot & (len(index) - 1))
 
 
 @helper
 def _probe(index: Ids, words: Words, wanted: Any) -> Any:
     """The entry that holds `wanted`, or the free one where it belongs."""
     tag = mix(wanted) >> HALF
-    slot = scale(tag, len(index))
-    while index[slot] != 0 and (index[slot] >> HALF != tag or id_at(words, np.int64(index[slot] & LOW) - 1) != wanted):
-        slot = (slot + 1) & (len(index) - 1)
+    slot = _seek(index, scale(tag, len(index)), tag)
+    while index[slot] != 0 and id_at(words, np.int64(index[slot] & LOW) - 1) != wanted:
+        slot = _seek(index, np.int64(slot) + 1, tag)
     return slot
+
+
+@helper
+def _without_row(rows: Ints) -> Ints:
+    """Where `rows` is -1, found without a branch."""
+    places, count = np.empty(len(rows), np.int64), 0
+    for i in range(len(rows)):
+        places[np.uint64(count)] = i
+        count += rows[i] == -1
+    return places[:count]
 
 
 @helper
@@ -108,62 +188,74 @@ def _first_value(target: Floats, row: int, start: int, dim: int, seed: Any, reac
     """Uniform in (-reach, reach): element j takes the top 24 bits of the SplitMix64 stream's output j."""
     for j in range(dim):
         bits = np.int32(mix(seed + np.uint64(j + 1) * GOLDEN) >> np.uint64(40))
-        target[row, start + j] = np.float32(2 * bits - (2**24 - 1)) * np.float32(2.0**-24) * reach
+        target[np.uint64(row), np.uint64(start + j)] = np.float32(2 * bits - (2**24 - 1)) * np.float32(2.0**-24) * reach
 
 
 @jit
-def _find(index: Ids, words: Words, ids: Ids) -> Ints:
+def _find(
+    index: Ids, words: Words, floats: Floats, ids: Ids, weights: Floats, key: Any, reach: Any, first_values: bool
+) -> Ints:
+    """Each id's row. Unless `weights` is empty, it is filled too."""
+    index, words, weights, dim = borrowed(index), borrowed(words), borrowed(weights), weights.shape[1]
     # Two passes, each with one cache miss for an id, so that both can be prefetched: first the entry
     # with the right tag, then the row that proves it.
     rows = np.empty(len(ids), np.int64)
+    found, count = np.empty(len(ids), np.uint64), 0
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
-            prefetch(index, scale(mix(ids[i + AHEAD]) >> HALF, len(index)))
+            _prefetch_home(index, ids[i + AHEAD])
         tag = mix(ids[i]) >> HALF
-        slot = scale(tag, len(index))
-        while index[slot] != 0 and index[slot] >> HALF != tag:
-            slot = (slot + 1) & (len(index) - 1)
-        rows[i] = np.int64(index[slot] & LOW) - 1
-    for i in range(len(ids)):
-        prefetch_row(words, rows, i)
-        if rows[i] >= 0 and id_at(words, rows[i]) != ids[i]:
+        rows[i] = np.int64(index[_seek(index, scale(tag, len(index)), tag)] & LOW) - 1
+        found[np.uint64(count)] = i
+        count += rows[i] >= 0
+    for k in range(count):
+        if k + AHEAD < count:
+            _prefetch_cells(words, rows[found[k + AHEAD]])
+        i = found[k]
+        if id_at(words, np.uint64(rows[i])) != ids[i]:
             rows[i] = np.int64(index[_probe(index, words, ids[i])] & LOW) - 1
+        if rows[i] >= 0:
+            set_scaled(weights, np.int64(i) * dim, floats, rows[i] * floats.shape[1] + WEIGHT, np.float32(1), dim)
+    for i in _without_row(rows) if dim else rows[:0]:
+        if first_values:
+            _first_value(weights, i, 0, dim, mix(ids[i] ^ key), reach)
+        else:
+            for j in range(dim):
+                weights[np.uint64(i), j] = 0
     return rows
 
 
 @jit
 def _insert(
-    index: Ids, words: Words, floats: Floats, count: int, ids: Ids, rows: Ints, dim: int, key: Any, reach: Any
+    index: Ids,
+    words: Words,
+    floats: Floats,
+    count: int,
+    room: int,
+    ids: Ids,
+    rows: Ints,
+    dim: int,
+    key: Any,
+    reach: Any,
 ) -> int:
-    for i in range(len(ids)):
-        if rows[i] != -1:
-            continue
+    """Return the new count of rows. If that may be over `room`, do nothing."""
+    index, words, floats, missing = borrowed(index), borrowed(words), borrowed(floats), _without_row(rows)
+    if count + len(missing) > room:
+        return count + len(missing)
+    for k in range(len(missing)):
+        if k + AHEAD < len(missing):
+            _prefetch_home(index, ids[missing[k + AHEAD]])
+        i = missing[k]
         slot = _probe(index, words, ids[i])
         if index[slot] == 0:
             index[slot] = (mix(ids[i]) & ~LOW) | np.uint64(count + 1)
             for j in range(words.shape[1]):
-                words[count, j] = 0
+                words[np.uint64(count), j] = 0
             words[count, 0], words[count, 1] = ids[i] & LOW, ids[i] >> HALF
             _first_value(floats, count, WEIGHT, dim, mix(ids[i] ^ key), reach)
             count += 1
         rows[i] = np.int64(index[slot] & LOW) - 1
     return count
-
-
-@jit
-def _gather(floats: Floats, ids: Ids, rows: Ints, result: Floats, key: Any, reach: Any, first_values: bool) -> None:
-    dim = result.shape[1]
-    for i in range(len(rows)):
-        prefetch_row(floats, rows, i)
-        if rows[i] >= 0:
-            source = floats[np.uint64(rows[i]), WEIGHT:]
-            for j in range(dim):
-                result[i, j] = source[j]
-        elif first_values:
-            _first_value(result, i, 0, dim, mix(ids[i] ^ key), reach)
-        else:
-            for j in range(dim):
-                result[i, j] = 0
 
 
 @jit

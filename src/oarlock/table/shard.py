@@ -16,7 +16,7 @@ from oarlock.table.spec import TableSpec
 # What a lookup makes of an id that has no row and need not be admitted: zeros, its first value, or a new row.
 Missing = Literal["zeros", "first", "create"]
 
-_NO_CLICKS = frozen(np.empty(0, np.float32))
+_UNTOLD = frozen(np.empty(0, np.float32))
 
 
 class Shard:
@@ -33,13 +33,14 @@ class Shard:
     def pull(self, ids: Ids, missing: Missing) -> Floats:
         if self.spec.filters:
             missing = "zeros"
-        rows = self._claim(ids, shows=0) if missing == "create" else self.rows.find(ids)
-        return self.rows.weights(ids, rows, first_values=missing == "first")
+        if missing == "create":
+            self._claim(ids, shows=0)
+        return self.rows.pull(ids, first_values=missing == "first")
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         """Take step number `step`, counted from 1. The update's ids are distinct."""
         ids, counts = update["ids"], update["counts"]
-        trained = rows = self.rows.find(ids)
+        trained = rows = self.rows.find(ids) if self.spec.filters else self.rows.recall(ids)
         if self.spec.filters:
             # A row admitted now read as zeros in this step, so the step's gradient is not its own.
             trained, new = rows.copy(), np.flatnonzero(rows < 0)
@@ -51,8 +52,8 @@ class Shard:
             self.waiting.sweep()
         self.step = max(self.step, step)
         matrix = self.rows.matrix
-        shows = frozen(update["shows"] if "shows" in update else counts.astype(np.float32))
-        _tally(matrix.words, matrix.floats, rows, shows, frozen(update.get("clicks", _NO_CLICKS)), self.step)
+        told = (frozen(update["shows"]), frozen(update["clicks"])) if "shows" in update else (_UNTOLD, _UNTOLD)
+        _tally(matrix.words, matrix.floats, rows, frozen(counts), *told, self.step)
         if "gradient" in update:
             optimizers.update(self.spec.optimizer, lr, matrix.floats, trained, update["gradient"])
         else:
@@ -123,13 +124,15 @@ def _as_words(column: NDArray[Any]) -> Words:
 
 
 @jit
-def _tally(words: Words, floats: Floats, rows: Ints, shows: Floats, clicks: Floats, step: int) -> None:
+def _tally(words: Words, floats: Floats, rows: Ints, counts: Ints, shows: Floats, clicks: Floats, step: int) -> None:
     for i in range(len(rows)):
+        prefetch_row(words, rows, i)
         if rows[i] >= 0:
-            words[rows[i], SEEN] = step
-            floats[rows[i], SHOWS] += shows[i]
+            row = np.uint64(rows[i])
+            words[row, SEEN] = step
+            floats[row, SHOWS] += shows[i] if len(shows) else np.float32(counts[i])
             if len(clicks):
-                floats[rows[i], CLICKS] += clicks[i]
+                floats[row, CLICKS] += clicks[i]
 
 
 @jit

@@ -1,6 +1,7 @@
 """Everything that a shard must know about its table."""
 
 import dataclasses
+import functools
 from typing import Any, TypeVar
 
 import xxhash
@@ -46,25 +47,25 @@ class TableSpec:
         """The 64 bits from which first values and admission draws are derived."""
         return xxhash.xxh64_intdigest(self.name.encode(), self.seed % 2**64)
 
-    @property
+    @functools.cached_property
     def state_width(self) -> int:
         return self.optimizer.state_width(self.dim)
 
     def entry(self, kind: type[E]) -> E | None:
         return next((entry for entry in self.entries if isinstance(entry, kind)), None)
 
-    @property
+    @functools.cached_property
     def filters(self) -> bool:
         """Whether an id must be admitted before it has a row."""
         return any(not isinstance(entry, options.ShowClickEntry) for entry in self.entries)
 
-    @property
+    @functools.cached_property
     def counts_clicks(self) -> bool:
         return self.entry(options.ShowClickEntry) is not None
 
     def to_json(self) -> dict[str, Any]:
         nested = {"optimizer": self.optimizer.to_json(), "entries": [entry.to_json() for entry in self.entries]}
-        return vars(self) | nested
+        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | nested
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TableSpec":

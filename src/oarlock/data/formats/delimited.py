@@ -18,11 +18,12 @@ from oarlock.data.faults import Faults, report
 from oarlock.data.formats import Chunk, dialect, headers, lines
 from oarlock.data.formats.lines import LONG_SEPARATOR, closing_quote, ends_field, is_padding
 from oarlock.data.names import Header
-from oarlock.data.scan import Ints, Text, borrowed, byte, find, skip_spaces
+from oarlock.data.scan import Ints, Text, byte, find, skip_spaces
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
 from oarlock.errors import DataError
 from oarlock.kernels.jit import helper, jit
+from oarlock.kernels.runs import borrowed
 
 _log = logging.getLogger("oarlock")
 

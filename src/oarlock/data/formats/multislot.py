@@ -19,7 +19,6 @@ from oarlock.data.scan import (
     Floats,
     Ints,
     Text,
-    borrowed,
     byte,
     digit_run,
     digits_value,
@@ -35,6 +34,7 @@ from oarlock.data.scan import (
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
 from oarlock.kernels.jit import jit
+from oarlock.kernels.runs import borrowed
 
 _ONE_VALUE = np.uint64(int.from_bytes(b" 1 ", "little"))
 

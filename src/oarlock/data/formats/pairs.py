@@ -19,7 +19,6 @@ from oarlock.data.scan import (
     Floats,
     Ints,
     Text,
-    borrowed,
     byte,
     digest,
     is_missing,
@@ -33,6 +32,7 @@ from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
 from oarlock.errors import ConfigError, DataError
 from oarlock.kernels.jit import helper, jit
+from oarlock.kernels.runs import borrowed
 
 _NAMED, _REVERSED, _SVM, _FFM = range(4)
 _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:value", "libffm": "field:id:value"}
