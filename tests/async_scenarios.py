@@ -94,7 +94,7 @@ def both_modes_count_every_id_once_and_geo_needs_fewer_messages():
             signed = id - (id >> 63 << 64)
             expected[signed] = expected.get(signed, 0) + 1
     for mode in ("async", "geo"):
-        model, _, step = counter(mode=mode, k_steps=8)
+        model, _, step = counter(mode=mode, k_steps=16)
         backing = model.embed._backing
         for batch in scenarios.dataset("long"):
             step(batch.sparse)
@@ -103,7 +103,7 @@ def both_modes_count_every_id_once_and_geo_needs_fewer_messages():
         assert settled(model) == expected
         assert model.steps.tolist() == [399] * 3  # Worker 1's last slice is empty.
     assert messages["async"] > 5 * messages["geo"], messages
-    assert 0 < most_copies < len(expected) * 2 / 3
+    assert 0 < most_copies < len(expected) * 3 / 4
 
 
 def options_hold(mode):

@@ -250,6 +250,15 @@ def child_environment(settings: Mapping[str, str], defaults: Mapping[str, str]) 
     return {**defaults, **os.environ, **settings}
 
 
+def threads_are_ours() -> bool:
+    """Whether the user has left torch's thread count to us. The launcher marks the one that it chose."""
+    return _get("OMP_NUM_THREADS") in (None, _get("OARLOCK_THREADS")) and not _get("MKL_NUM_THREADS")
+
+
+def malloc_is_tuned() -> bool:
+    return _any(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")) or "malloc" in (_get("GLIBC_TUNABLES") or "")
+
+
 def use_interface(name: str, *, nccl: bool) -> None:
     """Point Gloo, and NCCL if asked, at a network interface, unless the user has chosen one."""
     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)

@@ -60,6 +60,23 @@ def values(rows):
     return rows.pull(IDS, "zeros")()[:, 0].tolist()
 
 
+def test_a_bundle_that_must_wait_comes_again_and_its_push_applies_once():
+    with serving() as address:
+        first = connect(address, workers=2)
+        second = table.Table(Client([Caller("server 0", address)], session="one", worker=1, workers=2), first.spec)
+        update = {"ids": IDS, "counts": np.ones(2, np.int64), "gradient": -np.ones((2, 2), np.float32)}
+        first.step, before, sent = 1, first.client.messages, []
+        host = first.client._links[0].host
+        host._send = lambda *arguments, send=host._send: (sent.append(arguments[0]), send(*arguments))[1]
+        with first.client.together():
+            table.push(first.client, [table.Step(first, update, 1.0)])
+            pulled = first.pull(IDS, "zeros")
+        wait_for(lambda: len(sent) > 1, "the bundle to be sent again")
+        step(second)
+        assert pulled()[:, 0].tolist() == [2, 2]
+        assert first.client.messages == before + 1 and set(sent) == {"bundle"}
+
+
 class Relay:
     """Forwards connections. `fault` is what befalls the next request: its reply is "reset" or "swallowed"."""
 
@@ -292,6 +309,9 @@ def test_malformed_requests_are_refused_and_harm_nothing():
                 continue  # That is a good request for another table.
             with pytest.raises(OarlockError):
                 raw._send(method, request, 30)
+        for parts, arrays in [("x", {}), ([1], {}), ([{"method": "close"}], {}), ([], {"0:ids": IDS}), ([{}], {})]:
+            with pytest.raises(OarlockError):
+                raw.attempt("bundle", Message({"parts": parts}, arrays), 30)
         np.testing.assert_equal(list(rows.export(columns.FULL)), before)
         step(rows)
         assert values(rows) == [2, 2]

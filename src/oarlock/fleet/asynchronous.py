@@ -20,6 +20,10 @@ if TYPE_CHECKING:
     from oarlock.fleet.worker import Worker
 
 
+# The reply to a step's message is taken one step later, so it brings the rows of the batch after the next.
+_AHEAD = 2
+
+
 class Asynchronous(Mode):
     """Async exchanges after every step, and collects the replies one step later. Geo does so every `k_steps`."""
 
@@ -37,7 +41,7 @@ class Asynchronous(Mode):
         self._unsent = 0
         self._pushed: Replies | None = None
         self._added: Replies | None = None
-        set_lookahead(max(self._period - 1, 1))
+        set_lookahead(max(self._period - 1, _AHEAD))
         for backing in self.backings.values():
             backing.flush = self.flush
             backing.copies = Copies(backing.table, self._period) if self._geo else None
@@ -96,10 +100,13 @@ class Asynchronous(Mode):
         for backing in self.backings.values():
             if backing.copies is not None:
                 self._steps.append(tables.Step(backing.table, backing.copies.drain(), 0.0))
-        self._pushed = tables.push(self._client, self._steps, self._unsent)
-        self._steps, self._unsent = [], 0
         now = self._flat()
-        self._added, self._base = self._send_dense("difference", now - self._base), now
+        with self._client.together():
+            self._pushed = tables.push(self._client, self._steps, self._unsent)
+            self._added = self._send_dense("difference", now - self._base)
+            for backing in self.backings.values():
+                backing.fetch_ahead(_AHEAD)
+        self._steps, self._unsent, self._base = [], 0, now
 
     def _collect(self, *, dense: bool = True) -> None:
         """Take the replies to the last exchange. `dense` rewrites the parameters, so never in mid-forward."""

@@ -9,7 +9,7 @@ from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs as origins
-from oarlock.fleet import nested, recompute, runtime, standin
+from oarlock.fleet import nested, recompute, runtime, standin, threads
 from oarlock.fleet.precision import Precision
 from oarlock.nn.embedding import follow_parents, tables_of
 from oarlock.profiler import phases
@@ -56,6 +56,7 @@ class Replica:
         self.parameters: dict[str, torch.Tensor] = {}
         self.paused: list[torch.nn.Module] = []
         self._check_same()
+        threads.fit(model, has_tables=bool(self.tables))
         client = worker.client() if self.tables or not world.lockstep else None
         for name, table in self.tables.items():
             assert client is not None

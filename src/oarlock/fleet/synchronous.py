@@ -64,10 +64,16 @@ class Synchronous(Mode):
         return sum(reply.fields["squares"] for reply in self._client.ask_all("squares", {}))
 
     def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
-        if self._staged:
-            tables.push(self._client, [], scale=scale)
-        elif self.backings:
-            self._send(rates, scale)
+        if not self.backings:
+            return
+        with self._client.together():
+            if self._staged:
+                tables.push(self._client, [], scale=scale)
+            else:
+                self._send(rates, scale)
+            for backing in self.backings.values():
+                # Shards answer these once the step is whole. But `end_step` may yet evict from a bounded table.
+                backing.fetch_ahead(0 if backing.table in self.bounded else 1)
 
     def end_step(self) -> None:
         self.discard()

@@ -11,7 +11,7 @@ from types import TracebackType
 
 import torch
 
-from oarlock import cluster, comm
+from oarlock import cluster, comm, host
 from oarlock.cluster import Cluster
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError, OarlockError
@@ -38,6 +38,7 @@ class Worker:
         self._failed = self._finished = self._ready = False
         self._table_numbers = itertools.count()
         self._guard_exit()
+        host.keep_freed_memory()
         if torch.cuda.is_available():
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
         if me.workers > 1:

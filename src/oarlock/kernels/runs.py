@@ -61,8 +61,8 @@ def _scaled(into: Any, source: Any, *, add: bool) -> Any:
             value = builder.fmul(factors if kind is _VECTOR else factor, builder.load(of, align=4))
             builder.store(builder.fadd(builder.load(to, align=4), value) if add else value, to, align=4)
 
-        starts = [_start(context, builder, into, *args[:2], count), _start(context, builder, source, *args[2:4], count)]
-        _walk(builder, count, starts, body)
+        runs = (into, args[0], args[1]), (source, args[2], args[3])
+        _walk(builder, count, [_start(context, builder, *run, count) for run in runs], body)
 
     return types.void(into, types.int64, source, types.int64, types.float32, types.int64), build
 

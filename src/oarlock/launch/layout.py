@@ -2,7 +2,6 @@
 
 import contextlib
 import dataclasses
-import math
 import os
 import secrets
 import socket
@@ -12,6 +11,7 @@ from typing import NamedTuple
 
 from oarlock import cluster
 from oarlock.errors import ConfigError
+from oarlock.host import cores
 from oarlock.rpc import net
 
 
@@ -98,13 +98,6 @@ def _reserved(host: str) -> Iterator[str]:
 def _threads(layout: Layout) -> dict[str, str]:
     """Share out the cores. An OpenMP thread that spins beside another process slows both several times over."""
     threads = str(max((cores() - layout.servers) // layout.workers, 1))
-    return {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
-
-
-def cores() -> int:
-    """The cores that this process may use, a container's quota included."""
-    count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(count, math.ceil(int(quota) / int(period)))
-    return count
+    return {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"} | (
+        {"OARLOCK_THREADS": threads} if cluster.threads_are_ours() else {}
+    )

@@ -6,6 +6,7 @@ from concurrent.futures import Future
 from typing import Any, TypeVar, cast
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from oarlock import comm
@@ -42,6 +43,7 @@ class Backing:
         self.gradients: list[dict[str, NDArray[Any]]] = []
         # Counts the changes made outside steps, which outdate rows that were fetched ahead.
         self.changes = 0
+        self._upcoming: dict[object, tuple[Missing, list[tuple[Slots, Future[Plan]]]]] = {}
 
     @property
     def spec(self) -> TableSpec:
@@ -58,14 +60,27 @@ class Backing:
             return self.copies.pull(wanted.ids, lambda count: [made.result().ids for made in plans[:count]])
         if self.copies is not None and len(self.copies):
             self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
-        if self.table.client.lockstep or slots is None:
+        if slots is None:
             return self.table.pull(wanted.ids, missing)()
-        key = ("rows", id(self), slots._key, missing, self.changes)
-        early = cast("Future[Callable[[], Floats]] | None", slots._prepared.pop(key, None))
-        rows = self.table.pull(wanted.ids, missing) if early is None else early.result()
-        if ahead and key not in ahead[0]._prepared:
-            ahead[0]._prepared[key] = plan.background().submit(lambda: self.table.pull(plans[0].result().ids, missing))
+        early = cast("Callable[[], Floats] | None", slots._prepared.pop(self._rows_key(slots, missing), None))
+        rows = early or self.table.pull(wanted.ids, missing)
+        if not self.table.client.alone:
+            self._upcoming[slots._key] = missing, list(zip(ahead, plans, strict=True))
+            if not torch.is_grad_enabled():  # No step will come between this batch and the next.
+                self.fetch_ahead(1)
         return rows()
+
+    def fetch_ahead(self, batches: int) -> None:
+        """Start to fetch what the lookups since the last call would want from the next batches."""
+        upcoming, self._upcoming = self._upcoming, {}
+        for missing, ahead in upcoming.values():
+            for slots, planned in ahead[:batches]:
+                if (key := self._rows_key(slots, missing)) not in slots._prepared and not planned.exception():
+                    slots._prepared[key] = self.table.pull(planned.result().ids, missing)
+
+    def _rows_key(self, slots: Slots, missing: Missing) -> object:
+        """Rows that were fetched ahead are used only if this has not changed since."""
+        return "rows", id(self), slots._key, missing, self.changes, self.table.client.lockstep and self.table.step
 
     def take_update(self) -> Columns:
         """This step's gradients and counts, summed by id."""

@@ -52,9 +52,12 @@ class _Trace:
         for span in sorted(spans, key=lambda span: (span.track != "phases", span.start, -span.end)):
             details = {"bytes": span.details["bytes"]} if span.details else {}
             self._slice(worker, span.track, span.name, span.start + offset, span.end + offset, details)
-        asked = sorted((span for span in spans if span.details), key=lambda span: span.track)
-        for _, same_shard in itertools.groupby(asked, lambda span: span.track):
-            self._serve(worker, list(same_shard), offset)
+        asked: dict[str, list[Span]] = {}
+        for span in spans:
+            if span.details:
+                asked.setdefault(span.details["shard"], []).append(span)
+        for _, same_shard in sorted(asked.items()):
+            self._serve(worker, same_shard, offset)
         self.events += self._from_torch(worker, part["events"], part["origin"] + offset)
 
     def _serve(self, worker: str, spans: list[Span], offset: float) -> None:

@@ -5,18 +5,14 @@ import itertools
 import re
 import secrets
 import threading
-from collections.abc import Callable, Mapping, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
-from time import perf_counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from oarlock.errors import OarlockError, PeerError
-from oarlock.profiler import calls
-from oarlock.profiler.record import record
+from oarlock.ps.link import Call, Link
 from oarlock.ps.service import Service
 from oarlock.ps.session import Session
-from oarlock.rpc.net import Retry
-from oarlock.rpc.wire import Message, NotYet
+from oarlock.rpc.wire import Message
 
 if TYPE_CHECKING:
     from oarlock.rpc.caller import Caller
@@ -25,56 +21,12 @@ if TYPE_CHECKING:
 Replies = Callable[[], list[Message]]
 
 
-class _Link:
-    """Requests to one shard's host. They take effect in the order they were sent."""
+class _Parcel:
+    """Calls that go to one shard in one message."""
 
-    def __init__(self, host: "Caller | Service", name: str, check: Callable[[], None], *, inline: bool) -> None:
-        self.host, self._name = host, name
-        # The rows of each table on this shard, as of the last push.
-        self.rows: dict[str, int] = {}
-        self._check = check
-        self._handlers = host.handlers() if isinstance(host, Service) else None
-        self._thread = None if inline else ThreadPoolExecutor(1, "oarlock-link")
-        self.failure: BaseException | None = None
-
-    def send(self, method: str, request: Message) -> Callable[[], Message]:
-        if self._thread is None:
-            reply = self.call(method, request)
-            return lambda: reply
-        sent: Future[Message] = self._thread.submit(self._call_unless_failed, method, request)
-        return sent.result
-
-    def _call_unless_failed(self, method: str, request: Message) -> Message:
-        # Nobody waits for a push, so its failure must stop everything sent after it.
-        if self.failure is not None:
-            raise self.failure
-        try:
-            return self.call(method, request)
-        except BaseException as error:
-            if method == "push" or isinstance(error, PeerError):
-                self.failure = error
-            raise
-
-    def call(self, method: str, request: Message) -> Message:
-        start, reply = perf_counter(), self._call(method, request)
-        if record.on and "served" in reply.fields:
-            moved = sum(array.nbytes for message in (request, reply) for array in message.arrays.values())
-            calls.note(self._name, method, start, perf_counter(), reply.fields["served"], moved)
-        if method == "push":
-            self.rows = {table: sizes[0] for table, sizes in reply.fields["sizes"].items()}
-        return reply
-
-    def _call(self, method: str, request: Message) -> Message:
-        if not isinstance(self.host, Service):
-            return self.host.call(method, request)
-        assert self._handlers is not None
-        retry = None
-        while True:
-            try:
-                return self._handlers[method](request)
-            except NotYet as reason:
-                self._check()
-                (retry := retry or Retry("this worker's own shard")).note(str(reason))
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+        self.replies: Replies = list
 
 
 class Client:
@@ -98,14 +50,15 @@ class Client:
         self.alone = workers == 1 and isinstance(hosts[0], Service)
         names = [f"worker {worker}" if isinstance(host, Service) else host.name for host in hosts]
         self._links = [
-            _Link(host, re.sub(r"worker \d+", r"\g<0>'s shard", name), check, inline=self.alone)
+            Link(host, re.sub(r"worker \d+", r"\g<0>'s shard", name), check, inline=self.alone)
             for host, name in zip(hosts, names, strict=True)
         ]
         self._identity = {"session": session, "worker": worker}
         self._terms = {"session": session, "workers": workers, "lockstep": lockstep}
         self.lockstep = lockstep
         self._max_ahead = max_ahead
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()
+        self._parcels: list[_Parcel] | None = None
         self._numbers = itertools.count()
         self._steps = 0
         self._closed = threading.Event()
@@ -127,7 +80,8 @@ class Client:
 
     def open(self) -> list[int]:
         """Start the session on every host, and return their process ids. Only one worker calls this."""
-        return [reply().fields["pid"] for reply in [link.send("open", Message(self._terms)) for link in self._links]]
+        waits = [link.send([("open", Message(self._terms))]) for link in self._links]
+        return [wait()[0].fields["pid"] for wait in waits]
 
     def hold(self, on_loss: Callable[[OarlockError], None]) -> None:
         """Keep other jobs off the servers, and report a server that has lost our tables, until `close`."""
@@ -160,18 +114,38 @@ class Client:
 
     def send(self, method: str, requests: Sequence[Message | None], steps: int = 0) -> Replies:
         """Send each shard its request, if it has one, without waiting. A push says how many `steps` it covers."""
-        with self._lock:
+        with self.together():
+            assert self._parcels is not None
             order: dict[str, Any] = {**self._identity, "after": self._after(steps), "steps": steps}
             if method in Session.WRITES:
                 order["number"] = next(self._numbers)
             self._steps += steps
-            waits = [
-                link.send(method, Message({**request.fields, **order}, request.arrays))
-                for link, request in zip(self._links, requests, strict=True)
-                if request is not None
-            ]
-            self.messages += len(waits)
-        return lambda: [wait() for wait in waits]
+            places = []
+            for parcel, request in zip(self._parcels, requests, strict=True):
+                if request is not None:
+                    places.append((parcel, len(parcel.calls)))
+                    parcel.calls.append((method, Message({**request.fields, **order}, request.arrays)))
+        return lambda: [parcel.replies()[place] for parcel, place in places]
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """What is sent within this leaves at its end, in one message to each shard. Wait for no reply before then.
+
+        A message costs more than the work that it asks for. It may hold one write of each kind.
+        """
+        with self._lock:
+            if self._parcels is not None:
+                yield
+                return
+            self._parcels = parcels = [_Parcel() for _ in self._links]
+            try:
+                yield
+            finally:
+                self._parcels = None
+                for link, parcel in zip(self._links, parcels, strict=True):
+                    if parcel.calls:
+                        parcel.replies, parcel.calls = link.send(parcel.calls), []
+                        self.messages += 1
 
     def _after(self, steps: int) -> int:
         """How many steps every worker must have pushed before this request may run."""

@@ -3,7 +3,7 @@
 import signal
 import threading
 
-from oarlock import cluster
+from oarlock import cluster, host
 from oarlock.log import logger
 from oarlock.ps.service import Service
 from oarlock.rpc.listener import Listener
@@ -12,6 +12,7 @@ from oarlock.rpc.net import require_token
 
 def serve(address: str, *, one_job: bool = False) -> None:
     """Serve until SIGTERM or Ctrl-C, or with `one_job` until a job has ended well."""
+    host.keep_freed_memory()
     service, listener = Service(), Listener(address, health=True)
     require_token(listener.host, "the server")
     listener.add(service.handlers())

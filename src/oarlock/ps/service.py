@@ -7,7 +7,7 @@ import time
 
 from oarlock.errors import PeerError
 from oarlock.ps.session import Session
-from oarlock.rpc.wire import Handler, Message, NotYet
+from oarlock.rpc.wire import MAX_BYTES, BadMessage, Handler, Message, NotYet, bundle, unbundle
 
 # A job's first worker renews its claim every second. A claim this old may be taken over.
 LEASE_SECONDS = 5.0
@@ -27,15 +27,16 @@ class Service:
         self._name: str | None = None
         self._session = Session(0, lockstep=False)
         self._renewed = -LEASE_SECONDS
-        # Each worker's last write: its number and its reply, for when the reply was lost and it comes again.
-        self._last: dict[int, tuple[int, Message]] = {}
+        # Each worker's last write of each kind: its number and its reply, for when it comes again.
+        self._last: dict[tuple[int, str], tuple[int, Message]] = {}
         # For the profiler: when each request that has been told to come again first came, and had its turn.
-        self._put_off: dict[int, tuple[float, float]] = {}
+        self._put_off: dict[tuple[int, str], tuple[float, float]] = {}
         self._notice: str | None = None
         self.job_ended = threading.Event()
 
     def handlers(self) -> dict[str, Handler]:
         own = {"open": self._open, "renew": self._renew, "close": self._close, "notice": self._on_notice}
+        own["bundle"] = self._serve_bundle
         return own | {name: functools.partial(self._serve, name) for name in Session.READS + Session.WRITES}
 
     @property
@@ -83,6 +84,19 @@ class Service:
             cause = "it has restarted and lost them" if self._name is None else "another job has taken it over"
             raise PeerError(f"it does not hold this job's tables: {cause}. Restart the job to load the last checkpoint")
 
+    def _serve_bundle(self, request: Message) -> Message:
+        """Serve its parts in order. If one must wait, all come again, and the writes among them are repeats."""
+        parts = unbundle(request)
+        methods = [part.field("method", str) for part in parts]
+        if unknown := {*methods} - {*Session.READS, *Session.WRITES}:
+            raise BadMessage(f"a bundle cannot hold {min(unknown)!r}")
+        replies, size = [], 0
+        for reply in map(self._serve, methods, parts):
+            replies.append(reply)
+            if (size := size + sum(array.nbytes for array in reply.arrays.values())) > MAX_BYTES:
+                raise BadMessage("the reply would be over 1 GiB; use smaller batches or more servers")
+        return bundle(replies)
+
     def _serve(self, method: str, request: Message) -> Message:
         """Run a request once every worker has pushed at least `after` steps."""
         after, came = request.field("after", int), time.perf_counter()
@@ -91,12 +105,12 @@ class Service:
             self._check_session(request)
             session = self._session
             worker = request.number("worker", len(session.pushed))
-            came, turn = self._put_off.pop(worker, (came, turn))
+            came, turn = self._put_off.pop((worker, method), (came, turn))
             if min(session.pushed) < after:
                 self._changed.wait_for(lambda: min(session.pushed) >= after or session is not self._session, 1)
                 self._check_session(request)
                 if late := [f"worker {index}" for index, count in enumerate(session.pushed) if count < after]:
-                    self._put_off[worker] = came, turn
+                    self._put_off[worker, method] = came, turn
                     raise NotYet(f"it has no gradients yet from {', '.join(late)}")
             ready, reply = time.perf_counter(), self._run_once(method, request, worker)
         return Message({**reply.fields, "served": [came, turn, ready, time.perf_counter()]}, reply.arrays)
@@ -105,8 +119,8 @@ class Service:
         handler: Handler = getattr(self._session, method)
         if method in Session.READS:
             return handler(request)
-        number = request.field("number", int)
-        if worker not in self._last or number > self._last[worker][0]:
-            self._last[worker] = (number, handler(request))
+        key, number = (worker, method), request.field("number", int)
+        if key not in self._last or number > self._last[key][0]:
+            self._last[key] = (number, handler(request))
             self._changed.notify_all()
-        return self._last[worker][1]
+        return self._last[key][1]

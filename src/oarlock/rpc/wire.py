@@ -2,7 +2,7 @@
 
 import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -48,6 +48,25 @@ class Message(NamedTuple):
 
 
 Handler = Callable[[Message], Message]
+
+
+def bundle(messages: Sequence[Message]) -> Message:
+    """Several messages as one."""
+    arrays = {f"{k}:{name}": array for k, message in enumerate(messages) for name, array in message.arrays.items()}
+    return Message({"parts": [message.fields for message in messages]}, arrays)
+
+
+def unbundle(message: Message) -> list[Message]:
+    parts = message.field("parts", list)
+    if not all(isinstance(part, dict) for part in parts):
+        raise BadMessage("the parts of a bundle are malformed")
+    arrays: dict[str, dict[str, NDArray[Any]]] = {str(k): {} for k in range(len(parts))}
+    for key, array in message.arrays.items():
+        part, _, name = key.partition(":")
+        if part not in arrays:
+            raise BadMessage(f"array {key!r} belongs to no part of the bundle")
+        arrays[part][name] = array
+    return list(map(Message, parts, arrays.values()))
 
 
 def encode(message: Message) -> bytes:

@@ -143,7 +143,7 @@ def _prefetch_home(index: Ids, wanted: Any) -> None:
 
 
 @helper
-def _seek(index: Ids, slot: int, tag: Any) -> Any:
+def _seek(index: Ids, slot: Any, tag: Any) -> Any:
     """The first entry from `slot` on that is free or has this tag. Comparing a group at once spares wrong guesses."""
     while slot + _GROUP <= len(index):
         passed = _passed(index, slot, tag)

@@ -1,0 +1,33 @@
+import pytest
+import torch
+
+from oarlock import host
+from oarlock.fleet import threads
+
+
+@pytest.fixture
+def four_cores(monkeypatch):
+    for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    monkeypatch.setattr(host, "cores", lambda: 4)
+    monkeypatch.setattr(threads, "_taken_from", None)
+    torch.set_num_threads(4)
+    yield
+    torch.set_num_threads(1)
+
+
+def count_for(width, has_tables=True):
+    threads.fit(torch.nn.Linear(400, width), has_tables=has_tables)
+    return torch.get_num_threads()
+
+
+def test_only_a_light_network_over_tables_gives_up_a_core(four_cores):
+    assert [count_for(1), count_for(1), count_for(500), count_for(1, has_tables=False)] == [3, 3, 4, 4]
+
+
+def test_the_users_own_count_stands(four_cores, monkeypatch):
+    monkeypatch.setenv("OMP_NUM_THREADS", "4")
+    assert count_for(1) == 4
+    monkeypatch.delenv("OMP_NUM_THREADS")
+    torch.set_num_threads(2)
+    assert count_for(1) == 2
