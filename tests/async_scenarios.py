@@ -80,7 +80,7 @@ def the_next_pull_is_sent_during_this_step():
     table.pull = lambda ids, missing: pulled.append(ids) or pull(ids, missing)
     for number, batch in enumerate(scenarios.dataset("short"), 1):
         loss = model(batch.sparse)
-        wait_for(lambda number=number: len(pulled) >= min(number + 1, 20), "the next pull", 20)
+        assert number == 1 or len(pulled) == min(number + 1, 20)
         loss.backward()
         optimizer.step()
     assert len(pulled) == 20

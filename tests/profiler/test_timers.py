@@ -164,11 +164,11 @@ def test_a_users_timer_keeps_a_name_that_oarlock_has_too(spend, tmp_path):
     assert (stats["step"].total, stats["step"].share, stats["step (Oarlock)"].total) == (7, 7 / 8, 678)
 
 
-def test_the_verdict_leaves_out_the_first_step_and_those_that_wait_for_a_trace(spend, tmp_path):
+def test_the_verdict_leaves_out_the_first_steps_and_those_that_wait_for_a_trace(spend, tmp_path):
     model = fleet.distributed_model(torch.nn.Linear(2, 1))
     optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
     with profiler.Profiler(tmp_path / "trace.json", skip=1, steps=2, operators=False):
-        for seconds in (90, 1, 2, 90, 90, 3, 6):
+        for seconds in (90, 90, 1, 90, 90, 2, 6):
             model(torch.ones(1, 2)).sum().backward()
             optimizer.step()
             spend(seconds)

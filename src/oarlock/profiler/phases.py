@@ -12,7 +12,7 @@ import itertools
 import threading
 from collections.abc import Callable, Iterable, Iterator
 from time import perf_counter
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, TypeVar
 
 from oarlock.profiler import device
 from oarlock.profiler.record import Span, add, record
@@ -28,10 +28,8 @@ STEP, CHECKPOINT_BETWEEN = "step", "checkpoint between passes"
 _MOST_MARKS = 100_000
 
 
-class _Mark(NamedTuple):
-    phase: str
-    time: float
-    event: Any
+# A phase, when it began, and CUDA's event for that. A named tuple would cost more than the rest of a mark.
+_Mark = tuple[str, float, Any]
 
 
 @dataclasses.dataclass
@@ -44,6 +42,7 @@ class _State:
     stepped: bool = False
     # How much of this step's all-reduce was a wait for a later worker.
     waited: float = 0.0
+    on_gpu: bool = False
     nvtx_range: int | None = None
 
 
@@ -94,10 +93,10 @@ def switch(phase: str) -> None:
 def begin_backward() -> bool:
     """Enter `BACKWARD`, and say whether that is news."""
     marks = _state.marks
-    if not marks or marks[-1].phase not in (FORWARD, LOSS, OTHER):
+    if not marks or marks[-1][0] not in (FORWARD, LOSS, OTHER):
         return False
     if not _state.trained:  # A compiled model runs no hook of ours, so what came before was its forward.
-        marks[:] = [mark._replace(phase=FORWARD) if mark.phase == OTHER else mark for mark in marks]
+        marks[:] = [(FORWARD if phase == OTHER else phase, time, event) for phase, time, event in marks]
         _state.trained = True
     _mark(BACKWARD)
     return True
@@ -113,8 +112,9 @@ class during:
 
     def __enter__(self) -> None:
         marks = _state.marks
-        self._before = marks[-1].phase if marks and timing() and marks[-1].phase != CHECKPOINT else None
-        if self._before is not None:
+        self._before = None
+        if marks and marks[-1][0] not in (self._phase, CHECKPOINT) and timing():
+            self._before = marks[-1][0]
             _mark(self._phase)
 
     def __exit__(self, *_: object) -> None:
@@ -158,39 +158,43 @@ def pause() -> None:
     if not marks or not stepped:
         return
     if record.spans is not None:
-        record.spans.append(Span("phases", STEP, marks[0].time, marks[-1].time))
-        record.spans += [Span("phases", a.phase, a.time, b.time) for a, b in itertools.pairwise(marks)]
-    if marks[-1].event is None:
-        _count(marks, waited)
+        record.spans.append(Span("phases", STEP, marks[0][1], marks[-1][1]))
+        record.spans += [Span("phases", a[0], a[1], b[1]) for a, b in itertools.pairwise(marks)]
+    if marks[-1][2] is None:
+        record.later(_count, marks, waited)
     else:
-        device.when_stamped(marks[-1].event, lambda: _count(marks, waited))
+        device.when_stamped(marks[-1][2], lambda: record.later(_count, marks, waited))
     for action in list(after_step):
         action()
 
 
 def _mark(phase: str) -> None:
-    event = None
-    if (cuda := device.in_use()) is not None:
-        # Unlike pushed ranges, these may end on another thread and overlap the user's.
-        if _state.nvtx_range is not None:
-            cuda.nvtx.range_end(_state.nvtx_range)
-        _state.nvtx_range = cuda.nvtx.range_start(phase) if phase else None
-        event = device.event(cuda)
-    _state.marks.append(_Mark(phase, perf_counter(), event))
+    if not _state.marks:
+        _state.on_gpu = device.in_use() is not None
+    _state.marks.append((phase, perf_counter(), _event(phase) if _state.on_gpu else None))
+
+
+def _event(phase: str) -> Any:
+    if (cuda := device.in_use()) is None:
+        return None
+    # Unlike pushed ranges, these may end on another thread and overlap the user's.
+    if _state.nvtx_range is not None:
+        cuda.nvtx.range_end(_state.nvtx_range)
+    _state.nvtx_range = cuda.nvtx.range_start(phase) if phase else None
+    return device.event(cuda)
 
 
 def _count(marks: list[_Mark], waited: float) -> None:
     spent: dict[str, float] = collections.defaultdict(float)
-    for a, b in itertools.pairwise(marks):
-        spent[a.phase] += b.time - a.time if a.event is None else device.seconds(a.event, b.event, b.time - a.time)
+    for (phase, start, first), (_, end, last) in itertools.pairwise(marks):
+        spent[phase] += end - start if first is None else device.seconds(first, last, end - start)
     if waited := min(waited, spent.get(ALL_REDUCE, 0.0)):
         spent[ALL_REDUCE] -= waited
         spent[PEERS] += waited
-    with record.lock:
-        add(record.phases, STEP, sum(spent.values()), 0.0)
-        for phase, seconds in spent.items():
-            add(record.phases, phase, seconds, seconds)
-        record.end_step()
+    add(record.phases, STEP, sum(spent.values()), 0.0)
+    for phase, seconds in spent.items():
+        add(record.phases, phase, seconds, seconds)
+    record.end_step()
 
 
 def _flush() -> None:

@@ -11,6 +11,9 @@ from oarlock import cluster
 # For each name: count, total, own (the total less that of timers inside it), min, max, bytes. It travels as JSON.
 Tally = dict[str, list[float]]
 COUNT, TOTAL, OWN, MIN, MAX, BYTES = range(6)
+# The first step loads kernels, and the second waits while the shards load those of the first push.
+_FIRST_STEPS = 2
+_BACKLOG = 256
 
 
 class Span(NamedTuple):
@@ -31,18 +34,34 @@ class Record:
     timers: dict[str, Tally] = dataclasses.field(default_factory=dict)
     phases: Tally = dataclasses.field(default_factory=dict)
     shards: dict[str, Tally] = dataclasses.field(default_factory=dict)
-    # The steps that would mislead the verdict, and their calls: the first, which loads kernels, and those that wait
-    # for a trace to be written. `leaving_out` is how many more such steps come, and the record before the next.
+    # The steps that would mislead the verdict, and their calls: the first ones, and those that wait for a trace to
+    # be written. `leaving_out` is how many more such steps come, and the record before the next.
     left_out: dict[str, Any] = dataclasses.field(default_factory=lambda: _nothing())
-    leaving_out: tuple[int, dict[str, Any]] = dataclasses.field(default_factory=lambda: (1, _nothing()))
+    leaving_out: tuple[int, dict[str, Any]] = dataclasses.field(default_factory=lambda: (_FIRST_STEPS, _nothing()))
     # A list while a `Profiler` records.
     spans: list[Span] | None = None
     # These bring the tallies up to date before they are read.
     flushes: list[Callable[[], None]] = dataclasses.field(default_factory=list)
+    # Additions to the tallies that are put off. Made between steps, each would find the CPU's caches cold.
+    backlog: list[tuple[Callable[..., None], tuple[Any, ...]]] = dataclasses.field(default_factory=list)
 
     def flush(self) -> None:
         for action in reversed(self.flushes):
             action()
+        self.count_backlog()
+
+    def later(self, count: Callable[..., None], *arguments: Any) -> None:
+        """Call `count`, with the lock held, before the tallies are next read."""
+        self.backlog.append((count, arguments))
+        if len(self.backlog) >= _BACKLOG:
+            self.count_backlog()
+
+    def count_backlog(self) -> None:
+        with self.lock:
+            due = self.backlog[:]
+            del self.backlog[: len(due)]  # Other threads may be appending.
+            for count, arguments in due:
+                count(*arguments)
 
     def snapshot(self) -> dict[str, Any]:
         self.flush()
@@ -56,6 +75,7 @@ class Record:
 
     def leave_out(self, steps: int) -> None:
         """Keep the next steps out of the verdict."""
+        self.count_backlog()
         with self.lock:
             self.leaving_out = steps, self.training()
 
@@ -126,4 +146,4 @@ def reset() -> None:
     record.flush()
     with record.lock:
         record.timers, record.phases, record.shards, record.left_out = {}, {}, {}, _nothing()
-        record.leave_out(1)
+        record.leave_out(_FIRST_STEPS)

@@ -62,7 +62,7 @@ class Link:
         for (method, request), reply in zip(parts, replies, strict=True):
             if record.on and "served" in reply.fields:
                 moved = sum(array.nbytes for array in (*request.arrays.values(), *reply.arrays.values()))
-                handled.append(calls.Handled(method, reply.fields["served"], moved))
+                handled.append((method, moved, reply.fields["served"]))
             if method == "push":
                 self.rows = {table: sizes[0] for table, sizes in reply.fields["sizes"].items()}
         if handled:
