@@ -3,9 +3,10 @@
 import contextlib
 import dataclasses
 import functools
+import itertools
 import threading
-from collections.abc import Generator, Sequence
-from typing import Any, Self
+from collections.abc import Callable, Generator, Iterator, Sequence
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
@@ -22,9 +23,10 @@ from oarlock.data.passes import Step, deferring_errors, looking_ahead, telling_o
 from oarlock.data.readahead import ReadAhead
 from oarlock.data.scan import Ints
 from oarlock.data.schema import Schema
-from oarlock.data.source import BadRows
+from oarlock.data.source import BadRows, Piece
 from oarlock.data.store import Builder, Store
 from oarlock.errors import ConfigError
+from oarlock.overlap import overlapped
 
 _GROUP_ROWS = 8192
 _GROUP_STEPS = 256
@@ -40,6 +42,15 @@ class _Loading:
     counts: list[int]
     empty: NDArray[np.bool_]
     skipped: int = 0
+
+
+class _Share(NamedTuple):
+    """This worker's rows of one piece, their numbers, and how much of the data is read after them."""
+
+    loading: _Loading
+    rows: Ints
+    numbers: Ints
+    progress: float
 
 
 @dataclasses.dataclass
@@ -195,21 +206,35 @@ class InMemoryDataset(Dataset):
         loadings = [_Loading(dataset, Builder(self.schema), [0] * len(files), self._all_empty()) for dataset in family]
         if self.split_by == "files":
             files, worker, workers = self._source.deal(worker, workers), 0, 1
-        with contextlib.closing(self._source.pieces(files, stop)) as pieces:
+
+        def shares(pieces: Iterator[Piece]) -> Iterator[tuple[Piece, list[_Share]]]:
             for piece in pieces:
+                found = []
                 for loading in loadings:
                     rows, before = piece.rows(loading.dataset._parts), loading.counts[piece.file]
                     loading.counts[piece.file] += len(rows)
                     mine = np.arange((worker - before - piece.file) % workers, len(rows), workers)
-                    block, bad = piece.parse(rows[mine])
-                    for describe in bad.values():
-                        bad_rows.add(describe)
-                    if bad:
-                        good = np.delete(np.arange(len(mine)), list(bad))
-                        block, mine = block.take(good), mine[good]
-                    loading.skipped += len(bad)
-                    self._note_values(loading.empty, block)
-                    loading.builder.add(block, mine + before + (piece.file << _FILE_SHIFT), piece.span[1])
+                    found.append(
+                        _Share(loading, rows[mine], mine + before + (piece.file << _FILE_SHIFT), piece.span[1])
+                    )
+                yield piece, found
+
+        def parse(work: tuple[Piece, list[_Share]]) -> list[tuple[_Share, Block, dict[int, Callable[[], str]]]]:
+            return [(share, *work[0].parse(share.rows)) for share in work[1]]
+
+        with (
+            contextlib.closing(self._source.pieces(files, stop)) as pieces,
+            contextlib.closing(overlapped(parse, shares(pieces))) as parsed,
+        ):
+            for (loading, _, numbers, progress), block, bad in itertools.chain.from_iterable(parsed):
+                for describe in bad.values():
+                    bad_rows.add(describe)
+                if bad:
+                    good = np.delete(np.arange(len(block)), list(bad))
+                    block, numbers = block.take(good), numbers[good]
+                loading.skipped += len(bad)
+                self._note_values(loading.empty, block)
+                loading.builder.add(block, numbers, progress)
         yield loadings, bad_rows
 
     def _arrange(self) -> tuple[_Loaded, Ints, Ints]:

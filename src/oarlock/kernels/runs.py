@@ -80,6 +80,18 @@ def add_scaled(_: Any, into: Any, at: Any, source: Any, start: Any, factor: Any,
 
 
 @intrinsic
+def copy(_: Any, into: Any, at: Any, source: Any, start: Any, count: Any) -> Any:
+    """Copy the bits of one run to another. Their elements may be of any 32-bit type."""
+
+    def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        runs = (into, args[0], args[1]), (source, args[2], args[3])
+        starts = [_start(context, builder, *run, args[4]) for run in runs]
+        _walk(builder, args[4], starts, lambda _, to, of: builder.store(builder.load(of, align=4), to, align=4))
+
+    return types.void(into, types.int64, source, types.int64, types.int64), build
+
+
+@intrinsic
 def sum_of_squares(_: Any, array: Any, start: Any, count: Any) -> Any:
     """The sum of a run's squares."""
 

@@ -15,7 +15,7 @@ from oarlock.table.shard import Missing
 from oarlock.table.spec import TableSpec
 
 # Tables move in pieces of about this size, which bounds the memory that a save or a load takes.
-PIECE_BYTES = 32 << 20
+PIECE_BYTES = 16 << 20
 # Eviction goes this far below `max_rows`, so that its scan of the table is paid for by many steps.
 _LOW_WATER = 0.9
 _MIN_WAITING = 1 << 18

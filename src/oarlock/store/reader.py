@@ -11,6 +11,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError, StoreError
+from oarlock.overlap import overlapped
 from oarlock.store import disk, manifest
 from oarlock.store.manifest import Manifest, Part
 
@@ -48,8 +49,7 @@ class Reader:
         return data
 
     def pieces(self, parts: Sequence[Part]) -> Iterator[dict[str, NDArray[Any]]]:
-        for part in parts:
-            yield safetensors.numpy.load(self.read_part(part))
+        return overlapped(lambda part: safetensors.numpy.load(self.read_part(part)), parts)
 
     def rows(self, name: str) -> Iterator[dict[str, NDArray[Any]]]:
         """A table's pieces. Those of a delta hold only the rows that have changed."""
@@ -61,8 +61,7 @@ class Reader:
         return self._checked(self.manifest.tables[name].removed_parts, {"ids": ("uint64",)})
 
     def verify(self) -> None:
-        for part in self.manifest.parts():
-            self.read_part(part)
+        list(overlapped(lambda part: len(self.read_part(part)), self.manifest.parts()))
 
     def describe(self) -> dict[str, Any]:
         contents = self.manifest

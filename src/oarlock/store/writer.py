@@ -15,6 +15,7 @@ import safetensors.numpy
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError, StoreError
+from oarlock.overlap import overlapped
 from oarlock.store import disk, manifest
 from oarlock.store.manifest import Manifest, Part
 
@@ -64,11 +65,13 @@ class Writer:
 
     def add_pieces(self, stem: str, pieces: Iterable[Mapping[str, NDArray[Any]]]) -> tuple[list[Part], int]:
         """Write a part for each piece of a table. Returns them and the number of ids."""
-        parts, count = [], 0
-        for index, piece in enumerate(pieces):
-            parts.append(self.add_part(f"{stem}-{index:05}", safetensors.numpy.save(dict(piece))))
-            count += len(piece["ids"])
-        return parts, count
+
+        def add(numbered: tuple[int, Mapping[str, NDArray[Any]]]) -> tuple[Part, int]:
+            index, piece = numbered
+            return self.add_part(f"{stem}-{index:05}", safetensors.numpy.save(dict(piece))), len(piece["ids"])
+
+        added = list(overlapped(add, enumerate(pieces)))
+        return [part for part, _ in added], sum(count for _, count in added)
 
     def series(self, stem: str, piece_bytes: int) -> "Series":
         return Series(self, stem, piece_bytes)

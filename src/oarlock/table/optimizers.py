@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from oarlock.kernels.jit import helper, jit
-from oarlock.kernels.runs import add_scaled, set_scaled, sum_of_squares
+from oarlock.kernels.runs import add_scaled, copy, sum_of_squares
 from oarlock.table import options
 from oarlock.table.hashing import Floats, Ints, frozen
 from oarlock.table.rows import WEIGHT, prefetch_row
@@ -81,7 +81,7 @@ def _row_adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: A
         prefetch_row(cells, rows, i)
         if rows[i] >= 0:
             row, weight = np.uint64(rows[i]), rows[i] * width + WEIGHT
-            set_scaled(decayed, 0, gradients, i * dim, np.float32(1), dim)
+            copy(decayed, 0, gradients, i * dim, dim)
             if decay:
                 add_scaled(decayed, 0, cells, weight, decay, dim)
             total = cells[row, np.uint64(WEIGHT + dim)] + sum_of_squares(decayed, 0, dim) / np.float32(dim)

@@ -17,9 +17,9 @@ from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import helper, intrinsic, jit
-from oarlock.kernels.runs import borrowed, set_scaled
+from oarlock.kernels.runs import borrowed, copy
 from oarlock.table import memory
-from oarlock.table.hashing import GOLDEN, HALF, LOW, Floats, Ids, Ints, Words, frozen, mix, prefetch, scale
+from oarlock.table.hashing import GOLDEN, HALF, LOW, ONE, Floats, Ids, Ints, Words, frozen, mix, prefetch, scale
 
 # A row's cells: the id in two, then these, then its weights, then its optimizer's state.
 SHOWS, CLICKS, SEEN, WEIGHT = 2, 3, 4, 5
@@ -64,11 +64,12 @@ class Rows:
                 return rows
         return self.find(ids)
 
-    def insert(self, ids: Ids, rows: Ints) -> None:
+    def insert(self, ids: Ids, rows: Ints, *, first_values: bool = True) -> None:
         """Give a row with its first value to each id whose entry of `rows` is -1, and note it there."""
+        first = self._first if first_values else (0, *self._first[1:])
         while True:
             matrix, room = self.matrix, min(len(self.matrix.words), int(_MAX_LOAD * len(self._index)), MAX_ROWS)
-            count = _insert(self._index, matrix.words, matrix.floats, self.count, room, frozen(ids), rows, *self._first)
+            count = _insert(self._index, matrix.words, matrix.floats, self.count, room, frozen(ids), rows, *first)
             if count <= room:
                 self.count = count
                 return
@@ -85,8 +86,8 @@ class Rows:
             self._index = larger
 
     def in_buckets(self, start: int, stop: int) -> Ints:
-        """The rows whose hashes' top halves are in `range(start, stop)`, in nearly the order of those."""
-        return _walk(self._index, start, stop)
+        """The rows whose hashes' top halves are in `range(start, stop)`, in the order of their hashes."""
+        return _walk(self._index, self.matrix.words, start, stop)
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
         """Drop the other rows and close the gaps, so that new rows take their place."""
@@ -215,7 +216,7 @@ def _find(
         if id_at(words, np.uint64(rows[i])) != ids[i]:
             rows[i] = np.int64(index[_probe(index, words, ids[i])] & LOW) - 1
         if rows[i] >= 0:
-            set_scaled(weights, np.int64(i) * dim, floats, rows[i] * floats.shape[1] + WEIGHT, np.float32(1), dim)
+            copy(weights, np.int64(i) * dim, floats, rows[i] * floats.shape[1] + WEIGHT, dim)
     for i in _without_row(rows) if dim else rows[:0]:
         if first_values:
             _first_value(weights, i, 0, dim, mix(ids[i] ^ key), reach)
@@ -266,19 +267,34 @@ def _rehash(old: Ids, new: Ids) -> None:
 
 
 @jit
-def _walk(index: Ids, start: int, stop: int) -> Ints:
+def _walk(index: Ids, words: Words, start: int, stop: int) -> Ints:
     first, last = scale(start, len(index)), scale(stop - 1, len(index))
     # Probing carries entries past their own slot, as far as the next free one.
     while index[(last + 1) & (len(index) - 1)] != 0 and last + 1 - first < len(index):
         last += 1
-    rows = np.empty(last + 1 - first, np.int64)
-    found = 0
+    entries, found = np.empty(last + 1 - first, np.uint64), 0
     for slot in range(first, last + 1):
-        entry = index[slot & (len(index) - 1)]
-        if entry != 0 and start <= np.int64(entry >> HALF) < stop:
-            rows[found] = np.int64(entry & LOW) - 1
-            found += 1
-    return rows[:found]
+        entries[np.uint64(found)] = entry = index[np.uint64(slot & (len(index) - 1))]
+        found += (entry != 0) & (start <= np.int64(entry >> HALF)) & (np.int64(entry >> HALF) < stop)
+    # An insertion sort, since no entry is far from its place.
+    words = borrowed(words)
+    for k in range(1, found):
+        entry, at = entries[np.uint64(k)], np.uint64(k)
+        while at > 0 and _comes_before(words, entry, entries[at - ONE]):
+            entries[at] = entries[at - ONE]
+            at -= ONE
+        entries[at] = entry
+    rows = np.empty(found, np.int64)
+    for i in range(found):
+        rows[i] = np.int64(entries[i] & LOW) - 1
+    return rows
+
+
+@helper
+def _comes_before(words: Words, entry: Any, other: Any) -> Any:
+    if entry >> HALF != other >> HALF:
+        return entry < other
+    return mix(id_at(words, (entry & LOW) - ONE)) < mix(id_at(words, (other & LOW) - ONE))
 
 
 @jit

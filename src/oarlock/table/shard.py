@@ -1,15 +1,16 @@
 """One shard of one table."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import Any, Literal
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.kernels.jit import jit
+from oarlock.kernels.runs import copy
 from oarlock.table import admission, eviction, optimizers, options
 from oarlock.table.columns import Columns, layout
-from oarlock.table.hashing import Floats, Ids, Ints, Words, frozen, hash_order
+from oarlock.table.hashing import Floats, Ids, Ints, Words, frozen
 from oarlock.table.rows import CLICKS, SEEN, SHOWS, WEIGHT, Rows, prefetch_row
 from oarlock.table.spec import TableSpec
 
@@ -17,6 +18,9 @@ from oarlock.table.spec import TableSpec
 Missing = Literal["zeros", "first", "create"]
 
 _UNTOLD = frozen(np.empty(0, np.float32))
+_UNWANTED = np.empty((0, 0), np.uint32)
+# Rows are copied to and from columns this many at a time, so that each is read from memory once.
+_BLOCK = 256
 
 
 class Shard:
@@ -66,18 +70,15 @@ class Shard:
 
     def write(self, columns: Columns) -> None:
         """Set these columns, bypassing admission. A new row counts as shown once, just now."""
-        rows = self._claim(columns["ids"], shows=1)
-        for name, values in columns.items():
-            if name != "ids":
-                cells, start = self._place(name)
-                _scatter(cells, rows, start, frozen(_as_words(values)))
+        rows = self._claim(columns["ids"], shows=1, first_values="weight" not in columns)
+        given = {name: frozen(_as_words(values)) for name, values in columns.items() if name != "ids"}
+        _scatter(self.rows.matrix.words, rows, *self._arranged(given, frozen(_UNWANTED)))
         if self.waiting.count:
             self.waiting.remove(columns["ids"])
 
     def export(self, start: int, stop: int, names: Collection[str]) -> dict[str, NDArray[Any]]:
         """The rows in these hash buckets, in hash order."""
-        rows = self.rows.in_buckets(start, stop)
-        return self._columns(rows[hash_order(self._columns(rows, ["ids"])["ids"])], names)
+        return self._columns(self.rows.in_buckets(start, stop), names)
 
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
         """Decay the counts and drop weak or idle rows. Returns how many went."""
@@ -96,25 +97,25 @@ class Shard:
             self.rows.keep(wanted)
         return dropped
 
-    def _claim(self, ids: Ids, shows: int) -> Ints:
+    def _claim(self, ids: Ids, shows: int, first_values: bool = True) -> Ints:
         rows, before = self.rows.find(ids), self.rows.count
-        self.rows.insert(ids, rows)
+        self.rows.insert(ids, rows, first_values=first_values)
         self.rows.matrix.words[before : self.rows.count, SEEN] = self.step
         self.rows.matrix.floats[before : self.rows.count, SHOWS] = shows
         return rows
 
-    def _place(self, name: str) -> tuple[Words, int]:
-        starts = {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT}
-        return self.rows.matrix.words, starts.get(name, WEIGHT + self.spec.dim)
-
     def _columns(self, rows: Ints, names: Collection[str]) -> dict[str, NDArray[Any]]:
-        result = {}
-        for name in names:
-            dtype, tail = layout(self.spec)[name]
-            result[name] = np.empty((len(rows), *tail), dtype)
-            cells, start = self._place(name)
-            _gather(cells, rows, start, _as_words(result[name]))
+        kinds = layout(self.spec)
+        result = {name: np.empty((len(rows), *kinds[name][1]), kinds[name][0]) for name in names}
+        wanted = {name: _as_words(column) for name, column in result.items()}
+        _gather(self.rows.matrix.words, rows, *self._arranged(wanted, _UNWANTED))
         return result
+
+    def _arranged(self, columns: Mapping[str, Words], absent: Words) -> tuple[tuple[Words, ...], tuple[int, ...]]:
+        """Every column, so that one compiled kernel serves, and where each starts in a row."""
+        starts = {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT}
+        starts["state"] = WEIGHT + self.spec.dim
+        return tuple(columns.get(name, absent) for name in starts), tuple(starts.values())
 
 
 def _as_words(column: NDArray[Any]) -> Words:
@@ -136,17 +137,19 @@ def _tally(words: Words, floats: Floats, rows: Ints, counts: Ints, shows: Floats
 
 
 @jit
-def _gather(cells: Words, rows: Ints, start: int, result: Words) -> None:
-    for i in range(len(rows)):
-        prefetch_row(cells, rows, i)
-        source = cells[rows[i], start:]
-        for j in range(result.shape[1]):
-            result[i, j] = source[j]
+def _gather(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[int, ...]) -> None:
+    for block in range(0, len(rows), _BLOCK):
+        for k in range(len(columns)):
+            column, width = columns[k], columns[k].shape[1]
+            for i in range(block, min(block + _BLOCK, len(column))):
+                prefetch_row(cells, rows, i)
+                copy(column, i * width, cells, rows[np.uint64(i)] * cells.shape[1] + starts[k], width)
 
 
 @jit
-def _scatter(cells: Words, rows: Ints, start: int, values: Words) -> None:
-    for i in range(len(rows)):
-        target = cells[rows[i], start:]
-        for j in range(values.shape[1]):
-            target[j] = values[i, j]
+def _scatter(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[int, ...]) -> None:
+    for block in range(0, len(rows), _BLOCK):
+        for k in range(len(columns)):
+            column, width = columns[k], columns[k].shape[1]
+            for i in range(block, min(block + _BLOCK, len(column))):
+                copy(cells, rows[np.uint64(i)] * cells.shape[1] + starts[k], column, i * width, width)
