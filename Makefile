@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+BENCHMARKS ?= training reading checkpoints startup growth roles timers table_memory modes strategies kernels scoring
 
-.PHONY: demo test lint
+.PHONY: demo test lint bench
 
 demo: .venv/installed
 	$(BIN)/oarlock demo
@@ -13,6 +14,19 @@ lint: .venv/installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
+
+bench: build/peers-installed build/paddle/installed
+	@for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+build/peers-installed: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
+	mkdir -p build && touch $@
+
+# Paddle 2.6.2 needs NumPy 1.
+build/paddle/installed:
+	$(PYTHON) -m venv build/paddle
+	build/paddle/bin/pip install --quiet paddlepaddle==2.6.2 protobuf==4.25.3 'numpy<2' setuptools
+	touch $@
 
 .venv/installed: pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv

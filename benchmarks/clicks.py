@@ -19,6 +19,7 @@ SIZES = np.array([
 ])  # fmt: skip
 EXPONENT = 1.1
 FILES = 8
+DATA = Path(__file__).resolve().parents[1] / "build" / "clicks"
 JOB = """\
 [data]
 train = "train"
@@ -81,6 +82,23 @@ def make(folder, rows=1_000_000):
     write(folder / "test" / "part-0", *sample(rng, rows // 10))
     (folder / "job.toml").write_text(JOB)
     return folder / "job.toml"
+
+
+def job():
+    """The job file of a million rows, which are written once and kept under build/."""
+    return DATA / "job.toml" if (DATA / "job.toml").exists() else make(DATA)
+
+
+def read(folder):
+    """The labels, dense values and ids in a folder of these files, parsed by PyArrow."""
+    options = {
+        "read_options": pyarrow.csv.ReadOptions(column_names=[*map(str, range(16 + 2 * len(SIZES)))]),
+        "parse_options": pyarrow.csv.ParseOptions(delimiter=" "),
+        "convert_options": pyarrow.csv.ConvertOptions(column_types={str(k): pa.uint64() for k in range(17, 68, 2)}),
+    }
+    table = pa.concat_tables(pyarrow.csv.read_csv(path, **options) for path in sorted(folder.iterdir()))
+    columns = [column.to_numpy() for column in table.columns]
+    return columns[1].astype(np.float32), np.stack(columns[3:16], 1, dtype=np.float32), np.stack(columns[17::2], 1)
 
 
 if __name__ == "__main__":

@@ -2,7 +2,7 @@
 
     python benchmarks/modes.py [JOB.toml]
 
-Without a job file it writes the data of `clicks.py` to a temporary folder. Messages are the requests that
+Without a job file it uses the data of `clicks.py`. Messages are the requests that
 both workers send to the server from the first step to the last.
 """
 
@@ -38,7 +38,7 @@ def work(job_file, mode, out):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        job, results = sys.argv[1] if sys.argv[1:] else clicks.make(Path(scratch)), {}
+        job, results = sys.argv[1] if sys.argv[1:] else clicks.job(), {}
         for mode in ("sync", "async", "geo"):
             out = Path(scratch, mode)
             command = [

@@ -13,6 +13,8 @@ import sys
 import time
 from pathlib import Path
 
+from measuring import resident
+
 NEW = 8192
 CASES = {
     "1 million": {"ids": 1_000_000},
@@ -20,11 +22,6 @@ CASES = {
     "waiting": {"ids": 10_000_000, "admit_count": 1_000_000},
     "endless": {"ids": 30_000_000, "max_rows": 1_000_000, "admit_count": 2},
 }
-
-
-def resident(field):
-    (line,) = [line for line in Path("/proc/self/status").read_text().splitlines() if line.startswith(field)]
-    return int(line.split()[1]) * 1024
 
 
 def measure(ids, max_rows=None, admit_count=None):
