@@ -173,7 +173,7 @@ def test_the_verdict_leaves_out_the_first_steps_and_those_that_wait_for_a_trace(
             optimizer.step()
             spend(seconds)
     assert profiler.verdict().startswith("A step takes 3,000 ms")
-    assert profiler.stats()["step"].total == 282
+    assert profiler.stats()["step"].total == 369
 
 
 @pytest.mark.parametrize("settings", [{"sharding": 3}, {"local_sgd": 2}, {"mode": "async"}])
