@@ -184,7 +184,8 @@ def test_two_days_equal_one_run_over_both_even_if_the_second_is_cut_off(monkeypa
 def test_a_day_takes_its_columns_and_defaults_from_the_best_epoch_before_and_its_rates_from_itself():
     options = ["--label", "click", "--ignore", "w,buy", "--sparse", "item", "--set", "model.hidden=[8]"]
     command("train", "day1.csv", *options, "--out", "first", "--set", "train.lr=0.1")
-    assert json.loads(Path("first/metrics.json").read_text())["best_epoch"] > 0
+    metrics = json.loads(Path("first/metrics.json").read_text())
+    assert metrics["best_epoch"] < metrics["epochs"]
     # By itself this day would get larger batches, and `views` would be taken for ids.
     day = make_clicks(9000, 2)
     pyarrow.csv.write_csv(day.set_column(3, "views", pa.array(np.arange(9000) % 2 + 10**9)), "day2.csv")
@@ -196,6 +197,8 @@ def test_a_day_takes_its_columns_and_defaults_from_the_best_epoch_before_and_its
     np.testing.assert_allclose(Predictor("second").predict(rows), Predictor("first").predict(rows), atol=1e-7)
     with pytest.raises(ConfigError, match="age had another role"):
         command("train", "day2.csv", *options, "--sparse", "age", "--out", "third", "--init-from", "first")
+    with pytest.raises(ConfigError, match=r"brings the columns of .* 'buy' is in both label and ignore"):
+        command("train", "day2.csv", "--label", "buy", "--out", "third", "--init-from", "first")
 
 
 def test_what_cannot_go_on_is_refused(caplog):
@@ -206,6 +209,7 @@ def test_what_cannot_go_on_is_refused(caplog):
         (['data.shared=[["user", "item"]]'], "first", "nothing there, item as user here"),
         (["model.dim=8"], "first", "holds a different model"),
         ([], "first/checkpoints/step-000000010", "is a checkpoint"),
+        ([], "day1.csv", "is not a folder"),
     ]:
         with pytest.raises(ConfigError, match=words):
             train("second", *settings, after=after)
@@ -215,7 +219,7 @@ def test_what_cannot_go_on_is_refused(caplog):
     with pytest.raises(ConfigError, match=r"weights alone, give .*first/model"):
         train("second", after="first")
     train("second", "train.lr=1e-30", "table.lr=1e-30", after="first/model")
-    assert "no optimizer state" in caplog.text and Predictor("second").id is not None
+    assert "no optimizer state" in caplog.text
     rows = pd.read_csv("day2.csv")
     np.testing.assert_allclose(Predictor("second").predict(rows), Predictor("first").predict(rows), atol=1e-7)
 

@@ -130,6 +130,31 @@ def test_updates_need_no_parent_on_disk_and_free_the_old_table_at_once(expected)
     torch.testing.assert_close(predictor._version.model.embed.all_rows(), fleet.load("last", Net()).embed.all_rows())
 
 
+@pytest.mark.parametrize("pooling", ["sum", "mean", "max"])
+def test_served_tables_read_as_the_modules_own_do(tmp_path, lone_worker, pooling):
+    class Lists(torch.nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.embed = oarlock.SparseEmbedding(3, pooling=pooling, padding_id=0, init_range=1)
+            self.empty = oarlock.SparseEmbedding(2)
+
+        def forward(self, batch):
+            slot, unseen = batch.sparse["ids"], self.empty.eval()(batch.sparse).view(len(batch), -1)
+            history = self.embed.sequence(slot, 2)[0].flatten(1)
+            first = self.embed(slot.ids[:1]).expand(len(batch), 3)
+            return torch.cat([self.embed(slot), history, first, unseen], 1).sum(1)
+
+    (tmp_path / "rows").write_text(f"1 1:1 2:1 3:1 {2**64 - 1}:1\n")
+    model = fleet.distributed_model(Lists())
+    model(next(iter(oarlock.QueueDataset(tmp_path / "rows", schema := oarlock.Schema("y"), format="libsvm"))))
+    fleet.save(tmp_path / "model", model)
+    request = {"ids": [{1: 0.3, 2: -2, 3: 0.7}, {}, {0: 1, 2**64 - 1: 2}, {99: 1, 3: 1}, [2, 2]]}
+    logits = model.eval()(from_columns(schema, request, "libsvm")).double()
+    predictor = Predictor(tmp_path / "model", model)
+    assert len(logits.unique()) == 5 and predictor.predict({"ids": []}).shape == (0,)
+    np.testing.assert_array_equal(predictor.predict(request), logits.sigmoid())
+
+
 def rewrite(folder, change):
     """Change a table's first part as another program might, with the right checksums."""
     fields = json.loads(Path(folder, "manifest.json").read_text())

@@ -1,7 +1,7 @@
 """Batches and ids from values that are already in memory."""
 
 import functools
-from collections.abc import Mapping, Sized
+from collections.abc import Callable, Mapping, Sized
 from typing import Any
 
 import numpy as np
@@ -45,21 +45,12 @@ def from_columns(schema: Schema, columns: Any, format: str) -> Batch:
     Only the features are needed. A cell may be a list, and for libsvm and libffm a dict from id to weight.
     """
     check_format(format)
-    if isinstance(columns, Mapping):
-        keys = list(columns)
-    elif hasattr(columns, "columns"):
-        keys = list(getattr(columns, "column_names", None) or columns.columns)
-    else:
-        raise DataError(f"expected a dict of columns, or a pandas or Arrow table, found a {type(columns).__name__}")
+    keys, column_at = _opened(columns)
     plan, places = _plan(schema, tuple(map(str, keys)))
-    chosen = {name: columns[keys[place]] for name, place in places.items()}
+    chosen = {name: column_at(place) for name, place in places.items()}
     rows = None
     for name, column in chosen.items():
-        if (
-            isinstance(column, str | bytes | Mapping)
-            or not isinstance(column, Sized)
-            or getattr(column, "ndim", 1) == 0
-        ):
+        if not _is_sequence(column):
             raise DataError(f"column {name!r}: expected a list with one value for each row, found {column!r}")
         if rows not in (None, len(column)):
             raise DataError(
@@ -71,6 +62,29 @@ def from_columns(schema: Schema, columns: Any, format: str) -> Batch:
         row = int(faults.bad.argmax())
         raise DataError(f"row {row} (counting from 0), {faults.explain(row)}")
     return whole(block, plan.schema, format in WEIGHTED)
+
+
+def _opened(table: Any) -> tuple[list[Any], Callable[[int], Any]]:
+    """A table's column names, and what gives the column in some place."""
+    if hasattr(type(table), "_get_column_array"):  # To make a Series, pandas takes longer than we take to parse it.
+        return table.columns.tolist(), table._get_column_array
+    if isinstance(table, Mapping):
+        keys = list(table)
+    elif type(table).__module__.startswith("pyarrow") and hasattr(table, "columns"):
+        return table.schema.names, table.column
+    elif hasattr(table, "columns"):
+        keys = list(getattr(table, "column_names", None) or table.columns)
+    else:
+        raise DataError(f"expected a dict of columns, or a pandas or Arrow table, found a {type(table).__name__}")
+    return keys, lambda place: table[keys[place]]
+
+
+def _is_sequence(column: object) -> bool:
+    if type(column) is list:
+        return True
+    if (dimensions := getattr(column, "ndim", None)) is not None:
+        return bool(dimensions)
+    return isinstance(column, Sized) and not isinstance(column, str | bytes | Mapping)
 
 
 @functools.lru_cache(maxsize=64)

@@ -52,6 +52,9 @@ def parse_table(plan: Plan, columns: Mapping[str, Any], rows: int, format: str) 
         else:
             ids, counts = _written_ids(joined(slots), rows, schema.slot_names, faults)
     check_id_limit(counts, len(ids), faults)
+    if not plan.texts:
+        nowhere = np.empty((rows, 0), np.int64)
+        return plan.block(numbers, ids, counts, (np.empty(0, np.uint8), nowhere, nowhere), faults, weights), faults
     with _naming(plan.texts):
         texts = [_one_text(columns.get(name, [""] * rows), schema.list_separator) for name in plan.texts]
         cells = to_cells(texts, rows)
@@ -117,6 +120,9 @@ def _written_ids(
     """Ids that are used as they are written, row by row, and how many each cell has."""
     if not rows or not columns:
         return np.empty(0, np.int64), np.empty((rows, len(names)), np.int32)
+    [(plain, bounds), *others] = columns
+    if not others and bounds is None and isinstance(plain, np.ndarray) and plain.dtype.kind in "iu":
+        return plain.reshape(-1, rows).T.astype(np.int64, "C").ravel(), np.ones((rows, len(names)), np.int32)
     parts: list[Ints] = []
     sizes: list[Ints] = []
     for column in columns:

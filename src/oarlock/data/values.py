@@ -1,5 +1,6 @@
 """Columns of Python, NumPy, pandas or Arrow values, brought to one form. PyArrow is imported only for its own."""
 
+import contextlib
 import itertools
 import math
 import sys
@@ -65,6 +66,9 @@ def to_column(values: Any, exact: bool = True) -> Column:
     if any(issubclass(kind, _LISTS) for kind in kinds):
         cells = [cell if isinstance(cell, _LISTS) else () if is_absent(cell) else (cell,) for cell in values]
         bounds = offsets_of(np.fromiter(map(len, cells), np.int64, len(cells)))
+        alike = kinds == {np.ndarray} and len({(cell.dtype, cell.ndim) for cell in values}) == 1
+        if alike and values[0].dtype.kind in "iuf" and values[0].ndim == 1:  # How pandas holds a column of lists.
+            return Column(np.concatenate(values), bounds)
         values = list(itertools.chain.from_iterable(cells))
         kinds = set(map(type, values))
     if len(kinds) == 1 and issubclass(kind := kinds.pop(), int | float | np.integer | np.floating):
@@ -78,16 +82,18 @@ def to_column(values: Any, exact: bool = True) -> Column:
 
 def joined(columns: list[Any], exact: bool = True) -> list[Column]:
     """`to_column` for each, or once for all if they are of one kind. With few rows, the cost is in the calls."""
-    columns = list(map(_without_pandas, columns))
+    if not {list, np.ndarray}.issuperset(map(type, columns)):
+        columns = list(map(_without_pandas, columns))
     if len(columns) > 1 and len(set(map(type, columns))) == 1:
         first = columns[0]
         if isinstance(first, list | tuple):
             columns = [list(itertools.chain.from_iterable(columns))]
         elif isinstance(first, np.ndarray) and len({(column.dtype, column.shape) for column in columns}) == 1:
             columns = [np.concatenate(columns)]
-        elif _is_arrow(first) and all(column.type == first.type for column in columns):
+        elif _is_arrow(first):
             chunks = [chunk for column in columns for chunk in getattr(column, "chunks", [column])]
-            columns = [sys.modules["pyarrow"].chunked_array(chunks, first.type)]
+            with contextlib.suppress(TypeError):  # They differ in type, which Arrow notices faster than we can.
+                columns = [sys.modules["pyarrow"].chunked_array(chunks, first.type)]
     return [to_column(column, exact) for column in columns]
 
 

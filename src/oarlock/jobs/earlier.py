@@ -41,6 +41,8 @@ class Earlier:
     def at(cls, place: str) -> "Earlier":
         """`place` is a finished run, its `state/`, a model, or what `oarlock import-paddle` wrote."""
         run = RunFolder(Path(place))
+        if not run.path.is_dir():
+            raise ConfigError(f"--init-from: {place} is not a folder; give that of a finished run")
         if run.job.is_file() and not run.metrics.exists():
             raise ConfigError(f"--init-from: the run in {place} has not finished; run its command again first")
         if run.metrics.exists() and not run.state.exists():
@@ -64,7 +66,11 @@ class Earlier:
         if "data.columns" in self.meta["chosen"]:
             del keys["columns"]
         keys |= job.data.model_dump(exclude_none=True)
-        return job.model_copy(update={"data": Data.model_validate(keys)})
+        try:
+            return job.model_copy(update={"data": Data.model_validate(keys)})
+        except ValidationError as error:
+            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
+            raise ConfigError(f"--init-from brings the columns of {job.train.init_from}, and then {reason}") from None
 
     def lend_defaults(self, job: Job) -> Job:
         """The keys that would otherwise follow each day's data."""

@@ -25,6 +25,7 @@ class _Version(NamedTuple):
 
     id: str | None
     blank: recipe.Blank
+    unlabelled: Schema
     tables: Mapping[str, ServedRows]
     model: torch.nn.Module
 
@@ -69,7 +70,7 @@ class Predictor:
         """
         version = self._version  # Read once, so that a request sees one model.
         schema = version.blank.schema
-        batch = from_columns(schema, columns, version.blank.format)
+        batch = from_columns(version.unlabelled, columns, version.blank.format)
         # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
         return probabilities(version.model, batch, schema) if len(batch) else np.empty(label_shape(batch, schema))
 
@@ -105,4 +106,5 @@ def _assemble(
 ) -> _Version:
     model = served.copy_with(blank.model, tables)
     saving.load_dense(model, dense)
-    return _Version(reader.manifest.id, blank, tables, model)
+    unlabelled = blank.schema.replace(label=None, positive=None, negative=None, columns=None)
+    return _Version(reader.manifest.id, blank, unlabelled, tables, model)

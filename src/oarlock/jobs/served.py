@@ -5,6 +5,7 @@ needs only a directory of where each range of hashes starts. A delta makes a new
 """
 
 import copy
+import functools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
@@ -13,10 +14,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from oarlock.data import Slots
 from oarlock.errors import ConfigError, StoreError
 from oarlock.kernels.jit import jit
+from oarlock.nn import plan
 from oarlock.nn.backing import Backing
-from oarlock.nn.embedding import tables_of
+from oarlock.nn.embedding import SparseEmbedding, tables_of
+from oarlock.nn.pooling import NO_FACTORS
 from oarlock.ps.table import Sizes, Table
 from oarlock.store import Reader, merging
 from oarlock.table import columns, memory
@@ -57,8 +61,9 @@ class ServedRows:
         for start in range(0, len(self.ids), step):
             yield {"ids": self.ids[start : start + step], "weight": self.weight[start : start + step]}
 
-    def read(self, wanted: Ids) -> Floats:
-        return _read(self._starts, self.ids, self.weight, frozen(wanted))
+    def sums(self, wanted: Ids, offsets: Ints, factors: Floats) -> Floats:
+        """Each cell's weighted sum of rows, as in `nn.pooling`. An unknown id adds nothing."""
+        return _sum(self._starts, self.ids, self.weight, frozen(wanted), offsets, factors)
 
 
 def copy_with(model: torch.nn.Module, tables: Mapping[str, ServedRows]) -> torch.nn.Module:
@@ -68,7 +73,19 @@ def copy_with(model: torch.nn.Module, tables: Mapping[str, ServedRows]) -> torch
         replacements[id(module._backing)] = backing = Backing(module._backing.spec)
         if name in tables:
             backing.table = _ServedTable(backing.table, tables[name])
-    return copy.deepcopy(model, replacements).cpu().eval()
+    model = copy.deepcopy(model, replacements).cpu().eval()
+    for name, module in tables_of(model).items():
+        plain = type(module) is SparseEmbedding and module._like.dtype == torch.float32
+        if name in tables and plain and module.pooling == "sum":
+            vars(module)["forward"] = functools.partial(_forward, module, weakref.proxy(tables[name]))
+    return model
+
+
+def _forward(module: SparseEmbedding, rows: ServedRows, ids: Slots | torch.Tensor, **counts: Any) -> torch.Tensor:
+    """The usual lookup in one step. Finding the distinct ids first pays only for gradients and remote shards."""
+    if not isinstance(ids, Slots):
+        return SparseEmbedding.forward(module, ids)
+    return torch.from_numpy(rows.sums(*plan.checked(ids)).reshape(*ids._shape, module.dim))
 
 
 class _ServedTable(Table):
@@ -78,7 +95,7 @@ class _ServedTable(Table):
         self._rows: ServedRows = weakref.proxy(rows)
 
     def pull(self, ids: Ids, missing: Missing) -> Callable[[], Floats]:
-        return lambda: self._rows.read(ids)
+        return lambda: self._rows.sums(ids, np.arange(len(ids) + 1), NO_FACTORS)
 
     def sizes(self) -> Sizes:
         return Sizes(len(self._rows.ids), 0, 0)
@@ -102,23 +119,25 @@ def _index(ids: Ids, starts: Ints) -> bool:
 
 
 @jit
-def _read(starts: Ints, ids: Ids, weight: Floats, wanted: Ids) -> Floats:
+def _sum(starts: Ints, ids: Ids, weight: Floats, wanted: Ids, offsets: Ints, factors: Floats) -> Floats:
     # An id costs three cache misses, each known only after the last. A pass for each lets all ids' overlap.
     places, dim = np.empty(len(wanted), np.int64), weight.shape[1]
     for i in range(len(wanted)):
         places[i] = scale(mix(wanted[i]) >> HALF, len(starts) - 1)
         prefetch(starts, places[i])
     for i in range(len(wanted)):
-        prefetch(ids, starts[places[i]])
+        prefetch(ids, starts[np.uint64(places[i])])
     for i in range(len(wanted)):
-        row, end = starts[places[i]], starts[places[i] + 1]
-        while row < end and ids[row] != wanted[i]:
+        row, end = starts[np.uint64(places[i])], starts[np.uint64(places[i] + 1)]
+        while row < end and ids[np.uint64(row)] != wanted[i]:
             row += 1
         places[i] = row if row < end else -1
         prefetch(weight, row * dim)
-    result = np.zeros((len(wanted), dim), np.float32)
-    for i in range(len(wanted)):
-        if places[i] >= 0:
-            for j in range(dim):
-                result[i, j] = weight[np.uint64(places[i]), j]
-    return result
+    sums = np.zeros((len(offsets) - 1, dim), np.float32)
+    for cell in range(len(sums)):
+        for i in range(offsets[cell], offsets[cell + 1]):
+            if places[i] >= 0:
+                source, factor = np.uint64(places[i]), factors[i] if len(factors) else np.float32(1)
+                for j in range(dim):
+                    sums[cell, j] += factor * weight[source, j]
+    return sums
