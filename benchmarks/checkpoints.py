@@ -6,6 +6,7 @@ Both sides sync what they write, and both read from the disk, not from the page 
 file in blocks of 16 MiB, and come back into new memory, as a table's rows must.
 """
 
+import logging
 import os
 import shutil
 import tempfile
@@ -18,7 +19,7 @@ import torch
 from measuring import show
 
 import oarlock
-from oarlock import fleet
+from oarlock import fleet, profiler
 
 ROWS, BLOCK = 10_000_000, 16 << 20
 
@@ -77,6 +78,9 @@ def raw(folder, size):
 
 
 def main():
+    fleet.init()
+    profiler.enable(False)
+    logging.getLogger("oarlock").setLevel(logging.WARNING)
     (measuring.HERE.parent / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=measuring.HERE.parent / "build") as scratch:  # /tmp may be in memory.
         folder, full = Path(scratch, "run"), table(ROWS)

@@ -2,9 +2,10 @@
 
 import contextlib
 import ctypes
+import gc
 import math
 import os
-import platform
+from collections.abc import Iterator
 from pathlib import Path
 
 from oarlock import cluster
@@ -26,7 +27,31 @@ def keep_freed_memory() -> None:
 
     Left alone it hands them back to the system, and each step then pays for their page faults again.
     """
-    if platform.libc_ver()[0] == "glibc" and not cluster.malloc_is_tuned():
-        mallopt = ctypes.CDLL(None).mallopt
-        mallopt(_MMAP_THRESHOLD, 32 << 20)
-        mallopt(_TRIM_THRESHOLD, 128 << 20)
+    if (libc := _glibc()) is not None and not cluster.malloc_is_tuned():
+        libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
+        libc.mallopt(_TRIM_THRESHOLD, 128 << 20)
+
+
+def return_freed_memory() -> None:
+    """Hand back what `keep_freed_memory` has kept."""
+    if (libc := _glibc()) is not None:
+        libc.malloc_trim(0)
+
+
+@contextlib.contextmanager
+def importing() -> Iterator[None]:
+    """For a process that is all ours: what is made within this lives for ever, and the collector ignores it.
+
+    Walking torch's objects again and again costs a second in all: as they are imported, in training, and at exit.
+    """
+    gc.disable()
+    try:
+        yield
+    finally:
+        gc.freeze()
+        gc.enable()
+
+
+def _glibc() -> ctypes.CDLL | None:
+    libc = ctypes.CDLL(None)
+    return libc if hasattr(libc, "gnu_get_libc_version") else None

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import comm
+from oarlock import comm, host
 from oarlock.data import names
 from oarlock.data.batch import Batch
 from oarlock.data.batching import whole
@@ -93,6 +93,7 @@ class InMemoryDataset(Dataset):
     def preload_into_memory(self) -> None:
         """Start reading the files on a thread, and return at once."""
         if self._loaded is None and self._preload is None:
+            host.keep_freed_memory()
             family = list(self._family) or [self]
             preload = ReadAhead(functools.partial(self._read, family, comm.index(), comm.size()))
             for dataset in family:
@@ -128,11 +129,13 @@ class InMemoryDataset(Dataset):
             dataset.skipped = sum(skipped)
             dataset._warn_of_empty(list(empties))
             dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped)
+        host.return_freed_memory()
 
     def release_memory(self) -> None:
         """Drop the rows. Iterating again reads the files again."""
         self._end_preload()
         self._loaded = None
+        host.return_freed_memory()
 
     def get_memory_data_size(self, *, local: bool = False) -> int:
         """How many rows are in memory: on all workers, or with `local` on this one."""

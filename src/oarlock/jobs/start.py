@@ -7,7 +7,7 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from oarlock import cluster, launch
+from oarlock import cluster, host, launch
 from oarlock.jobs import jobfile, worker
 from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
@@ -43,4 +43,5 @@ def _conclude(folder: RunFolder) -> dict[str, Any]:
 
 def _report_module() -> Any:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It talks of its font cache, which we do not use.
-    return importlib.import_module("oarlock.jobs.report")
+    with host.importing():
+        return importlib.import_module("oarlock.jobs.report")

@@ -1,7 +1,6 @@
 """A job's training loop, as every worker runs it."""
 
 import dataclasses
-import importlib
 import itertools
 import logging
 import time
@@ -39,8 +38,6 @@ def train(request: Job, out: Path) -> None:
     maker, files = recipe.named_class(request), fingerprints(request)
     # Before the data is opened, since workers that open it differently would wait for each other.
     _check_same_everywhere(identity(request.to_dict()), files)
-    # The first torch optimizer imports this, which takes a second and is no part of training.
-    importlib.import_module("torch._dynamo")
     earlier = _find_earlier(request.train.init_from)
     opened = time.monotonic()
     job, data = datasets.open_all(earlier.lend_defaults(request) if earlier else request)

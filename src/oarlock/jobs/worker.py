@@ -1,21 +1,25 @@
 """One process of a job: `python -m oarlock.jobs.worker JOB.toml FOLDER`."""
 
+import importlib
 import sys
 from pathlib import Path
 
-from oarlock import fleet
+from oarlock import fleet, host
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import Job
 
 
 def play(job: Job, out: Path) -> bool:
     """Play the role that the environment gives this process, and say whether it was the first worker's."""
-    fleet.init(job.strategy)
+    with host.importing():
+        fleet.init(job.strategy)
     if fleet.is_server():
         fleet.run_server()
         return False
-    from oarlock.jobs.training import train
+    with host.importing():
+        from oarlock.jobs.training import train
 
+        importlib.import_module("torch._dynamo")  # The first torch optimizer would, in the midst of the job's clock.
     train(job, out)
     return fleet.is_first_worker()
 

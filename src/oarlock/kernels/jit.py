@@ -19,6 +19,7 @@ import numpy as np
 from numba.core import caching
 from numba.core.compiler_lock import global_compiler_lock
 from numba.core.registry import cpu_target
+from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
 from oarlock import cluster
@@ -137,7 +138,9 @@ class _LateCache(caching.NullCache):  # type: ignore[misc]
         self._open = functools.cache(lambda: _Cache(function))
 
     def load_overload(self, signature: object, context: object) -> object:
-        return self._open().load_overload(signature, context)
+        # Numba's own method first sets up the whole compiler, for a third of a second. Loaded code needs only this.
+        rtsys.initialize(context)
+        return self._open()._load_overload(signature, context)
 
     def save_overload(self, signature: object, compiled: object) -> None:
         with contextlib.suppress(OSError):  # A full disk costs a recompilation, not the job.

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Iterator
+import threading
+from collections.abc import Generator, Iterator
 from typing import Any
 
 import pyarrow as pa
@@ -14,6 +15,7 @@ from oarlock.data.faults import Faults
 from oarlock.data.files import File
 from oarlock.data.formats import Chunk
 from oarlock.data.names import Header
+from oarlock.data.readahead import ReadAhead
 from oarlock.data.scan import Ints
 from oarlock.data.schema import Schema
 from oarlock.data.tables import needed_columns, parse_table
@@ -51,13 +53,18 @@ def chunks(file: File, schema: Schema, scoring: bool) -> Iterator[Chunk]:
         plan = Plan.for_header(schema, scoring, header)
         stored = {name: header.names[place] for name, place in needed_columns(plan, header).items()}
         done, total = 0, parquet.metadata.num_rows
-        for group in range(parquet.num_row_groups):  # Given all groups at once, PyArrow keeps what it has read.
-            for batch in parquet.iter_batches(CHUNK_ROWS, [group], list(dict.fromkeys(stored.values())), False):
-                if len(batch):
-                    parse = functools.partial(_parse, file.name, plan, batch, stored)
-                    where = functools.partial(_where, file.name, done)
-                    done += len(batch)
-                    yield Chunk(len(batch), done / total, parse, where)
+
+        def decode(_: threading.Event) -> Generator[Any, None, None]:
+            for group in range(parquet.num_row_groups):  # Given all groups at once, PyArrow keeps what it has read.
+                yield from parquet.iter_batches(CHUNK_ROWS, [group], list(dict.fromkeys(stored.values())), False)
+
+        # Decoding takes about as long as parsing, so each has a thread.
+        with contextlib.closing(ReadAhead(decode)) as batches:
+            for batch in filter(len, batches):
+                parse = functools.partial(_parse, file.name, plan, batch, stored)
+                where = functools.partial(_where, file.name, done)
+                done += len(batch)
+                yield Chunk(len(batch), done / total, parse, where)
 
 
 def _where(name: str, first: int, row: int) -> str:
