@@ -154,9 +154,11 @@ def test_watch_takes_complete_folders_in_order_and_late_ones_late(monkeypatch):
     def complete(*names):
         for name in names:
             Path("logs", name).mkdir(parents=True, exist_ok=True)
+            Path("logs", name, "part").touch()
             Path("logs", name, "_SUCCESS").touch()
 
-    complete("d1/02", "d2/00", "d2/_temporary", "d2/.hidden")
+    complete("d1/02", "d1/04", "d2/00", "d2/_temporary", "d2/.hidden")
+    Path("logs/d1/04/part").unlink()
     Path("logs/d1/03").mkdir()
     Path("logs/d1/00.txt").touch()
     events = [lambda: None, lambda: complete("d1/03"), lambda: complete("d2/01", "d1/01")]

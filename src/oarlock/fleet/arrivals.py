@@ -18,7 +18,8 @@ def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", e
     """Yield each folder that matches a glob, once it is complete, and wait for more for ever. For `run.passes`.
 
     Folders come in sorted order, and one that is not complete holds up those after it. One that first appears
-    after its turn comes next, so no data is dropped. Names that begin with `.` or `_` are passed over.
+    after its turn comes next, so no data is dropped. Names that begin with `.` or `_` are passed over, and so is a
+    folder that holds no others, as after an hour without traffic.
 
         for hour in run.passes(fleet.watch("logs/*/*")):  # logs/2026-03-01/00, logs/2026-03-01/01, ...
             for batch in run.batches(oarlock.QueueDataset(hour, schema)):
@@ -50,7 +51,11 @@ def _watch(pattern: str, marker: str | None, every: float) -> Iterator[Path]:
                 break
             ready.append(name)
         taken.update(ready)
-        yield from filter(Path.exists, map(Path, ready))  # A backlog can outlast its oldest folders.
+        for path in filter(Path.exists, map(Path, ready)):  # A backlog can outlast its oldest folders.
+            if not path.is_dir() or any(path.glob("[!._]*")):
+                yield path
+            elif comm.index() == 0:  # A dataset would refuse it, at every restart.
+                logger.info("passing over %s, which holds no data", path)
         if not ready:
             if comm.index() == 0 and (awaited != said or time.monotonic() - said_at > _REMINDER_SECONDS):
                 logger.info("waiting for %s", awaited)
