@@ -1,6 +1,5 @@
 """Users' own operators: the documented examples, mistakes, and edits."""
 
-import doctest
 import math
 import runpy
 import sys
@@ -13,7 +12,7 @@ from kernel_cases import PEERS, compare
 from processes import run
 
 from oarlock import ConfigError, kernels
-from oarlock.kernels import definitions, maps, operators, reductions
+from oarlock.kernels import definitions
 
 ROOT = Path(__file__).parents[2]
 
@@ -25,21 +24,6 @@ def test_the_example_matches_torch(capsys):
     assert "[9.5262, 9.5262, 0.0000, 4.0000]" in users  # 1729 is the sum of two cubes in two ways.
     x = torch.rand(5, 40, generator=torch.Generator().manual_seed(0))
     compare(lambda x: gem(x, 1), lambda x: x.pow(3).mean(1).pow(1 / 3), [x], np.random.default_rng(0))
-
-
-@pytest.mark.parametrize(
-    ("text", "names"),
-    [
-        ((ROOT / "docs/kernels.md").read_text().replace("\n```", "\n\n```"), {}),
-        (kernels.Reduction.__doc__, vars(reductions)),
-        (kernels.Elementwise.__doc__, vars(maps)),
-        (kernels.amax.__doc__, vars(operators)),
-    ],
-    ids=["manual", "Reduction", "Elementwise", "amax"],
-)
-def test_documented_examples_run(text, names):
-    results = doctest.DocTestRunner().run(doctest.DocTestParser().get_doctest(text, dict(names), "docs", None, 0))
-    assert results.attempted and not results.failed
 
 
 @pytest.mark.parametrize("name", PEERS)

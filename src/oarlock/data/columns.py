@@ -24,6 +24,14 @@ def hash_ids(space: str, values: Any) -> torch.Tensor:
     An id is the XXH64 of a value's trimmed UTF-8 text, seeded with the XXH64 of `space`: the column's name in
     the schema, or the first name of its `shared` list. `7`, `7.0` and `"7"` are one id. A missing value gives 0.
     The result has the shape of `values`.
+
+    Examples:
+        >>> ids = oarlock.hash_ids("user", [7, "7.0", "007"]).tolist()
+        >>> ids[0] == ids[1], ids[0] == ids[2]
+        (True, False)
+        >>> from xxhash import xxh64_intdigest
+        >>> ids[0] % 2**64 == xxh64_intdigest(b"7", seed=xxh64_intdigest(b"user"))
+        True
     """
     if not isinstance(space, str):
         raise ConfigError(f"the space of a hash is a column's name, not {space!r}")

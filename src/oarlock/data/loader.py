@@ -28,6 +28,10 @@ class DistributedBatchSampler(Sampler[list[int]]):
         dataset: Anything with a length, or the length itself.
         batch_size: The rows in a global batch.
         shuffle: Shuffle, by `seed` and `epoch`. Each full pass adds 1 to `epoch`.
+
+    Examples:
+        >>> list(oarlock.DistributedBatchSampler(10, batch_size=4))  # on a lone worker
+        [[0, 1, 2, 3], [4, 5, 6, 7], [8, 9]]
     """
 
     def __init__(self, dataset: Sized | int, batch_size: int = 1024, *, shuffle: bool = False, seed: int = 0) -> None:
@@ -122,6 +126,12 @@ def distributed_loader(
     The batches are the same at any number of workers, and each pass has its own shuffle. An empty slice has
     the structure of any other, with no rows. `options`, such as `collate_fn` and `num_workers`, go to torch's
     `DataLoader`.
+
+    Examples:
+        >>> dataset = torch.utils.data.TensorDataset(torch.randn(10, 3), torch.arange(10))
+        >>> loader = fleet.distributed_loader(dataset, batch_size=4, shuffle=True, seed=0)
+        >>> [len(y) for x, y in loader]  # on a lone worker
+        [4, 4, 2]
     """
     return Loader(dataset, batch_size, shuffle, seed, options)
 

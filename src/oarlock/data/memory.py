@@ -73,6 +73,13 @@ class InMemoryDataset(Dataset):
 
     Args:
         shuffle: Shuffle across all workers, anew for each pass. A `shuffle_buffer` means the same.
+
+    Examples:
+        >>> schema = oarlock.Schema(label="clicked", sparse=["user", "item"])
+        >>> data = oarlock.InMemoryDataset("ten_rows.csv", schema, batch_size=4, shuffle=True)
+        >>> data.load_into_memory()
+        >>> data.get_memory_data_size()
+        10
     """
 
     def __init__(self, files: Paths, schema: Schema, *, shuffle: bool = False, **options: Any) -> None:

@@ -33,6 +33,11 @@ class Schema:
         quoting: Whether `"` quotes a CSV field. By default it does, but not around what look like whole rows.
         list_separator: What separates the values in a multi-valued cell.
         pad_short_rows: Whether a CSV row may leave out its empty last fields. By default each file's start decides.
+
+    Examples:
+        >>> schema = oarlock.Schema(label="label", dense=["dense[13]"], sparse=["C1..C3", "user"])
+        >>> schema.slot_names
+        ('C1', 'C2', 'C3', 'user')
     """
 
     def __init__(

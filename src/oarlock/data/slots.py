@@ -20,6 +20,12 @@ class Slots:
 
     `slots["C1"]` selects one slot, which embeds as `[rows, dim]`. `slots[["C1", "C2"]]` selects several,
     which embed as `[rows, 2, dim]`.
+
+    Examples:
+        >>> ids, offsets = torch.tensor([7, 1, 2, 8]), torch.tensor([0, 1, 3, 4, 4])
+        >>> slots = oarlock.Slots(["user", "tags"], ids, offsets)
+        >>> slots["user"].ids, slots["tags"].lengths
+        (tensor([7, 8]), tensor([2, 0]))
     """
 
     def __init__(

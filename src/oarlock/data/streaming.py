@@ -53,6 +53,19 @@ class QueueDataset(Dataset):
             are not, but each file is decompressed and filtered by one worker only.
         labels: "optional" is for scoring: the label, weight and group may be absent, and are not checked.
         file_order: With "given", a list of `files` keeps its order and its repeats.
+
+    Examples:
+        >>> schema = oarlock.Schema(label="clicked", dense=["price"], sparse=["user", "tags"], list_separator="|")
+        >>> data = oarlock.QueueDataset("ten_rows.csv", schema, batch_size=4)
+        >>> [len(batch) for batch in data]
+        [4, 4, 2]
+        >>> batch = data.head(3)
+        >>> batch.label  # float32 [rows]
+        tensor([1., 0., 0.])
+        >>> batch.dense.T  # float32, as read; NaN where missing
+        tensor([[3.5000,    nan, 8.0000]])
+        >>> batch.sparse["tags"].lengths  # also .ids, .offsets and .weights
+        tensor([2, 0, 1])
     """
 
     _bad_rows: BadRows

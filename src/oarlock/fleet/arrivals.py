@@ -21,14 +21,18 @@ def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", e
     after its turn comes next, so no data is dropped. Names that begin with `.` or `_` are passed over, and so is a
     folder that holds no others, as after an hour without traffic.
 
-        for hour in run.passes(fleet.watch("logs/*/*")):  # logs/2026-03-01/00, logs/2026-03-01/01, ...
-            for batch in run.batches(oarlock.QueueDataset(hour, schema)):
-                ...
-
     Args:
         marker: The file that says a folder is complete. With None, whatever matches is complete, even a
             file, so it must be moved into place in one step.
         every: Seconds between looks.
+
+    Examples:
+        >>> from pathlib import Path
+        >>> Path("logs/2026-03-01/00").mkdir(parents=True)
+        >>> _ = Path("logs/2026-03-01/00/part-0").write_text("clicked,user")
+        >>> Path("logs/2026-03-01/00/_SUCCESS").touch()
+        >>> next(fleet.watch("logs/*/*")).name
+        '00'
     """
     pattern, every = os.path.expanduser(pattern), check_number("fleet.watch", "every", every, 0.001)  # noqa: PTH111
     if "://" in pattern:

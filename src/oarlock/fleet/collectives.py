@@ -63,6 +63,11 @@ def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tens
     Use it for a loss that is not a plain mean over rows: sample weights, tokens, or only some rows.
     Values of weight 0 are ignored, even NaN, and a mean of nothing is 0. In the async and geo modes no
     step waits, so a mean that needs a gradient is this worker's alone.
+
+    Examples:
+        >>> losses, clicked = torch.tensor([1.0, 9.0, 3.0]), torch.tensor([1.0, 0.0, 1.0])
+        >>> fleet.mean(losses, weight=clicked)
+        tensor(2.)
     """
     runtime.worker()
     values = values if values.dtype in (torch.float32, torch.float64) else values.float()

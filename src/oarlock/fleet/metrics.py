@@ -26,6 +26,12 @@ class AUC:
 
     It is exact up to about 250,000 distinct scores a worker. Past that, neighbouring scores are merged,
     which keeps memory bounded and the result within 1e-4.
+
+    Examples:
+        >>> auc = fleet.AUC()
+        >>> auc.update([0.1, 0.4, 0.35, 0.8], labels=[0, 0, 1, 1])
+        >>> auc.compute()
+        0.75
     """
 
     def __init__(self) -> None:
@@ -123,7 +129,11 @@ class GroupedAUC:
     Groups with only one class are left out. It is exact however a group's rows are spread over workers,
     and for that holds 32 bytes a row.
 
-        metric.update(model(batch), batch.label, batch.weight, group=batch.group)
+    Examples:
+        >>> auc = fleet.GroupedAUC()
+        >>> auc.update([0.1, 0.2, 0.8, 0.9], labels=[0, 1, 1, 0], group=[7, 7, 8, 8])
+        >>> auc.compute()
+        0.5
     """
 
     def __init__(self) -> None:

@@ -22,6 +22,14 @@ def distributed_optimizer(optimizer: torch.optim.Optimizer | None, model: torch.
     """Wrap `optimizer` so that `step()` also steps the model's tables. Every worker calls this.
 
     Pass None for a model that has nothing but tables. Give schedulers the optimizer that this returns.
+
+    Examples:
+        >>> model = fleet.distributed_model(torch.nn.Sequential(oarlock.SparseEmbedding(8), torch.nn.Linear(8, 1)))
+        >>> optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()), model)
+        >>> model(torch.tensor([7, 2**62, 7])).mean().backward()
+        >>> optimizer.step()  # dense and sparse
+        >>> len(model[0])
+        2
     """
     if isinstance(optimizer, DistributedOptimizer) or not isinstance(optimizer, torch.optim.Optimizer | None):
         raise ConfigError("fleet.distributed_optimizer takes a plain torch optimizer, and then the model")

@@ -27,6 +27,11 @@ def distributed_model(model: M) -> M:
 
     It is the same module, with hooks. It takes worker 0's weights, and its tables move to the job's shards.
     Move it to its device first.
+
+    Examples:
+        >>> model = torch.nn.Linear(3, 1)
+        >>> fleet.distributed_model(model) is model
+        True
     """
     if not isinstance(model, torch.nn.Module):
         raise ConfigError(f"fleet.distributed_model takes a torch.nn.Module, not a {type(model).__name__}")

@@ -56,6 +56,24 @@ class Run:
         rows: Rows in those batches on all workers, as of the last checkpoint or the end of the last loop.
         restarts: How many times the run has been started again.
         seconds_before: The time that earlier attempts took to reach the checkpoint that this one began at.
+
+    Examples:
+        >>> model = fleet.distributed_model(torch.nn.Linear(3, 1))
+        >>> optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()), model)
+        >>> scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)
+        >>> data = fleet.distributed_loader(torch.randn(10, 3), batch_size=4)
+        >>> run = fleet.Run("run", model, optimizer, checkpoint_every=500, state={"scheduler": scheduler})
+        >>> for epoch in run.passes(range(2)):
+        ...     for x in run.batches(data):
+        ...         loss = model(x).square().mean()
+        ...         optimizer.zero_grad()
+        ...         loss.backward()
+        ...         optimizer.step()
+        ...         run.log(loss=loss)
+        ...     scheduler.step()
+        >>> run.step, run.rows
+        (6, 20)
+        >>> run.close()
     """
 
     def __init__(

@@ -20,6 +20,11 @@ def init(strategy: DistributedStrategy | None = None, cluster: Cluster | None = 
 
     Without `cluster`, the job is the one that `oarlock launch`, torchrun, Slurm or Paddle's variables
     describe, or else this process alone. Calling it again with another strategy starts afresh, for new models.
+
+    Examples:
+        >>> fleet.init()
+        >>> fleet.worker_index(), fleet.worker_num(), fleet.server_num()  # under plain `python`
+        (0, 1, 0)
     """
     global _cluster, _worker
     strategy = DistributedStrategy() if strategy is None else strategy
@@ -97,7 +102,14 @@ def is_server() -> bool:
 
 
 def run_server() -> None:
-    """Serve tables, and return when the job has ended well. If it fails, go on serving for its restart."""
+    """Serve tables, and return when the job has ended well. If it fails, go on serving for its restart.
+
+    Examples:
+        >>> fleet.init()
+        >>> if fleet.is_server():
+        ...     fleet.run_server()  # returns when the job has ended well
+        ...     raise SystemExit
+    """
     if not is_server():
         raise ConfigError("this process is a worker; call fleet.run_server() only if fleet.is_server()")
     from oarlock.ps.server import serve

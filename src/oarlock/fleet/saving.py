@@ -43,13 +43,18 @@ def save(
 
     A model that is already there is replaced in one step. The result does not depend on the cluster's shape.
 
-        fleet.save("exports/00", model)  # a base
-        fleet.save("exports/01", model, parent="exports/00")  # a delta
-
     Args:
         parent: An earlier base or delta. Only the rows that have changed or gone since then are written.
         min_score: Leave out the rows that score less, as `shrink` counts. The model itself keeps them.
         meta: JSON of your own, which `oarlock inspect` shows. A delta's is added to its parent's.
+
+    Examples:
+        >>> model = fleet.distributed_model(oarlock.SparseEmbedding(8))
+        >>> fleet.save("exports/00", model)  # a base
+        >>> model.write_rows(torch.tensor([7]), torch.ones(1, 8))
+        >>> fleet.save("exports/01", model, parent="exports/00")  # a delta
+        >>> len(fleet.load("exports/01", oarlock.SparseEmbedding(8)))
+        1
     """
     min_score = None if min_score is None else check_number("fleet.save", "min_score", min_score)
     settle(model, "fleet.save")
@@ -72,6 +77,13 @@ def load(path: str | os.PathLike[str], model: M) -> M:
     `path` is a model, a checkpoint, or a delta, which is read with its whole chain. What `oarlock import-paddle`
     wrote replaces its one table and nothing else. For a distributed model every worker calls this. Any other
     model is loaded by the calling process alone.
+
+    Examples:
+        >>> model = fleet.distributed_model(torch.nn.Linear(3, 1))
+        >>> fleet.save("model", model)  # every worker calls it; worker 0 writes
+        >>> again = fleet.load("model", torch.nn.Linear(3, 1))  # works in one plain process
+        >>> torch.equal(again.weight, model.weight)
+        True
     """
 
     def read() -> Any:

@@ -38,6 +38,12 @@ class DistributedStrategy(pydantic.BaseModel):
         compression: "fp16" (or True): exchange dense gradients in 16 bits.
         local_sgd: Step without communicating, and average the parameters every so many steps.
         clip_norm: Scale an update down so that the norm of all its gradients, dense and sparse, is at most this.
+
+    Examples:
+        >>> strategy = fleet.DistributedStrategy(amp="bf16", gradient_merge=4, clip_norm=1.0)
+        >>> fleet.init(strategy)
+        >>> fleet.DistributedStrategy(mode="async", max_ahead=8).mode  # for a job with servers
+        'async'
     """
 
     model_config = pydantic.ConfigDict(extra="forbid", frozen=True, strict=True)

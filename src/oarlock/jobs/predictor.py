@@ -33,13 +33,15 @@ class _Version(NamedTuple):
 class Predictor:
     """A stored model in this process. It needs no `fleet.init`, server or job file, and threads may share it.
 
-        predictor = oarlock.Predictor("runs/job/model")
-        predictor.predict({"user": ["u1", "u2"], "price": [3.5, None]})
-
     Args:
         path: The folder of a model, of its run, or of a delta, which is read with its whole chain.
         module: The code of a model that is not built in: a module, which is copied and left as it is, its
             class, or `"file.py:Class"`. Its `forward` takes a `Batch` and returns logits.
+
+    Examples:
+        >>> predictor = oarlock.Predictor("runs/ten_rows/model")  # or Predictor("exports/000000", module=Net())
+        >>> predictor.predict({"user": ["ann", "new"], "item": [7, 9], "price": [3.5, None]}).shape
+        (2,)
     """
 
     def __init__(self, path: str | os.PathLike[str], module: torch.nn.Module | Maker | str | None = None) -> None:

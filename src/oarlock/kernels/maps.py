@@ -28,10 +28,6 @@ class _Definition(NamedTuple):
 class Elementwise:
     """An operator that applies `function` to each element of its arguments, in one pass.
 
-    >>> hinge = Elementwise("hinge", lambda score, sign: torch.relu(1 - score * sign))
-    >>> hinge(torch.tensor([-1.0, 3.0]), 1)
-    tensor([2., 0.])
-
     Arguments are tensors or numbers, and broadcast and promote as torch's do. Functors follow the rules of
     `Reduction`'s.
 
@@ -41,6 +37,16 @@ class Elementwise:
         gradient: Takes the same arguments, then the result `y` and its gradient `dy`, and gives the gradient
             of each argument. Those of broadcast arguments are summed for you.
         integers: Whether it takes int32 and int64 too, and computes in them.
+
+    Examples:
+        >>> hinge = kernels.Elementwise(
+        ...     "hinge",
+        ...     lambda score, sign: torch.relu(1 - score * sign),
+        ...     gradient=lambda score, sign, y, dy: (-dy * sign * (y > 0), -dy * score * (y > 0)),
+        ... )
+        >>> hinge(torch.tensor([-1.0, 3.0]), torch.tensor([[1.0], [-1.0]]))
+        tensor([[2., 0.],
+                [0., 4.]])
     """
 
     def __init__(

@@ -16,8 +16,12 @@ amax = BuiltIn(
     "amax",
     """The largest element, as `torch.amax`. Ties share the gradient equally.
 
-    >>> amax(torch.tensor([[1.0, 5.0], [7.0, 2.0]]), dim=-1)
-    tensor([5., 7.])
+    Examples:
+        >>> x = torch.tensor([[1.0, 5.0, 5.0], [7.0, 2.0, 3.0]], requires_grad=True)
+        >>> kernels.amax(x, dim=1).backward(torch.tensor([6.0, 1.0]))
+        >>> x.grad
+        tensor([[0., 3., 3.],
+                [1., 0., 0.]])
     """,
     combine=torch.maximum,
     identity=-math.inf,

@@ -15,17 +15,6 @@ from oarlock.kernels.slices import Operators
 class Reduction:
     """An operator that computes `finish(combine(transform(x0), combine(transform(x1), ...)))` for each slice.
 
-    >>> rms = Reduction(
-    ...     "rms",
-    ...     transform=torch.square,
-    ...     combine=torch.add,
-    ...     identity=0,
-    ...     finish=lambda total, n: torch.sqrt(total / n),
-    ...     gradient=lambda x, y, dy, n: dy * x / (n * y),
-    ... )
-    >>> rms(torch.tensor([[1.0, 7.0], [2.0, 2.0]]), dim=1)
-    tensor([5., 2.])
-
     Each functor is called once, here, on stand-ins for single numbers. It may use operators and the torch
     functions that docs/kernels.md lists. Nothing is compiled until the first call.
 
@@ -39,6 +28,18 @@ class Reduction:
             and, if it takes four arguments, `n`. Here `value.sum()` is the sum of `value` over the slice.
         allow_empty: Whether an empty slice gives `finish(identity)`. If not, it is an error.
         integers: Whether it takes int32 and int64 too, and computes in them.
+
+    Examples:
+        >>> rms = kernels.Reduction(
+        ...     "rms",
+        ...     transform=torch.square,
+        ...     combine=torch.add,
+        ...     identity=0,
+        ...     finish=lambda total, n: torch.sqrt(total / n),
+        ...     gradient=lambda x, y, dy, n: dy * x / (n * y),
+        ... )
+        >>> rms(torch.tensor([[1.0, 7.0], [2.0, 2.0]]), dim=1)
+        tensor([5., 2.])
     """
 
     __name__: str
@@ -74,6 +75,10 @@ class Reduction:
         """Reduce ranges of rows: row i of the result is the reduction of `x[offsets[i] : offsets[i + 1]]` over axis 0.
 
         `offsets` rise from 0 to `len(x)`. `empty`, if given, is the result of a segment with no rows.
+
+        Examples:
+            >>> kernels.amax.segments(torch.tensor([4.0, 9.0, 2.0]), torch.tensor([0, 2, 2, 3]), empty=0)
+            tensor([9., 0., 2.])
         """
         check_tensor(f"{self.__name__}.segments", x)
         check_tensor(f"{self.__name__}.segments: offsets", offsets)

@@ -59,6 +59,22 @@ class SparseEmbedding(torch.nn.Module):
         init_range: First values are uniform between this and its negative.
         entry: A `CountFilterEntry`, `ProbabilityEntry` or `ShowClickEntry`, or a list of them.
         max_rows: When a step leaves more rows than this, the lowest scores go until nine tenths remain.
+
+    Examples:
+        >>> schema = oarlock.Schema(sparse=["user", "item", "tags"], list_separator="|")
+        >>> batch = oarlock.QueueDataset("ten_rows.csv", schema).head(4)
+        >>> embed = oarlock.SparseEmbedding(16, optimizer=oarlock.RowAdagrad(lr=0.02), pooling="mean")
+        >>> embed(batch.sparse).shape
+        torch.Size([4, 3, 16])
+        >>> embed(batch.sparse["tags"]).shape
+        torch.Size([4, 16])
+        >>> embed(batch.sparse[["user", "item"]]).shape
+        torch.Size([4, 2, 16])
+        >>> embed(torch.tensor([[7, -1]])).shape  # -1 has the bits of 2^64 - 1
+        torch.Size([1, 2, 16])
+        >>> vectors, mask = embed.sequence(batch.sparse["tags"], max_len=50)
+        >>> vectors.shape, mask.sum(1)
+        (torch.Size([4, 50, 16]), tensor([2, 0, 1, 3]))
     """
 
     _like: torch.Tensor
@@ -96,6 +112,7 @@ class SparseEmbedding(torch.nn.Module):
 
     @property
     def name(self) -> str:
+        """The table's name in stored models."""
         return self._backing.spec.name
 
     def __len__(self) -> int:
@@ -114,6 +131,7 @@ class SparseEmbedding(torch.nn.Module):
         return self
 
     def zero_grad(self, set_to_none: bool = True) -> None:
+        """Forget the gradients of the rows that were looked up."""
         self._backing.on_discard()
 
     @_never_compiled

@@ -61,8 +61,8 @@ def cuda_capture() -> Iterator[None]:
 
     Start the script under `nsys profile --capture-range=cudaProfilerApi` or `ncu --profile-from-start off`.
 
-    Example:
-        >>> with oarlock.profiler.cuda_capture():
+    Examples:
+        >>> with profiler.cuda_capture():
         ...     torch.ones(3).sum()
         tensor(3.)
     """

@@ -37,8 +37,8 @@ class timer:
     Once the process uses CUDA, a timer gives the time that the current stream took over the block, and is an
     NVTX range too. `cuda=False` keeps it to the host's clock.
 
-    Example:
-        >>> from oarlock import profiler
+    Examples:
+        >>> profiler.reset()
         >>> @profiler.timer("parse")
         ... def parse(text):
         ...     return text.split()
@@ -46,6 +46,7 @@ class timer:
         ...     words = parse("a b"), parse("c")
         >>> profiler.stats()["parse"].count
         2
+        >>> table = str(profiler.stats(by="worker", sort="mean"))
     """
 
     __slots__ = ("_cuda", "_name")

@@ -33,11 +33,11 @@ class Profiler:
         steps: Steps to record. None is all that are left of the block.
         operators: Also record torch's operators, memory and CUDA kernels, which slows the steps.
 
-    Example:
-        >>> with oarlock.profiler.Profiler("trace.json", skip=1, steps=2) as window:
+    Examples:
+        >>> with profiler.Profiler("trace.json", skip=1, steps=2) as window:
         ...     for _ in range(5):
         ...         total = torch.ones(100, 100).sum()
-        ...         window.step()
+        ...         window.step()  # not needed in a loop that steps our optimizer
     """
 
     def __init__(

@@ -140,6 +140,14 @@ class CountFilterEntry(Entry):
 
     A sweep forgets the waiting ids that have not occurred since the sweep before. There is one every
     `forget_every` steps and at each `shrink`.
+
+    Examples:
+        >>> embed = oarlock.SparseEmbedding(8, entry=oarlock.CountFilterEntry(2))
+        >>> optimizer = fleet.distributed_optimizer(None, fleet.distributed_model(embed))
+        >>> embed(torch.tensor([7, 7, 9])).sum().backward()
+        >>> optimizer.step()
+        >>> embed.all_rows()[0]
+        tensor([7])
     """
 
     kind = "count_filter"
@@ -165,7 +173,14 @@ class ProbabilityEntry(Entry):
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class ShowClickEntry(Entry):
-    """Count each row's shows and clicks, and score it `show_weight * (shows - clicks) + click_weight * clicks`."""
+    """Count each row's shows and clicks, and score it `show_weight * (shows - clicks) + click_weight * clicks`.
+
+    Examples:
+        >>> batch = oarlock.QueueDataset("ten_rows.csv", oarlock.Schema("clicked", sparse=["user"])).head(4)
+        >>> embed = oarlock.SparseEmbedding(8, entry=oarlock.ShowClickEntry())
+        >>> embed(batch.sparse, clicks=batch.label).shape  # and shows=, by default 1
+        torch.Size([4, 1, 8])
+    """
 
     kind = "show_click"
     show_weight: float = 0.1
