@@ -1,4 +1,5 @@
 import os
+import sys
 
 import numpy as np
 import pytest
@@ -12,7 +13,9 @@ needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GP
 @pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
 def device(request):
     """With TRITON_INTERPRET=1, CPU tensors go to the Triton kernels. test_triton.py runs the tests that way."""
+    interpreted = os.environ.get("TRITON_INTERPRET") == "1"
     with pytest.MonkeyPatch.context() as patch, np.errstate(all="ignore"):
-        if os.environ.get("TRITON_INTERPRET") == "1":
+        if interpreted:
             patch.setattr(engine, "BACK_ENDS", dict.fromkeys(engine.BACK_ENDS, engine.BACK_ENDS["cuda"]))
         yield request.param
+    assert not (interpreted and "oarlock.kernels.cpu" in sys.modules), "a case ran on the wrong back end"

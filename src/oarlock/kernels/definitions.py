@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import numbers
-import operator
 from collections.abc import Callable
 from typing import Any
 
@@ -11,12 +10,10 @@ import torch
 
 from oarlock.errors import ConfigError
 from oarlock.kernels.functors import Functor, TorchArithmetic
-from oarlock.kernels.programs import Fold, Program, state_names
+from oarlock.kernels.programs import ADD, Fold, Program, state_names
 from oarlock.kernels.tracing import check_integers, trace
 
 Function = Callable[..., Any]
-
-ADD = Fold(trace(operator.add, ["a0", "b0"], "add"), trace(lambda: 0, [], "zero"), Functor.reading(["a0"]))
 
 
 @dataclasses.dataclass(frozen=True)

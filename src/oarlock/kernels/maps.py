@@ -10,9 +10,9 @@ from torch import Tensor
 
 from oarlock.errors import ConfigError
 from oarlock.kernels import engine
-from oarlock.kernels.definitions import ADD, Function
+from oarlock.kernels.definitions import Function
 from oarlock.kernels.functors import Functor, TorchArithmetic
-from oarlock.kernels.programs import Program, state_names
+from oarlock.kernels.programs import ADD, Program, state_names
 from oarlock.kernels.registry import Registrar, check_dtype, check_name, check_operands, check_tensor
 from oarlock.kernels.tracing import check_integers, required_arguments, trace
 

@@ -3,12 +3,14 @@
 import dataclasses
 import functools
 import math
+import operator
 from collections.abc import Iterable, Sequence
 from typing import NamedTuple
 
 import torch
 
 from oarlock.kernels.functors import Functor
+from oarlock.kernels.tracing import trace
 
 HALVES = (torch.float16, torch.bfloat16)
 FLOATS = (*HALVES, torch.float32, torch.float64)
@@ -25,6 +27,9 @@ class Fold(NamedTuple):
     combine: Functor
     identity: Functor
     finish: Functor
+
+
+ADD = Fold(trace(operator.add, ["a0", "b0"], "add"), trace(lambda: 0, [], "zero"), Functor.reading(["a0"]))
 
 
 @dataclasses.dataclass(frozen=True, eq=False)
@@ -53,7 +58,14 @@ class Program:
         if narrowest in HALVES:
             return torch.float32
         rounds = self.fold is not None and bool(self.fold.combine.operations & {"add", "sub", "mul", "div"})
-        return torch.float64 if rounds and narrowest == torch.float32 else narrowest
+        return torch.float64 if rounds and narrowest == torch.float32 and not self._counts else narrowest
+
+    @property
+    def _counts(self) -> bool:
+        """Whether it only counts where a condition holds. Added in levels, a count rounds hardly more than once."""
+        steps, (first, *others) = self.transform.steps, self.transform.outputs
+        choices = [steps[argument].text for argument in steps[first].arguments[1:]]
+        return not others and steps[first].operation == "where" and choices == ["1", "0"] and self.fold == ADD
 
 
 class Axis(NamedTuple):
