@@ -49,7 +49,9 @@ class Tower(torch.nn.Module):
         if self.dense_weight is not None:
             total = functional.linear(dense, self.dense_weight, total)
         if self.sparse_weight is not None:
-            total = torch.addmm(total, fields.flatten(1), self.sparse_weight.t())
+            # Adding in place spares a copy of the widest activation, but autocast leaves such operators alone.
+            in_place = total is not self.bias and total.dtype == fields.dtype == self.sparse_weight.dtype
+            total = (torch.Tensor.addmm_ if in_place else torch.addmm)(total, fields.flatten(1), self.sparse_weight.t())
         logits: torch.Tensor = self.rest(total)
         return logits
 
