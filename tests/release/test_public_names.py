@@ -1,0 +1,77 @@
+"""What users' programs rest on. Lines may be added to public.txt, and none may go or change.
+
+After adding to the API, run this file as a script to rewrite it.
+"""
+
+import dataclasses
+import inspect
+from pathlib import Path
+
+import pydantic
+import typer.main
+
+import oarlock
+from oarlock.cli import app
+from oarlock.jobs.config import Job
+
+PINNED = Path(__file__).with_name("public.txt")
+
+
+def parameters(name, function):
+    """A line for each parameter, so that a new one changes no other line."""
+    yield f"{name}()"
+    for place, parameter in enumerate(p for p in inspect.signature(function).parameters.values() if p.name != "self"):
+        kind = parameter.kind.description
+        default = "" if parameter.default is parameter.empty else f" = {parameter.default!r}"
+        yield f"{name}({parameter.name}{default}): {kind}{f' {place}' * ('positional' in kind)}"
+
+
+def keys(name, model):
+    for key, field in model.model_fields.items():
+        if inspect.isclass(field.annotation) and issubclass(field.annotation, pydantic.BaseModel):
+            yield from keys(f"{name}.{key}", field.annotation)
+        else:
+            default = "" if field.is_required() else f" = {field.get_default(call_default_factory=True)!r}"
+            yield f"{name}.{key}{default}"
+
+
+def members(name, kind):
+    if issubclass(kind, pydantic.BaseModel):
+        yield from keys(name, kind)
+        return
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("oarlock")]
+    if makers := [base.__init__ for base in ours if "__init__" in vars(base)]:
+        yield from parameters(name, makers[0])
+    yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
+    for member in {member for base in ours for member in vars(base) if not member.startswith("_")}:
+        value = getattr(kind, member)
+        yield from parameters(f"{name}.{member}", value) if inspect.isroutine(value) else [f"{name}.{member}"]
+
+
+def names(module):
+    for short in module.__all__:
+        name, value = f"{module.__name__}.{short}", getattr(module, short)
+        yield name
+        if inspect.ismodule(value):
+            yield from names(value)
+        else:
+            yield from members(name, value) if inspect.isclass(value) else parameters(name, value)
+
+
+def flags():
+    for name, command in typer.main.get_command(app).commands.items():
+        for option in command.params:
+            for spelling in (*option.opts, *option.secondary_opts):
+                yield f"oarlock {name} {spelling}"
+
+
+def surface():
+    return sorted({*names(oarlock), *keys("job", Job), *flags()})
+
+
+def test_the_public_names_signatures_flags_and_job_keys_are_the_pinned_ones():
+    assert surface() == PINNED.read_text().splitlines()
+
+
+if __name__ == "__main__":
+    PINNED.write_text("".join(f"{line}\n" for line in surface()))
