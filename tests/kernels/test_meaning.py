@@ -146,6 +146,20 @@ def test_an_empty_segment_gives_the_identity_or_what_is_asked(device):
     assert kernels.amax.segments(x.int(), offsets, empty=-math.inf).tolist() == [-(2**31), 1, -(2**31)]
 
 
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float16], ids=str)
+def test_an_element_equals_the_constant_that_it_was_rounded_from(device, dtype):
+    known = kernels.Reduction(
+        "known",
+        transform=lambda x: torch.where((x == -999.9) | (abs(x) <= 0.3), 0, x),
+        combine=torch.add,
+        identity=0,
+        gradient=lambda x, y, dy: dy * ((x != -999.9) & (abs(x) > 0.3)),
+    )
+    x = torch.tensor([1, -999.9, 3, -0.3], dtype=dtype, device=device, requires_grad=True)
+    assert known(x).item() == 4
+    assert torch.autograd.grad(known(x), x, create_graph=True)[0].tolist() == [1, 0, 1, 0]
+
+
 def blend(a, b, t):
     return a + t * (b - a)
 

@@ -53,10 +53,12 @@ def prepare(
     if 0 in layouts[-1][1]:
         return lambda *_: None
     space = _space(program, layouts, shape, dims, segments)
+    dtypes = tuple(dtype for dtype, _, _ in layouts)
+    program = program.for_elements_of(min(dtypes, key=lambda dtype: dtype.itemsize))
     try:
         with _no_collection():
             back_end = importlib.import_module(BACK_ENDS[device])
-            return cast(Launch, back_end.prepare(program, tuple(dtype for dtype, _, _ in layouts), space))
+            return cast(Launch, back_end.prepare(program, dtypes, space))
     except ModuleNotFoundError as error:
         if error.name != "triton":
             raise

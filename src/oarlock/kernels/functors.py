@@ -16,7 +16,8 @@ import torch
 T = TypeVar("T")
 
 # The steps that give a truth value. Every other step gives a number.
-CONDITIONS = frozenset({"lt", "le", "eq", "ne", "and_", "or_", "invert"})
+COMPARISONS = frozenset({"lt", "le", "eq", "ne"})
+CONDITIONS = COMPARISONS | {"and_", "or_", "invert"}
 
 
 class Step(NamedTuple):
@@ -81,6 +82,39 @@ class Functor:
                 terms[name] = Functor.of(steps, step.arguments)
                 steps[index] = Step("input", text=name)
         return terms, Functor.of(steps, self.outputs)
+
+    def for_elements_of(self, dtype: torch.dtype) -> "Functor":
+        """With each constant that an element is compared with rounded to `dtype`, as torch rounds it.
+
+        Kernels may compute in a wider dtype, where the float32 nearest 0.1 would be greater than 0.1.
+        """
+        steps, place = list[Step](), list[int]()
+        for step in self.steps:
+            arguments = [place[index] for index in step.arguments]
+            if step.operation in COMPARISONS and any(map(self._is_element, step.arguments)):
+                for side, index in enumerate(step.arguments):
+                    if (constant := self.steps[index]).operation == "constant":
+                        arguments[side] = len(steps)
+                        steps.append(constant._replace(text=repr(_rounded(constant.number, dtype))))
+            place.append(len(steps))
+            steps.append(step._replace(arguments=tuple(arguments)))
+        return Functor.of(steps, [place[output] for output in self.outputs])
+
+    def _is_element(self, index: int) -> bool:
+        """Whether a step is an element of the caller's tensors, up to its sign."""
+        step = self.steps[index]
+        if step.operation in ("abs", "neg"):
+            return self._is_element(step.arguments[0])
+        return step.operation == "input" and step.text != "n" and not step.text.startswith("sum")
+
+
+def _rounded(number: int | float, dtype: torch.dtype) -> int | float:
+    """Without a tensor, whose value a trace could not read."""
+    if not dtype.is_floating_point or not math.isfinite(number):
+        return number
+    limits = torch.finfo(dtype)
+    gap = limits.eps * max(2.0 ** (math.frexp(number)[1] - 1), limits.tiny)
+    return as_dtype(round(number / gap) * gap, dtype)
 
 
 def as_dtype(number: int | float, dtype: torch.dtype) -> int | float:

@@ -208,5 +208,5 @@ def _differentiable(
             return terms.expand(shape).sum(list(dims), keepdim=True)
         return torch.zeros_like(dy).index_add(0, owners, terms.expand(shape))[owners]
 
-    dx: Tensor = gradient.evaluate(TorchArithmetic(dy, total), inputs)[0]
+    dx: Tensor = gradient.for_elements_of(given["dy"].dtype).evaluate(TorchArithmetic(dy, total), inputs)[0]
     return dx.expand(shape).to(given["dy"].dtype)
