@@ -35,6 +35,9 @@ def test_our_reductions_obey_the_laws_that_users_must(name):
     ("change", "message"),
     [
         ({"name": "my sum"}, "the name is 'my sum'"),
+        ({"name": "name"}, "the name 'name' is reserved"),
+        ({"name": "in"}, "the name 'in' is reserved"),
+        ({"combine": torch.sum}, r"add two values with \+ or torch.add"),
         ({"combine": torch.sub}, r"combine\(a, b\) must equal combine\(b, a\)"),
         ({"combine": lambda a, b: (a + b) / 2}, r"must equal combine\(a, combine\(b, c\)\)"),
         ({"combine": torch.maximum}, r"combine\(identity, a\) must equal a"),
@@ -60,6 +63,14 @@ def test_backward_without_a_gradient_is_explained():
     total = kernels.Reduction("total", combine=torch.add, identity=0)(torch.ones(2, requires_grad=True))
     with pytest.raises(ConfigError, match="total was defined without a gradient"):
         total.backward()
+
+
+@pytest.mark.parametrize(
+    ("given", "spelled_out"),
+    [(torch.maximum, lambda a, b: a.maximum(b)), (torch.nn.functional.relu, lambda x: x.maximum(0))],
+)
+def test_a_map_can_be_one_of_torchs_own_functions(given, spelled_out):
+    assert kernels.Elementwise("same", given)._operator is kernels.Elementwise("same", spelled_out)._operator
 
 
 def test_a_name_can_be_defined_again_and_both_objects_stay_right():

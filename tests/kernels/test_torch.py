@@ -3,6 +3,7 @@
 import copy
 import pickle
 
+import numpy as np
 import pytest
 import torch
 from kernel_cases import PEERS
@@ -82,6 +83,11 @@ def test_a_map_promotes_as_torch_does():
         torch.testing.assert_close(scale(a, b), a * b)
 
 
+def test_numpys_numbers_count_as_pythons():
+    assert scale(torch.tensor([2]), np.float32(2.5)).tolist() == [5]
+    assert kernels.amax.segments(torch.ones(4), OFFSETS, empty=np.float32(2.5)).tolist() == [1, 2.5, 1]
+
+
 X = torch.ones(4, 3)
 
 
@@ -94,6 +100,7 @@ X = torch.ones(4, 3)
         (lambda: kernels.amax(X[:0]), "amax has no value over an empty axis"),
         (lambda: kernels.amax(X, 1.0), "dim has 1.0"),
         (lambda: kernels.amax(X, True), "dim has True"),
+        (lambda: kernels.amax(X, np.arange(2)), "dim has array"),
         (lambda: kernels.amax(X, 0, 1), "keepdim is 1"),
         (lambda: kernels.amax(X.numpy()), "takes a tensor, not ndarray"),
         (lambda: kernels.amax(X.to_sparse()), "takes dense tensors"),
@@ -103,6 +110,9 @@ X = torch.ones(4, 3)
         (lambda: kernels.sum.segments(X, torch.tensor([0, 9, 4])), "must not decrease, but do after index 1"),
         (lambda: kernels.sum.segments(X, OFFSETS.float()), "offsets must be int32 or int64"),
         (lambda: kernels.sum.segments(X[0, 0], OFFSETS), "not a 0-d one"),
+        (lambda: kernels.amax.segments(X, OFFSETS, empty="0"), "empty is '0'"),
+        (lambda: kernels.amax.segments(X.int(), OFFSETS, empty=0.5), "empty is 0.5, which torch.int32 cannot hold"),
+        (lambda: kernels.mean and torch.ops.oarlock.mean_backward(X, X, X, X.shape, [-1], None), r"dims is \[-1\]"),
         (lambda: torch.func.jvp(kernels.amax, (X,), (X,)), "no forward-mode derivative"),
         (lambda: scale(X), "scale takes 2 arguments"),
         (lambda: scale(X, X.T), r"the shapes \(4, 3\) and \(3, 4\) do not broadcast"),

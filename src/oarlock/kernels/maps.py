@@ -13,7 +13,7 @@ from oarlock.kernels import engine
 from oarlock.kernels.definitions import Function
 from oarlock.kernels.functors import Functor, TorchArithmetic
 from oarlock.kernels.programs import ADD, Program, state_names
-from oarlock.kernels.registry import Registrar, check_dtype, check_name, check_operands, check_tensor
+from oarlock.kernels.registry import Registrar, check_dtype, check_name, check_operands, check_tensor, plain
 from oarlock.kernels.tracing import check_integers, required_arguments, trace
 
 
@@ -68,6 +68,7 @@ class Elementwise:
         for argument in arguments:
             if not isinstance(argument, numbers.Real):
                 check_tensor(name, argument)
+        arguments = tuple(each if isinstance(each, Tensor) else plain(each) for each in arguments)
         dtype = _promoted(arguments)
         device = next((tensor.device for tensor in tensors if tensor.ndim or not tensor.is_cpu), tensors[0].device)
         operands = [

@@ -1,5 +1,6 @@
 """`Reduction`: one definition, for any axes and for segments, on the CPU and the GPU."""
 
+import numbers
 import operator
 from collections.abc import Sequence
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from oarlock.errors import ConfigError
 from oarlock.kernels.definitions import Function, check_laws, define
-from oarlock.kernels.registry import call, check_name, check_tensor
+from oarlock.kernels.registry import call, check_name, check_tensor, plain
 from oarlock.kernels.slices import Operators
 
 
@@ -82,10 +83,12 @@ class Reduction:
         """
         check_tensor(f"{self.__name__}.segments", x)
         check_tensor(f"{self.__name__}.segments: offsets", offsets)
-        return call(self._over_segments, x, offsets, empty)
+        if empty is not None and not isinstance(empty, numbers.Real):
+            raise ConfigError(f"{self.__name__}.segments: empty is {empty!r}; it must be a Python number")
+        return call(self._over_segments, x, offsets, None if empty is None else plain(empty))
 
     def _axis(self, axis: Any) -> int:
-        if isinstance(axis, bool) or not (isinstance(axis, int) or hasattr(axis, "__index__")):
+        if isinstance(axis, bool) or not (isinstance(axis, int) or _is_index(axis)):
             raise ConfigError(f"{self.__name__}: dim has {axis!r}; it must be None, an int or a tuple of ints")
         return operator.index(axis)
 
@@ -100,6 +103,10 @@ class Reduction:
 
     def __repr__(self) -> str:
         return f"<reduction {self.__name__}>"
+
+
+def _is_index(value: object) -> bool:
+    return hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
 
 
 class BuiltIn(Reduction):

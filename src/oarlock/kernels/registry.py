@@ -2,6 +2,8 @@
 
 import functools
 import hashlib
+import keyword
+import numbers
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -73,6 +75,15 @@ def call(operator: Callable[..., torch.Tensor], x: torch.Tensor, *arguments: Any
 def check_name(name: object, kind: str) -> None:
     if not (isinstance(name, str) and name.isidentifier() and name.isascii() and not name.startswith("_")):
         raise ConfigError(f"{kind}: the name is {name!r}; it must be a letter and then letters, digits or underscores")
+    if keyword.iskeyword(name) or name == "name":  # torch.ops' namespaces have an attribute of that name.
+        raise ConfigError(f"{kind}: the name {name!r} is reserved by Python or torch; choose another")
+
+
+def plain(number: float | numbers.Real) -> float:
+    """Python's own int or float for one of NumPy's, say, which torch would refuse or misread."""
+    if isinstance(number, int | float):
+        return number
+    return int(number) if isinstance(number, numbers.Integral) else float(number)
 
 
 def check_tensor(name: str, tensor: object) -> None:

@@ -99,6 +99,8 @@ class Operators:
 
     def _reduce_segments(self, x: Tensor, offsets: Tensor, empty: float | None = None) -> Tensor:
         out, offsets = self._allocate_segments(x, offsets), offsets.long().contiguous()
+        if not x.is_floating_point() and empty is not None and empty % 1 and not math.isinf(empty):
+            raise ConfigError(f"{self._name}.segments: empty is {empty}, which {x.dtype} cannot hold")
         vacant = np.flatnonzero(self._lengths(offsets, len(x)) == 0)
         if len(vacant) and empty is None and not self._definition.allow_empty:
             raise ConfigError(f"{self._name}.segments: segment {vacant[0]} is empty; give its value as `empty`")
@@ -162,6 +164,9 @@ class Operators:
         offsets: Tensor | None,
     ) -> Tensor:
         out = self._allocate_gradient(x, y, dy, shape)
+        # Anyone can call this through torch.ops, and kernels check no bounds.
+        if list(dims) != (sorted(set(dims) & set(range(len(shape)))) if offsets is None else [0]):
+            raise AxisError(f"{self._name}_backward: dims is {dims}; it must be rising axes, or [0] with offsets")
         if offsets is not None:
             offsets = offsets.to(out.device, torch.int64).contiguous()
             self._lengths(offsets, shape[0])

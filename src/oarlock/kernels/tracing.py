@@ -91,6 +91,13 @@ def _clamp(x: Any, min: Any = None, max: Any = None) -> Any:
     return x if max is None else x.minimum(max)
 
 
+def _relu(x: Any, inplace: bool = False) -> Any:
+    """torch.nn.functional.relu always passes `inplace`."""
+    if inplace:
+        raise TypeError("it cannot change a value in place")
+    return x.maximum(0)
+
+
 # In these two, the rounding error of `u` cancels in the quotient (Kahan's method).
 def _log1p(x: Any) -> Any:
     u = 1 + x
@@ -119,7 +126,7 @@ FUNCTIONS: dict[str, Callable[..., Any]] = {
     "log1p": _log1p,
     "pow": _pow,
     "reciprocal": lambda x: 1 / x,
-    "relu": lambda x: x.maximum(0),
+    "relu": _relu,
     "rsqrt": lambda x: 1 / x.sqrt(),
     "sigmoid": lambda x: 1 / (1 + (-x).exp()),
     "sign": lambda x: (x > 0) - (x < 0),
@@ -150,7 +157,12 @@ class Value:
     __neg__, __abs__, __invert__ = map(_unary, ("neg", "abs", "invert"))
     __array_ufunc__ = None  # So that a NumPy scalar on the left of an operator defers to us.
 
-    def sum(self) -> "Value":
+    def __repr__(self) -> str:
+        return "<number>"
+
+    def sum(self, *arguments: object, **options: object) -> "Value":
+        if arguments or options:
+            raise TypeError("sum() takes no arguments, and is for gradients; add two values with + or torch.add")
         return _primitive("sum")(self)
 
     def where(self, condition: object, other: object) -> Any:
@@ -181,7 +193,9 @@ class Value:
 
 
 def required_arguments(function: Callable[..., Any]) -> int:
-    """How many positional arguments `function` needs. torch's own functions do not say, and count as one."""
+    """How many positional arguments `function` needs. torch's own do not say, so our stand-in for it is asked."""
+    if inspect.isbuiltin(function):
+        function = FUNCTIONS.get(function.__name__, function)
     try:
         parameters = inspect.signature(function).parameters.values()
     except (TypeError, ValueError):
