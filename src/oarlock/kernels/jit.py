@@ -11,6 +11,7 @@ import hashlib
 import inspect
 import sys
 from collections.abc import Callable, Iterable, Iterator
+from pickle import UnpicklingError
 from types import FunctionType, ModuleType
 from typing import Any, TypeVar, cast
 
@@ -116,13 +117,23 @@ class _Impl(caching.CompileResultCacheImpl):  # type: ignore[misc]
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     _impl_class = _Impl
 
+    @contextlib.contextmanager
+    def forgetting_damage(self) -> Iterator[None]:
+        """Numba does not sync its files, so a power cut can leave one short. That must not fail every later job."""
+        try:
+            yield
+        except (EOFError, UnpicklingError):
+            with contextlib.suppress(OSError):
+                self.flush()
+
 
 class _CallbackCache(_Cache):
     """Holds machine code alone. Numba's own loading first sets up its compiler, which takes far longer."""
 
     def load_code(self, signature: object) -> tuple[Any, str] | None:
-        codegen = cpu_target.target_context.codegen()
-        stored = self._cache_file.load((str(signature), codegen.magic_tuple()))
+        codegen, stored = cpu_target.target_context.codegen(), None
+        with self.forgetting_damage():
+            stored = self._cache_file.load((str(signature), codegen.magic_tuple()))
         return None if stored is None else (codegen.unserialize_library(stored[0]), stored[1])
 
     def save_code(self, signature: object, library: Any, symbol: str) -> None:
@@ -140,7 +151,9 @@ class _LateCache(caching.NullCache):  # type: ignore[misc]
     def load_overload(self, signature: object, context: object) -> object:
         # Numba's own method first sets up the whole compiler, for a third of a second. Loaded code needs only this.
         rtsys.initialize(context)
-        return self._open()._load_overload(signature, context)
+        with self._open().forgetting_damage():
+            return self._open()._load_overload(signature, context)
+        return None
 
     def save_overload(self, signature: object, compiled: object) -> None:
         with contextlib.suppress(OSError):  # A full disk costs a recompilation, not the job.
