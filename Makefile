@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= training reading checkpoints startup growth roles timers table_memory modes strategies kernels scoring
 
-.PHONY: demo test lint bench
+.PHONY: demo test lint docs bench
 
 demo: .venv/installed
 	$(BIN)/oarlock demo
@@ -16,8 +16,16 @@ lint: .venv/installed
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
+docs: build/docs-installed
+	$(BIN)/python tools/manual.py check
+	$(BIN)/python tools/build_site.py
+
 bench: build/peers-installed build/paddle/installed
 	@for name in $(BENCHMARKS); do echo "== $$name"; $(BIN)/python benchmarks/$$name.py || status=1; done; exit $$status
+
+build/docs-installed: .venv/installed
+	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[docs]'
+	mkdir -p build && touch $@
 
 build/peers-installed: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'

@@ -10,10 +10,12 @@ import torch
 import oarlock
 from oarlock import fleet
 
+# region loop
 fleet.init(fleet.DistributedStrategy(mode="sync"))  # both arguments optional: strategy, cluster
 
 schema = oarlock.Schema(label="label", dense=["dense[13]"], sparse=["C1..C26"])
 data = oarlock.QueueDataset("clicks/multislot/train", schema, format="multislot", batch_size=1024)
+# endregion
 
 
 class Net(torch.nn.Module):
@@ -27,6 +29,7 @@ class Net(torch.nn.Module):
         return self.head(torch.cat([fields.flatten(1), batch.dense], 1)).squeeze(1)
 
 
+# region loop
 model = fleet.distributed_model(Net())
 optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()), model)
 run = fleet.Run("run", model, optimizer, checkpoint_every=500)
@@ -37,5 +40,6 @@ for epoch in run.passes(range(2)):  # after a restart, skips what is done
         optimizer.zero_grad()
         loss.backward()
         optimizer.step()  # dense and sparse
+# endregion
 
 fleet.save("run/model", model)  # fleet.load("run/model", Net()) works in one plain process

@@ -37,6 +37,7 @@ def main(pattern, folder):
     optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters()), model)
     run = fleet.Run(folder, model, optimizer)
 
+    # region hours
     for hour in run.passes(fleet.watch(pattern, every=1)):  # A finished hour is never opened again, and may be deleted.
         for batch in run.batches(oarlock.QueueDataset(hour, SCHEMA, batch_size=256)):
             loss = nn.functional.binary_cross_entropy_with_logits(model(batch), batch.label)
@@ -50,6 +51,7 @@ def main(pattern, folder):
         parent = Path(folder, f"exports/{number - 1:06}") if number % HOURS_A_BASE else None
         # An id that was shown once and not clicked is worth training on, but not yet worth a server's memory.
         fleet.save(Path(folder, f"exports/{number:06}"), model, parent=parent, min_score=0.1, meta={"hour": hour.name})
+    # endregion
 
 
 if __name__ == "__main__":

@@ -8,6 +8,7 @@ import torch
 from oarlock import kernels
 
 # Generalised-mean pooling of positive features: between their mean and their maximum.
+# region gem
 gem = kernels.Reduction(
     "gem",
     transform=lambda x: x**3,
@@ -16,6 +17,7 @@ gem = kernels.Reduction(
     finish=lambda total, n: (total / n) ** (1 / 3),
     gradient=lambda x, y, dy, n: dy * (x / y) ** 2 / n,
 )
+# endregion
 
 if __name__ == "__main__":
     device = "cuda" if torch.cuda.is_available() else "cpu"

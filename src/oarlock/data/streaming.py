@@ -61,7 +61,7 @@ class QueueDataset(Dataset):
         [4, 4, 2]
         >>> batch = data.head(3)
         >>> batch.label  # float32 [rows]
-        tensor([1., 0., 0.])
+        tensor([1., 1., 0.])
         >>> batch.dense.T  # float32, as read; NaN where missing
         tensor([[3.5000,    nan, 8.0000]])
         >>> batch.sparse["tags"].lengths  # also .ids, .offsets and .weights

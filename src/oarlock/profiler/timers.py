@@ -46,7 +46,8 @@ class timer:
         ...     words = parse("a b"), parse("c")
         >>> profiler.stats()["parse"].count
         2
-        >>> table = str(profiler.stats(by="worker", sort="mean"))
+        >>> profiler.stats(by="worker", sort="mean")["worker 0", "prepare"].count
+        1
     """
 
     __slots__ = ("_cuda", "_name")
