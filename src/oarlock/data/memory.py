@@ -182,6 +182,7 @@ class InMemoryDataset(Dataset):
         self._swapped = chosen
 
     def split(self, fraction: float) -> tuple[Self, Self]:
+        """The rest, and a random `fraction` of the rows held out, which is never shuffled."""
         rest, held_out = super().split(fraction)
         held_out.shuffle = held_out._local_shuffle = False
         family: list[InMemoryDataset] = []
@@ -193,6 +194,7 @@ class InMemoryDataset(Dataset):
         return rest, held_out
 
     def fingerprint(self) -> dict[str, Any]:
+        """What decides the batches, as JSON, so that a run does not resume on other data."""
         local = {"local_shuffle": self._local_shuffle, "slots_shuffle": list(self._swapped), "workers": comm.size()}
         return (
             super().fingerprint() | {"shuffle": self.shuffle} | (local if self._local_shuffle or self._swapped else {})

@@ -72,6 +72,7 @@ class QueueDataset(Dataset):
     _empty: NDArray[np.bool_] | None
 
     def fingerprint(self) -> dict[str, Any]:
+        """What decides the batches, as JSON, so that a run does not resume on other data."""
         by_file = {"workers": comm.size()} if self.split_by == "files" else {}
         return super().fingerprint() | {"shuffle_buffer": self.shuffle_buffer, "split_by": self.split_by} | by_file
 
