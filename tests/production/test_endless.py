@@ -150,14 +150,40 @@ def test_without_lockstep_an_export_that_servers_may_have_taken_is_never_changed
     assert published.items() < contents("run/exports").items()
 
 
-def test_watch_takes_complete_folders_in_order_and_late_ones_late(monkeypatch):
-    def complete(*names):
-        for name in names:
-            Path("logs", name).mkdir(parents=True, exist_ok=True)
-            Path("logs", name, "part").touch()
-            Path("logs", name, "_SUCCESS").touch()
+def complete(*names):
+    for name in names:
+        Path("logs", name).mkdir(parents=True, exist_ok=True)
+        Path("logs", name, "part").touch()
+        Path("logs", name, "_SUCCESS").touch()
 
-    complete("d1/02", "d1/04", "d2/00", "d2/_temporary", "d2/.hidden")
+
+@pytest.mark.parametrize("meanwhile", ["an old folder is emptied", "a folder comes late"])
+def test_a_restart_goes_on_with_the_unfinished_folder(monkeypatch, meanwhile):
+    def train(crash_in=None):
+        embed = oarlock.SparseEmbedding(2)
+        optimizer = fleet.distributed_optimizer(None, embed)
+        with contextlib.closing(fleet.Run("run", embed, optimizer, checkpoint_every=1)) as run:
+            for hour in run.passes(itertools.takewhile(lambda path: path.name != "9", fleet.watch("logs/*"))):
+                for index in run.batches(range(2)):
+                    if (hour.name, index) == (crash_in, 1):
+                        raise Crash
+            return [Path(name).name for name in run.finished_passes], run.step
+
+    monkeypatch.setattr(arrivals.time, "sleep", lambda _: pytest.fail("it waits"))
+    complete("1", "3", "4", "9")
+    with pytest.raises(Crash):
+        train(crash_in="3")
+    if meanwhile == "a folder comes late":
+        complete("2")
+        assert train() == (["1", "3", "2", "4"], 8)
+    else:
+        shutil.rmtree("logs/1")
+        Path("logs/1").mkdir()
+        assert train() == (["1", "3", "4"], 6)
+
+
+def test_watch_takes_complete_folders_in_order_and_late_ones_late(monkeypatch):
+    complete("d1/02", "d1/04", "d2/00", "d2/_temporary", "d2/.hidden", "_staging/00")
     Path("logs/d1/04/part").unlink()
     Path("logs/d1/03").mkdir()
     Path("logs/d1/00.txt").touch()

@@ -1,9 +1,11 @@
 """`fleet.watch`: the folders of an endless job, as they arrive."""
 
+import contextlib
+import contextvars
 import glob
 import os
 import time
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from pathlib import Path
 
 from oarlock import comm
@@ -12,6 +14,8 @@ from oarlock.log import logger
 from oarlock.table.options import check_number
 
 _REMINDER_SECONDS = 600.0
+# A variable and not an argument, so that it reaches a watch through whatever the user has wrapped around it.
+_before: contextvars.ContextVar[tuple[Container[str], str | None]] = contextvars.ContextVar("past", default=((), None))
 
 
 def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", every: float = 5.0) -> Iterator[Path]:
@@ -42,20 +46,40 @@ def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", e
     return _watch(pattern, marker, every)
 
 
+@contextlib.contextmanager
+def resuming(finished: Container[str], unfinished: str | None) -> Iterator[None]:
+    """A watch that is asked for a name within this knows the passes from before a restart."""
+    token = _before.set((finished, unfinished))
+    try:
+        yield
+    finally:
+        _before.reset(token)
+
+
+def _candidates(pattern: str, taken: set[Path]) -> list[Path]:
+    wild = [place for place, part in enumerate(reversed(Path(pattern).parts), 1) if glob.has_magic(part)]
+    found = map(Path, sorted(glob.glob(pattern)))  # noqa: PTH207 (pathlib's takes no absolute pattern)
+    paths = [path for path in found if path not in taken and not any(path.parts[-k].startswith("_") for k in wild)]
+    finished, unfinished = _before.get()
+    if unfinished in set(map(str, paths)):  # The checkpoint is in the middle of it, so a late folder must wait.
+        return [path for path in paths if str(path) == unfinished or str(path) in finished]
+    return paths
+
+
 def _watch(pattern: str, marker: str | None, every: float) -> Iterator[Path]:
-    taken: set[str] = set()
+    taken: set[Path] = set()
     said, said_at = "", 0.0
     while True:
         ready, awaited = [], f"more of {pattern}"
-        for name in sorted(set(glob.glob(pattern)) - taken):  # noqa: PTH207 (pathlib's takes no absolute pattern)
-            if (path := Path(name)).name.startswith("_") or (marker is not None and not path.is_dir()):
-                continue
-            if marker is not None and not (path / marker).exists():
+        finished, _ = _before.get()
+        for path in _candidates(pattern, taken):
+            if marker is None or (path / marker).exists():
+                ready.append(path)
+            elif path.is_dir() and str(path) not in finished:  # Deleting old files often leaves their folders.
                 awaited = str(path / marker)
                 break
-            ready.append(name)
         taken.update(ready)
-        for path in filter(Path.exists, map(Path, ready)):  # A backlog can outlast its oldest folders.
+        for path in filter(Path.exists, ready):  # A backlog can outlast its oldest folders.
             if not path.is_dir() or any(path.glob("[!._]*")):
                 yield path
             elif comm.index() == 0:  # A dataset would refuse it, at every restart.

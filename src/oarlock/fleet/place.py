@@ -1,7 +1,7 @@
 """Where a script is among its passes and loops, and its way back there after a restart."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 from oarlock.errors import ConfigError
@@ -38,6 +38,10 @@ class Tracker:
         self._to_skip: dict[str, list[str]] = {}
         for name, ending in self.now.passes:
             self._to_skip.setdefault(name, []).append(ending)
+
+    def awaited(self) -> tuple[Container[str], str | None]:
+        """Of the checkpoint's passes that have not come by again: those that ended, and the one that did not."""
+        return self._to_skip, None if self.goal is None else self.goal.in_pass
 
     def skip_pass(self, name: str) -> str | None:
         """How the pass ended, if it did so before the checkpoint."""

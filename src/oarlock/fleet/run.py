@@ -17,7 +17,7 @@ from oarlock import cluster, comm
 from oarlock.comm.world import world
 from oarlock.data.passes import Passes
 from oarlock.errors import ConfigError, PeerError
-from oarlock.fleet import runtime, saving
+from oarlock.fleet import arrivals, runtime, saving
 from oarlock.fleet.checkpoints import Checkpoints, Stateful
 from oarlock.fleet.folder import Folder
 from oarlock.fleet.gate import Gate
@@ -290,7 +290,8 @@ class Run:
     def _next_name(self, source: Iterator[Any]) -> Any:
         with self._gate.listening():
             while True:
-                name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
+                with arrivals.resuming(*self._tracker.awaited()):
+                    name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
                 ending = None if name is _END else self._tracker.skip_pass(str(name))
                 if ending is None:
                     self._end_stage(checkpoint=False, can_wait=False)
