@@ -87,6 +87,21 @@ def the_next_pull_is_sent_during_this_step():
     settled(model)
 
 
+def a_validation_batch_that_waited_reads_todays_rows(mode):
+    model, _, step = counter(mode=mode, k_steps=2)
+    batches = iter(scenarios.dataset("short"))
+    for _ in range(3):
+        slots = next(batches).sparse
+        with torch.no_grad():
+            assert model.embed.eval()(slots).sum() == model.embed.read_rows(slots.ids).sum()
+        model.train()
+        fleet.barrier_worker()
+        for _ in range(2):
+            step(slots._ahead()[0].ids)
+        assert settled(model)
+    batches.close()
+
+
 def both_modes_count_every_id_once_and_geo_needs_fewer_messages():
     expected, messages, most_copies = {}, {}, 0
     for _, _, cells in scenarios.rows(199 * scenarios.BATCH + 1, 1):
@@ -149,6 +164,7 @@ if __name__ == "__main__":
     for mode in ("async", "geo"):
         a_frozen_worker_does_not_stop_the_other(mode)
         options_hold(mode)
+        a_validation_batch_that_waited_reads_todays_rows(mode)
     max_ahead_holds_the_faster_worker_back()
     the_next_pull_is_sent_during_this_step()
     both_modes_count_every_id_once_and_geo_needs_fewer_messages()

@@ -25,6 +25,8 @@ from oarlock.table.spec import TableSpec
 T = TypeVar("T")
 
 _WAITING = "waiting_"
+# Without lockstep, rows that were fetched ahead may be this many of the worker's own steps old.
+_MOST_LAG = 1
 
 
 class Backing:
@@ -62,8 +64,8 @@ class Backing:
             self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
         if slots is None:
             return self.table.pull(wanted.ids, missing)()
-        early = cast("Callable[[], Floats] | None", slots._prepared.pop(self._rows_key(slots, missing), None))
-        rows = early or self.table.pull(wanted.ids, missing)
+        rows = self._early(slots, missing) or self.table.pull(wanted.ids, missing)
+        slots._prepared.pop(self._rows_key(slots, missing), None)
         if not self.table.client.alone:
             self._upcoming[slots._key] = missing, list(zip(ahead, plans, strict=True))
             if not torch.is_grad_enabled():  # No step will come between this batch and the next.
@@ -75,12 +77,19 @@ class Backing:
         upcoming, self._upcoming = self._upcoming, {}
         for missing, ahead in upcoming.values():
             for slots, planned in ahead[:batches]:
-                if (key := self._rows_key(slots, missing)) not in slots._prepared and not planned.exception():
-                    slots._prepared[key] = self.table.pull(planned.result().ids, missing)
+                if self._early(slots, missing) is None and not planned.exception():
+                    rows = self.table.pull(planned.result().ids, missing)
+                    slots._prepared[self._rows_key(slots, missing)] = self.table.step, rows
+
+    def _early(self, slots: Slots, missing: Missing) -> Callable[[], Floats] | None:
+        """The rows that were fetched ahead, unless they are outdated. A validation batch may wait for many steps."""
+        if (held := slots._prepared.get(self._rows_key(slots, missing))) is None:
+            return None
+        step, rows = cast("tuple[int, Callable[[], Floats]]", held)
+        return rows if self.table.step - step <= (0 if self.table.client.lockstep else _MOST_LAG) else None
 
     def _rows_key(self, slots: Slots, missing: Missing) -> object:
-        """Rows that were fetched ahead are used only if this has not changed since."""
-        return "rows", id(self), slots._key, missing, self.changes, self.table.client.lockstep and self.table.step
+        return "rows", id(self), slots._key, missing, self.changes
 
     def take_update(self) -> Columns:
         """This step's gradients and counts, summed by id."""
