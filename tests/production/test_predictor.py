@@ -130,8 +130,8 @@ def test_updates_need_no_parent_on_disk_and_free_the_old_table_at_once(expected)
     torch.testing.assert_close(predictor._version.model.embed.all_rows(), fleet.load("last", Net()).embed.all_rows())
 
 
-@pytest.mark.parametrize("pooling", ["sum", "mean", "max"])
-def test_served_tables_read_as_the_modules_own_do(tmp_path, lone_worker, pooling):
+@pytest.mark.parametrize(("pooling", "imported"), [("sum", False), ("sum", True), ("mean", False), ("max", True)])
+def test_served_tables_read_as_the_modules_own_do(tmp_path, lone_worker, pooling, imported):
     class Lists(torch.nn.Module):
         def __init__(self):
             super().__init__()
@@ -146,6 +146,10 @@ def test_served_tables_read_as_the_modules_own_do(tmp_path, lone_worker, pooling
 
     (tmp_path / "rows").write_text(f"1 1:1 2:1 3:1 {2**64 - 1}:1\n")
     model = fleet.distributed_model(Lists())
+    if imported:  # It brings a row for the padding id.
+        other = oarlock.SparseEmbedding(3)
+        other.write_rows(torch.tensor([0]), torch.ones(1, 3))
+        model.embed.load_state_dict(other.state_dict())
     model(next(iter(oarlock.QueueDataset(tmp_path / "rows", schema := oarlock.Schema("y"), format="libsvm"))))
     fleet.save(tmp_path / "model", model)
     request = {"ids": [{1: 0.3, 2: -2, 3: 0.7}, {}, {0: 1, 2**64 - 1: 2}, {99: 1, 3: 1}, [2, 2]]}

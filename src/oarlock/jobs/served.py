@@ -76,9 +76,14 @@ def copy_with(model: torch.nn.Module, tables: Mapping[str, ServedRows]) -> torch
     model = copy.deepcopy(model, replacements).cpu().eval()
     for name, module in tables_of(model).items():
         plain = type(module) is SparseEmbedding and module._like.dtype == torch.float32
-        if name in tables and plain and module.pooling == "sum":
+        if name in tables and plain and module.pooling == "sum" and not _holds(tables[name], module.padding_id):
             vars(module)["forward"] = functools.partial(_forward, module, weakref.proxy(tables[name]))
     return model
+
+
+def _holds(rows: ServedRows, padding: int | None) -> bool:
+    """Training never stores the padding id, but a table that was loaded, as from Paddle, may have a row for it."""
+    return padding is not None and bool(rows.sums(np.array([padding], np.uint64), np.arange(2), NO_FACTORS).any())
 
 
 def _forward(module: SparseEmbedding, rows: ServedRows, ids: Slots | torch.Tensor, **counts: Any) -> torch.Tensor:
