@@ -105,6 +105,13 @@ def test_wrong_options_and_incomplete_saves_are_refused():
         convert("copy")
 
 
+def test_a_model_is_not_replaced(lone_worker):
+    fleet.save("table", nn.Linear(1, 1))
+    with pytest.raises(ConfigError, match="holds a model"):
+        convert(SAVES / "sparse-adagrad-0")
+    fleet.load("table", nn.Linear(1, 1))
+
+
 def test_an_imported_table_goes_into_a_model_and_leaves_the_rest_alone():
     convert(SAVES / "sparse-adagrad-0", "--name", "goods")
     model = nn.ModuleDict({name: oarlock.SparseEmbedding(4) for name in ("users", "goods")} | {"head": nn.Linear(4, 1)})

@@ -13,7 +13,7 @@ from oarlock.data.streams import open_stream
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.paddle_lines import Layout
 from oarlock.ps.table import PIECE_BYTES
-from oarlock.store import Writer, sorting
+from oarlock.store import Reader, Writer, manifest, sorting
 from oarlock.store.manifest import StoredTable
 from oarlock.table.options import ShowClickEntry
 from oarlock.table.spec import TableSpec
@@ -25,6 +25,8 @@ _SHARD = re.compile(r"(.*)/part-\d+-(\d+)(\.gz)?")
 
 def convert(sources: Sequence[str], out: Path, layout: Layout, name: str) -> int:
     """Write the rows of `sources` to `out`, and count them. A later source's row replaces an earlier one's."""
+    if (out / manifest.NAME).exists() and (kind := Reader(out).manifest.kind) != "tables":
+        raise ConfigError(f"{out} holds a {kind}, which the table would replace whole; give --out a folder of its own")
     spec = TableSpec(name, layout.dim, entries=(ShowClickEntry(),))
     files = [(index, file) for index, source in enumerate(sources) for file in _table_files(source)]
     with Writer.open(out, "tables", {"imported_from": "paddle"}) as writer:
