@@ -4,6 +4,7 @@ The pages are written to be read in the repository, and Zensical builds one lang
 language is first copied into a folder of its own, with its links rewritten.
 """
 
+import re
 import shutil
 import subprocess
 import sys
@@ -45,6 +46,8 @@ def stage(language: str) -> Path:
     nav = []
     for page, name in by_language[language].items():
         text = pages.relink(pages.STAMP.sub("", read(page)), lambda path, at=page.parent: place((at / path).resolve()))
+        # GitHub wants a bar within a table's code escaped, and here the backslash would show.
+        text = re.sub(r"^\|.*", lambda row: row[0].replace("\\|", "|"), text, flags=re.MULTILINE)
         (folder / name).write_text(text, encoding="utf-8")
         nav.append({text.splitlines()[0].removeprefix("# "): name})
 
