@@ -15,7 +15,7 @@ import clicks
 import measuring
 
 LAYOUTS = [(1, 1), (1, 2), (1, 4), (2, 1), (2, 2), (4, 1), (4, 4)]
-WARM_UP, ROWS = 10, 600_000
+WARM_UP, ROWS = 10, 400_000
 
 
 def work():

@@ -91,8 +91,13 @@ class Scattered(Reducer):
 
     def __init__(self, replica: "Replica") -> None:
         from torch.distributed.device_mesh import init_device_mesh
-        from torch.distributed.fsdp import fully_shard
+        from torch.distributed.fsdp import FSDPModule, fully_shard
 
+        if not hasattr(FSDPModule, "set_reduce_scatter_unused_params"):
+            raise ConfigError(
+                "sharding 3 needs torch 2.13: earlier ones crash when workers use different parameters. "
+                "Upgrade torch, or use sharding 1"
+            )
         super().__init__(lambda: replica.parameters)
         model, before = replica.model, dict(replica.model.named_parameters())
         if scalars := [name for name, parameter in before.items() if not parameter.ndim]:
@@ -108,8 +113,7 @@ class Scattered(Reducer):
             unit.set_custom_reduce_scatter(_Exchange(self._scatter))
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
-            if hasattr(unit, "set_reduce_scatter_unused_params"):  # New in torch 2.13.
-                unit.set_reduce_scatter_unused_params(True, recurse=False)
+            unit.set_reduce_scatter_unused_params(True, recurse=False)
         model.register_forward_pre_hook(_all_present, prepend=True)
         replica.replaced = {before[name]: parameter for name, parameter in model.named_parameters()}
 
