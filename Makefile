@@ -2,13 +2,16 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= training reading checkpoints startup growth roles timers table_memory modes strategies kernels scoring
 
-.PHONY: demo test lint docs bench
+.PHONY: demo test test-slow lint docs bench
 
 demo: .venv/installed
 	$(BIN)/oarlock demo
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 --dist worksteal
+	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
+
+test-slow: .venv/installed
+	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

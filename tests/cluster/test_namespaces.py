@@ -42,6 +42,7 @@ def hosts():
         yield switch, hosts
 
 
+@pytest.mark.slow
 def test_a_job_rides_out_a_cut_link_and_the_loss_of_a_host(tmp_path, hosts, monkeypatch):
     switch, names = hosts
     scenarios.write_all(tmp_path)

@@ -28,6 +28,7 @@ runpy.run_path(sys.argv[0])
 """
 
 
+@pytest.mark.slow
 def test_a_hugging_face_model_learns_alike_on_one_and_two_workers(tmp_path):
     # Lines of uneven length, and a last batch of one line.
     (tmp_path / "text").write_text("".join(" ".join("abcdefg"[: 2 + k * k % 6]) + "\n" for k in range(65)))

@@ -32,7 +32,7 @@ def clipped_and_merged_in_plain_torch():
     return logits(test).sigmoid().detach()
 
 
-@pytest.mark.parametrize(("workers", "servers"), [(2, 1), (3, 0)])
+@pytest.mark.parametrize(("workers", "servers"), [(2, 1), pytest.param(3, 0, marks=pytest.mark.slow)])
 def test_the_strategy_scenarios(tmp_path, workers, servers):
     scenarios.write_all(tmp_path)
     (tmp_path / "expected.json").write_text(json.dumps(clipped_and_merged_in_plain_torch().tolist()))

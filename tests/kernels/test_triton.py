@@ -4,11 +4,13 @@ import re
 import sys
 from pathlib import Path
 
+import pytest
 from processes import run
 
 MEANING = Path(__file__).with_name("test_meaning.py")
 
 
+@pytest.mark.slow
 def test_the_interpreter_passes_the_same_cases_as_the_cpu():
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", MEANING, "-k", "not cuda"]
     summary = run(command, env={"TRITON_INTERPRET": 1}).stdout.splitlines()[-1]

@@ -64,6 +64,7 @@ def wait_for_passes(workers, folder, count):
     wait_for(there, f"{count} passes")
 
 
+@pytest.mark.slow
 def test_six_hours_killed_between_a_shrink_and_its_export_end_as_an_unbroken_run_does():
     for host, number in itertools.product((0, 1), range(4)):
         scenarios.write_hour(f"host-{host}/logs", number)

@@ -21,9 +21,9 @@ _ID_WORD = re.compile(
 )
 _CALENDAR_WORDS = ("hour", "weekday", "dow", "month")
 _MEASURE_WORD = re.compile(
-    "age|amount|avg|balance|clicks|cnt|cost|count|days|duration|gain|height|hours|income|len|length|loss|max|mean|"
-    "min|minutes|ms|n|num|pct|per|price|qty|quantity|rate|ratio|revenue|salary|score|seconds|size|spend|sum|"
-    "time|timestamp|total|ts|value|views|weight|width|years"
+    "age|amount|avg|balance|clicks|cnt|cost|count|days|distance|duration|gain|height|hours|income|len|length|loss|"
+    "max|mean|min|minutes|ms|n|num|pct|per|price|qty|quantity|rate|ratio|revenue|salary|score|seconds|size|spend|"
+    "sum|time|timestamp|total|ts|value|views|weight|width|years"
 )
 _ENOUGH_ROWS = 20
 
