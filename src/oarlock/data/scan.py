@@ -13,6 +13,7 @@ from numba.core import cgutils
 from numpy.typing import NDArray
 
 from oarlock.kernels.jit import helper, intrinsic
+from oarlock.kernels.runs import splat
 
 Text = NDArray[np.uint8]
 Ints = NDArray[np.int64]
@@ -93,14 +94,10 @@ def _run(typing: Any, text: Any, at: Any, low: Any, spread: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 32)
-
-        def splat(value: Any) -> Any:
-            one = builder.insert_element(vector(None), builder.trunc(value, vector.element), ir.IntType(32)(0))
-            return builder.shuffle_vector(one, one, ir.VectorType(ir.IntType(32), 32)(None))
-
+        lows, spreads = (splat(builder, builder.trunc(value, vector.element), 32) for value in args[2:])
         address = _address(context, builder, text, args[0], args[1], args[1].type(32))
         letters = builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
-        outside = builder.icmp_unsigned(">", builder.sub(letters, splat(args[2])), splat(args[3]))
+        outside = builder.icmp_unsigned(">", builder.sub(letters, lows), spreads)
         return builder.zext(builder.cttz(builder.bitcast(outside, ir.IntType(32)), cgutils.false_bit), args[1].type)
 
     return types.int64(text, types.int64, types.int64, types.int64), build

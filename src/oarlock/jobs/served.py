@@ -17,6 +17,7 @@ from numpy.typing import NDArray
 from oarlock.data import Slots
 from oarlock.errors import ConfigError, StoreError
 from oarlock.kernels.jit import jit
+from oarlock.kernels.runs import add_scaled
 from oarlock.nn import plan
 from oarlock.nn.backing import Backing
 from oarlock.nn.embedding import SparseEmbedding, tables_of
@@ -142,7 +143,6 @@ def _sum(starts: Ints, ids: Ids, weight: Floats, wanted: Ids, offsets: Ints, fac
     for cell in range(len(sums)):
         for i in range(offsets[cell], offsets[cell + 1]):
             if places[i] >= 0:
-                source, factor = np.uint64(places[i]), factors[i] if len(factors) else np.float32(1)
-                for j in range(dim):
-                    sums[cell, j] += factor * weight[source, j]
+                factor = factors[i] if len(factors) else np.float32(1)
+                add_scaled(sums, cell * dim, weight, places[i] * dim, factor, dim)
     return sums

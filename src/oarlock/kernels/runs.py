@@ -32,6 +32,12 @@ def borrowed(typing: Any, array: Any) -> Any:
     return array(array), build
 
 
+def splat(builder: Any, scalar: Any, lanes: int) -> Any:
+    """For intrinsics: a vector with `scalar` in every lane."""
+    one = builder.insert_element(ir.VectorType(scalar.type, lanes)(None), scalar, cgutils.int32_t(0))
+    return builder.shuffle_vector(one, one, ir.VectorType(cgutils.int32_t, lanes)(None))
+
+
 def _start(context: Any, builder: Any, kind: Any, array: Any, start: Any, count: Any) -> Any:
     view = context.make_array(kind)(context, builder, array)
     if context.enable_boundscheck:
@@ -54,8 +60,7 @@ def _walk(builder: Any, count: Any, starts: list[Any], body: Callable[..., None]
 def _scaled(into: Any, source: Any, *, add: bool) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> None:
         factor, count = args[4:]
-        one = builder.insert_element(_VECTOR(None), factor, cgutils.int32_t(0))
-        factors = builder.shuffle_vector(one, one, ir.VectorType(cgutils.int32_t, _LANES)(None))
+        factors = splat(builder, factor, _LANES)
 
         def body(kind: Any, to: Any, of: Any) -> None:
             value = builder.fmul(factors if kind is _VECTOR else factor, builder.load(of, align=4))

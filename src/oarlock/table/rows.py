@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import helper, intrinsic, jit
-from oarlock.kernels.runs import borrowed, copy
+from oarlock.kernels.runs import borrowed, copy, splat
 from oarlock.table import memory
 from oarlock.table.hashing import GOLDEN, HALF, LOW, ONE, Floats, Ids, Ints, Words, frozen, mix, prefetch, scale
 
@@ -127,8 +127,7 @@ def _passed(_: Any, index: Any, slot: Any, tag: Any) -> Any:
         vector = ir.VectorType(ir.IntType(64), _GROUP)
         data = context.make_array(index)(context, builder, args[0]).data
         entries = builder.load(builder.bitcast(builder.gep(data, [args[1]]), vector.as_pointer()), align=8)
-        one = builder.insert_element(vector(None), args[2], cgutils.int32_t(0))
-        tags = builder.shuffle_vector(one, one, ir.VectorType(cgutils.int32_t, _GROUP)(None))
+        tags = splat(builder, args[2], _GROUP)
         same = builder.icmp_unsigned("==", builder.lshr(entries, vector([32] * _GROUP)), tags)
         stops = builder.or_(same, builder.icmp_unsigned("==", entries, vector(None)))
         return builder.zext(builder.cttz(builder.bitcast(stops, ir.IntType(_GROUP)), cgutils.false_bit), args[1].type)

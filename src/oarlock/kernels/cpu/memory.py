@@ -10,7 +10,8 @@ from typing import Any
 from llvmlite import ir
 from numba.core import cgutils
 
-from oarlock.kernels.cpu.vectors import I32, I64, Vector, call, splat, suffix
+from oarlock.kernels.cpu.vectors import I32, I64, Vector, call, suffix
+from oarlock.kernels.runs import splat
 
 LANES = 16
 # The hardware's prefetcher stops at every page. Asking for memory past a tensor's end is harmless.

@@ -12,6 +12,7 @@ from llvmlite import ir
 from numba.core import cgutils
 
 from oarlock.kernels.functors import as_dtype
+from oarlock.kernels.runs import splat
 
 Vector = Any
 
@@ -37,11 +38,6 @@ def call(builder: Any, name: str, result: Any, arguments: Sequence[Any]) -> Any:
 def suffix(vector: Any) -> str:
     """A vector type, as the names of LLVM's intrinsics spell it."""
     return f"v{vector.count}{vector.element.intrinsic_name}"
-
-
-def splat(builder: Any, scalar: Any, lanes: int) -> Vector:
-    one = builder.insert_element(ir.Constant(ir.VectorType(scalar.type, 1), ir.Undefined), scalar, I32(0))
-    return pick(builder, one, [0] * lanes)
 
 
 def pick(builder: Any, vector: Vector, lanes: Sequence[int]) -> Vector:
