@@ -5,6 +5,7 @@ After adding to the API, run this file as a script to rewrite it.
 
 import dataclasses
 import inspect
+import re
 from pathlib import Path
 
 import pydantic
@@ -43,6 +44,9 @@ def members(name, kind):
     if makers := [base.__init__ for base in ours if "__init__" in vars(base)]:
         yield from parameters(name, makers[0])
     yield from (f"{name}.{field.name}" for field in dataclasses.fields(kind)) if dataclasses.is_dataclass(kind) else ()
+    for base in ours:  # Attributes of instances show only in the docstrings.
+        for listed in re.findall(r"Attributes:\n((?: +.*\n?)+)", inspect.cleandoc(base.__doc__ or "")):
+            yield from (f"{name}.{attribute}" for attribute in re.findall(r"^ {4}(\w+):", listed, re.MULTILINE))
     for member in {member for base in ours for member in vars(base) if not member.startswith("_")}:
         value = getattr(kind, member)
         yield from parameters(f"{name}.{member}", value) if inspect.isroutine(value) else [f"{name}.{member}"]

@@ -25,18 +25,18 @@ class Plan:
         self.schema, self.scoring, self.absent = schema, scoring, absent
         self.numbers: dict[str, tuple[int, int]] = {}
         place = 0
-        for name, width in (schema.dense_columns | ({schema.weight: 1} if schema.weight else {})).items():
+        for name, width in (schema._dense_columns | ({schema.weight: 1} if schema.weight else {})).items():
             if name not in absent:
                 self.numbers[name] = (place, width)
             place += width
         self.width = place + len(schema.label_names)
-        self.texts = (*schema.keep_names, *([schema.group] if schema.group else []), *schema.label_names)
+        self.texts = (*schema._keep_names, *([schema.group] if schema.group else []), *schema.label_names)
 
     @staticmethod
     def for_header(schema: Schema, scoring: bool, header: Header) -> "Plan":
         """The plan for a file that names its columns."""
-        absent = frozenset(name for name in schema.target_names if scoring and name not in header)
-        return Plan(schema, scoring, absent - set(schema.keep_names))
+        absent = frozenset(name for name in schema._target_names if scoring and name not in header)
+        return Plan(schema, scoring, absent - set(schema._keep_names))
 
     def block(
         self,
@@ -78,7 +78,7 @@ class Plan:
         kinds = distinct.searchsorted(keys)
         examples = np.empty(len(distinct), np.int64)
         examples[kinds] = np.arange(len(kinds))
-        labels = np.array([self.schema.label_value(spelling(row)) for row in examples.tolist()], np.float32)[kinds]
+        labels = np.array([self.schema._label_value(spelling(row)) for row in examples.tolist()], np.float32)[kinds]
         if not self.scoring:
             known = [*(self.schema.positive or ()), *(self.schema.negative or ())]
             expected = "a label" if known else "0 or 1 (or -1/1, true/false, yes/no; `positive` names other labels)"

@@ -29,7 +29,7 @@ def cut(block: Block, bounds: Ints, schema: Schema, weighted: bool) -> list[Batc
     dense = block.numbers[:, :width].copy()
     label = weight = group = None
     if labels and block.absent.isdisjoint(schema.label_names):
-        label = (block.numbers[:, -labels:] if schema.many_labels else block.numbers[:, -1]).copy()
+        label = (block.numbers[:, -labels:] if schema._many_labels else block.numbers[:, -1]).copy()
     if schema.weight and schema.weight not in block.absent:
         weight = block.numbers[:, width].copy()
     kept: dict[str, NDArray[Any]] = {}
@@ -37,7 +37,7 @@ def cut(block: Block, bounds: Ints, schema: Schema, weighted: bool) -> list[Batc
         edges = offsets_of(block.lengths)
         starts, ends = edges[:-1].reshape(block.lengths.shape), edges[1:].reshape(block.lengths.shape)
         text = block.text.tobytes()
-        for k, name in enumerate(schema.keep_names):
+        for k, name in enumerate(schema._keep_names):
             pieces = map(text.__getitem__, map(slice, starts[:, k].tolist(), ends[:, k].tolist()))
             kept[name] = np.fromiter(map(decode, pieces), object, len(block))
         if schema.group and schema.group not in block.absent:

@@ -41,7 +41,7 @@ class Block:
         return Block(
             np.empty((0, schema.dense_width + bool(schema.weight) + len(schema.label_names)), np.float32),
             np.empty((0, len(schema.slot_names)), np.int32),
-            np.empty((0, len(schema.keep_names) + bool(schema.group)), np.int32),
+            np.empty((0, len(schema._keep_names) + bool(schema.group)), np.int32),
             np.empty(0, np.int64),
             np.empty(0, np.float32),
             np.empty(0, np.uint8),

@@ -98,6 +98,6 @@ def _is_sequence(column: object) -> bool:
 @functools.lru_cache(maxsize=64)
 def _plan(schema: Schema, names: tuple[str, ...]) -> tuple[Plan, dict[str, int]]:
     header = Header(names, "the table")
-    schema = schema.replace(keep=[name for name in schema.keep_names if name in header])
+    schema = schema.replace(keep=[name for name in schema._keep_names if name in header])
     plan = Plan.for_header(schema, True, header)
     return plan, needed_columns(plan, header)

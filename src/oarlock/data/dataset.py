@@ -99,11 +99,11 @@ class Dataset(Passes[Batch]):
         held_out._warned_of_empty = True  # A small part may well lack a rare slot.
         return rest, held_out
 
-    def estimated_bytes(self) -> int:
+    def _estimated_bytes(self) -> int:
         """Roughly how much memory the rows of all the files take, over all workers."""
         return self._source.estimated_bytes()
 
-    def fingerprint(self) -> dict[str, Any]:
+    def _fingerprint(self) -> dict[str, Any]:
         return self._source.fingerprint() | {
             "batch_size": self.batch_size,
             "seed": self.seed,

@@ -62,7 +62,7 @@ def infer_schema(
         notes.append(f"{generated}; `columns` (--columns) names them.")
     label = header.names[header.find(label)]
     labels = _label_keys(file.name, label, sample.cells[label], given, notes)
-    value_of = {text: labels.label_value(text) for text in set(sample.cells[label])}
+    value_of = {text: labels._label_value(text) for text in set(sample.cells[label])}
     clicks = np.array([value_of[text] == 1 for text in sample.cells[label]])
 
     chosen = _overruled(sample, header, format, {"sparse": sparse, "dense": dense, "ignore": ignore})
@@ -128,13 +128,13 @@ def _label_keys(file: str, label: str, cells: Sequence[str], given: Schema, note
     for text, count in collections.Counter(cells).most_common():
         if text.casefold() not in kinds.MISSING:
             counts[spellings.setdefault(label_word(text), text)] += count
-    seen, meanings = listed(map(repr, counts), 8) or "nothing", [schema.label_value(text) for text in counts]
+    seen, meanings = listed(map(repr, counts), 8) or "nothing", [schema._label_value(text) for text in counts]
     # A stray value beside two common ones is a bad row, which the reader will place.
     common = [text for text, count in counts.most_common() if count > len(cells) / 100 or len(counts) <= 2]
     if len(counts) == 1 and meanings[0] is not None:
         notes.append(f"Warning: the first {len(cells):,} rows have only one class, {seen}.")
     if schema.positive:
-        others = [text for text in common if schema.label_value(text) != 1]
+        others = [text for text in common if schema._label_value(text) != 1]
         if 1 not in meanings:
             notes.append(f"None of the first {len(cells):,} labels is {' or '.join(schema.positive)}: they are {seen}.")
         elif len(others) == 1 and len(counts) - meanings.count(1) <= 4 and not schema.negative:

@@ -55,7 +55,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
         yield from map(self._indices, range(len(self)))
         self.epoch += 1
 
-    def fingerprint(self) -> dict[str, Any]:
+    def _fingerprint(self) -> dict[str, Any]:
         """Everything that decides the batches, as JSON."""
         return {"rows": self.rows, "batch_size": self.batch_size, "shuffle": self.shuffle, "seed": self.seed}
 
@@ -91,8 +91,8 @@ class Loader(Passes[Any]):
         """The number of batches in a pass."""
         return len(self._sampler)
 
-    def fingerprint(self) -> dict[str, Any]:
-        return self._sampler.fingerprint()
+    def _fingerprint(self) -> dict[str, Any]:
+        return self._sampler._fingerprint()
 
     def _steps(self, start: int) -> Generator[Step, None, None]:
         self._start, self._sampler.epoch = start, self.epoch

@@ -177,8 +177,8 @@ class InMemoryDataset(Dataset):
         Each call replaces the one before, so `slots_shuffle([])` restores the data.
         """
         chosen = names.expand("slots", slots)
-        for name in set(chosen) - set(self.schema.feature_names):
-            raise ConfigError(f"there is no feature {name!r}; there are {names.listed(self.schema.feature_names)}")
+        for name in set(chosen) - set(self.schema._feature_names):
+            raise ConfigError(f"there is no feature {name!r}; there are {names.listed(self.schema._feature_names)}")
         self._swapped = chosen
 
     def split(self, fraction: float) -> tuple[Self, Self]:
@@ -193,11 +193,11 @@ class InMemoryDataset(Dataset):
             dataset._loaded, dataset._preload, dataset._family = None, None, family
         return rest, held_out
 
-    def fingerprint(self) -> dict[str, Any]:
+    def _fingerprint(self) -> dict[str, Any]:
         """What decides the batches, as JSON, so that a run does not resume on other data."""
         local = {"local_shuffle": self._local_shuffle, "slots_shuffle": list(self._swapped), "workers": comm.size()}
         return (
-            super().fingerprint() | {"shuffle": self.shuffle} | (local if self._local_shuffle or self._swapped else {})
+            super()._fingerprint() | {"shuffle": self.shuffle} | (local if self._local_shuffle or self._swapped else {})
         )
 
     def _reseed(self, seed: int | None) -> None:
@@ -295,7 +295,7 @@ class InMemoryDataset(Dataset):
 
 def _swap(block: Block, donor: Block, schema: Schema, swapped: Sequence[str]) -> Block:
     """`block`, with the named features taken from `donor`."""
-    dense = np.flatnonzero([name in swapped for name, width in schema.dense_columns.items() for _ in range(width)])
+    dense = np.flatnonzero([name in swapped for name, width in schema._dense_columns.items() for _ in range(width)])
     block.numbers[:, dense] = donor.numbers[:, dense]
     taken = np.broadcast_to(np.array([name in swapped for name in schema.slot_names], np.bool_), block.counts.shape)
     counts = np.where(taken, donor.counts, block.counts)

@@ -85,7 +85,7 @@ class Passes(abc.ABC, Generic[T]):
         return self._progress
 
     @abc.abstractmethod
-    def fingerprint(self) -> dict[str, Any]:
+    def _fingerprint(self) -> dict[str, Any]:
         """Everything that decides the batches, as JSON. A run must not resume if it differs."""
 
     @abc.abstractmethod

@@ -34,6 +34,12 @@ class Schema:
         list_separator: What separates the values in a multi-valued cell.
         pad_short_rows: Whether a CSV row may leave out its empty last fields. By default each file's start decides.
 
+    Attributes:
+        label_names: The labels' names, with ranges written out.
+        slot_names: The same for the slots, in the order of `batch.sparse`.
+        dense_names: A name for each column of `batch.dense`.
+        dense_width: How many of those there are.
+
     Examples:
         >>> schema = oarlock.Schema(label="label", dense=["dense[13]"], sparse=["C1..C3", "user"])
         >>> schema.slot_names
@@ -75,17 +81,17 @@ class Schema:
         self.list_separator, self.pad_short_rows = list_separator, pad_short_rows
 
         self.label_names = names.expand("label", _entries(self.label))
-        self.many_labels = not isinstance(label, str) or len(self.label_names) > 1
+        self._many_labels = not isinstance(label, str) or len(self.label_names) > 1
         widths = [names.split_width(entry) for entry in names.expand("dense", self.dense)]
-        self.dense_columns = dict(widths)
+        self._dense_columns = dict(widths)
         self.dense_names = tuple(field for name, width in widths for field in names.fields_of(name, width))
         self.dense_width = len(self.dense_names)
         self.slot_names = names.expand("sparse", self.sparse) or (() if widths else ("ids",))
-        self.keep_names = tuple(dict.fromkeys(names.expand("keep", self.keep)))
-        self.ignore_names = names.expand("ignore", self.ignore)
-        self.column_names = tuple(names.split_width(name)[0] for name in names.expand("columns", self.columns or ()))
-        self.feature_names = (*(name for name, _ in widths), *self.slot_names)
-        self.spaces = self._spaces()
+        self._keep_names = tuple(dict.fromkeys(names.expand("keep", self.keep)))
+        self._ignore_names = names.expand("ignore", self.ignore)
+        self._column_names = tuple(names.split_width(name)[0] for name in names.expand("columns", self.columns or ()))
+        self._feature_names = (*(name for name, _ in widths), *self.slot_names)
+        self._spaces = self._share_spaces()
         self._meanings = {label_word(word): 0.0 for word in self.negative or ()}
         self._meanings |= {label_word(word): 1.0 for word in self.positive or ()}
         self._check()
@@ -105,18 +111,18 @@ class Schema:
         return isinstance(other, Schema) and all(getattr(self, key) == getattr(other, key) for key in _KEYS)
 
     def __hash__(self) -> int:
-        return hash(self.feature_names)
+        return hash(self._feature_names)
 
     def __repr__(self) -> str:
         return f"Schema({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
 
     @property
-    def target_names(self) -> tuple[str, ...]:
+    def _target_names(self) -> tuple[str, ...]:
         """The columns that training needs and scoring does not."""
         every = (*self.label_names, self.weight, self.group)
-        return tuple(dict.fromkeys(name for name in every if name and name not in self.feature_names))
+        return tuple(dict.fromkeys(name for name in every if name and name not in self._feature_names))
 
-    def label_value(self, text: str) -> float | None:
+    def _label_value(self, text: str) -> float | None:
         """1.0 or 0.0 for the text of a label, and None if it means neither."""
         word = label_word(text)
         if not self.positive:
@@ -124,13 +130,13 @@ class Schema:
         unknown = self.negative or word in ("", "?", "na", "n/a", "nan", "null")
         return self._meanings.get(word, None if unknown else 0.0)
 
-    def order(self, instance_id: bool = False) -> tuple[str, ...]:
+    def _order(self, instance_id: bool = False) -> tuple[str, ...]:
         """The columns of a file without names. With `instance_id`, one kept or ignored column may lead unlisted."""
-        order = self.column_names or (*self.label_names, *self.feature_names)
-        wanted = dict.fromkeys((*self.target_names, *self.feature_names, *self.keep_names))
+        order = self._column_names or (*self.label_names, *self._feature_names)
+        wanted = dict.fromkeys((*self._target_names, *self._feature_names, *self._keep_names))
         unplaced = [name for name in wanted if name not in order]
-        leading = unplaced or [name for name in self.ignore_names if name not in order and not self.columns]
-        if instance_id and len(leading) == 1 and leading[0] in (*self.keep_names, *self.ignore_names):
+        leading = unplaced or [name for name in self._ignore_names if name not in order and not self.columns]
+        if instance_id and len(leading) == 1 and leading[0] in (*self._keep_names, *self._ignore_names):
             return (leading[0], *order)
         if unplaced:
             raise ConfigError(
@@ -139,7 +145,7 @@ class Schema:
             )
         return order
 
-    def _spaces(self) -> tuple[str, ...]:
+    def _share_spaces(self) -> tuple[str, ...]:
         space_of: dict[str, str] = {}
         for space in self.shared:
             members = names.expand("shared", space)
@@ -153,10 +159,10 @@ class Schema:
     def _check(self) -> None:
         roles = {
             "label": self.label_names,
-            "dense": self.feature_names[: len(self.feature_names) - len(self.slot_names)],
+            "dense": self._feature_names[: len(self._feature_names) - len(self.slot_names)],
             "sparse": self.slot_names,
             "weight": (self.weight,) if self.weight else (),
-            "ignore": self.ignore_names,
+            "ignore": self._ignore_names,
         }
         role_of: dict[str, str] = {}
         for role, members in roles.items():
@@ -165,7 +171,7 @@ class Schema:
                     places = f"twice in {role}" if role_of[name] == role else f"in both {role_of[name]} and {role}"
                     raise ConfigError(f"the column {name!r} is {places}; give it one place")
                 role_of[name] = role
-        for name, count in collections.Counter(self.column_names).items():
+        for name, count in collections.Counter(self._column_names).items():
             if count > 1:
                 raise ConfigError(f"the column {name!r} is twice in columns; give each column a name of its own")
         if self.separator and set(self.separator) & set('\n\r\0"'):

@@ -201,7 +201,7 @@ class Source:
     def fingerprint(self) -> dict[str, Any]:
         """What decides the rows. It is the same whether the format and the columns were given or found."""
         return self._files_fingerprint | {
-            "schema": self.schema.to_dict() | {"columns": list(self.schema.column_names) or self.columns()},
+            "schema": self.schema.to_dict() | {"columns": list(self.schema._column_names) or self.columns()},
             "format": self.format,
             "pipe_command": self.command,
         }
@@ -224,7 +224,7 @@ class Source:
         elif self._format is None and self.schema.separator:
             self._format = "csv"
         elif self._format is None and (sample := stream.sample()).strip():
-            known = {*self.schema.label_names, *self.schema.feature_names}
+            known = {*self.schema.label_names, *self.schema._feature_names}
             self._format = guess_format("" if self.command else file.name, sample, known)
         return self._format
 

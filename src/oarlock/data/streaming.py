@@ -71,10 +71,10 @@ class QueueDataset(Dataset):
     _bad_rows: BadRows
     _empty: NDArray[np.bool_] | None
 
-    def fingerprint(self) -> dict[str, Any]:
+    def _fingerprint(self) -> dict[str, Any]:
         """What decides the batches, as JSON, so that a run does not resume on other data."""
         by_file = {"workers": comm.size()} if self.split_by == "files" else {}
-        return super().fingerprint() | {"shuffle_buffer": self.shuffle_buffer, "split_by": self.split_by} | by_file
+        return super()._fingerprint() | {"shuffle_buffer": self.shuffle_buffer, "split_by": self.split_by} | by_file
 
     def _steps(self, start: int) -> Generator[Step, None, None]:
         reading, self._bad_rows = self._reading(), BadRows(self.max_bad_rows)

@@ -107,10 +107,10 @@ def _one_text(raw: Any, separator: str | None) -> Column:
 
 def _hashed_ids(columns: list[Any], rows: int, schema: Schema) -> tuple[Ints, NDArray[np.int32]]:
     if rows < _LONG or len(columns) < 2:
-        return to_cells(joined(columns), rows).ids(schema.spaces, schema.list_separator)
+        return to_cells(joined(columns), rows).ids(schema._spaces, schema.list_separator)
     # Long columns go one at a time, so that each stays in the processor's cache.
     each = (to_cells([to_column(column)], rows) for column in columns)
-    found = [cells.ids((space,), schema.list_separator) for cells, space in zip(each, schema.spaces, strict=True)]
+    found = [cells.ids((space,), schema.list_separator) for cells, space in zip(each, schema._spaces, strict=True)]
     return _by_row(np.concatenate([ids for ids, _ in found]), np.concatenate([sizes for _, sizes in found]), rows)
 
 

@@ -162,7 +162,7 @@ class Run:
         `data` is one of our datasets or loaders. Any other iterable, which may wrap one, is resumed by
         reading past what is done.
         """
-        fingerprint = json.loads(json.dumps(data.fingerprint())) if isinstance(data, Passes) else {}
+        fingerprint = json.loads(json.dumps(data._fingerprint())) if isinstance(data, Passes) else {}
         if self._tracker.skips_loop():
             if fingerprint:
                 self._shuffles.catch_up(data)

@@ -21,7 +21,7 @@ class Shuffles:
 
     def catch_up(self, data: Any, *, exactly: bool = False) -> None:
         """Take `data` into the current loop. `exactly` is for a loop that is being resumed."""
-        key = xxhash.xxh3_64_hexdigest(json.dumps(data.fingerprint(), sort_keys=True).encode())
+        key = xxhash.xxh3_64_hexdigest(json.dumps(data._fingerprint(), sort_keys=True).encode())
         if key not in self.in_loop:
             remembered = self._epochs.get(key, 0)
             data.epoch = self._epochs[key] = remembered if exactly else max(data.epoch, remembered)

@@ -97,9 +97,9 @@ def _meaning(job: Job) -> dict[str, tuple[str, ...]]:
         "model.name": (job.model.name.rpartition(":")[2],),  # A class's file may move.
         "data.dense": schema.dense_names,
         "data.sparse": schema.slot_names,
-        "data.shared": tuple(f"{a} as {b}" for a, b in zip(schema.slot_names, schema.spaces, strict=True) if a != b),
+        "data.shared": tuple(f"{a} as {b}" for a, b in zip(schema.slot_names, schema._spaces, strict=True) if a != b),
         "data.format": ("hashed ids" if job.data.format in HASHED else "ids as written",),
-        "data.label": schema.label_names if schema.many_labels else ("one label",),
+        "data.label": schema.label_names if schema._many_labels else ("one label",),
     }
 
 

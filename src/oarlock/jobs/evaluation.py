@@ -63,7 +63,7 @@ def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()
     for key in each[0]:
         values = [value for figures in each if (value := figures[key]) is not None]
         result[key] = sum(values) / len(values) if values else None
-    return result | {"labels": dict(zip(names, each, strict=True))} if schema.many_labels else result
+    return result | {"labels": dict(zip(names, each, strict=True))} if schema._many_labels else result
 
 
 class _Meters:
@@ -91,4 +91,4 @@ class _Meters:
 
 
 def label_shape(batch: Batch, schema: Schema) -> tuple[int, ...]:
-    return (len(batch), len(schema.label_names)) if schema.many_labels and schema.label_names else (len(batch),)
+    return (len(batch), len(schema.label_names)) if schema._many_labels and schema.label_names else (len(batch),)

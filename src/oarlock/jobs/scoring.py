@@ -47,7 +47,7 @@ def predict(
     with _recalling_filter(data, options.get("pipe_command")):
         for batch in open_to_score(data, files, keep=keep, labels="optional", file_order="given", **options):
             if len(batch):
-                yield _lines(probabilities(model, batch, schema), [batch[name] for name in schema.keep_names])
+                yield _lines(probabilities(model, batch, schema), [batch[name] for name in schema._keep_names])
 
 
 def _load(path: Path, module: str | None) -> tuple[Data, torch.nn.Module]:

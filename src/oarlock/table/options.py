@@ -29,7 +29,7 @@ def check_whole(owner: str, name: str, value: object, low: int, high: int = 2**6
 class _Numbers:
     """Options whose float fields are all finite and not negative."""
 
-    kind: ClassVar[str]
+    _kind: ClassVar[str]
 
     def __post_init__(self) -> None:
         for field in dataclasses.fields(self):
@@ -39,8 +39,8 @@ class _Numbers:
     def _set(self, name: str, value: object) -> None:
         object.__setattr__(self, name, value)
 
-    def to_json(self) -> dict[str, Any]:
-        return {"kind": self.kind, **dataclasses.asdict(self)}
+    def _to_json(self) -> dict[str, Any]:
+        return {"kind": self._kind, **dataclasses.asdict(self)}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -51,7 +51,7 @@ class SparseOptimizer(_Numbers):
     _: dataclasses.KW_ONLY
     weight_decay: float = 0.0
 
-    def state_width(self, dim: int) -> int:
+    def _state_width(self, dim: int) -> int:
         """How many floats of state a row has. All start at zero."""
         return 0
 
@@ -60,7 +60,7 @@ class SparseOptimizer(_Numbers):
 class SGD(SparseOptimizer):
     """Plain gradient descent, as `torch.optim.SGD`."""
 
-    kind = "sgd"
+    _kind = "sgd"
     lr: float = 1.0
 
 
@@ -74,10 +74,10 @@ class _Accumulating(SparseOptimizer):
 class Adagrad(_Accumulating):
     """Adagrad with one accumulator for each element, as `torch.optim.Adagrad`."""
 
-    kind = "adagrad"
+    _kind = "adagrad"
     eps: float = 1e-10
 
-    def state_width(self, dim: int) -> int:
+    def _state_width(self, dim: int) -> int:
         return dim
 
 
@@ -85,9 +85,9 @@ class Adagrad(_Accumulating):
 class RowAdagrad(_Accumulating):
     """Adagrad with one accumulator for each row, which sums the mean square of the row's gradient."""
 
-    kind = "row_adagrad"
+    _kind = "row_adagrad"
 
-    def state_width(self, dim: int) -> int:
+    def _state_width(self, dim: int) -> int:
         return 1
 
 
@@ -95,7 +95,7 @@ class RowAdagrad(_Accumulating):
 class Adam(SparseOptimizer):
     """`torch.optim.Adam`, run for each row apart: bias correction counts the steps that touched the row."""
 
-    kind = "adam"
+    _kind = "adam"
     lr: float = 0.001
     _: dataclasses.KW_ONLY
     betas: tuple[float, float] = (0.9, 0.999)
@@ -107,7 +107,7 @@ class Adam(SparseOptimizer):
             raise ConfigError(f"Adam: betas is {self.betas!r}; it must be two numbers, such as (0.9, 0.999)")
         self._set("betas", tuple(check_number("Adam", "a beta", beta, 0, 0.9999999) for beta in self.betas))
 
-    def state_width(self, dim: int) -> int:
+    def _state_width(self, dim: int) -> int:
         return 2 * dim + 1
 
 
@@ -118,14 +118,14 @@ class FTRL(SparseOptimizer):
     The paper sets beta to 1 for the gradient of one example. Ours are means over a batch, hence the smaller default.
     """
 
-    kind = "ftrl"
+    _kind = "ftrl"
     lr: float = 0.05
     _: dataclasses.KW_ONLY
     beta: float = 0.001
     l1: float = 0.0
     l2: float = 0.0
 
-    def state_width(self, dim: int) -> int:
+    def _state_width(self, dim: int) -> int:
         return 2 * dim
 
 
@@ -150,7 +150,7 @@ class CountFilterEntry(Entry):
         tensor([7])
     """
 
-    kind = "count_filter"
+    _kind = "count_filter"
     n: int
     _: dataclasses.KW_ONLY
     forget_every: int = 10_000
@@ -164,7 +164,7 @@ class CountFilterEntry(Entry):
 class ProbabilityEntry(Entry):
     """Let each occurrence of an id admit it with probability `p`, drawn from the seed, table, id and step."""
 
-    kind = "probability"
+    _kind = "probability"
     p: float
 
     def __post_init__(self) -> None:
@@ -182,10 +182,10 @@ class ShowClickEntry(Entry):
         torch.Size([4, 1, 8])
     """
 
-    kind = "show_click"
+    _kind = "show_click"
     show_weight: float = 0.1
     click_weight: float = 1.0
 
 
-OPTIMIZERS: Mapping[str, type[SparseOptimizer]] = {rule.kind: rule for rule in (SGD, Adagrad, RowAdagrad, Adam, FTRL)}
-ENTRIES: Mapping[str, type[Entry]] = {rule.kind: rule for rule in (CountFilterEntry, ProbabilityEntry, ShowClickEntry)}
+OPTIMIZERS: Mapping[str, type[SparseOptimizer]] = {rule._kind: rule for rule in (SGD, Adagrad, RowAdagrad, Adam, FTRL)}
+ENTRIES: Mapping[str, type[Entry]] = {rule._kind: rule for rule in (CountFilterEntry, ProbabilityEntry, ShowClickEntry)}

@@ -49,7 +49,7 @@ class TableSpec:
 
     @functools.cached_property
     def state_width(self) -> int:
-        return self.optimizer.state_width(self.dim)
+        return self.optimizer._state_width(self.dim)
 
     def entry(self, kind: type[E]) -> E | None:
         return next((entry for entry in self.entries if isinstance(entry, kind)), None)
@@ -64,7 +64,7 @@ class TableSpec:
         return self.entry(options.ShowClickEntry) is not None
 
     def to_json(self) -> dict[str, Any]:
-        nested = {"optimizer": self.optimizer.to_json(), "entries": [entry.to_json() for entry in self.entries]}
+        nested = {"optimizer": self.optimizer._to_json(), "entries": [entry._to_json() for entry in self.entries]}
         return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | nested
 
     @classmethod

@@ -103,7 +103,7 @@ class _Parser:
         numbers[:, : sum(self._widths)] = cells(self._numbers).numbers(
             self._number_names, self._widths, schema.list_separator, self._point, faults
         )
-        ids, counts = cells(self._slots).ids(schema.spaces, schema.list_separator)
+        ids, counts = cells(self._slots).ids(schema._spaces, schema.list_separator)
         check_id_limit(counts, len(ids), faults)
         texts = text, spans[0][:, self._texts], spans[1][:, self._texts]
         return self.plan.block(numbers, ids, counts, texts, faults), faults

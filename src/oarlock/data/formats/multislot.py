@@ -42,7 +42,7 @@ _ONE_VALUE = np.uint64(int.from_bytes(b" 1 ", "little"))
 def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
     """Read a multislot file."""
     order = _layout(stream.sample(), schema, scoring)
-    plan = Plan(schema, scoring, frozenset(schema.target_names) - set(order))
+    plan = Plan(schema, scoring, frozenset(schema._target_names) - set(order))
     roles = Roles(plan, order)
     # The kernel writes ids in the file's order of slots.
     in_file = roles.table[:, SLOT] >= 0
@@ -67,7 +67,7 @@ def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
 
 def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
     """The columns of this file, which may lead with an instance id and, for scoring, lack the targets."""
-    order = schema.order(instance_id=True)
+    order = schema._order(instance_id=True)
     rows = [groups for row in token_rows(sample, 20) if (groups := count_groups(row))]
     if not rows:
         return order
@@ -75,12 +75,12 @@ def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
     # A first column of labels means that the schema lacks a column, which must not pass for an instance id.
     leading = [row[0] for row in rows if len(row) == width]
     words = {values[0] for values in leading if len(values) == 1}
-    labelled = all(Schema("label").label_value(word) is not None for word in words)
-    labelled |= any(schema.label_value(word) for word in words) and len(words) < len(leading)
+    labelled = all(Schema("label")._label_value(word) is not None for word in words)
+    labelled |= any(schema._label_value(word) for word in words) and len(words) < len(leading)
     has_id = all(len(values) == 1 for values in leading) and not labelled
     layouts = []
-    for dropped in ((), schema.target_names, schema.label_names) if scoring else ((),):
-        layout = tuple(name for name in order if name not in dropped or name in schema.keep_names)
+    for dropped in ((), schema._target_names, schema.label_names) if scoring else ((),):
+        layout = tuple(name for name in order if name not in dropped or name in schema._keep_names)
         layouts += [layout, ("instance id", *layout)] if has_id else [layout]
     return next((layout for layout in layouts if len(layout) == width), order)
 
