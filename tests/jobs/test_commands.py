@@ -11,7 +11,7 @@ from processes import OARLOCK, finish, free_port, oarlock, run, started
 from sklearn.metrics import roc_auc_score
 from traces import Trace
 
-from oarlock import Predictor, cli, cluster
+from oarlock import Predictor, cli, cluster, launch
 from oarlock.fleet import runtime
 
 
@@ -92,6 +92,13 @@ def test_training_needs_no_job_file(clicks, command, tmp_path, caplog):
     scores = json.loads(command("evaluate", out / "model", clicks.folder / "test.csv").out)
     assert scores.keys() == {"rows", "auc", "logloss", "calibration"}
     assert scores["auc"] > 0.7
+
+
+def test_under_a_scheduler_a_layout_is_never_dropped_in_silence(clicks, command, monkeypatch, caplog):
+    monkeypatch.setattr(launch, "supervise", lambda command, layout, folder: 40 + layout.workers)
+    command("train", clicks.job, "--workers", 3, "--nnodes", 2, "--node-rank", 1, "--master", "127.0.0.1:1", status=43)
+    command("train", clicks.job, "--workers", 3, "--set", "data.train=absent.csv", status=1)
+    assert "--workers and --servers are ignored" in caplog.text
 
 
 def test_the_separator_and_quoting_are_stored_and_can_be_replaced(command, tmp_path):

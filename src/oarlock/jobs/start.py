@@ -11,6 +11,7 @@ from oarlock import cluster, host, launch
 from oarlock.jobs import jobfile, worker
 from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
+from oarlock.log import logger
 
 
 def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
@@ -19,7 +20,10 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
     If the job's processes fail, they have said why, and this one exits with their code.
     """
     folder = RunFolder(out)
-    if cluster.described():
+    # With --nnodes the user has laid the job out, and a scheduler such as srun only starts each host's launcher.
+    if cluster.described() and layout.nnodes == 1:
+        if (layout.workers > 1 or layout.servers) and cluster.current().index == 0:
+            logger.warning("--workers and --servers are ignored, because this process was started as one of a job")
         return _conclude(folder) if worker.play(job, out) else None
     # Other hosts cannot see the folder and would wait for this one, so there the workers check it together.
     if layout.nnodes == 1 and folder.holds(job):
