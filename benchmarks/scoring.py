@@ -16,8 +16,8 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import clicks
+import measuring
 import numpy as np
-import psutil
 import pyarrow as pa
 import torch
 
@@ -64,7 +64,7 @@ def milliseconds(function, *arguments):
 
 
 def megabytes():
-    return psutil.Process().memory_info().rss / 1e6
+    return measuring.resident() / 1e6
 
 
 def percentiles(times):

@@ -1,4 +1,4 @@
-"""Train for ever on hourly folders, and export a base once a day and a delta every other hour.
+"""Train for ever on hourly folders, and export a base once a day and a delta in each hour between.
 
     oarlock launch --workers 2 --servers 1 examples/endless.py 'logs/*' runs/endless
 

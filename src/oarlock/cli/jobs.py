@@ -125,13 +125,9 @@ def evaluate(
     """Print a model's rows, AUC, log loss and calibration on some data, as one JSON object."""
     from oarlock.jobs import scoring
 
-    options: dict[str, Any] = {
-        "module": module,
-        "format": format,
-        "pipe_command": pipe_command,
-        "max_bad_rows": max_bad_rows,
-    }
-    print(json.dumps(scoring.evaluate(model, data, separator=separator, quoting=quoting, **options)))
+    options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting}
+    options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
+    print(json.dumps(scoring.evaluate(model, data, module=module, **options)))
 
 
 def predict(
@@ -148,13 +144,9 @@ def predict(
     """Print one probability a line, in input order. The data needs no label."""
     from oarlock.jobs import scoring
 
-    options: dict[str, Any] = {
-        "module": module,
-        "format": format,
-        "pipe_command": pipe_command,
-        "max_bad_rows": max_bad_rows,
-    }
-    for lines in scoring.predict(model, data, keep=_split(keep), separator=separator, quoting=quoting, **options):
+    options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting}
+    options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
+    for lines in scoring.predict(model, data, keep=_split(keep), module=module, **options):
         sys.stdout.write(lines)
 
 

@@ -4,7 +4,6 @@ No choice here may depend on the cluster's shape or on the machine: a job must t
 """
 
 import dataclasses
-import logging
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -16,8 +15,7 @@ from oarlock.data.formats.guess import HASHED
 from oarlock.data.names import contract
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.config import Data, Job
-
-log = logging.getLogger("oarlock")
+from oarlock.log import logger
 
 _FITS_EASILY = 1 << 30
 _SAMPLE_ROWS = 16_384
@@ -150,4 +148,4 @@ def _warn_of_one_class(sample: Batch, schema: Schema) -> None:
     for name, column in zip(schema.label_names, sample.label.reshape(len(sample), -1).T, strict=True):
         if column.min() == column.max() and comm.index() == 0:
             advice = "Check data.label and data.positive; if the rows are sorted by label, set data.shuffle = true."
-            log.warning("%s is %g in all %d rows sampled. %s", name, column[0], len(sample), advice)
+            logger.warning("%s is %g in all %d rows sampled. %s", name, column[0], len(sample), advice)

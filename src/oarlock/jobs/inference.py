@@ -1,6 +1,5 @@
 """Fills in the columns of a job that names none."""
 
-import logging
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,8 +7,7 @@ from oarlock.data import infer_schema
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Data, Job
 from oarlock.jobs.earlier import Earlier
-
-log = logging.getLogger("oarlock")
+from oarlock.log import logger
 
 
 def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] = ()) -> Job:
@@ -25,7 +23,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         kept = lent.data.to_schema()
         if odd := [*({*sparse} - {*kept.slot_names}), *({*dense} - {*kept._dense_columns})]:
             raise ConfigError(f"{odd[0]} had another role in {job.train.init_from}; keep that, or drop --init-from")
-        log.info("The columns are those of %s.", job.train.init_from)
+        logger.info("The columns are those of %s.", job.train.init_from)
         return lent
     if data.pipe_command:
         raise ConfigError("columns are not inferred through a pipe_command; list them in data.dense and data.sparse")
@@ -46,7 +44,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         quoting=given.quoting,
     )
     for note in inferred.notes:
-        log.info("%s", note)
+        logger.info("%s", note)
     found = inferred.schema
     keys: dict[str, Any] = {"dense": [], "sparse": []} | found.to_dict() | data.model_dump(exclude_none=True)
     keys |= {"format": inferred.format, "ignore": [name for name in found._ignore_names if name not in taken] or None}

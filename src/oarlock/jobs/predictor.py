@@ -76,14 +76,14 @@ class Predictor:
         # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
         return probabilities(version.model, batch, schema) if len(batch) else np.empty(label_shape(batch, schema))
 
-    def update(self, delta: str | os.PathLike[str]) -> None:
+    def update(self, path: str | os.PathLike[str]) -> None:
         """Go over to the next delta, or to any base. Requests go on meanwhile; each sees the old model or the new.
 
         A delta that was made from another model than the one being served is a `StoreError`, and so is damage.
         After any error the old model is still served. Both are in memory until the update returns.
         """
         with self._updating:
-            old, reader = self._version, Reader(recipe.locate(delta))
+            old, reader = self._version, Reader(recipe.locate(path))
             if (parent := reader.manifest.parent) is None:
                 self._version = self._load(Chain(reader.path))
             elif parent.id == old.id:
@@ -92,7 +92,7 @@ class Predictor:
                 self._version = _assemble(reader, old.blank, dense, tables)
             elif reader.manifest.id != old.id:
                 raise StoreError(
-                    f"the chain has a gap: {delta} is a delta from {os.path.normpath(reader.path / '..' / parent.path)}"
+                    f"the chain has a gap: {path} is a delta from {os.path.normpath(reader.path / '..' / parent.path)}"
                     ", which is not the model being served. Give the deltas in order, or a base"
                 )
 

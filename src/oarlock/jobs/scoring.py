@@ -1,7 +1,6 @@
 """Scores files with a saved model, in one plain process."""
 
 import contextlib
-import logging
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -18,9 +17,8 @@ from oarlock.jobs import modules, recipe
 from oarlock.jobs.config import Data
 from oarlock.jobs.datasets import open_to_measure, open_to_score
 from oarlock.jobs.evaluation import measure, probabilities
+from oarlock.log import logger
 from oarlock.store import Reader
-
-log = logging.getLogger("oarlock")
 
 
 def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **options: Any) -> dict[str, Any]:
@@ -30,7 +28,7 @@ def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **o
         scores = measure(model, open_to_measure(data, files, **options))
     if scores["rows"] and scores["auc"] is None:
         hint = f" Labels other than {' or '.join(map(str, data.positive))} count as 0." if data.positive else ""
-        log.warning("These rows have only one class, so there is no AUC.%s", hint)
+        logger.warning("These rows have only one class, so there is no AUC.%s", hint)
     return scores
 
 

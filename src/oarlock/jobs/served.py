@@ -2,6 +2,9 @@
 
 Its rows lie in the stored order, which is that of their hashes, so loading needs no sorting and finding an id
 needs only a directory of where each range of hashes starts. A delta makes a new table out of the old.
+
+`table.rows` will not do here. It is built to grow and to be written, so it needs a lock, loads by inserting every
+id, and keeps counts, optimizer state and free index entries: `4 * dim + 31` bytes a row or more, to our `4 * dim + 12`.
 """
 
 import copy
