@@ -213,6 +213,10 @@ def launcher_restarts() -> int:
     return _number("OARLOCK_RESTARTS")
 
 
+def accepts_changed_data() -> bool:
+    return _get("OARLOCK_ACCEPT_CHANGED_DATA") == "1"
+
+
 def timers_on() -> bool:
     return _get("OARLOCK_TIMERS") != "0"
 
@@ -267,7 +271,7 @@ def use_interface(name: str, *, nccl: bool) -> None:
 
 
 def variable(name: str) -> str | None:
-    """A variable that belongs to another program, for `oarlock doctor` to check."""
+    """Any variable as it stands, such as one of another program's that `oarlock doctor` checks."""
     return _get(name)
 
 

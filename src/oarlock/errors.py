@@ -17,7 +17,11 @@ class DataError(OarlockError, ValueError):
 
 
 class StoreError(OarlockError):
-    """A model or checkpoint is missing, damaged, or cannot be written."""
+    """A model or checkpoint is missing, damaged, cannot be written, or needs a later release."""
+
+
+class NewerFormatError(StoreError):
+    """What is stored is whole, but needs a later release. Users catch it as a `StoreError`."""
 
 
 class NonFiniteError(OarlockError, ArithmeticError):
@@ -30,5 +34,5 @@ class PeerError(OarlockError):
 
 def from_name(kind: str, message: str) -> OarlockError:
     """Rebuild an error that another process described. Kinds that are not ours become a `PeerError`."""
-    known = {error.__name__: error for error in (ConfigError, DataError, StoreError, NonFiniteError)}
-    return known.get(kind, PeerError)(message)
+    known = (ConfigError, DataError, StoreError, NewerFormatError, NonFiniteError)
+    return {error.__name__: error for error in known}.get(kind, PeerError)(message)

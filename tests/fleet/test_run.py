@@ -13,6 +13,7 @@ from pathlib import Path
 import pytest
 import scenarios
 import torch
+import xxhash
 from processes import run as run_process
 from processes import started, wait_for, write_script
 
@@ -204,6 +205,83 @@ def test_resuming_something_else_is_refused_with_the_difference(change, differen
     ):
         script.train()
     assert names() == ["step-000000002", "step-000000004"]
+
+
+def spoil(line):
+    lines = Path("data").read_text().splitlines(keepends=True)
+    Path("data").write_text("".join([*lines[:line], "spoilt\n", *lines[line + 1 :]]))
+
+
+def test_a_run_goes_on_in_mended_data_only_when_told_to_and_keeps_its_shuffle(monkeypatch, caplog):
+    def attempt(folder):
+        with Script(folder) as script:
+            script.data.epoch = 0 if script.run.step else 3
+            script.train()
+            return script.result()
+
+    expected = attempt("unbroken")
+    spoil(35)
+    with pytest.raises(oarlock.DataError):
+        attempt("run")
+    scenarios.write("data", 36)
+    with pytest.raises(ConfigError, match=r"(?s)data: data had [\d,]+ bytes and has.*OARLOCK_ACCEPT_CHANGED_DATA=1"):
+        attempt("run")
+    monkeypatch.setenv("OARLOCK_ACCEPT_CHANGED_DATA", "1")
+    with pytest.raises(ConfigError, match="batch_size was 8"), Script(batch_size=4) as script:
+        script.train()
+    torch.testing.assert_close(attempt("run"), expected, rtol=0, atol=0)
+    assert "although this has changed" in caplog.text and "from step 4" in caplog.text
+
+
+def test_an_unfinished_pass_can_be_given_up(monkeypatch):
+    def attempt(hours, crash_at=None):
+        with Script(crash_at=crash_at) as script:
+            for _ in script.run.passes(hours):
+                script.train()
+            return script.run.step, script.run.finished_passes
+
+    with pytest.raises(Crash):
+        attempt("abc", crash_at=9)
+    with pytest.raises(ConfigError, match=r'(?s)unfinished pass was "b" and is now "c".*ACCEPT_CHANGED_DATA'):
+        attempt("ac")
+    monkeypatch.setenv("OARLOCK_ACCEPT_CHANGED_DATA", "1")
+    assert attempt("ac") == (8 + 5, ["a", "c"])
+
+
+def test_a_later_releases_checkpoint_is_read_if_it_only_adds_keys_and_is_never_taken_for_damaged():
+    def rewrite():
+        (newest / "manifest.json").write_text(text := json.dumps(fields))
+        (newest / "manifest.xxh128").write_text(xxhash.xxh3_128_hexdigest(text.encode()))
+
+    crashed()
+    newest = Path("run/checkpoints/step-000000004")
+    fields = json.loads((newest / "manifest.json").read_text())
+    for part in (fields, fields["meta"]["place"], fields["tables"]["embed"], fields["tables"]["embed"]["spec"]):
+        part["later"] = 1
+    rewrite()
+    with Script() as script:
+        assert script.run.step == 4
+    fields["version"] += 1
+    rewrite()
+    with pytest.raises(StoreError, match="upgrade Oarlock"):
+        Script()
+    assert names() == ["step-000000002", "step-000000004"]
+
+
+def test_a_job_that_is_not_json_is_refused_before_any_training():
+    with pytest.raises(ConfigError, match="job must be made of JSON values"):
+        Script(job={"data": Path("data")})
+
+
+def test_the_history_is_json_lines_and_a_cut_line_spoils_no_other():
+    crashed()
+    history = Path("run/logs/history.jsonl")
+    history.write_text(history.read_text() + '{"step')
+    with Script() as script:
+        script.train()
+    lines = history.read_text().splitlines()
+    lines.remove('{"step')
+    assert [line["restarts"] for line in map(json.loads, lines) if "restarts" in line] == [0, 1]
 
 
 def test_left_alone_checkpoints_come_by_the_clock_and_with_zero_only_on_a_signal(monkeypatch):

@@ -77,7 +77,7 @@ def test_another_model_or_a_later_version_is_refused(saved):
     text = (path / "manifest.json").read_bytes().replace(b'"version": 1', b'"version": 2')
     (path / "manifest.json").write_bytes(text)
     (path / "manifest.xxh128").write_text(xxhash.xxh3_128_hexdigest(text))
-    with pytest.raises(ConfigError, match="upgrade Oarlock"):
+    with pytest.raises(StoreError, match="upgrade Oarlock"):
         fleet.load(path, build())
 
 
@@ -87,7 +87,19 @@ def test_saving_never_deletes_other_peoples_files(saved, tmp_path):
     for target in (path, tmp_path, path / "notes.txt"):
         with pytest.raises(StoreError, match="would delete"):
             fleet.save(target, model)
-    assert (path / "notes.txt").read_text() == "mine"
+    (path / "notes.txt").rename(path / "adapter.safetensors")
+    with pytest.raises(StoreError, match="would delete adapter"):
+        fleet.save(path, model)
+    assert (path / "adapter.safetensors").read_text() == "mine"
+
+
+def test_a_manifest_is_strict_json(saved):
+    path, model = saved
+    fleet.save(path, model, meta={"auc": math.nan})
+    assert json.loads((path / "manifest.json").read_text())["meta"] == {"auc": None}
+    for wrong in ({"path": path}, "a note"):
+        with pytest.raises(ConfigError, match="JSON values"):
+            fleet.save(path, model, meta=wrong)
 
 
 class Crash(BaseException):

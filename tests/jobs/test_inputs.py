@@ -94,7 +94,7 @@ def test_an_unfinished_run_refuses_other_data_and_resumes_from_its_own_job_file(
     clicks.train(*settings)
     (tmp_path / "run" / "metrics.json").unlink()
     write_csv(test, clicks.test[:100])
-    with pytest.raises(ConfigError, match=r"files\.data\.test\.sizes was"):
+    with pytest.raises(ConfigError, match=r"data\.test: test\.csv had [\d,]+ bytes"):
         clicks.train(*settings)
     shutil.copy(clicks.folder / "test.csv", tmp_path)
     resolved = jobfile.read(tmp_path / "run" / "job.toml")

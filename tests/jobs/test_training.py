@@ -1,6 +1,7 @@
 """Whole jobs, in this process."""
 
 import json
+import shutil
 import tomllib
 
 import numpy as np
@@ -12,7 +13,7 @@ from jobs.clicks import predict, scores
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import ConfigError, DataError, Predictor, SparseEmbedding, StoreError, fleet
-from oarlock.jobs import datasets, inference, jobfile, scoring, training
+from oarlock.jobs import datasets, inference, jobfile, recipe, scoring, training
 from oarlock.jobs.folder import RunFolder
 from oarlock.store import Reader
 
@@ -128,6 +129,32 @@ def test_a_job_that_is_cut_off_resumes_to_the_same_bits(clicks, unbroken, tmp_pa
     assert predict(tmp_path / "cut", clicks.folder / "test.csv") == lines
 
 
+def test_a_job_gets_past_a_bad_row_by_an_allowance_or_by_mended_data_that_has_moved(clicks, tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "_SAMPLE_ROWS", 100)
+    lines = (clicks.folder / "train.csv").read_text().splitlines(keepends=True)
+    (tmp_path / "train.csv").write_text("".join([*lines[:1000], "spoilt\n", *lines[1001:]]))
+    settings = ["data.shuffle=false", "train.epochs=1", "train.checkpoint_every=10"]
+    spoilt = [*settings, f"data.train={tmp_path / 'train.csv'}"]
+    with pytest.raises(DataError, match="line 1001"):
+        clicks.train(tmp_path / "mended", *spoilt)
+    shutil.copytree(tmp_path / "mended", tmp_path / "allowed")
+    allowed = clicks.train(tmp_path / "allowed", *spoilt, "data.max_bad_rows=1")
+    assert (allowed["rows"], allowed["restarts"]) == (1280, 1)
+    with pytest.raises(ConfigError, match=r"(?s)data\.train: train\.csv had.*OARLOCK_ACCEPT_CHANGED_DATA=1"):
+        clicks.train(tmp_path / "mended", *settings)
+    monkeypatch.setenv("OARLOCK_ACCEPT_CHANGED_DATA", "1")
+    assert clicks.train(tmp_path / "mended", *settings)["test"] == clicks.train(tmp_path / "whole", *settings)["test"]
+
+
+def test_a_users_meta_cannot_clash_with_the_jobs(clicks, trained, tmp_path):
+    model = fleet.load(trained / "model", recipe.rebuild(Reader(trained / "model"), None).model)
+    fleet.save(tmp_path / "delta", model, parent=trained / "model", meta={"job": "nightly", "hash": "3f2a"})
+    assert predict(tmp_path / "delta", clicks.folder / "test.csv") == predict(trained, clicks.folder / "test.csv")
+    fleet.save(shutil.copytree(trained, tmp_path / "run") / "model", model)
+    with pytest.raises(ConfigError, match="has been replaced"):
+        clicks.train(tmp_path / "run", "train.epochs=2")
+
+
 def test_the_table_shrinks_on_schedule(clicks, tmp_path):
     settings = ['data.sparse=["request"]', "data.shuffle=false", "table.shrink_every=10", "table.shrink_max_idle=2"]
     # Steps 19 and 20 survive the shrink after step 20, and step 21 has one row.
@@ -226,6 +253,7 @@ def test_models_that_cannot_be_rebuilt_are_refused(trained, tmp_path):
     fleet.save(tmp_path / "own", SparseEmbedding(2))
     with pytest.raises(StoreError, match=r"fleet\.load"):
         Predictor(tmp_path / "own")
-    fleet.save(tmp_path / "later", SparseEmbedding(2), meta=Reader(trained / "model").meta | {"hash": "sha9"})
+    record = Reader(trained / "model").meta["oarlock_job"] | {"hash": "sha9"}
+    fleet.save(tmp_path / "later", SparseEmbedding(2), meta={"oarlock_job": record})
     with pytest.raises(StoreError, match="sha9"):
         Predictor(tmp_path / "later")

@@ -10,9 +10,11 @@ import xxhash
 from torch import nn
 
 import oarlock
-from oarlock import ConfigError, StoreError, fleet
+from oarlock import ConfigError, StoreError, comm, fleet
 from oarlock.cli import stored
 from oarlock.ps import table
+from oarlock.store import Reader
+from oarlock.store.chain import Chain
 
 
 @pytest.fixture(autouse=True)
@@ -93,6 +95,23 @@ def test_touching_1_percent_of_the_rows_gives_a_delta_under_2_percent(monkeypatc
     fleet.save("delta", trainer.model, parent="base")
     base, delta = (sum(file.stat().st_size for file in Path(name).glob("table*")) for name in ("base", "delta"))
     assert 0.01 <= delta / base < 0.0102
+
+
+def test_a_chain_is_read_one_small_part_of_each_delta_at_a_time(chain, monkeypatch):
+    read, original = [], Reader.read_part
+    monkeypatch.setattr(Reader, "read_part", lambda self, part: read.append(self.path.name) or original(self, part))
+    next(Chain("out/2").rows("embed"))
+    assert (read.count("1"), read.count("2")) == (1, 1)
+    assert [len(piece["ids"]) for piece in arrays("out/2", "parts")] == [3000 // 8 // 20] * 11 + [2]
+
+
+def test_verifying_a_chain_keeps_the_other_workers_waiting(chain, monkeypatch):
+    reports = []
+    monkeypatch.setattr(comm, "still_leading", lambda: reports.append(1))
+    Path("out/2/table0-00011.safetensors").write_bytes(b"")
+    with pytest.raises(StoreError, match="damaged"):
+        fleet.load("out/2", build())
+    assert len(reports) > 20
 
 
 def test_min_score_brings_rows_in_and_out_without_their_being_touched():

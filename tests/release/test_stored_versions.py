@@ -5,8 +5,6 @@ Run this file as a script once for a new version, and commit what it writes. Nev
 
 import json
 import shutil
-import subprocess
-import sys
 import tempfile
 from pathlib import Path
 
@@ -15,12 +13,16 @@ import torch
 
 import oarlock
 from oarlock import fleet
+from oarlock.jobs import jobfile, training
 from oarlock.store import manifest
 
 STORED = Path(__file__).with_name("stored")
 VERSIONS = range(1, manifest.VERSION + 1)
 IDS = (torch.arange(120).square() % 23 - 5) * 0x2545F4914F6CDD1D
 REQUEST = {"user": ["u1", "u4", "nobody"], "city": ["北京", "Oslo", None], "price": [3.0, None, 1e6]}
+MODELS = ["lr", "fm", "dnn", "wide_deep", "deepfm", "dcn"]
+# Their checkpoints lie within the second epoch, so they pin the fingerprints, the held-out rows and each shuffle.
+RESUMED = {"deepfm": ["data.shuffle=true"], "dcn": ["data.shuffle_buffer=32"]}
 
 
 class Net(torch.nn.Module):
@@ -56,13 +58,39 @@ def train(folder, after_step=lambda step, model: None):
     return model, steps
 
 
+def train_job(stored, name, out, *settings):
+    data = {"train": "rows.csv", "valid": 0.2, "label": "click", "dense": "price", "sparse": ["user", "city"]}
+    values = {"data": data, "model": {"name": name, "dim": 2, "hidden": [3], "cross_layers": 1}}
+    values["train"] = {"epochs": 2, "batch_size": 12, "lr": 0.05, "checkpoint_every": 6}
+    training.train(jobfile.build(values, [*RESUMED.get(name, ()), *settings], folder=stored, source="test"), out)
+    return scores(out)
+
+
+def scores(path):
+    return oarlock.Predictor(path).predict(REQUEST).tolist()
+
+
 def expected(version, name):
     return pytest.approx(json.loads((STORED / str(version) / "predictions.json").read_text())[name], abs=1e-5)
 
 
 @pytest.mark.parametrize("version", VERSIONS)
-def test_a_jobs_model_scores_as_it_did(version):
-    assert oarlock.Predictor(STORED / str(version) / "model").predict(REQUEST).tolist() == expected(version, "model")
+@pytest.mark.parametrize("name", MODELS)
+def test_a_jobs_model_scores_as_it_did(version, name):
+    assert scores(STORED / str(version) / name / "model") == expected(version, name)
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+@pytest.mark.parametrize("name", RESUMED)
+def test_a_jobs_checkpoint_trains_on_to_the_same_end(version, name, tmp_path, lone_worker, caplog):
+    shutil.copytree(STORED / str(version) / name / "checkpoints", tmp_path / "checkpoints")
+    assert train_job(STORED / str(version), name, tmp_path) == expected(version, name)
+    assert "from step 6" in caplog.text
+
+
+@pytest.mark.parametrize("version", VERSIONS)
+def test_a_job_goes_on_from_an_earlier_ones_state(version, tmp_path, lone_worker):
+    assert train_job(STORED / str(version), "lr", tmp_path, "train.init_from=lr/state") == expected(version, "next day")
 
 
 @pytest.mark.parametrize("version", VERSIONS)
@@ -82,11 +110,13 @@ def test_a_checkpoint_trains_on_to_the_same_end(version, tmp_path, lone_worker):
 def write(out, scratch):
     out.mkdir(parents=True)
     rows = [f"{k % 3 == 0:d},u{k % 6},{['北京', 'Oslo'][k % 2]},{k if k % 7 else ''}" for k in range(60)]
-    (scratch / "rows.csv").write_text("\n".join(["click,user,city,price", *rows]))
-    job = ["--label=click", "--sparse=user,city", "--dense=price", '--set=model.name="deepfm"', "--set=model.dim=2"]
-    job += ["--set=model.hidden=[3]", "--set=train.epochs=9", "--set=train.lr=0.05", "--out=job"]
-    subprocess.run([sys.executable, "-m", "oarlock", "train", "rows.csv", *job], cwd=scratch, check=True)
-    shutil.copytree(scratch / "job/model", out / "model")
+    (out / "rows.csv").write_text("\n".join(["click,user,city,price", *rows]), encoding="utf-8")
+    found = {}
+    for name in MODELS:
+        found[name] = train_job(out, name, scratch / name)
+        for part in ["model", *["checkpoints/step-000000006"] * (name in RESUMED), *["state"] * (name == "lr")]:
+            shutil.copytree(scratch / name / part, out / name / part)
+    found["next day"] = train_job(out, "lr", scratch / "next", "train.init_from=lr/state")
 
     def export(step, model):
         if step in (6, 12):
@@ -94,7 +124,6 @@ def write(out, scratch):
             found["base" if step == 6 else "delta"] = predictions(model)
             model.train()
 
-    found = {"model": oarlock.Predictor(out / "model").predict(REQUEST).tolist()}
     train(scratch / "run", export)
     shutil.copytree(scratch / "run/checkpoints/step-000000006", out / "checkpoint")
     (out / "predictions.json").write_text(json.dumps(found) + "\n")
@@ -102,4 +131,6 @@ def write(out, scratch):
 
 if __name__ == "__main__":
     with tempfile.TemporaryDirectory() as scratch:
-        write(STORED / str(manifest.VERSION), Path(scratch))
+        # Written elsewhere first, because a job's record has its data's path.
+        write(Path(scratch, "stored"), Path(scratch))
+        shutil.copytree(Path(scratch, "stored"), STORED / str(manifest.VERSION))

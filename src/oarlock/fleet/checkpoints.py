@@ -1,9 +1,8 @@
 """A run's checkpoints: everything that training depends on, as of one step."""
 
-import json
 import random
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,12 +10,13 @@ import numpy as np
 import torch
 
 from oarlock import cluster, comm
-from oarlock.errors import ConfigError, StoreError
+from oarlock.errors import ConfigError, NewerFormatError, StoreError
 from oarlock.fleet import saving
+from oarlock.fleet.changes import refuse_changes
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
-from oarlock.store import Reader, Writer, disk, tree
+from oarlock.store import Reader, Writer, disk, manifest, tree
 
 _NAME = re.compile(r"step-(\d+)")
 
@@ -41,7 +41,8 @@ class Checkpoints:
         self._folder, self._model, self._optimizer, self._state, self._keep = folder, model, optimizer, state, keep
         tables = {name: table._backing.spec.to_json() for name, table in tables_of(model).items()}
         self._one_optimizer, kind = optimizer._replica.mode.one_optimizer, optimizer._kind
-        self._identity = {"job": dict(job), "tables": tables, "optimizer": kind, "state": sorted(state)}
+        identity = {"job": dict(job), "tables": tables, "optimizer": kind, "state": sorted(state)}
+        self._identity = manifest.plain(identity, "fleet.Run's job")
         for name, thing in state.items():
             if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
                 raise ConfigError(f"state[{name!r}] needs the methods state_dict and load_state_dict")
@@ -131,8 +132,11 @@ class Checkpoints:
         for path in self._listed():
             try:
                 reader = Reader(path)
-                refuse_changes(path, reader.meta["identity"], self._identity)
+                if warning := refuse_changes(path, reader.meta["identity"], self._identity):
+                    logger.warning("%s", warning)
                 restored = self._read(reader)
+            except NewerFormatError:  # It is whole, and going back to an earlier one would lose its training.
+                raise
             except StoreError as error:
                 logger.warning("%s; looking for an earlier checkpoint", error)
                 damaged[path] = error
@@ -152,27 +156,6 @@ class Checkpoints:
         saving.read_tables(reader, self._model)
         trees = {name: tree.read(reader, name) for name in ("workers", "state")}
         return {"path": str(reader.path), "meta": reader.meta, "dense": dense, **trees}
-
-
-def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> None:
-    if differences := list(_differences("", before, json.loads(json.dumps(now)))):
-        shown = "".join(f"\n  {line}" for line in differences[:10]) + "\n  ..." * (len(differences) > 10)
-        raise ConfigError(
-            f"cannot resume from {where}, because of what has changed:{shown}\nUndo that, or train in another folder."
-        )
-
-
-def _differences(path: str, before: Any, now: Any) -> Iterator[str]:
-    if isinstance(before, dict) and isinstance(now, dict):
-        for key in before | now:
-            yield from _differences(
-                f"{path}.{key}".removeprefix(".").removeprefix("job."), before.get(key), now.get(key)
-            )
-    elif before != now:
-        was, is_now = (
-            "absent" if value is None else json.dumps(value, ensure_ascii=False)[:300] for value in (before, now)
-        )
-        yield f"{path} was {was} and is now {is_now}"
 
 
 def _random_state() -> dict[str, Any]:

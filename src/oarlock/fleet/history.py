@@ -3,6 +3,7 @@
 import contextlib
 import json
 import math
+import os
 import time
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -30,6 +31,10 @@ class History:
     def begin(self, step: int, seconds: float, restarts: int) -> None:
         """An attempt begins, from a checkpoint that took `seconds` to reach."""
         self._origin = time.monotonic() - seconds
+        with contextlib.suppress(OSError), self._path.open("r+b") as file:
+            file.seek(-1, os.SEEK_END)
+            if file.read() != b"\n":  # A line that a kill has cut short must spoil no other.
+                file.write(b"\n")
         self._append({"step": step, "seconds": seconds, "restarts": restarts})
 
     def record(self, values: Mapping[str, float | torch.Tensor]) -> None:
@@ -64,9 +69,8 @@ class History:
             self._board.close()
 
     def _append(self, line: dict[str, Any]) -> None:
-        # The newline comes first, so that a line that a kill has cut short spoils no other.
         with contextlib.suppress(OSError), self._path.open("a") as file:
-            file.write("\n" + json.dumps(line))
+            file.write(json.dumps(line) + "\n")
 
 
 def _open_board(folder: Path) -> Any:

@@ -4,8 +4,11 @@ import dataclasses
 from collections.abc import Callable, Container
 from typing import Any
 
+from oarlock import comm
 from oarlock.errors import ConfigError
-from oarlock.fleet.checkpoints import refuse_changes
+from oarlock.fleet.changes import UNFINISHED_PASS, refuse_changes
+from oarlock.fleet.shuffles import key_of
+from oarlock.log import logger
 
 
 @dataclasses.dataclass
@@ -26,6 +29,11 @@ class Place:
     outer_saves: list[str] = dataclasses.field(default_factory=list)
     # The next shuffle of each dataset that has been seen, by the digest of its fingerprint.
     epochs: dict[str, int] = dataclasses.field(default_factory=dict)
+
+    @classmethod
+    def stored(cls, fields: dict[str, Any]) -> "Place":
+        """Keys that a later release has added are ignored, as the format promises."""
+        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})
 
 
 class Tracker:
@@ -66,9 +74,10 @@ class Tracker:
             self._on_arrival()
 
     def enter_pass(self, name: str) -> None:
-        if self.goal is not None and self.goal.in_pass is not None:
-            refuse_changes(self._folder, {"the unfinished pass": self.goal.in_pass}, {"the unfinished pass": name})
-        else:  # Finished passes need not be listed any more, so we may not have noticed the last go by.
+        unfinished = None if self.goal is None else self.goal.in_pass
+        if unfinished is not None:
+            self._compare(UNFINISHED_PASS, unfinished, name)
+        if unfinished != name:  # Finished passes need not be listed any more, so we may not have seen the last go by.
             self.arrive()
         self.now.in_pass = name
 
@@ -100,7 +109,9 @@ class Tracker:
             raise ConfigError("run.batches is already in a loop; iterate a validation set directly, without the run")
         start = 0
         if self.goal is not None and self.goal.data is not None:
-            refuse_changes(self._folder, {"data": self.goal.data}, {"data": fingerprint})
+            self._compare("data", self.goal.data, fingerprint)
+            if (before := key_of(self.goal.data)) in self.goal.epochs:  # Mended data keeps its shuffle.
+                self.now.epochs[key_of(fingerprint)] = self.goal.epochs[before]
             start = self.goal.batches_done
         self.now.data, self.now.batches_done = fingerprint, start
         return start
@@ -110,3 +121,7 @@ class Tracker:
         now.data, now.batches_done = None, 0
         now.inner_loops += now.in_pass is not None
         now.outer_loops += now.in_pass is None
+
+    def _compare(self, what: str, before: object, now: object) -> None:
+        if (warning := refuse_changes(self._folder, {what: before}, {what: now})) and comm.index() == 0:
+            logger.warning("%s", warning)

@@ -116,7 +116,8 @@ class Run:
         self.rows: int = meta.get("rows", 0)
         self.seconds_before: float = meta.get("seconds", 0.0)
         self.restarts: int = max(cluster.launcher_restarts(), last.get("restarts", -1) + (not last.get("finished")))
-        self._tracker = Tracker(Place(**meta["place"]) if meta else None, self._checkpoints.restore_again, folder)
+        goal = Place.stored(meta["place"]) if meta else None
+        self._tracker = Tracker(goal, self._checkpoints.restore_again, folder)
         self._shuffles = Shuffles(self._tracker.now.epochs)
         self._started = self._saved = time.monotonic()
         self._closing.enter_context(saving.guarded_by(self._tracker.save_once))

@@ -21,7 +21,6 @@ from oarlock.store.chain import Chain, Identity, write_delta
 from oarlock.store.manifest import StoredTable
 from oarlock.table import columns, eviction
 from oarlock.table.options import ShowClickEntry, check_number
-from oarlock.table.spec import TableSpec
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -46,7 +45,7 @@ def save(
     Args:
         parent: An earlier base or delta. Only the rows that have changed or gone since then are written.
         min_score: Leave out the rows that score less, as `shrink` counts. The model itself keeps them.
-        meta: JSON of your own, which `oarlock inspect` shows. A delta's is added to its parent's.
+        meta: JSON of your own, which `oarlock inspect` shows. NaN becomes null. A delta's is added to its parent's.
 
     Examples:
         >>> model = fleet.distributed_model(oarlock.SparseEmbedding(8))
@@ -91,7 +90,7 @@ def load(path: str | os.PathLike[str], model: M) -> M:
         imported = chain.head.manifest.kind == "tables"
         dense = None if imported else check_fit(chain.head, model)
         chosen = _imported_tables(chain.head, model) if imported else tables_of(model)
-        chain.verify()  # A damaged file must not cost the rows that the model has now.
+        chain.verify(comm.still_leading)  # A damaged file must not cost the rows that the model has now.
         for name, module in chosen.items():
             _read_table(chain.head, name, module._backing.table, chain.rows(name))
         inputs.restore(model, chain.head.manifest)
@@ -238,7 +237,7 @@ def read_tables(reader: Reader, model: torch.nn.Module) -> None:
 def _read_table(reader: Reader, name: str, table: Table, pieces: Iterable[columns.Columns]) -> None:
     stored = reader.manifest.tables[name]
     # Another optimizer's state would mean nothing to this one.
-    same_rule = type(TableSpec.from_json(stored.spec).optimizer) is type(table.spec.optimizer)
+    same_rule = stored.spec["optimizer"]["kind"] == table.spec.to_json()["optimizer"]["kind"]
     table.reset(Sizes(stored.rows, stored.waiting, stored.step))
     for piece in _paced(pieces):
         known = {key: piece[key] for key in columns.FULL if key in piece and (same_rule or key != "state")}

@@ -11,6 +11,11 @@ import xxhash
 from oarlock.comm.world import world
 
 
+def key_of(fingerprint: dict[str, Any]) -> str:
+    """What checkpoints know a dataset by."""
+    return xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
+
+
 class Shuffles:
     """`epochs` holds each dataset's next shuffle, or the current one of a dataset in the loop, by its fingerprint."""
 
@@ -21,7 +26,7 @@ class Shuffles:
 
     def catch_up(self, data: Any, *, exactly: bool = False) -> None:
         """Take `data` into the current loop. `exactly` is for a loop that is being resumed."""
-        key = xxhash.xxh3_64_hexdigest(json.dumps(data._fingerprint(), sort_keys=True).encode())
+        key = key_of(data._fingerprint())
         if key not in self.in_loop:
             remembered = self._epochs.get(key, 0)
             data.epoch = self._epochs[key] = remembered if exactly else max(data.epoch, remembered)

@@ -10,6 +10,8 @@ from oarlock.data.formats.guess import check_format
 from oarlock.fleet.strategy import DistributedStrategy
 from oarlock.table import options
 
+# The one key of a stored model's `meta` that a job writes. The others are the user's.
+RECORD = "oarlock_job"
 _MODELS = ("lr", "fm", "dnn", "wide_deep", "deepfm", "dcn")
 
 

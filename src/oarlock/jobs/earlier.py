@@ -8,29 +8,30 @@ from pydantic import ValidationError
 
 from oarlock.data.formats.guess import HASHED
 from oarlock.data.names import listed
-from oarlock.errors import ConfigError, StoreError
-from oarlock.jobs.config import Columns, Data, Job
+from oarlock.errors import ConfigError, NewerFormatError
+from oarlock.jobs.config import RECORD, Columns, Data, Job
 from oarlock.jobs.folder import RunFolder
 from oarlock.store import Reader, manifest
-
-_JOB_KEYS = {"job", "chosen", "hash", "flagged_dense", "id_weights"}
 
 
 def stored_job(reader: Reader) -> Job | None:
     """The job that trained a stored model, or None if a script did."""
-    if not reader.meta.keys() >= _JOB_KEYS:
+    if RECORD not in reader.meta:
         return None
     try:
         # How it was spread over processes has no bearing on what it has learnt.
-        return Job.model_validate(reader.meta["job"] | {"strategy": {}})
+        return Job.model_validate(reader.meta[RECORD]["job"] | {"strategy": {}})
     except ValidationError as error:
         key = ".".join(map(str, error.errors()[0]["loc"][:2]))
-        raise StoreError(f"{reader.path} sets {key} in a way that this Oarlock does not know; upgrade it") from None
+        raise NewerFormatError(f"{reader.path} sets {key} in a way that this Oarlock lacks; upgrade it") from None
 
 
 @dataclasses.dataclass(frozen=True)
 class Earlier:
-    """Something to start from, as JSON values: only worker 0's host need have it. `meta` is empty unless a job's."""
+    """Something to start from, as JSON values: only worker 0's host need have it.
+
+    `meta` is the record of the job that trained it, with the `steps` of all days so far. It is empty if no job did.
+    """
 
     path: str
     kind: manifest.Kind
@@ -48,11 +49,13 @@ class Earlier:
         if run.metrics.exists() and not run.state.exists():
             raise ConfigError(f"--init-from: {run.state} is gone. To start from the weights alone, give {run.model}")
         reader = Reader(run.state if run.metrics.exists() else place)
-        job, contents = stored_job(reader), reader.manifest
-        if job is None and contents.kind == "checkpoint":
+        job, kind = stored_job(reader), reader.manifest.kind
+        if job is None and kind == "checkpoint":
             raise ConfigError(f"--init-from: {place} is a checkpoint; give the folder of a finished run")
-        meta = {} if job is None else reader.meta | {"job": job.to_dict()}
-        return cls(str(reader.path), contents.kind, manifest.checksum(contents.model_dump_json().encode()), meta)
+        meta = {} if job is None else reader.meta[RECORD] | {"job": job.to_dict()}
+        if kind == "checkpoint":
+            meta["steps"] = reader.meta["steps"]
+        return cls(str(reader.path), kind, reader.checksum, meta)
 
     @property
     def job(self) -> Job | None:

@@ -1,20 +1,21 @@
 """The files that a job adds to its run's folder: `job.toml`, `model/`, `state/`, `metrics.json` and `report.html`."""
 
-import collections
 import json
-import logging
 from pathlib import Path
 from typing import Any
 
 from oarlock import store
 from oarlock.data.files import find_files, fingerprint
-from oarlock.data.names import listed
 from oarlock.errors import ConfigError, StoreError
+from oarlock.fleet.changes import file_changes, indented
 from oarlock.jobs import jobfile
-from oarlock.jobs.config import Job
+from oarlock.jobs.config import RECORD, Job
+from oarlock.log import logger
 from oarlock.store import disk
 
-log = logging.getLogger("oarlock")
+# Keys that decide nothing about the model. Bad rows keep their places in the batches, whatever the allowance.
+_FREE = ("train.checkpoint_every", "train.tensorboard", "data.max_bad_rows")
+_SOURCES = ("train", "valid", "test")
 
 
 class RunFolder:
@@ -40,25 +41,25 @@ class RunFolder:
             return False
         if not self.metrics.exists():
             return False
-        meta = store.Reader(self.model).meta
-        before, now = identity(meta["job"]), identity(job.to_dict())
+        if (record := store.Reader(self.model).meta.get(RECORD)) is None:
+            raise ConfigError(f"{self.model} has been replaced since the job ended; give --out another folder")
+        before, now = identity(record["job"]), identity(job.to_dict())
         differences = [
-            f"  {key} was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
+            f"{key} was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
             for key in before | now
-            if before.get(key) != now.get(key) and (key in now or key not in meta["chosen"])
+            if before.get(key) != now.get(key) and (key in now or key not in record["chosen"])
         ]
         self._refuse("of a different job", differences)
-        changes = {key: _changes(key, meta["files"][key], found) for key, found in fingerprints(job).items()}
+        changes = {key: file_changes(key, record["files"][key], found) for key, found in fingerprints(job).items()}
         self._refuse("of different code", changes.pop("model.name", []))
         self._refuse("on different data", [line for lines in changes.values() for line in lines])
-        log.info("%s has already finished this job. To train again, delete it or give --out another folder.", self.path)
+        logger.info("%s has already finished this job. To train again, delete it or give another --out.", self.path)
         return True
 
     def _refuse(self, what: str, differences: list[str]) -> None:
         if differences:
-            shown = differences[:10] + ["  ..."] * (len(differences) > 10)
             advice = "Give --out another folder, or delete this one."
-            raise ConfigError("\n".join([f"{self.path} holds a finished run {what}:", *shown, advice]))
+            raise ConfigError(f"{self.path} holds a finished run {what}:\n{indented(differences)}\n{advice}")
 
     def write_job(self, job: Job) -> None:
         """Record the resolved job."""
@@ -84,25 +85,16 @@ class RunFolder:
 def identity(job: dict[str, Any]) -> dict[str, Any]:
     """The dotted keys and values of a job that must stay the same from one attempt to the next."""
     flat = {f"{section}.{key}": value for section, keys in job.items() for key, value in keys.items()}
-    return {key: value for key, value in flat.items() if key not in ("train.checkpoint_every", "train.tensorboard")}
+    # Data may move. Its fingerprints say whether it is the same.
+    flat |= {f"data.{key}": "files" for key in _SOURCES if isinstance(job["data"].get(key), list)}
+    return {key: value for key, value in flat.items() if key not in _FREE}
 
 
 def fingerprints(job: Job) -> dict[str, Any]:
     """What tells the files of `data.train`, `data.valid`, `data.test` and `model.name` from others."""
-    sources = {f"data.{key}": getattr(job.data, key) for key in ("train", "valid", "test")}
+    sources = {f"data.{key}": getattr(job.data, key) for key in _SOURCES}
     sources["model.name"] = job.model.file and [job.model.file]
     return {key: fingerprint(find_files(paths)) for key, paths in sources.items() if isinstance(paths, list)}
-
-
-def _changes(key: str, before: dict[str, Any], now: dict[str, Any]) -> list[str]:
-    old, new = (collections.Counter(zip(each["files"], each["sizes"], strict=True)) for each in (before, now))
-    gone, added = dict(list(old - new)), dict(list(new - old))
-    lines = [f"{name} had {gone[name]:,} bytes and has {added[name]:,}" for name in gone if name in added]
-    lines += [f"{name} is gone" for name in gone if name not in added]
-    lines += [f"{name} is new" for name in added if name not in gone]
-    if not lines and before != now:
-        lines = [f"the content of {listed(now['files'], 3)} has changed"]
-    return [f"  {key}: {line}" for line in lines]
 
 
 def _shown(value: object) -> str:

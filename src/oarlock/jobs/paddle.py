@@ -15,6 +15,7 @@ from oarlock.jobs.paddle_lines import Layout
 from oarlock.ps.table import PIECE_BYTES
 from oarlock.store import Reader, Writer, manifest, sorting
 from oarlock.store.manifest import StoredTable
+from oarlock.store.writer import Series
 from oarlock.table.options import ShowClickEntry
 from oarlock.table.spec import TableSpec
 
@@ -30,7 +31,7 @@ def convert(sources: Sequence[str], out: Path, layout: Layout, name: str) -> int
     spec = TableSpec(name, layout.dim, entries=(ShowClickEntry(),))
     files = [(index, file) for index, source in enumerate(sources) for file in _table_files(source)]
     with Writer.open(out, "tables", {"imported_from": "paddle"}) as writer:
-        series = writer.series("table0", PIECE_BYTES)
+        series = Series(writer, "table0", PIECE_BYTES)
         pieces = (piece for index, file in files for piece in _read(file, layout, index))
         for records in sorting.in_hash_order(pieces, writer.target.parent):
             ids, source = records["ids"], records["source"]

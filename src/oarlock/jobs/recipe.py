@@ -12,9 +12,9 @@ import torch
 
 from oarlock import models
 from oarlock.data import HASH_NAME, Batch, Schema
-from oarlock.errors import ConfigError, StoreError
+from oarlock.errors import ConfigError, NewerFormatError, StoreError
 from oarlock.jobs import modules
-from oarlock.jobs.config import Job, Table
+from oarlock.jobs.config import RECORD, Job, Table
 from oarlock.jobs.earlier import stored_job
 from oarlock.jobs.modules import Maker
 from oarlock.nn import SparseEmbedding
@@ -32,10 +32,10 @@ class Transforms(NamedTuple):
         return cls(models.DenseTransform.fit(sample.dense), models.WeightTransform.fit(sample.sparse))
 
     @classmethod
-    def stored(cls, meta: Mapping[str, Any], schema: Schema) -> "Transforms":
+    def stored(cls, record: Mapping[str, Any], schema: Schema) -> "Transforms":
         """The dense transform has only its shape: its terms come with the model's weights."""
-        dense = models.DenseTransform(schema.dense_width, meta["flagged_dense"])
-        return cls(dense, models.WeightTransform(**meta["id_weights"]))
+        dense = models.DenseTransform(schema.dense_width, record["flagged_dense"])
+        return cls(dense, models.WeightTransform(record["id_weights"]["fitted"], record["id_weights"]["scale"]))
 
 
 class Blank(NamedTuple):
@@ -103,7 +103,7 @@ def meta(job: Job, transforms: Transforms, chosen: list[str], files: dict[str, A
 
     `chosen` names the keys that were picked from the data, and `files` holds the data's fingerprints.
     """
-    return {
+    record = {
         "job": job.to_dict(),
         "chosen": chosen,
         "files": files,
@@ -111,6 +111,7 @@ def meta(job: Job, transforms: Transforms, chosen: list[str], files: dict[str, A
         "flagged_dense": transforms.dense.flagged,
         "id_weights": dataclasses.asdict(transforms.weights),
     }
+    return {RECORD: record}
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -122,16 +123,19 @@ def rebuild(reader: Reader, module: torch.nn.Module | Maker | None) -> Blank:
     """A model that the stored weights may fit. The only code of the user's that runs is `module`."""
     path, inputs = reader.path, reader.manifest.inputs
     if (job := stored_job(reader)) is not None:
-        schema, format, hashed_by = job.data.to_schema(), str(job.data.format), reader.meta["hash"]
+        schema, format, hashed_by = job.data.to_schema(), str(job.data.format), reader.meta[RECORD]["hash"]
     elif inputs is not None:
-        schema, format, hashed_by = Schema(**inputs.columns), inputs.format, inputs.hash
+        try:
+            schema, format, hashed_by = Schema(**inputs.columns), inputs.format, inputs.hash
+        except TypeError as error:
+            raise NewerFormatError(f"{path} has a schema that this Oarlock lacks ({error}); upgrade it") from None
     else:
         raise StoreError(
             f"{path} has no schema, because it was not trained on the batches of an Oarlock dataset; "
             "load it in Python with fleet.load(path, module)"
         )
     if hashed_by != HASH_NAME:
-        raise StoreError(f"{path} hashes ids with {hashed_by}, and this Oarlock with {HASH_NAME}; upgrade it")
+        raise NewerFormatError(f"{path} hashes ids with {hashed_by}, and this Oarlock with {HASH_NAME}; upgrade it")
     if job is not None and job.model.file is None:
         if module is not None:
             raise ConfigError(f"{path} holds the built-in model {job.model.name}, so it takes no module")
@@ -145,6 +149,6 @@ def rebuild(reader: Reader, module: torch.nn.Module | Maker | None) -> Blank:
         return Blank(module, schema, format, job)
     with torch.random.fork_rng(devices=[]):  # Loading a model leaves the caller's random numbers alone.
         if job is not None:
-            return Blank(build(job, Transforms.stored(reader.meta, schema), module), schema, format, job)
+            return Blank(build(job, Transforms.stored(reader.meta[RECORD], schema), module), schema, format, job)
         assert module is not None
         return Blank(modules.make(module, {"schema": schema}, {}), schema, format, None)

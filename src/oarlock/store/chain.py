@@ -1,7 +1,7 @@
 """A model as a base and the deltas that follow it."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -11,7 +11,7 @@ from oarlock.errors import ConfigError, StoreError
 from oarlock.store import merging
 from oarlock.store.manifest import Parent, StoredTable
 from oarlock.store.reader import Reader
-from oarlock.store.writer import Writer
+from oarlock.store.writer import Series, Writer
 from oarlock.table.columns import Columns
 
 
@@ -41,9 +41,9 @@ class Chain:
             seen.add(place)
             self.links.insert(0, link)
 
-    def verify(self) -> None:
+    def verify(self, after_part: Callable[[], None] = lambda: None) -> None:
         for link in self.links:
-            link.verify()
+            link.verify(after_part)
 
     def rows(self, name: str) -> Iterator[Columns]:
         """A table's pieces, with every delta applied."""
@@ -86,7 +86,8 @@ def write_delta(
     writer: Writer, stem: str, table: StoredTable, old: Iterable[Columns], new: Iterable[Columns], piece_bytes: int
 ) -> None:
     """Write the rows and ids by which `new` differs from `old`, and describe them in `table`."""
-    changed, removed = writer.series(stem, piece_bytes), writer.series(f"{stem}-removed", piece_bytes)
+    size = piece_bytes // 8  # A reader holds a part of every link of a chain at once.
+    changed, removed = Series(writer, stem, size), Series(writer, f"{stem}-removed", size)
 
     def counted() -> Iterator[Columns]:
         for piece in new:

@@ -1,9 +1,12 @@
 """The JSON file that describes a stored folder."""
 
+import json
 from typing import Annotated, Any, Literal
 
 import pydantic
 import xxhash
+
+from oarlock.errors import ConfigError
 
 # Raise it when a reader of this version would misread what is written. Every earlier version stays readable.
 VERSION = 1
@@ -15,6 +18,14 @@ Kind = Literal["model", "delta", "checkpoint", "tables"]
 
 def checksum(data: bytes) -> str:
     return xxhash.xxh3_128_hexdigest(data)
+
+
+def plain(values: dict[str, Any], what: str) -> dict[str, Any]:
+    """The values as a manifest holds them. JSON has no NaN or infinity, so those become null."""
+    try:
+        return dict(json.loads(json.dumps(values), parse_constant=lambda _: None))
+    except (TypeError, ValueError) as error:
+        raise ConfigError(f"{what} must be made of JSON values: {error}") from None
 
 
 class Part(pydantic.BaseModel):

@@ -2,7 +2,7 @@
 
 import json
 import os
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -10,14 +10,14 @@ import pydantic
 import safetensors.numpy
 from numpy.typing import NDArray
 
-from oarlock.errors import ConfigError, StoreError
+from oarlock.errors import NewerFormatError, StoreError
 from oarlock.overlap import overlapped
 from oarlock.store import disk, manifest
 from oarlock.store.manifest import Manifest, Part
 
 
 class Reader:
-    """Damage is a `StoreError` that names the file."""
+    """Damage is a `StoreError` that names the file. `checksum` is the manifest's, and so covers every file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = disk.surviving(Path(path))
@@ -26,11 +26,12 @@ class Reader:
         if not (self.path / manifest.NAME).exists() and (self.path / "model" / manifest.NAME).exists():
             raise StoreError(f"{path} is a run's folder; its model is {self.path / 'model'}")
         text, where = self._read(manifest.NAME), self.path / manifest.NAME
-        intact = manifest.checksum(text).encode() == self._read(manifest.CHECKSUM_NAME).strip()
+        self.checksum = manifest.checksum(text)
+        intact = self.checksum.encode() == self._read(manifest.CHECKSUM_NAME).strip()
         try:
             fields = json.loads(text)
             if intact and fields["version"] > manifest.VERSION:
-                raise ConfigError(f"{path} has format version {fields['version']}; upgrade Oarlock to read it")
+                raise NewerFormatError(f"{path} has format version {fields['version']}; upgrade Oarlock to read it")
             self.manifest = Manifest.model_validate(fields)
         except (json.JSONDecodeError, UnicodeDecodeError, pydantic.ValidationError, KeyError, TypeError):
             intact = False
@@ -49,7 +50,9 @@ class Reader:
         return data
 
     def pieces(self, parts: Sequence[Part]) -> Iterator[dict[str, NDArray[Any]]]:
-        return overlapped(lambda part: safetensors.numpy.load(self.read_part(part)), parts)
+        # All links of a chain are read side by side, so reading ahead in each would multiply the memory.
+        each = overlapped if self.manifest.parent is None else map
+        return each(lambda part: safetensors.numpy.load(self.read_part(part)), parts)
 
     def rows(self, name: str) -> Iterator[dict[str, NDArray[Any]]]:
         """A table's pieces. Those of a delta hold only the rows that have changed."""
@@ -60,8 +63,9 @@ class Reader:
         """The ids that a delta takes out of a table."""
         return self._checked(self.manifest.tables[name].removed_parts, {"ids": ("uint64",)})
 
-    def verify(self) -> None:
-        list(overlapped(lambda part: len(self.read_part(part)), self.manifest.parts()))
+    def verify(self, after_part: Callable[[], None]) -> None:
+        for _ in overlapped(lambda part: len(self.read_part(part)), self.manifest.parts()):
+            after_part()
 
     def describe(self) -> dict[str, Any]:
         contents = self.manifest

@@ -4,6 +4,7 @@ import contextlib
 import glob
 import json
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterable, Iterator, Mapping
@@ -18,6 +19,8 @@ from oarlock.errors import ConfigError, StoreError
 from oarlock.overlap import overlapped
 from oarlock.store import disk, manifest
 from oarlock.store.manifest import Manifest, Part
+
+_OWN_FILE = re.compile(r"manifest\.(json|xxh128)|\w+(-removed)?-\d{5,}\.safetensors")
 
 
 class Writer:
@@ -34,10 +37,9 @@ class Writer:
         cls, path: str | os.PathLike[str], kind: manifest.Kind, meta: Mapping[str, Any] | None = None
     ) -> Iterator["Writer"]:
         target = Path(path).resolve()
-        try:
-            plain = dict(json.loads(json.dumps(meta or {})))
-        except (TypeError, ValueError) as error:
-            raise ConfigError(f"meta must be made of JSON values: {error}") from None
+        if not isinstance(meta, Mapping | None):
+            raise ConfigError(f"meta is {meta!r}; it must be a dict of JSON values")
+        plain = manifest.plain(dict(meta or {}), "meta")
         draft = disk.sibling(target, f"draft-{secrets.token_hex(4)}")
         try:
             _check_replaceable(target)
@@ -73,26 +75,24 @@ class Writer:
         added = list(overlapped(add, enumerate(pieces)))
         return [part for part, _ in added], sum(count for _, count in added)
 
-    def series(self, stem: str, piece_bytes: int) -> "Series":
-        return Series(self, stem, piece_bytes)
-
 
 class Series:
-    """Gathers pieces of any size into parts of at least `piece_bytes`."""
+    """Cuts and joins pieces of any size into parts of `part_bytes`, and a smaller last one."""
 
-    def __init__(self, writer: Writer, stem: str, piece_bytes: int) -> None:
-        self._writer, self._stem, self._piece_bytes = writer, stem, piece_bytes
+    def __init__(self, writer: Writer, stem: str, part_bytes: int) -> None:
+        self._writer, self._stem, self._part_bytes = writer, stem, part_bytes
         self._held: list[Mapping[str, NDArray[Any]]] = []
         self._parts: list[Part] = []
-        self._bytes = self._count = 0
+        self._count = 0
 
     def add(self, piece: Mapping[str, NDArray[Any]]) -> None:
-        if len(piece["ids"]):
-            self._held.append(piece)
-            self._count += len(piece["ids"])
-            self._bytes += sum(array.nbytes for array in piece.values())
-        if self._bytes >= self._piece_bytes:
-            self._flush()
+        while rows := len(piece["ids"]):
+            full = max(self._part_bytes * rows // sum(array.nbytes for array in piece.values()), 1)
+            taken = min(rows, full - self._count % full)
+            self._held.append({name: array[:taken] for name, array in piece.items()})
+            piece, self._count = {name: array[taken:] for name, array in piece.items()}, self._count + taken
+            if not self._count % full:
+                self._flush()
 
     def close(self) -> tuple[list[Part], int]:
         """The parts, and the number of ids in them."""
@@ -101,7 +101,7 @@ class Series:
 
     def _flush(self) -> None:
         if held := self._held:
-            self._held, self._bytes = [], 0
+            self._held = []
             data = safetensors.numpy.save({name: np.concatenate([piece[name] for piece in held]) for name in held[0]})
             self._parts.append(self._writer.add_part(f"{self._stem}-{len(self._parts):05}", data))
 
@@ -112,6 +112,5 @@ def _check_replaceable(target: Path) -> None:
         return
     names = [entry.name for entry in target.iterdir()] if target.is_dir() else [target.name]
     ours = (target / manifest.CHECKSUM_NAME).exists()
-    own_names = (manifest.NAME, manifest.CHECKSUM_NAME)
-    if foreign := [name for name in names if not ours or (name not in own_names and not name.endswith(".safetensors"))]:
+    if foreign := [name for name in names if not ours or not _OWN_FILE.fullmatch(name)]:
         raise StoreError(f"saving to {target} would delete {foreign[0]}, which is not Oarlock's; choose another path")

@@ -1,0 +1,65 @@
+"""How a job differs from the one that a folder holds, and whether it may resume all the same."""
+
+import collections
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from oarlock import cluster
+from oarlock.data.names import listed
+from oarlock.errors import ConfigError
+
+UNFINISHED_PASS = "the unfinished pass"
+# Besides files' fingerprints, what mending data can change: a loader's length, and a pass that has been deleted.
+_MENDABLE = {("data", "rows"), (UNFINISHED_PASS,)}
+_FINGERPRINT = {"files", "sizes", "content"}
+
+
+def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
+    """Compare JSON values. If only the data differs and the user has accepted that, return a warning to show."""
+    if not (found := list(_differences((), before, now))):
+        return None
+    lines, only_data = indented([line for line, _ in found]), all(is_data for _, is_data in found)
+    if only_data and cluster.accepts_changed_data():
+        return f"resuming from {where}, although this has changed:\n{lines}"
+    advice = "Undo that, or train in another folder."
+    if only_data:
+        advice += (
+            " If you have mended the data, run with OARLOCK_ACCEPT_CHANGED_DATA=1: "
+            "training then goes on from the checkpoint, in the data as it is now."
+        )
+    raise ConfigError(f"cannot resume from {where}, because of what has changed:\n{lines}\n{advice}")
+
+
+def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
+    """A line for each file by which two fingerprints differ."""
+    old, new = (collections.Counter(zip(each["files"], each["sizes"], strict=True)) for each in (before, now))
+    gone, added = dict(list(old - new)), dict(list(new - old))
+    lines = [f"{name} had {gone[name]:,} bytes and has {added[name]:,}" for name in gone if name in added]
+    lines += [f"{name} is gone" for name in gone if name not in added]
+    lines += [f"{name} is new" for name in added if name not in gone]
+    if not lines and any(before[part] != now[part] for part in _FINGERPRINT):
+        lines = [f"the content of {listed(now['files'], 3)} has changed"]
+    return [f"{key}: {line}" for line in lines]
+
+
+def indented(lines: Sequence[str]) -> str:
+    """The first ten."""
+    return "\n".join(f"  {line}" for line in [*lines[:10], *["..."] * (len(lines) > 10)])
+
+
+def _differences(path: tuple[str, ...], before: Any, now: Any) -> Iterator[tuple[str, bool]]:
+    """Each in words, and whether it lies in the data."""
+    name = ".".join(path).removeprefix("job.")
+    if isinstance(before, dict) and isinstance(now, dict):
+        files = _FINGERPRINT if before.keys() & now.keys() >= _FINGERPRINT else set()
+        if files:
+            yield from ((line, True) for line in file_changes(name.removeprefix("files."), before, now))
+        for key in before | now:
+            if key not in files:
+                yield from _differences((*path, key), before.get(key), now.get(key))
+    elif before != now:
+        was, is_now = (
+            "absent" if value is None else json.dumps(value, ensure_ascii=False)[:300] for value in (before, now)
+        )
+        yield f"{name} was {was} and is now {is_now}", path in _MENDABLE

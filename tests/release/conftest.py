@@ -1,0 +1,1 @@
+from jobs.conftest import ended_runs, runs  # noqa: F401
