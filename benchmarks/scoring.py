@@ -3,8 +3,8 @@
     python benchmarks/scoring.py [FOLDER]
 
 It trains the job of `clicks.py` and exports 30 deltas, each of 1% of the rows, unless FOLDER has them from an
-earlier run. A new process then scores requests of 100 test rows, each of other rows, on one thread of torch.
-The peer is the model's dense layers alone, as a `torch.nn.Sequential` on a ready tensor, timed in turn with it.
+earlier run. A new process then scores requests of 100 test rows, each of other rows, on one thread of torch
+and then on two. The peer is the dense layers alone, as a `torch.nn.Sequential` on a ready tensor, timed in turn.
 """
 
 import itertools
@@ -79,13 +79,17 @@ def measure(folder):
     arrays = list(requests(folder, predictor.schema))
     forms = {"NumPy": dict, "lists": as_lists, "Arrow": as_arrow, "pandas": lambda each: as_arrow(each).to_pandas()}
     print(f"{Reader(folder / 'run/model').manifest.tables['embed'].rows:,} rows in the table")
-    for name, form in forms.items():
+
+    def compare(name, form):
         predictor.predict(form(arrays[0]))
         ours, peer = np.array(
             [(milliseconds(predictor.predict, form(each)), milliseconds(bare, ready)) for each in arrays]
         ).T
         ratio = np.median(ours) / np.median(peer)
         print(f"{name:<7} {percentiles(ours)}; {ratio:.2f} times the bare network's {np.median(peer):.2f} ms")
+
+    for name, form in forms.items():
+        compare(name, form)
 
     times, durations, memory, before, peak, stream = [], [], [], megabytes(), 0, itertools.cycle(arrays)
     with ThreadPoolExecutor(1) as pool:
@@ -100,6 +104,9 @@ def measure(folder):
     print(f"        {percentiles(times)}, longest {max(times):.1f} ms")
     after = ", ".join(f"{memory[count - 1]:.0f} after {count}" for count in (1, 10, 20, DELTAS))
     print(f"Resident MB: {before:.0f} before, {after}; peak {peak:.0f}")
+    torch.set_num_threads(2)
+    for name, form in forms.items():
+        compare(f"{name}, two threads:", form)
 
 
 def main():
