@@ -227,7 +227,7 @@ def test_a_run_goes_on_in_mended_data_only_when_told_to_and_keeps_its_shuffle(mo
     with pytest.raises(ConfigError, match=r"(?s)data: data had [\d,]+ bytes and has.*OARLOCK_ACCEPT_CHANGED_DATA=1"):
         attempt("run")
     monkeypatch.setenv("OARLOCK_ACCEPT_CHANGED_DATA", "1")
-    with pytest.raises(ConfigError, match="batch_size was 8"), Script(batch_size=4) as script:
+    with pytest.raises(ConfigError, match=r"(?s)batch_size was 8.*other keys"), Script(batch_size=4) as script:
         script.train()
     torch.testing.assert_close(attempt("run"), expected, rtol=0, atol=0)
     assert "although this has changed" in caplog.text and "from step 4" in caplog.text

@@ -23,9 +23,11 @@ def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, A
     if only_data and cluster.accepts_changed_data():
         return f"resuming from {where}, although this has changed:\n{lines}"
     advice = "Undo that, or train in another folder."
-    if only_data:
+    if any(is_data for _, is_data in found):
+        # A job's defaults follow its data, so other keys can change with it.
+        first = "" if only_data else "set the other keys to what they were, and "
         advice += (
-            " If you have mended the data, run with OARLOCK_ACCEPT_CHANGED_DATA=1: "
+            f" If you have mended the data, {first}run with OARLOCK_ACCEPT_CHANGED_DATA=1: "
             "training then goes on from the checkpoint, in the data as it is now."
         )
     raise ConfigError(f"cannot resume from {where}, because of what has changed:\n{lines}\n{advice}")
