@@ -1,6 +1,6 @@
 """The pieces that every compiled parser is built from.
 
-Text is a uint8 array with `PADDING` spare bytes at its end, so that 32 bytes can be read at once
+Text is a uint8 array with `PADDING` spare bytes at its end, so that 64 bytes can be read at once
 from any place in it. Under NUMBA_BOUNDSCHECK every read here is checked.
 """
 
@@ -19,7 +19,7 @@ Text = NDArray[np.uint8]
 Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
-PADDING = 40
+PADDING = 64
 POINT: Any = np.int64(ord("."))  # Not a Python integer: Numba would compile a helper again for the constant.
 MAX_LINE_BYTES = 16 << 20
 MAX_ROW_IDS = 1_000_000
@@ -41,7 +41,8 @@ def padded(*parts: Any) -> Text:
     return np.frombuffer(bytearray().join((*parts, bytes(PADDING))), np.uint8)
 
 
-def _address(context: Any, builder: Any, kind: Any, text: Any, start: Any, size: Any) -> Any:
+def address_of(context: Any, builder: Any, kind: Any, text: Any, start: Any, size: Any) -> Any:
+    """For intrinsics: where `size` elements from `start` on lie."""
     array = context.make_array(kind)(context, builder, text)
     if context.enable_boundscheck:
         cgutils.do_boundscheck(context, builder, start, array.nitems)
@@ -55,7 +56,7 @@ def byte(typing: Any, text: Any, at: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         return builder.zext(
-            builder.load(_address(context, builder, text, args[0], args[1], args[1].type(1))), args[1].type
+            builder.load(address_of(context, builder, text, args[0], args[1], args[1].type(1))), args[1].type
         )
 
     return types.int64(text, types.int64), build
@@ -66,7 +67,7 @@ def word(typing: Any, text: Any, at: Any) -> Any:
     """Eight bytes as a little-endian integer."""
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
-        address = _address(context, builder, text, args[0], args[1], args[1].type(8))
+        address = address_of(context, builder, text, args[0], args[1], args[1].type(8))
         return builder.load(builder.bitcast(address, args[1].type.as_pointer()), align=1)
 
     return types.uint64(text, types.int64), build
@@ -78,7 +79,7 @@ def find(typing: Any, text: Any, start: Any, end: Any, wanted: Any) -> Any:
 
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         size = builder.sub(args[2], args[1])
-        address = _address(context, builder, text, args[0], args[1], size)
+        address = address_of(context, builder, text, args[0], args[1], size)
         kind = ir.FunctionType(address.type, [address.type, ir.IntType(32), size.type])
         memchr = cgutils.get_or_insert_function(builder.module, kind, "memchr")
         hit = builder.call(memchr, [address, builder.trunc(args[3], ir.IntType(32)), size])
@@ -95,7 +96,7 @@ def _run(typing: Any, text: Any, at: Any, low: Any, spread: Any) -> Any:
     def build(context: Any, builder: Any, signature: Any, args: Any) -> Any:
         vector = ir.VectorType(ir.IntType(8), 32)
         lows, spreads = (splat(builder, builder.trunc(value, vector.element), 32) for value in args[2:])
-        address = _address(context, builder, text, args[0], args[1], args[1].type(32))
+        address = address_of(context, builder, text, args[0], args[1], args[1].type(32))
         letters = builder.load(builder.bitcast(address, vector.as_pointer()), align=1)
         outside = builder.icmp_unsigned(">", builder.sub(letters, lows), spreads)
         return builder.zext(builder.cttz(builder.bitcast(outside, ir.IntType(32)), cgutils.false_bit), args[1].type)
@@ -154,14 +155,14 @@ def _decimal(letters: Any, count: int) -> Any:
 
 
 @helper
-def digit_run(text: Text, at: int) -> int:
+def _digit_run(text: Text, at: int) -> int:
     """How many digits follow, up to 32."""
     run: int = _run(text, at, 48, 9)
     return run
 
 
 @helper
-def digits_value(text: Text, at: int, run: int) -> tuple[Any, bool]:
+def _digits_value(text: Text, at: int, run: int) -> tuple[Any, bool]:
     """The value of `run` digits, and whether there are any and they fit 64 bits."""
     if run <= 8:
         return _decimal(word(text, at), run), run > 0
@@ -177,14 +178,14 @@ def digits_value(text: Text, at: int, run: int) -> tuple[Any, bool]:
 @helper
 def read_id(text: Text, at: int) -> tuple[Any, int, bool]:
     """Read an integer from -2^63 to 2^64-1. Return its bits, its end, and success."""
-    run, sign = digit_run(text, at), 0
+    run, sign = _digit_run(text, at), 0
     if run == 0 or run > 20:  # Looking for a sign only now keeps it off the path from one id to the next.
         sign = byte(text, at)
         at += (sign == 45) | (sign == 43)
-        while byte(text, at) == 48 and digit_run(text, at) > 1:
+        while byte(text, at) == 48 and _digit_run(text, at) > 1:
             at += 1
-        run = digit_run(text, at)
-    value, valid = digits_value(text, at, run)
+        run = _digit_run(text, at)
+    value, valid = _digits_value(text, at, run)
     at += run
     if sign == 45:
         valid &= value <= np.uint64(1 << 63)
@@ -197,10 +198,10 @@ def read_id(text: Text, at: int) -> tuple[Any, int, bool]:
 @helper
 def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, bool]:
     """Read a decimal that fits a float32. Return it, its end, and success. `point` 0 allows `.` and `,`."""
-    run, sign = digit_run(text, at), byte(text, at)
+    run, sign = _digit_run(text, at), byte(text, at)
     if run == 0 and at < end and (sign == 45 or sign == 43):
         at += 1
-        run = digit_run(text, at)
+        run = _digit_run(text, at)
     mantissa, scale, digits, fraction = 0.0, 0, 0, 0
     while True:
         run = min(run, min(end - at, 8))
@@ -214,30 +215,16 @@ def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, 
             if fraction or at == end or (byte(text, at) != point if point else byte(text, at) | 2 != 46):
                 break
             at, fraction = at + 1, 1
-        run = digit_run(text, at)
+        run = _digit_run(text, at)
     if at + 1 < end and byte(text, at) | 32 == 101:
         direction = byte(text, at + 1)
         at += 2 if direction == 45 or direction == 43 else 1
-        run = min(digit_run(text, at), min(end - at, 8))
+        run = min(_digit_run(text, at), min(end - at, 8))
         exponent: Any = np.int64(_decimal(word(text, at), run))
         at, digits, scale = at + run, digits * run, scale + (-exponent if direction == 45 else exponent)
     power = _POWERS[np.uint64(min(abs(scale), 308))]
     value = mantissa / power if scale < 0 else mantissa * power
     return -value if sign == 45 else value, at, digits > 0 and value < _FLOAT32_LIMIT
-
-
-@helper
-def read_short_number(text: Text, at: int) -> tuple[float, int]:
-    """A quick way to read digits and one point, eight letters at most. Return the number and its end, or `at`."""
-    letters, whole = word(text, at), digit_run(text, at)
-    digits = end = whole
-    if whole < 8 and byte(text, at + whole) == 46:
-        digits = whole + digit_run(text, at + whole + 1)
-        end, before = digits + 1, (np.uint64(1) << np.uint64(8 * whole)) - np.uint64(1)
-        letters = (letters & before) | (letters >> np.uint64(8) & ~before)
-    if digits == 0 or end > 8:
-        return 0.0, at
-    return np.int64(_decimal(letters, digits)) / _POWERS[np.uint64(digits - whole)], at + end
 
 
 @helper

@@ -19,7 +19,7 @@ CHUNK_ROWS = 16384
 LONG_SEPARATOR = 0xFF
 
 Parser = Callable[[Text, Ints, Ints], tuple[Block, Faults]]
-"""Parses the rows `text[start:end]`. A newline follows each."""
+"""Parses the rows `text[start:end]`. A newline follows each, and `PADDING` bytes lie on both sides of the text."""
 
 
 class Rules(NamedTuple):
@@ -36,9 +36,10 @@ def chunks(stream: Stream, parser: Parser, rules: Rules, long_separator: Text | 
     """Read a whole stream."""
     rest, line, ended, done = np.empty(0, np.uint8), 1, False, 0.0
     while not ended:
-        size, room = len(rest), len(rest) + max(CHUNK_BYTES, len(rest))
+        size = PADDING + len(rest)
+        room = size + max(CHUNK_BYTES, len(rest))
         text = np.empty(room + 1 + PADDING, np.uint8)
-        text[:size] = rest
+        text[:PADDING], text[PADDING:size] = 0, rest
         try:
             while size < room and not ended:
                 count = stream.readinto(text.data[size:room])
@@ -49,7 +50,7 @@ def chunks(stream: Stream, parser: Parser, rules: Rules, long_separator: Text | 
         if long_separator is not None:
             _shorten(text, size, long_separator)
         size += ended
-        at, before, done = 0, done, stream.fraction()
+        at, before, done = PADDING, done, stream.fraction()
         while True:
             found = np.empty((3, CHUNK_ROWS), np.int64)
             count, at, line, too_long = _split(text, at, size, line, ended, *rules, MAX_LINE_BYTES, found)

@@ -20,23 +20,17 @@ from oarlock.data.scan import (
     Ints,
     Text,
     byte,
-    digit_run,
-    digits_value,
     is_missing,
-    is_space,
     read_id,
     read_number,
-    read_short_number,
     skip_spaces,
     token_end,
-    word,
 )
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
+from oarlock.data.tokens import Ends, end_of, find_ends, read_list, read_singles, room_for_ends
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import borrowed
-
-_ONE_VALUE = np.uint64(int.from_bytes(b" 1 ", "little"))
 
 
 def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
@@ -49,12 +43,14 @@ def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
     shuffle = np.argsort(roles.table[in_file, SLOT])
     in_order = bool((np.diff(shuffle) > 0).all())
     roles.table[in_file, SLOT] = np.arange(len(shuffle))
+    runs = _runs(roles.table)
 
     def parse(text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
         faults = Faults(len(starts))
         numbers, counts, ids, spans = roles.outputs(starts, ends)
-        table = faults.table()
-        ids = ids[: _parse(text, starts, ends, roles.table, numbers, counts, ids, spans, table)]
+        counts.fill(1)  # The kernel writes only the others.
+        table, edges = faults.table(), room_for_ends(int((ends - starts).max(initial=0)))
+        ids = ids[: _parse(text, starts, ends, roles.table, runs, edges, numbers, counts, ids, spans, table)]
         faults.add_table(table, text, order)
         if not in_order:
             first = offsets_of(counts)[:-1].reshape(counts.shape)[:, shuffle]
@@ -85,82 +81,89 @@ def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
     return next((layout for layout in layouts if len(layout) == width), order)
 
 
+def _runs(roles: Ints) -> Ints:
+    """For each column, how many in a row from it on may be single ids, or single numbers that are stored in order."""
+    runs, follows = np.zeros(len(roles) + 1, np.int64), None
+    for column, (slot, place, width, span, _) in reversed(list(enumerate(roles.tolist()))):
+        if span < 0 and (slot >= 0 or (place >= 0 and width == 1)):
+            runs[column] = 1 + (runs[column + 1] if follows == (place + 1 if place >= 0 else -1) else 0)
+        follows = place
+    return runs
+
+
 @jit
 def _parse(
     text: Text,
     starts: Ints,
     ends: Ints,
     roles: Ints,
+    runs: Ints,
+    edges: Ends,
     numbers: Floats,
     counts: NDArray[np.int32],
     ids: Ints,
     spans: Ints,
     table: Ints,
 ) -> int:
-    text, total = borrowed(text), 0
+    """Vectors read what they can of each column, and the rest is read token by token. `token` counts those done."""
+    text, edges, numbers, ids, total = borrowed(text), borrowed(edges), borrowed(numbers), borrowed(ids), 0
     for row in range(len(starts)):
-        at, end, before = starts[row], ends[row], total
-        code, column, start, count = 0, 0, 0, 0
-        for column in range(len(roles)):
-            slot = roles[column, SLOT]
-            # Most columns are a plain slot with one id, written in the plainest way.
-            if slot >= 0 and roles[column, SPAN] < 0 and word(text, at) & np.uint64(0xFFFFFF) == _ONE_VALUE:
-                run = digit_run(text, at + 3)
-                value, valid = digits_value(text, at + 3, run)
-                if valid and run <= 20 and is_space(byte(text, at + 3 + run)):
-                    ids[np.uint64(total)], counts[row, slot] = value, 1
-                    at, total = at + 3 + run, total + 1
+        end, before = ends[row], total
+        find_ends(text, starts[row], end, edges)
+        code, column, start, count, token = 0, 0, 0, 0, 0
+        while column < len(roles):
+            slot, place, span = roles[column, SLOT], roles[column, PLACE], roles[column, SPAN]
+            at, stop = end_of(edges, token), end_of(edges, token + 1)
+            count, first_number = byte(text, stop - 1) - 48, row * numbers.shape[1] + place
+            if count == 1 and runs[column]:
+                if slot >= 0:
+                    done = read_singles(text, edges, token, runs[column], ids, total)
+                    total += done
+                else:
+                    done = read_singles(text, edges, token, runs[column], numbers, first_number)
+                if done:
+                    column, token = column + done, token + 2 * done
                     continue
-            start = at = skip_spaces(text, at, end)
-            count = byte(text, at) - 48
-            if 0 <= count <= 9 and byte(text, at + 1) == 32:
-                at += 1
-            else:
-                count, at, valid = read_id(text, at)
-                if not (valid and is_space(byte(text, at)) and 0 <= count <= MAX_ROW_IDS):
+            if not (stop == at + 2 and 0 <= count <= 9):
+                start = skip_spaces(text, at + 1 if at < stop else end, end)
+                count, at, valid = read_id(text, start)
+                if not (valid and at == stop and 0 <= count <= MAX_ROW_IDS):
                     code = fault.COUNT
                     break
-            place, opening = roles[column, PLACE], at
             if (place >= 0 or roles[column, ONLY_ONE]) and count != 0 and count != roles[column, WIDTH]:
                 code = fault.WIDTH
                 break
+            token, done = token + 1, 0
             if slot >= 0:
                 counts[row, slot] = count
-                for _ in range(count):
-                    start = skip_spaces(text, at, end)
+                done = read_list(text, edges, token, count, ids, total)
+            elif place >= 0 and count > 1:
+                done = read_list(text, edges, token, count, numbers, first_number)
+            for k in range(done, count):
+                start = skip_spaces(text, end_of(edges, token + k), end)
+                stop = end_of(edges, token + k + 1)
+                if start == end:
+                    code = fault.ID if slot >= 0 else fault.NUMBER if place >= 0 else fault.CUT
+                elif slot >= 0:
                     id_bits, at, valid = read_id(text, start)
-                    if not (valid and is_space(byte(text, at))):
-                        code = fault.ID
-                        break
-                    ids[np.uint64(total)] = id_bits
-                    total += 1
-            else:
-                for k in range(count):
-                    if place >= 0 and byte(text, at) == 32:
-                        number, after = read_short_number(text, at + 1)
-                        if after > at + 1 and is_space(byte(text, after)):
-                            numbers[row, place + k], at = number, after
-                            continue
-                    start = skip_spaces(text, at, end)
-                    if start == end:
-                        code = fault.NUMBER if place >= 0 else fault.CUT
-                        break
-                    if place >= 0:
-                        number, at, valid = read_number(text, start, end, POINT)
-                        if valid and is_space(byte(text, at)):
-                            numbers[row, place + k] = number
-                            continue
-                    at = token_end(text, start)
-                    if place >= 0 and not is_missing(text, start, at):
+                    ids[np.uint64(total + k)], code = id_bits, 0 if valid and at == stop else fault.ID
+                elif place >= 0:
+                    number, at, valid = read_number(text, start, end, POINT)
+                    if valid and at == stop:
+                        numbers[row, place + k] = number
+                    elif not is_missing(text, start, stop):
                         code = fault.NUMBER
-                        break
+                if code:
+                    break
             if code:
                 break
-            if roles[column, SPAN] >= 0:
-                spans[0, row, roles[column, SPAN]] = skip_spaces(text, opening, at)
-                spans[1, row, roles[column, SPAN]] = at
+            if span >= 0:
+                stop = end_of(edges, token + count)
+                spans[0, row, span] = skip_spaces(text, end_of(edges, token), stop)
+                spans[1, row, span] = stop
+            column, token, total = column + 1, token + count, total + (count if slot >= 0 else 0)
         if code == 0:
-            start = skip_spaces(text, at, end)
+            column, start = column - 1, skip_spaces(text, end_of(edges, token), end)
             code = fault.LEFTOVER if start < end else fault.TOO_MANY if total - before > MAX_ROW_IDS else 0
         if code:
             wrong_width = code == fault.WIDTH
