@@ -17,6 +17,7 @@ from oarlock.comm.world import index, size, world
 T = TypeVar("T")
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
+_REASON_BYTES = 120
 # While worker 0 leads, when the others last heard from it.
 _last_word: float | None = None
 
@@ -41,8 +42,8 @@ def _roll_call(number: int, what: str) -> list[int]:
     """Every worker's `number`, once all are known to be here for the same reason."""
     if not (peers := world.peers):
         return [number]
-    table = np.zeros((size(), 8), np.int64)
-    table[index()] = number, *np.frombuffer(what.encode()[:56].ljust(56), np.int64)
+    table = np.zeros((size(), 1 + _REASON_BYTES // 8), np.int64)
+    table[index()] = number, *np.frombuffer(what.encode()[:_REASON_BYTES].ljust(_REASON_BYTES), np.int64)
     peers.run(partial(dist.all_reduce, torch.from_numpy(table)), what, roll_call=True)
     for other in np.flatnonzero((table[:, 1:] != table[index(), 1:]).any(1)):
         peers.disagree(int(other), table[other, 1:].tobytes().decode(errors="ignore").rstrip())

@@ -39,15 +39,26 @@ def all_reduce(value: T, op: str = "sum") -> T:
 def _fold(value: T, op: str) -> T:
     if isinstance(value, torch.Tensor):
         result = value.detach().clone(memory_format=torch.contiguous_format)
-        comm.all_reduce(result, op, "fleet.all_reduce")
+        _reduce(result, op)
         return cast(T, result)
     if isinstance(value, int | float):
         # A total may be the int 0 on a worker that had no rows and a float on the others.
         numbers = comm.all_gather_json(value, "fleet.all_reduce")
         return cast(T, _FOLDS[op](numbers))
-    array = np.array(value)
-    comm.all_reduce(torch.from_numpy(array), op, "fleet.all_reduce")
+    array = np.array(value, order="C")
+    _reduce(torch.from_numpy(array), op)
     return cast(T, array.tolist() if isinstance(value, list) else array[()])
+
+
+def _reduce(tensor: torch.Tensor, op: str) -> None:
+    what = f"fleet.all_reduce, the {op} of {_describe(tensor, *tensor.shape)}"
+    comm.barrier(what)
+    comm.all_reduce(tensor, op, what)
+
+
+def _describe(tensor: torch.Tensor, *shape: object) -> str:
+    """For the name of a call, which workers compare. Gloo would abort on tensors that differ, or mix them up."""
+    return f"{tensor.device.type} {str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
 
 
 def all_gather(tensor: torch.Tensor) -> torch.Tensor:
@@ -99,7 +110,7 @@ class _Gather(torch.autograd.Function):
     @staticmethod
     def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
         with phases.during(phases.PEERS):
-            pieces = comm.all_gather_tensors(tensor, "fleet.all_gather")
+            pieces = comm.all_gather_tensors(tensor, f"fleet.all_gather of {_describe(tensor, ':', *tensor.shape[1:])}")
         start = sum(map(len, pieces[: comm.index()]))
         context.own = slice(start, start + len(tensor))
         return torch.cat(pieces)
