@@ -13,7 +13,9 @@ import statistics
 import subprocess
 import sys
 import time
-from pathlib import Path
+
+import psutil
+from measuring import resident
 
 WIDTH, BLOCKS, BATCH, ROUND, ROUNDS = 512, 4, 512, 4, 4
 STRATEGIES = {
@@ -29,10 +31,8 @@ STRATEGIES = {
 }
 
 
-def proc(file, field):
-    return next(
-        int(line.split()[1]) for line in Path("/proc/self", file).read_text().splitlines() if line.startswith(field)
-    )
+def written():
+    return psutil.Process().io_counters().write_chars
 
 
 def keep_freed_blocks(size):
@@ -75,7 +75,7 @@ def work(name):
         while True:
             inputs = [torch.randn(BATCH, 32, generator=random).chunk(2)[fleet.worker_index()] for _ in range(ROUND)]
             fleet.barrier_worker()
-            start, written, total = time.perf_counter(), proc("io", "wchar"), 0.0
+            start, before, total = time.perf_counter(), written(), 0.0
             for x in inputs:
                 loss = nn.functional.cross_entropy(model(x), (x @ teacher).argmax(1))
                 optimizer.zero_grad()
@@ -83,7 +83,7 @@ def work(name):
                 optimizer.step()
                 total += loss.item()
             fleet.barrier_worker()
-            seconds, sent = time.perf_counter() - start, proc("io", "wchar") - written
+            seconds, sent = time.perf_counter() - start, written() - before
             yield seconds / ROUND, fleet.all_reduce(sent) / 2 / ROUND, fleet.all_reduce(total) / 2 / ROUND
 
     def plain_ddp():
@@ -96,10 +96,10 @@ def work(name):
 
     fleet.init(fleet.DistributedStrategy(**STRATEGIES.get(name, {})))
     keep_freed_blocks(2**16)
-    before = proc("status", "VmRSS")
+    before = resident()
     ours = strategy() if name in STRATEGIES else plain_ddp()
     next(ours), next(ours)  # Two rounds, since merged gradients make no optimizer state before the first ends.
-    peak = fleet.all_reduce(proc("status", "VmHWM") - before, "max") * 1024
+    peak = fleet.all_reduce(resident("VmHWM") - before, "max")
     keep_freed_blocks(2**25)
     peer = plain_ddp()
     next(ours), next(peer), next(peer)
