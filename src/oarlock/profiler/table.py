@@ -79,7 +79,7 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
         named = {name if name not in phases.ALL else f"step/{name}": row for name, row in snapshot["phases"].items()}
         steps = named[phases.STEP][TOTAL] if phases.STEP in named else _whole(named)
         groups.append(("training" if by == "thread" else who, named, steps))
-    for shard, tally in by_shard(list(snapshots.values())).items() if by else [("", _all_shards(snapshots))]:
+    for shard, tally in _by_shard(list(snapshots.values())).items() if by else [("", _all_shards(snapshots))]:
         groups.append((shard, {f"shard/{name}": row for name, row in tally.items()}, _whole(tally)))
 
     result: dict[Any, Timing] = {}
@@ -92,7 +92,7 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
     return Stats(result)
 
 
-def by_shard(snapshots: list[dict[str, Any]]) -> dict[str, Tally]:
+def _by_shard(snapshots: list[dict[str, Any]]) -> dict[str, Tally]:
     names = sorted({name for snapshot in snapshots for name in snapshot["shards"]}, key=lambda name: (len(name), name))
     return {name: merged(snapshot["shards"].get(name, {}) for snapshot in snapshots) for name in names}
 
