@@ -19,6 +19,8 @@ from oarlock.comm.world import world
 from oarlock.fleet import finite
 
 BATCH, WIDTH = 16, 256
+# Older torches are refused sharding 3.
+THIRD = [{"sharding": 3}] if torch.__version__ >= "2.13" else []
 random = torch.Generator().manual_seed(0)
 X = torch.randn(5 * BATCH + 1, 2, 3, generator=random)  # The last batch has one row.
 Y = (X.flatten(1)[:, :3]).argmax(1)
@@ -136,7 +138,7 @@ def exact_strategies(default, expected):
     same(first.result, expected)
     assert first.state < 0.7 * default.state and first.weights == default.weights
 
-    for units in ([], ["blocks.*"]):
+    for units in ([], ["blocks.*"]) if THIRD else ():
         third = Effects(sharding=3, sharding_units=units, recompute=["blocks.1"], clip_norm=0.1)
         same(third.result, reference(clip=0.1, always_used=True))
         assert max(third.state, third.weights) < 1.1 * default.weights / fleet.worker_num()
@@ -175,7 +177,7 @@ def checkpoints_resume_bit_for_bit():
     for strategy in (
         {},
         {"sharding": 1, "amp": "fp16", "gradient_merge": 2, "compression": "fp16", "clip_norm": 1.0},
-        {"sharding": 3, "amp": "bf16"},
+        *(third | {"amp": "bf16"} for third in THIRD),
         {"local_sgd": 2, "gradient_merge": 2, "recompute": ["blocks"]},
     ):
         results = []
@@ -197,7 +199,7 @@ def checkpoints_resume_bit_for_bit():
 
 
 def bad_gradients_are_named_under_every_reducer():
-    for strategy, where in (({}, "parameter '"), ({"sharding": 3}, "a sharded parameter")):
+    for strategy, where in (({}, "parameter '"), *((third, "a sharded parameter") for third in THIRD)):
         model, optimizer = distributed(**strategy)
         before = copy.deepcopy([finite.local(parameter).detach() for parameter in model.parameters()])
         try:
@@ -215,7 +217,7 @@ def sharding_refuses_to_untie_weights():
         model[1].weight = model[0].weight
         return model
 
-    with pytest.raises(oarlock.ConfigError, match=r"0\.weight and 1\.weight are tied"):
+    with pytest.raises(oarlock.ConfigError, match=r"0\.weight and 1\.weight are tied" if THIRD else "needs torch 2.13"):
         distributed(tied, sharding=3, sharding_units="1")
 
 
@@ -259,5 +261,6 @@ if __name__ == "__main__":
     sharding_refuses_to_untie_weights()
     print("checked", flush=True)
     comm.barrier("a test")
-    evaluating_alone_under_sharding_is_named()
-    print("named", flush=True)
+    if THIRD:
+        evaluating_alone_under_sharding_is_named()
+        print("named", flush=True)

@@ -38,7 +38,8 @@ def test_the_strategy_scenarios(tmp_path, workers, servers):
     (tmp_path / "expected.json").write_text(json.dumps(clipped_and_merged_in_plain_torch().tolist()))
     layout = ["--workers", workers, "--servers", servers]
     result = command("launch", *layout, strategy_scenarios.__file__, cwd=tmp_path, check=False)
-    assert result.stdout.count("checked") == workers and "named" in result.stdout, result.stderr
+    assert result.stdout.count("checked") == workers, result.stderr
+    assert "named" in result.stdout or not strategy_scenarios.THIRD, result.stderr
     assert "Warning" not in result.stderr
 
 
