@@ -141,8 +141,8 @@ def _start_from(earlier: Earlier, job: Job, model: torch.nn.Module, state: Check
 
 def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:
     """Each host reads its own copy of the job file. Only the paths in them may differ."""
-    paths = ("data.train", "data.valid", "data.test", "data.pipe_folder", "train.init_from")
-    mine = {key: "files" if key in paths and not isinstance(value, float) else value for key, value in keys.items()}
+    paths = ("data.pipe_folder", "train.init_from")
+    mine = {key: "files" if key in paths else value for key, value in keys.items()}
     mine["model.name"] = keys["model.name"].rpartition(":")[2]
     mine |= {f"the sizes of the files of {key}": found["sizes"] for key, found in files.items()}
     first, *others = comm.all_gather_json(mine, "comparing the workers' jobs")
