@@ -247,3 +247,13 @@ def test_a_cuda_model_trains_as_it_does_on_the_cpu():
 def test_mistakes_are_explained(mistake, message):
     with pytest.raises(ConfigError, match=message):
         mistake()
+
+
+def test_the_optimizers_step_hooks_run(lone_worker):
+    embed, heard = SparseEmbedding(2), []
+    optimizer = trainable(embed)
+    optimizer.register_step_pre_hook(lambda *_: heard.append(len(embed)))
+    optimizer.register_step_post_hook(lambda *_: heard.append(len(embed)))
+    embed(torch.tensor([5])).sum().backward()
+    optimizer.step()
+    assert heard == [0, 1]

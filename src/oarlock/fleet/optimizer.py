@@ -92,11 +92,25 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._link()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._inner.zero_grad(set_to_none)
+        if set_to_none and type(self._inner).zero_grad is torch.optim.Optimizer.zero_grad:
+            # All that torch's would do, without the profiler's record, which costs a small model 3% of a step.
+            for group in self._inner.param_groups:
+                for parameter in group["params"]:
+                    parameter.grad = None
+        else:
+            self._inner.zero_grad(set_to_none)
         self._replica.mode.discard()
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update dense parameters and tables, or neither if a gradient is not finite."""
+        if self._optimizer_step_pre_hooks or self._optimizer_step_post_hooks:
+            return self.profile_hook_step(DistributedOptimizer._step)(self, closure)
+        return self._step(closure)
+
+    # Torch would wrap every call as above, and the wrapped optimizer's step pays for that already.
+    step.hooked = True  # type: ignore[attr-defined]
+
+    def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
             with torch.enable_grad():
