@@ -77,7 +77,7 @@ def the_next_pull_is_sent_during_this_step():
     model, optimizer, _ = counter(mode="async")
     table, pulled = model.embed._backing.table, []
     pull = table.pull
-    table.pull = lambda ids, missing: pulled.append(ids) or pull(ids, missing)
+    table.pull = lambda ids, *rest, **named: pulled.append(ids) or pull(ids, *rest, **named)
     for number, batch in enumerate(scenarios.dataset("short"), 1):
         loss = model(batch.sparse)
         assert number == 1 or len(pulled) == min(number + 1, 20)

@@ -57,7 +57,7 @@ def step(rows):
 
 
 def values(rows):
-    return rows.pull(IDS, "zeros")()[:, 0].tolist()
+    return rows.pull(IDS, "zeros")()["weight"][:, 0].tolist()
 
 
 def test_a_bundle_that_must_wait_comes_again_and_its_push_applies_once():
@@ -73,7 +73,7 @@ def test_a_bundle_that_must_wait_comes_again_and_its_push_applies_once():
             pulled = first.pull(IDS, "zeros")
         wait_for(lambda: len(sent) > 1, "the bundle to be sent again")
         step(second)
-        assert pulled()[:, 0].tolist() == [2, 2]
+        assert pulled()["weight"][:, 0].tolist() == [2, 2]
         assert first.client.messages == before + 1 and set(sent) == {"bundle"}
 
 
@@ -283,7 +283,7 @@ def test_malformed_requests_are_refused_and_harm_nothing():
     common = {"session": "one", "worker": 0, "after": 0}
     written = common | {"number": 10**6, "table": "t"}
     requests = {
-        "pull": (common | {"table": "t", "missing": "create"}, {"ids": IDS}),
+        "pull": (common | {"table": "t", "missing": "create", "with_state": True}, {"ids": IDS}),
         "read": (common | {"table": "t", "columns": ["weight"]}, {"ids": IDS}),
         "export": (common | {"table": "t", "columns": ["ids"], "start": 0, "stop": 9}, {}),
         "write": (written, {"ids": IDS, "weight": update["gradient"]}),

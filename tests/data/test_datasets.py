@@ -15,8 +15,9 @@ import pytest
 from data.rows import NUMBERED, numbers_of, random_text, rows_of, schema_for, write, write_numbered
 
 from oarlock import ConfigError, DataError, InMemoryDataset, QueueDataset
-from oarlock.data import order, set_lookahead
+from oarlock.data import order
 from oarlock.data.formats import lines
+from oarlock.data.passes import LEAST_LOOKAHEAD, set_lookahead
 
 KINDS = {
     "stream": QueueDataset,
@@ -163,7 +164,7 @@ def test_batches_know_the_next_ones_and_do_not_keep_them_alive(folder, kind):
     try:
         seen = [(batch, list(batch.sparse._upcoming)) for batch in kind(folder, NUMBERED, batch_size=20)]
     finally:
-        set_lookahead(1)
+        set_lookahead(LEAST_LOOKAHEAD)
     slots = [batch.sparse for batch, _ in seen]
     assert [upcoming for _, upcoming in seen] == [slots[k + 1 : k + 3] for k in range(6)]
     first, second = slots[0], weakref.ref(slots[1])

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from oarlock import host
+from oarlock import helpers, host
 from oarlock.fleet import threads
 
 
@@ -11,6 +11,7 @@ def four_cores(monkeypatch):
         monkeypatch.delenv(name, raising=False)
     monkeypatch.setattr(host, "cores", lambda: 4)
     monkeypatch.setattr(threads, "_taken_from", None)
+    monkeypatch.setattr(helpers, "crowded", False)
     torch.set_num_threads(4)
     yield
     torch.set_num_threads(1)
@@ -18,16 +19,17 @@ def four_cores(monkeypatch):
 
 def count_for(width, has_tables=True):
     threads.fit(torch.nn.Linear(400, width), has_tables=has_tables)
-    return torch.get_num_threads()
+    return torch.get_num_threads(), helpers.crowded
 
 
 def test_only_a_light_network_over_tables_gives_up_a_core(four_cores):
-    assert [count_for(1), count_for(1), count_for(500), count_for(1, has_tables=False)] == [3, 3, 4, 4]
+    assert count_for(1) == count_for(700) == (3, False)
+    assert count_for(800) == count_for(1, has_tables=False) == (4, True)
 
 
 def test_the_users_own_count_stands(four_cores, monkeypatch):
     monkeypatch.setenv("OMP_NUM_THREADS", "4")
-    assert count_for(1) == 4
+    assert count_for(1) == (4, True)
     monkeypatch.delenv("OMP_NUM_THREADS")
     torch.set_num_threads(2)
-    assert count_for(1) == 2
+    assert count_for(1) == (2, False)

@@ -10,9 +10,9 @@ from oarlock.table.shard import Shard
 clock, pull, answer = time.perf_counter, Shard.pull, listener._answer
 
 
-def slow_pull(shard, *arguments):
+def slow_pull(shard, *arguments, **named):
     time.sleep(0.1 * (shard.spec.name == "slow"))
-    return pull(shard, *arguments)
+    return pull(shard, *arguments, **named)
 
 
 def late_answer(handler, request, call):

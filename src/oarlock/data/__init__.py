@@ -14,7 +14,6 @@ if TYPE_CHECKING:
     from oarlock.data.infer import Inferred, infer_schema
     from oarlock.data.loader import DistributedBatchSampler, distributed_loader
     from oarlock.data.memory import InMemoryDataset
-    from oarlock.data.passes import set_lookahead
     from oarlock.data.schema import Schema
     from oarlock.data.slots import Slots
     from oarlock.data.streaming import QueueDataset
@@ -34,7 +33,6 @@ else:
             "from_columns": ".columns",
             "hash_ids": ".columns",
             "infer_schema": ".infer",
-            "set_lookahead": ".passes",
         },
     )
 
@@ -52,5 +50,4 @@ __all__ = [
     "from_columns",
     "hash_ids",
     "infer_schema",
-    "set_lookahead",
 ]

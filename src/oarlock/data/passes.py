@@ -14,7 +14,9 @@ from oarlock.profiler import phases
 
 T = TypeVar("T")
 
-_lookahead = 1
+# A step asks for the rows of the batch after the next, whose distinct ids should be known by then.
+LEAST_LOOKAHEAD = 3
+_lookahead = LEAST_LOOKAHEAD
 
 
 def set_lookahead(depth: int) -> None:

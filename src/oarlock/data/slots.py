@@ -1,7 +1,9 @@
 """The ids of a batch."""
 
 import functools
+import operator
 from collections.abc import Sequence
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -47,6 +49,7 @@ class Slots:
         self._root: Slots | None = None
         self._key: str | tuple[str, ...] | None = None
         self._selections: dict[str | tuple[str, ...], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
+        self._stamp: Stamp | None = None
         # Set by datasets: the slots of the next batches, nearest first.
         self._upcoming: Sequence[Slots] = ()
         # Set by datasets: their schema and format, which a model that is trained on them stores.
@@ -66,6 +69,8 @@ class Slots:
         names = (key,) if isinstance(key, str) else key
         chosen = _positions(self.names, names)
         root = self._root if self._root is not None else self
+        if root._stamp is None or not root._stamp.fits(root):
+            root._stamp, root._selections = Stamp.of(root), {}
         if key not in root._selections:
             source, offsets = _select(self.offsets.numpy(), len(self), len(self.names), chosen)
             index = torch.from_numpy(source)
@@ -88,6 +93,22 @@ class Slots:
         """The same selection from each batch that the dataset has read ahead."""
         upcoming = (self._root if self._root is not None else self)._upcoming
         return [slots if self._key is None else slots[self._key] for slots in upcoming]
+
+
+class Stamp(NamedTuple):
+    """Tells whether work that was done ahead still holds: a loop may change a batch's ids before it looks them up."""
+
+    tensors: tuple[torch.Tensor | None, ...]
+    versions: list[int]
+
+    @classmethod
+    def of(cls, slots: Slots) -> "Stamp":
+        tensors = slots.ids, slots.offsets, slots.weights
+        return cls(tensors, [each._version for each in tensors if each is not None and not each.is_inference()])
+
+    def fits(self, slots: Slots) -> bool:
+        now = Stamp.of(slots)
+        return now.versions == self.versions and all(map(operator.is_, now.tensors, self.tensors))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -3,10 +3,11 @@
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+import numpy as np
 import torch
 
 from oarlock import comm
-from oarlock.data import set_lookahead
+from oarlock.data.passes import LEAST_LOOKAHEAD, set_lookahead
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.ps import table as tables
@@ -18,10 +19,6 @@ from oarlock.table import columns
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
     from oarlock.fleet.worker import Worker
-
-
-# The reply to a step's message is taken one step later, so it brings the rows of the batch after the next.
-_AHEAD = 2
 
 
 class Asynchronous(Mode):
@@ -41,7 +38,7 @@ class Asynchronous(Mode):
         self._unsent = 0
         self._pushed: Replies | None = None
         self._added: Replies | None = None
-        set_lookahead(max(self._period - 1, _AHEAD))
+        set_lookahead(max(self._period - 1, LEAST_LOOKAHEAD))
         for backing in self.backings.values():
             backing.flush = self.flush
             backing.copies = Copies(backing.table, self._period) if self._geo else None
@@ -96,31 +93,39 @@ class Asynchronous(Mode):
         comm.lead(lambda: len(self._send_dense("value", self._base)()), "sending the dense weights to the servers")
 
     def _exchange(self) -> None:
-        self._collect()
+        """Send first and only then wait for the last replies, so that the servers need not wait for us."""
         for backing in self.backings.values():
             if backing.copies is not None:
                 self._steps.append(tables.Step(backing.table, backing.copies.drain(), 0.0))
-        now = self._flat()
+        pushed, added, now = self._pushed, self._added, self._flat()
+        difference, self._base = now - self._base, now
         with self._client.together():
             self._pushed = tables.push(self._client, self._steps, self._unsent)
-            self._added = self._send_dense("difference", now - self._base)
+            self._added = self._send_dense("difference", difference)
             for backing in self.backings.values():
-                backing.fetch_ahead(_AHEAD)
-        self._steps, self._unsent, self._base = [], 0, now
+                backing.ahead.follow()
+        self._steps, self._unsent = [], 0
+        self._bound(pushed)
+        if added is not None and (served := _vector(added)) is not None:
+            self._base = served.add_(difference)
+            self._assign(self._base)
 
     def _collect(self, *, dense: bool = True) -> None:
         """Take the replies to the last exchange. `dense` rewrites the parameters, so never in mid-forward."""
-        if self._pushed is not None:
-            replies, self._pushed = self._pushed(), None
-            for table in self.bounded:
-                table.bound(table.sizes_in(replies))
+        pushed, self._pushed = self._pushed, None
+        self._bound(pushed)
         if dense and self._added is not None:
-            pieces, self._added = [torch.tensor(reply.arrays["value"]) for reply in self._added()], None
-            if pieces:
-                served = torch.cat(pieces)
+            served, self._added = _vector(self._added), None
+            if served is not None:
                 # The servers' value, plus what this worker has done since it asked.
                 self._assign(served + (self._flat() - self._base))
                 self._base = served
+
+    def _bound(self, pushed: Replies | None) -> None:
+        if pushed is not None:
+            replies = pushed()
+            for table in self.bounded:
+                table.bound(table.sizes_in(replies))
 
     def _send_dense(self, kind: str, vector: torch.Tensor) -> Replies:
         pieces = vector.tensor_split(len(self._client))
@@ -134,3 +139,8 @@ class Asynchronous(Mode):
     def _assign(self, flat: torch.Tensor) -> None:
         for parameter, values in zip(self._parameters, flat.split([p.numel() for p in self._parameters]), strict=True):
             parameter.copy_(values.view_as(parameter))
+
+
+def _vector(replies: Replies) -> torch.Tensor | None:
+    pieces = [reply.arrays["value"] for reply in replies()]
+    return torch.from_numpy(np.concatenate(pieces)) if pieces else None

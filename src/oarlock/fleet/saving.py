@@ -265,7 +265,7 @@ def load_dense(model: torch.nn.Module, dense: Mapping[str, Any]) -> None:
 
 def _catch_up(module: SparseEmbedding) -> None:
     backing = module._backing
-    backing.changes += 1
+    backing.note_change()
     backing.table.step = backing.table.sizes().step
 
 

@@ -1,5 +1,6 @@
 """Sync mode: every step is the one that a single process would take on the whole batch."""
 
+import itertools
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -14,6 +15,7 @@ from oarlock.fleet.replica import share
 from oarlock.profiler import phases
 from oarlock.ps import table as tables
 from oarlock.ps.client import Client
+from oarlock.table import columns
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
@@ -59,21 +61,25 @@ class Synchronous(Mode):
         if self._reducer is None or not self.backings:
             return super().sparse_squares(rates)
         # Only an id's shard can sum what several workers have for it.
-        self._send(rates, None)
+        tables.push(self._client, self._take(rates), scale=None)
         self._staged = True
         return sum(reply.fields["squares"] for reply in self._client.ask_all("squares", {}))
 
     def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
         if not self.backings:
             return
-        with self._client.together():
+        with self._client.together(unhurried=all(backing.ahead.foresees for backing in self.backings.values())):
+            steps: list[tables.Step] = []
             if self._staged:
                 tables.push(self._client, [], scale=scale)
+            elif self._reducer is None:  # A lone worker scales the step itself, and so knows it as the shards do.
+                steps = [step._replace(update=columns.scaled(step.update, scale)) for step in self._take(rates)]
+                tables.push(self._client, steps)
             else:
-                self._send(rates, scale)
-            for backing in self.backings.values():
-                # Shards answer these once the step is whole. But `end_step` may yet evict from a bounded table.
-                backing.fetch_ahead(0 if backing.table in self.bounded else 1)
+                tables.push(self._client, self._take(rates), scale=scale)
+            # Shards answer these once the step is whole.
+            for backing, step in itertools.zip_longest(self.backings.values(), steps):
+                backing.ahead.follow(step)
 
     def end_step(self) -> None:
         self.discard()
@@ -110,13 +116,10 @@ class Synchronous(Mode):
     def _client(self) -> Client:
         return next(iter(self.backings.values())).table.client
 
-    def _send(self, rates: Mapping[str, float], scale: float | None) -> None:
+    def _take(self, rates: Mapping[str, float]) -> list[tables.Step]:
         for backing in self.backings.values():
             backing.table.step += 1
-        steps = [
-            tables.Step(backing.table, backing.take_update(), rates[name]) for name, backing in self.backings.items()
-        ]
-        tables.push(self._client, steps, scale=scale)
+        return [tables.Step(each.table, each.take_update(), rates[name]) for name, each in self.backings.items()]
 
     def _bound(self) -> None:
         for table in self.bounded:

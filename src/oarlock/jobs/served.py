@@ -25,12 +25,14 @@ from oarlock.nn import plan
 from oarlock.nn.backing import Backing
 from oarlock.nn.embedding import SparseEmbedding, tables_of
 from oarlock.nn.pooling import NO_FACTORS
+from oarlock.ps.client import Client
 from oarlock.ps.table import Sizes, Table
 from oarlock.store import Reader, merging
 from oarlock.table import columns, memory
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import HALF, Floats, Ids, Ints, frozen, mix, prefetch, scale
 from oarlock.table.shard import Missing
+from oarlock.table.spec import TableSpec
 
 # Small enough for a merge to stay in the processor's cache.
 _PIECE_BYTES = 1 << 20
@@ -74,9 +76,8 @@ def copy_with(model: torch.nn.Module, tables: Mapping[str, ServedRows]) -> torch
     """A copy of `model` for scoring. It reads `tables`, which the caller must keep alive, and has no other rows."""
     replacements: dict[int, Any] = {}
     for name, module in tables_of(model).items():
-        replacements[id(module._backing)] = backing = Backing(module._backing.spec)
-        if name in tables:
-            backing.table = _ServedTable(backing.table, tables[name])
+        spec = module._backing.spec
+        replacements[id(module._backing)] = Backing(spec, _ServedTable(spec, tables[name]) if name in tables else None)
     model = copy.deepcopy(model, replacements).cpu().eval()
     for name, module in tables_of(model).items():
         plain = type(module) is SparseEmbedding and module._like.dtype == torch.float32
@@ -98,13 +99,13 @@ def _forward(module: SparseEmbedding, rows: ServedRows, ids: Slots | torch.Tenso
 
 
 class _ServedTable(Table):
-    def __init__(self, blank: Table, rows: ServedRows) -> None:
-        super().__init__(blank.client, blank.spec)
+    def __init__(self, spec: TableSpec, rows: ServedRows) -> None:
+        super().__init__(Client.private(), spec)
         # Modules have reference cycles, through which an old table would live until the collector's next full pass.
         self._rows: ServedRows = weakref.proxy(rows)
 
-    def pull(self, ids: Ids, missing: Missing) -> Callable[[], Floats]:
-        return lambda: self._rows.sums(ids, np.arange(len(ids) + 1), NO_FACTORS)
+    def pull(self, ids: Ids, missing: Missing, *, with_state: bool = False) -> Callable[[], columns.Columns]:
+        return lambda: {"weight": self._rows.sums(ids, np.arange(len(ids) + 1), NO_FACTORS)}
 
     def sizes(self) -> Sizes:
         return Sizes(len(self._rows.ids), 0, 0)

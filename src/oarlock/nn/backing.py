@@ -2,16 +2,15 @@
 
 import dataclasses
 from collections.abc import Callable, Mapping
-from concurrent.futures import Future
-from typing import Any, TypeVar, cast
+from typing import Any, TypeVar
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 
 from oarlock import comm
 from oarlock.data.slots import Slots
 from oarlock.nn import plan
+from oarlock.nn.ahead import Ahead
 from oarlock.nn.plan import Plan
 from oarlock.ps.client import Client
 from oarlock.ps.copies import Copies
@@ -25,15 +24,13 @@ from oarlock.table.spec import TableSpec
 T = TypeVar("T")
 
 _WAITING = "waiting_"
-# Without lockstep, rows that were fetched ahead may be this many of the worker's own steps old.
-_MOST_LAG = 1
 
 
 class Backing:
     """Starts with a shard of its own. `move` hands its rows to the job's shards."""
 
-    def __init__(self, spec: TableSpec) -> None:
-        self.table = Table(Client.private(), spec)
+    def __init__(self, spec: TableSpec, table: Table | None = None) -> None:
+        self.table = table or Table(Client.private(), spec)
         # Set by the wrappers.
         self.copies: Copies | None = None
         self.has_optimizer = False
@@ -43,9 +40,9 @@ class Backing:
         self.on_discard: Callable[[], None] = lambda: self.gradients.clear()
         self.flush: Callable[[], None] = lambda: None
         self.gradients: list[dict[str, NDArray[Any]]] = []
-        # Counts the changes made outside steps, which outdate rows that were fetched ahead.
+        self.ahead = Ahead(self.table)
+        # Counts the changes made outside steps.
         self.changes = 0
-        self._upcoming: dict[object, tuple[Missing, list[tuple[Slots, Future[Plan]]]]] = {}
 
     @property
     def spec(self) -> TableSpec:
@@ -56,40 +53,14 @@ class Backing:
         # A row is stored by its first step, so that what a worker reads never depends on how far the
         # others have got. Only a table that no optimizer steps stores rows as they are looked up.
         missing: Missing = "zeros" if not training else "first" if self.has_optimizer else "create"
-        ahead = slots._ahead() if slots is not None else []
-        plans = [plan.prepare(upcoming, padding) for upcoming in ahead]
+        upcoming = [] if slots is None else [(later, plan.prepare(later, padding)) for later in slots._ahead()]
         if self.copies is not None and training:
-            return self.copies.pull(wanted.ids, lambda count: [made.result().ids for made in plans[:count]])
+            return self.copies.pull(wanted.ids, lambda count: [made.result().ids for _, made in upcoming[:count]])
         if self.copies is not None and len(self.copies):
             self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
         if slots is None:
-            return self.table.pull(wanted.ids, missing)()
-        rows = self._early(slots, missing) or self.table.pull(wanted.ids, missing)
-        slots._prepared.pop(self._rows_key(slots, missing), None)
-        if not self.table.client.alone:
-            self._upcoming[slots._key] = missing, list(zip(ahead, plans, strict=True))
-            if not torch.is_grad_enabled():  # No step will come between this batch and the next.
-                self.fetch_ahead(1)
-        return rows()
-
-    def fetch_ahead(self, batches: int) -> None:
-        """Start to fetch what the lookups since the last call would want from the next batches."""
-        upcoming, self._upcoming = self._upcoming, {}
-        for missing, ahead in upcoming.values():
-            for slots, planned in ahead[:batches]:
-                if self._early(slots, missing) is None and not planned.exception():
-                    rows = self.table.pull(planned.result().ids, missing)
-                    slots._prepared[self._rows_key(slots, missing)] = self.table.step, rows
-
-    def _early(self, slots: Slots, missing: Missing) -> Callable[[], Floats] | None:
-        """The rows that were fetched ahead, unless they are outdated. A validation batch may wait for many steps."""
-        if (held := slots._prepared.get(self._rows_key(slots, missing))) is None:
-            return None
-        step, rows = cast("tuple[int, Callable[[], Floats]]", held)
-        return rows if self.table.step - step <= (0 if self.table.client.lockstep else _MOST_LAG) else None
-
-    def _rows_key(self, slots: Slots, missing: Missing) -> object:
-        return "rows", id(self), slots._key, missing, self.changes
+            return self.table.pull(wanted.ids, missing)()["weight"]
+        return self.ahead.rows(slots, wanted.ids, missing, upcoming)
 
     def take_update(self) -> Columns:
         """This step's gradients and counts, summed by id."""
@@ -97,10 +68,14 @@ class Backing:
         counted = ("shows", "clicks") if self.spec.counts_clicks else ()
         return columns.merge(gradients) if gradients else self.table.empty(("ids", "counts", "gradient", *counted))
 
+    def note_change(self) -> None:
+        """The table changes outside a step, so all that was fetched ahead is outdated."""
+        self.changes, self.ahead = self.changes + 1, Ahead(self.table)
+
     def change(self, action: Callable[[], T], what: str) -> T:
         """Change the table outside a step. Every worker calls this, and worker 0 does it while all stand still."""
         self.flush()
-        self.changes += 1
+        self.note_change()
         if self.table.client.alone:
             result, self.table.step = action(), self.table.sizes().step
             return result
@@ -112,9 +87,8 @@ class Backing:
     def move(self, client: Client, name: str, key: str) -> None:
         """Continue on `client`'s shards, with worker 0's rows."""
         old, self.table = self.table, Table(client, dataclasses.replace(self.spec, name=name), key)
-        if (
-            not client.alone and not self.changes
-        ):  # Rows that a trial forward has made must not depend on who had which slice.
+        # Rows that a trial forward has made must not depend on who had which slice.
+        if not client.alone and not self.changes:
             held = np.concatenate([old.empty(["ids"])["ids"], *(piece["ids"] for piece in old.export(["ids"]))])
             old.pull(np.concatenate(comm.all_gather_arrays(held, "setting up a table")), "create")()
 
@@ -131,7 +105,7 @@ class Backing:
         self.flush()
         step = max(1, (32 << 20) // (4 * self.spec.dim))
         pieces = [self.table.pull(ids[start : start + step], "zeros")() for start in range(0, len(ids) or 1, step)]
-        return np.concatenate(pieces)
+        return columns.concatenate(pieces)["weight"]
 
     def gather(self, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
         """These columns of the whole table, in this process's memory."""

@@ -1,14 +1,13 @@
 """What a lookup works out from its ids alone. For the batches to come, that is done on another thread."""
 
-import functools
-import os
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Future
 from typing import NamedTuple, cast
 
 import numpy as np
 import torch
 
-from oarlock.data.slots import Slots
+from oarlock import helpers
+from oarlock.data.slots import Slots, Stamp
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.nn.pooling import NO_FACTORS, Cells
@@ -47,26 +46,19 @@ def of_tensor(ids: torch.Tensor, padding: int | None) -> Plan:
 
 def of_slots(slots: Slots, padding: int | None) -> Plan:
     """The plan for `slots`, which is made once however many tables look them up."""
-    key = ("plan", slots._key, padding)
-    known = slots._prepared.get(key)
-    if known is None:
-        return _of_slots(slots, padding)
-    return cast("Future[Plan]", known).result()
+    known = slots._prepared.get(("plan", slots._key, padding))
+    if known is not None:
+        stamp, made = cast("tuple[Stamp, Future[Plan]]", known)
+        if stamp.fits(slots):
+            return made.result()
+    return make(*checked(slots), padding)
 
 
 def prepare(slots: Slots, padding: int | None) -> "Future[Plan]":
     key = ("plan", slots._key, padding)
     if key not in slots._prepared:
-        slots._prepared[key] = background().submit(_of_slots, slots, padding)
-    return cast("Future[Plan]", slots._prepared[key])
-
-
-@functools.cache
-def background() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "oarlock-plan")
-
-
-os.register_at_fork(after_in_child=background.cache_clear)
+        slots._prepared[key] = Stamp.of(slots), helpers.start(lambda: make(*checked(slots), padding))
+    return cast("tuple[Stamp, Future[Plan]]", slots._prepared[key])[1]
 
 
 def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
@@ -90,7 +82,3 @@ def _rise(offsets: Ints, end: int) -> bool:
     for i in range(len(offsets) - 1):
         falls += offsets[np.uint64(i + 1)] < offsets[i]
     return bool(falls == 0 and offsets[0] == 0 and offsets[-1] == end)
-
-
-def _of_slots(slots: Slots, padding: int | None) -> Plan:
-    return make(*checked(slots), padding)

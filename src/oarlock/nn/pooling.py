@@ -12,7 +12,7 @@ import torch
 from oarlock import kernels
 from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import add_scaled, borrowed, set_scaled
-from oarlock.table.hashing import Floats, Ints
+from oarlock.table.hashing import Floats, Ints, frozen
 
 Pooling = Literal["sum", "mean", "max"]
 NO_FACTORS: Floats = np.empty(0, np.float32)
@@ -32,7 +32,7 @@ def pool(rows: Floats, cells: Cells, pooling: Pooling) -> Floats:
     if _compares(cells, pooling):
         return _max(rows, *_one_id_each(cells))[1].numpy()
     pooled = np.empty((len(cells.offsets) - 1, rows.shape[1]), np.float32)
-    _sum(rows, *cells, pooled)
+    _sum(frozen(rows), *cells, pooled)
     return pooled
 
 

@@ -50,12 +50,12 @@ class Client:
         self.alone = workers == 1 and isinstance(hosts[0], Service)
         names = [f"worker {worker}" if isinstance(host, Service) else host.name for host in hosts]
         self._links = [
-            Link(host, re.sub(r"worker \d+", r"\g<0>'s shard", name), check, inline=self.alone)
+            Link(host, re.sub(r"worker \d+", r"\g<0>'s shard", name), check, private=self.alone)
             for host, name in zip(hosts, names, strict=True)
         ]
         self._identity = {"session": session, "worker": worker}
         self._terms = {"session": session, "workers": workers, "lockstep": lockstep}
-        self.lockstep = lockstep
+        self.workers, self.lockstep = workers, lockstep
         self._max_ahead = max_ahead
         self._lock = threading.RLock()
         self._parcels: list[_Parcel] | None = None
@@ -128,10 +128,11 @@ class Client:
         return lambda: [parcel.replies()[place] for parcel, place in places]
 
     @contextlib.contextmanager
-    def together(self) -> Iterator[None]:
+    def together(self, *, unhurried: bool = False) -> Iterator[None]:
         """What is sent within this leaves at its end, in one message to each shard. Wait for no reply before then.
 
-        A message costs more than the work that it asks for. It may hold one write of each kind.
+        A message costs more than the work that it asks for. It may hold one write of each kind. It is
+        `unhurried` if nothing will wait for it soon, so that even a shard in this process had better take its time.
         """
         with self._lock:
             if self._parcels is not None:
@@ -144,11 +145,13 @@ class Client:
                 self._parcels = None
                 for link, parcel in zip(self._links, parcels, strict=True):
                     if parcel.calls:
-                        parcel.replies, parcel.calls = link.send(parcel.calls), []
+                        parcel.replies, parcel.calls = link.send(parcel.calls, unhurried=unhurried), []
                         self.messages += 1
 
     def _after(self, steps: int) -> int:
         """How many steps every worker must have pushed before this request may run."""
+        if self.alone:  # Its requests run in order. And a push that Ctrl-C has cut short must not be waited for.
+            return 0
         if self.lockstep:
             return self._steps
         return self._steps + steps - self._max_ahead if steps and self._max_ahead is not None else 0

@@ -41,13 +41,12 @@ class Copies:
                 shard.write(found)
                 if shard is self._fetched or not self._table.spec.filters:
                     shard.pull(wanted, "create")
-        return self._copies.pull(ids, "zeros")
+        return self._copies.pull(ids, "zeros")["weight"]
 
     def train(self, update: Columns, lr: float) -> None:
-        rows = self._copies.rows
-        optimizers.update(
-            self._table.spec.optimizer, lr, rows.matrix.floats, rows.find(update["ids"]), update["gradient"]
-        )
+        spec, rows = self._table.spec, self._copies.rows
+        target = optimizers.Target.in_table(rows.matrix.floats, spec.dim)
+        optimizers.update(spec.optimizer, lr, target, rows.find(update["ids"]), update["gradient"])
         self._tallies.append({name: array for name, array in update.items() if name != "gradient"})
 
     def drain(self) -> Columns:

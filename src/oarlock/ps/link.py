@@ -1,10 +1,12 @@
 """A worker's requests to one shard's host."""
 
+import collections
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
 from typing import TYPE_CHECKING
 
+from oarlock import helpers
 from oarlock.errors import PeerError
 from oarlock.profiler import calls
 from oarlock.profiler.record import record
@@ -21,24 +23,33 @@ Call = tuple[str, Message]
 
 
 class Link:
-    """Requests take effect in the order they were sent. Unless it is `inline`, a thread makes the calls."""
+    """Requests take effect in the order they were sent.
 
-    def __init__(self, host: "Caller | Service", name: str, check: Callable[[], None], *, inline: bool) -> None:
+    A thread of its own makes the calls, unless the host is `private`: in this process, and waiting for nobody.
+    """
+
+    def __init__(self, host: "Caller | Service", name: str, check: Callable[[], None], *, private: bool) -> None:
         self.host, self._name = host, name
         # The rows of each table on this shard, as of the last push.
         self.rows: dict[str, int] = {}
         self._check = check
         self._handlers = host.handlers() if isinstance(host, Service) else None
-        self._thread = None if inline else ThreadPoolExecutor(1, "oarlock-link")
+        self._thread = None if private else ThreadPoolExecutor(1, "oarlock-link")
+        self._behind: collections.deque[Future[list[Message]]] = collections.deque()
         self._failure: BaseException | None = None
 
-    def send(self, parts: Sequence[Call]) -> Callable[[], list[Message]]:
+    def send(self, parts: Sequence[Call], *, unhurried: bool = False) -> Callable[[], list[Message]]:
         """Send these in one message. The result waits for their replies."""
-        if self._thread is None:
-            replies = self._exchange(parts)
-            return lambda: replies
-        sent: Future[list[Message]] = self._thread.submit(self._exchange_unless_failed, parts)
-        return sent.result
+        if self._thread is not None:
+            return self._thread.submit(self._exchange_unless_failed, parts).result
+        while self._behind and (self._behind[0].done() or not unhurried):
+            self._behind[0].exception()  # Only a wait, which Ctrl-C may end.
+            self._behind.popleft().result()
+        if unhurried:
+            self._behind.append(helpers.start(lambda: self._exchange(parts)))
+            return self._behind[-1].result
+        replies = self._exchange(parts)
+        return lambda: replies
 
     def _exchange_unless_failed(self, parts: Sequence[Call]) -> list[Message]:
         # Nobody waits for a push, so its failure must stop everything sent after it.

@@ -62,8 +62,9 @@ class Session:
         if missing not in get_args(Missing):
             raise BadMessage(f"{missing!r} is not a way to treat missing ids")
         ids = _checked(shard, request.arrays, ["ids"])["ids"]
-        _check_reply(len(ids), shard.spec.dim)
-        return Message({}, {"weight": shard.pull(ids, cast(Missing, missing))})
+        with_state = request.field("with_state", bool)
+        _check_reply(len(ids), shard.spec.dim + with_state * shard.spec.state_width)
+        return Message({}, shard.pull(ids, cast(Missing, missing), with_state=with_state))
 
     def push(self, request: Message) -> Message:
         worker, steps, pushes = request.number("worker", len(self.pushed)), request.number("steps", _MAX_STEP), []

@@ -10,7 +10,7 @@ from oarlock.ps.client import Client, Replies
 from oarlock.rpc.wire import Message
 from oarlock.table import columns, eviction
 from oarlock.table.columns import Columns
-from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, by_shard, frozen, hash_order
+from oarlock.table.hashing import BUCKETS, Ids, Ints, by_shard, frozen, hash_order
 from oarlock.table.shard import Missing
 from oarlock.table.spec import TableSpec
 
@@ -38,18 +38,23 @@ class Table:
         self.step = 0
         self._ask("declare", spec=spec.to_json())
 
-    def pull(self, ids: Ids, missing: Missing) -> Callable[[], Floats]:
-        """Start to fetch these rows. The result waits for them, and is the caller's to write to."""
-        pieces, order = self._split({"ids": ids})
-        replies = self._send("pull", pieces, missing=missing)
+    def pull(self, ids: Ids, missing: Missing, *, with_state: bool = False) -> Callable[[], Columns]:
+        """Start to fetch these ids' "weight", and their "state" if asked. The result waits for them.
 
-        def wait() -> Floats:
-            weights = [reply.arrays["weight"] for reply in replies()]
-            if order is None and weights:
-                return weights[0] if weights[0].flags.writeable else weights[0].copy()
-            result = np.empty((len(ids), self.spec.dim), np.float32)
-            if weights:
-                result[order] = np.concatenate(weights)
+        With their state, the arrays are the caller's to write to.
+        """
+        pieces, order = self._split({"ids": ids})
+        replies = self._send("pull", pieces, missing=missing, with_state=with_state)
+
+        def wait() -> Columns:
+            found = [reply.arrays for reply in replies()] or [self.empty(("weight", "state"))]
+            if order is None:
+                return (
+                    {name: np.require(each, None, "W") for name, each in found[0].items()} if with_state else found[0]
+                )
+            result = {name: np.empty((len(ids), array.shape[1]), np.float32) for name, array in found[0].items()}
+            for name, array in result.items():
+                array[order] = np.concatenate([piece[name] for piece in found])
             return result
 
         return wait

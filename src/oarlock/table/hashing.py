@@ -109,6 +109,31 @@ def distinct(ids: Ids) -> tuple[Ids, Ints, Ints]:
     return unique[:found], inverse, counts[:found]
 
 
+@jit
+def places_in(known: Ids, ids: Ids) -> Ints:
+    """Where each of `ids` is among the distinct ids `known`, or -1."""
+    places, bits = np.full(len(ids), -1), 4
+    while 1 << bits < 4 * len(known):
+        bits += 1
+    entries = np.zeros(1 << bits, np.uint32)  # An id's place plus one.
+    shift, last = np.uint64(64 - bits), np.uint64(len(entries) - 1)
+    for place in range(len(known)):
+        slot = mix(known[place]) >> shift
+        while entries[slot]:
+            slot = (slot + ONE) & last
+        entries[slot] = place + 1
+    for i in range(len(ids) if len(known) else 0):
+        slot = mix(ids[i]) >> shift
+        while True:
+            # As in `distinct`, only a collision branches.
+            entry = np.uint64(entries[slot])
+            if min(entry, known[max(entry, ONE) - ONE] ^ ids[i]) == 0:
+                break
+            slot = (slot + ONE) & last
+        places[i] = np.int64(entry) - 1
+    return places
+
+
 def hash_order(ids: Ids) -> Ints:
     """The order of a stored table. The stable sort is the quick one for ids that are nearly in order."""
     return np.argsort(mix(ids), kind="stable")

@@ -1,15 +1,15 @@
 """The update rules, each a kernel of its own so that a job compiles only the one it uses.
 
-A kernel takes the table's cells, the row of each gradient (negative to skip it), and its settings.
+A kernel takes a `Target`, the row of each gradient there (negative to skip it), and its settings.
 """
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from oarlock.kernels.jit import helper, jit
-from oarlock.kernels.runs import add_scaled, copy, sum_of_squares
+from oarlock.kernels.runs import add_scaled, borrowed, copy, sum_of_squares
 from oarlock.table import options
 from oarlock.table.hashing import Floats, Ints, frozen
 from oarlock.table.rows import WEIGHT, prefetch_row
@@ -18,8 +18,21 @@ from oarlock.table.rows import WEIGHT, prefetch_row
 _TINY = np.float32(1e-30)
 
 
-def update(rule: options.SparseOptimizer, lr: float, cells: Floats, rows: Ints, gradients: Floats) -> None:
-    common = (cells, rows, frozen(gradients), np.float32(lr), np.float32(rule.weight_decay))
+class Target(NamedTuple):
+    """The matrices that hold rows' weights and their state, and the column at which each starts."""
+
+    weights: Floats
+    states: Floats
+    weight_at: int = 0
+    state_at: int = 0
+
+    @classmethod
+    def in_table(cls, cells: Floats, dim: int) -> "Target":
+        return cls(cells, cells, WEIGHT, WEIGHT + dim)
+
+
+def update(rule: options.SparseOptimizer, lr: float, target: Target, rows: Ints, gradients: Floats) -> None:
+    common = (tuple(target), rows, frozen(gradients), np.float32(lr), np.float32(rule.weight_decay))
     match rule:
         case options.SGD():
             _sgd(*common)
@@ -44,29 +57,30 @@ def add(rule: options.SparseOptimizer, dim: int, cells: Floats, rows: Ints, diff
 
 
 @helper
-def _split(cells: Floats, row: int, dim: int) -> tuple[Floats, Floats]:
-    whole = cells[np.uint64(row)]
-    return whole[WEIGHT : WEIGHT + dim], whole[WEIGHT + dim :]
+def _split(target: Any, rows: Ints, i: int, dim: int) -> tuple[Floats, Floats]:
+    """The weights and the state of `rows[i]`."""
+    weights, states, row = borrowed(target[0]), borrowed(target[1]), np.uint64(rows[i])
+    return weights[row][target[2] : target[2] + dim], states[row][target[3] :]
 
 
 @jit
-def _sgd(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any) -> None:
+def _sgd(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any) -> None:
     dim = gradients.shape[1]
     for i in range(len(rows)):
-        prefetch_row(cells, rows, i)
+        prefetch_row(target[0], rows, i)
         if rows[i] >= 0:
-            weight, _ = _split(cells, rows[i], dim)
+            weight, _ = _split(target, rows, i, dim)
             for j in range(dim):
                 weight[j] -= lr * (gradients[i, j] + decay * weight[j])
 
 
 @jit
-def _adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
+def _adagrad(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
     dim = gradients.shape[1]
     for i in range(len(rows)):
-        prefetch_row(cells, rows, i)
+        prefetch_row(target[0], rows, i)
         if rows[i] >= 0:
-            weight, total = _split(cells, rows[i], dim)
+            weight, total = _split(target, rows, i, dim)
             for j in range(dim):
                 g = gradients[i, j] + decay * weight[j]
                 total[j] += g * g
@@ -74,29 +88,30 @@ def _adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, 
 
 
 @jit
-def _row_adagrad(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
-    dim, width = gradients.shape[1], cells.shape[1]
+def _row_adagrad(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
+    weights, states, weight_at, state_at = target
+    dim, width = gradients.shape[1], weights.shape[1]
     decayed = np.empty(dim, np.float32)
     for i in range(len(rows)):
-        prefetch_row(cells, rows, i)
+        prefetch_row(weights, rows, i)
         if rows[i] >= 0:
-            row, weight = np.uint64(rows[i]), rows[i] * width + WEIGHT
+            row, weight = np.uint64(rows[i]), rows[i] * width + weight_at
             copy(decayed, 0, gradients, i * dim, dim)
             if decay:
-                add_scaled(decayed, 0, cells, weight, decay, dim)
-            total = cells[row, np.uint64(WEIGHT + dim)] + sum_of_squares(decayed, 0, dim) / np.float32(dim)
-            cells[row, np.uint64(WEIGHT + dim)] = total
-            add_scaled(cells, weight, decayed, 0, -lr / max(np.sqrt(start + total) + eps, _TINY), dim)
+                add_scaled(decayed, 0, weights, weight, decay, dim)
+            total = states[row, np.uint64(state_at)] + sum_of_squares(decayed, 0, dim) / np.float32(dim)
+            states[row, np.uint64(state_at)] = total
+            add_scaled(weights, weight, decayed, 0, -lr / max(np.sqrt(start + total) + eps, _TINY), dim)
 
 
 @jit
-def _adam(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, b1: float, b2: float, eps: Any) -> None:
+def _adam(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, b1: float, b2: float, eps: Any) -> None:
     dim = gradients.shape[1]
     gain1, gain2 = np.float32(1 - b1), np.float32(1 - b2)
     for i in range(len(rows)):
-        prefetch_row(cells, rows, i)
+        prefetch_row(target[0], rows, i)
         if rows[i] >= 0:
-            weight, state = _split(cells, rows[i], dim)
+            weight, state = _split(target, rows, i, dim)
             first, second = state[:dim], state[dim:]
             state[2 * dim] += 1
             steps = float(state[2 * dim])
@@ -110,12 +125,12 @@ def _adam(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, b1:
 
 
 @jit
-def _ftrl(cells: Floats, rows: Ints, gradients: Floats, lr: Any, decay: Any, beta: Any, l1: Any, l2: Any) -> None:
+def _ftrl(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, beta: Any, l1: Any, l2: Any) -> None:
     dim = gradients.shape[1]
     for i in range(len(rows)):
-        prefetch_row(cells, rows, i)
+        prefetch_row(target[0], rows, i)
         if rows[i] >= 0:
-            weight, state = _split(cells, rows[i], dim)
+            weight, state = _split(target, rows, i, dim)
             z, n = state[:dim], state[dim:]
             for j in range(dim):
                 g = gradients[i, j] + decay * weight[j]

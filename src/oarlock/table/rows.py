@@ -30,9 +30,7 @@ AHEAD = 24
 _GROUP = 8
 # In the async modes, a step's push comes after the next step's pull.
 _RECALLED = 2
-
-
-_NO_WEIGHTS = np.empty((0, 0), np.float32)
+_UNWANTED = np.empty((0, 0), np.float32)
 
 
 class Rows:
@@ -47,13 +45,14 @@ class Rows:
 
     def find(self, ids: Ids) -> Ints:
         """Each id's row, or -1."""
-        return self._find(ids, _NO_WEIGHTS, first_values=False)
+        return self._find(ids, _UNWANTED, _UNWANTED, first_values=False)
 
-    def pull(self, ids: Ids, *, first_values: bool) -> Floats:
-        """Each id's weights. One without a row reads as its first value, or else as zeros."""
-        result = np.empty((len(ids), self._first[0]), np.float32)
-        self._pulled.append((ids.tobytes(), self._find(ids, result, first_values=first_values)))
-        return result
+    def pull(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> None:
+        """Copy out each id's weights, and as much of its state as `states` is wide.
+
+        An id without a row reads as its first value, or else as zeros, and its state is left as it was.
+        """
+        self._pulled.append((ids.tobytes(), self._find(ids, weights, states, first_values=first_values)))
 
     def recall(self, ids: Ids) -> Ints:
         """Like `find`, and quick for the ids of a recent `pull`. But an id that got its row since may still be -1."""
@@ -95,9 +94,9 @@ class Rows:
         self._index.fill(0)
         self.count = _compact(self._index, self.matrix.words, wanted)
 
-    def _find(self, ids: Ids, weights: Floats, *, first_values: bool) -> Ints:
-        matrix = self.matrix
-        return _find(self._index, matrix.words, matrix.floats, frozen(ids), weights, *self._first[1:], first_values)
+    def _find(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> Ints:
+        table = self._index, self.matrix.words, self.matrix.floats
+        return _find(*table, frozen(ids), weights, states, *self._first[1:], first_values)
 
 
 @helper
@@ -193,9 +192,17 @@ def _first_value(target: Floats, row: int, start: int, dim: int, seed: Any, reac
 
 @jit
 def _find(
-    index: Ids, words: Words, floats: Floats, ids: Ids, weights: Floats, key: Any, reach: Any, first_values: bool
+    index: Ids,
+    words: Words,
+    floats: Floats,
+    ids: Ids,
+    weights: Floats,
+    states: Floats,
+    key: Any,
+    reach: Any,
+    first_values: bool,
 ) -> Ints:
-    """Each id's row. Unless `weights` is empty, it is filled too."""
+    """Each id's row. Unless `weights` and `states` are empty, they are filled too."""
     index, words, weights, dim = borrowed(index), borrowed(words), borrowed(weights), weights.shape[1]
     # Two passes, each with one cache miss for an id, so that both can be prefetched: first the entry
     # with the right tag, then the row that proves it.
@@ -215,7 +222,9 @@ def _find(
         if id_at(words, np.uint64(rows[i])) != ids[i]:
             rows[i] = np.int64(index[_probe(index, words, ids[i])] & LOW) - 1
         if rows[i] >= 0:
-            copy(weights, np.int64(i) * dim, floats, rows[i] * floats.shape[1] + WEIGHT, dim)
+            start = rows[i] * floats.shape[1] + WEIGHT
+            copy(weights, np.int64(i) * dim, floats, start, dim)
+            copy(states, np.int64(i) * states.shape[1], floats, start + dim, states.shape[1])
     for i in _without_row(rows) if dim else rows[:0]:
         if first_values:
             _first_value(weights, i, 0, dim, mix(ids[i] ^ key), reach)

@@ -34,12 +34,15 @@ class Shard:
         self.waiting = admission.Waiting()
         self._scoring = spec.entry(options.ShowClickEntry) or options.ShowClickEntry()
 
-    def pull(self, ids: Ids, missing: Missing) -> Floats:
+    def pull(self, ids: Ids, missing: Missing, *, with_state: bool = False) -> Columns:
         if self.spec.filters:
             missing = "zeros"
         if missing == "create":
             self._claim(ids, shows=0)
-        return self.rows.pull(ids, first_values=missing == "first")
+        weight = np.empty((len(ids), self.spec.dim), np.float32)
+        state = np.zeros((len(ids), self.spec.state_width * with_state), np.float32)
+        self.rows.pull(ids, weight, state, first_values=missing == "first")
+        return {"weight": weight, "state": state} if with_state else {"weight": weight}
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         """Take step number `step`, counted from 1. The update's ids are distinct."""
@@ -59,7 +62,8 @@ class Shard:
         told = (frozen(update["shows"]), frozen(update["clicks"])) if "shows" in update else (_UNTOLD, _UNTOLD)
         _tally(matrix.words, matrix.floats, rows, frozen(counts), *told, self.step)
         if "gradient" in update:
-            optimizers.update(self.spec.optimizer, lr, matrix.floats, trained, update["gradient"])
+            target = optimizers.Target.in_table(matrix.floats, self.spec.dim)
+            optimizers.update(self.spec.optimizer, lr, target, trained, update["gradient"])
         else:
             optimizers.add(self.spec.optimizer, self.spec.dim, matrix.floats, trained, update["difference"])
 

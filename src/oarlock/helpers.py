@@ -1,0 +1,40 @@
+"""Whether other threads may work beside the one that trains, and the thread that prepares its next steps."""
+
+import functools
+import os
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import TypeVar
+
+T = TypeVar("T")
+
+# Set when torch has a thread on every core. Another that ran meanwhile would hold one of them up, and the rest
+# would wait for it, so the work costs several times what it does in turns.
+crowded = False
+
+
+def start(work: Callable[[], T]) -> "Future[T]":
+    """Do `work` after all that was started before it: on the helper's thread, or at once if no core is free."""
+    if not crowded:
+        return _thread().submit(work)
+    done: Future[T] = Future()
+    try:
+        done.set_result(work())
+    except Exception as error:
+        done.set_exception(error)
+    return done
+
+
+def finish() -> None:
+    """Wait for all that has been started."""
+    if _thread.cache_info().currsize:
+        _thread().submit(int).result()
+
+
+@functools.cache
+def _thread() -> ThreadPoolExecutor:
+    return ThreadPoolExecutor(1, "oarlock-helper")
+
+
+# A child has no such thread, so it must not inherit a table in the midst of a step.
+os.register_at_fork(before=finish, after_in_child=_thread.cache_clear)

@@ -1,0 +1,94 @@
+"""Fetching the rows of the batches to come, while this one trains."""
+
+from collections.abc import Callable
+from concurrent.futures import Future
+from typing import NamedTuple, cast
+
+import torch
+
+from oarlock import helpers
+from oarlock.data.slots import Slots
+from oarlock.nn.plan import Plan
+from oarlock.ps.table import Step, Table
+from oarlock.table import optimizers
+from oarlock.table.columns import Columns
+from oarlock.table.hashing import Floats, Ids, frozen, places_in
+from oarlock.table.shard import Missing
+
+Upcoming = list[tuple[Slots, "Future[Plan]"]]
+
+
+class _Early(NamedTuple):
+    ids: Ids
+    step: int
+    # Whether `wait` gives the rows' optimizer state too.
+    with_state: bool
+    wait: Callable[[], Columns]
+
+
+class Ahead:
+    """Rows that come early miss the steps in between, and the modes differ in how many that may be.
+
+    Without lockstep they may be one of the worker's own steps old. In lockstep they must be current, but a
+    lone worker knows the whole of each step. So it too fetches a step early, and repeats that step on its copy.
+    """
+
+    def __init__(self, table: Table) -> None:
+        self._table = table
+        client, spec = table.client, table.spec
+        # Admission and eviction depend on what only the shards know.
+        self._replays = client.lockstep and client.workers == 1 and not spec.filters and spec.max_rows is None
+        self._last: tuple[Columns, float] | None = None
+        self._upcoming: dict[object, tuple[Missing, Upcoming]] = {}
+
+    @property
+    def foresees(self) -> bool:
+        """Whether the next step can begin before the shards have taken this one."""
+        return self._replays and any(upcoming for _, upcoming in self._upcoming.values())
+
+    def rows(self, slots: Slots, ids: Ids, missing: Missing, upcoming: Upcoming) -> Floats:
+        """The rows of the distinct `ids` of `slots`. `upcoming` is the same selection from the next batches."""
+        early = self._usable(slots, ids, missing) or self._pull(ids, missing, with_state=False)
+        slots._prepared.pop((self, slots._key, missing), None)
+        stepping = torch.is_grad_enabled() and missing == "first"
+        if not self._table.client.alone or (stepping and self._replays and not helpers.crowded):
+            self._upcoming[slots._key] = missing, upcoming
+            if not torch.is_grad_enabled():  # No step will come between this batch and the next.
+                self._fetch(1, with_state=False)
+        found = early.wait()
+        if early.with_state and early.step != self._table.step and self._last is not None:
+            update, lr = self._last
+            target = optimizers.Target(found["weight"], found["state"])
+            rows = places_in(frozen(ids), frozen(update["ids"]))
+            optimizers.update(self._table.spec.optimizer, lr, target, rows, update["gradient"])
+        return found["weight"]
+
+    def follow(self, step: Step | None = None) -> None:
+        """A step has just been sent. Ask for what the lookups since the last would want from the next batches.
+
+        A lone worker gives the `step`, as the shards will take it.
+        """
+        self._last = (step.update, step.lr) if step is not None and self._replays else None
+        if self._last is not None or not self._table.client.lockstep:
+            self._fetch(2, with_state=self._last is not None)  # A reply is taken one step later.
+        else:  # The end of this step may yet evict from a bounded table.
+            self._fetch(int(self._table.spec.max_rows is None), with_state=False)
+
+    def _fetch(self, batches: int, *, with_state: bool) -> None:
+        upcoming, self._upcoming = self._upcoming, {}
+        for missing, ahead in upcoming.values():
+            for slots, planned in ahead[:batches]:
+                if not planned.exception() and not self._usable(slots, ids := planned.result().ids, missing):
+                    early = self._pull(ids, missing, with_state=with_state and missing == "first")
+                    slots._prepared[self, slots._key, missing] = early
+
+    def _pull(self, ids: Ids, missing: Missing, *, with_state: bool) -> _Early:
+        return _Early(ids, self._table.step, with_state, self._table.pull(ids, missing, with_state=with_state))
+
+    def _usable(self, slots: Slots, ids: Ids, missing: Missing) -> _Early | None:
+        """The rows that were fetched ahead, unless they are outdated. A validation batch may wait for many steps."""
+        early = cast(_Early | None, slots._prepared.get((self, slots._key, missing)))
+        if early is None or early.ids is not ids:
+            return None
+        may_lag = not self._table.client.lockstep or (early.with_state and self._last is not None)
+        return early if self._table.step - early.step <= may_lag else None

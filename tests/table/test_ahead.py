@@ -1,0 +1,128 @@
+import math
+import multiprocessing
+import os
+import threading
+import time
+
+import ahead_scenarios
+import numpy as np
+import processes
+import pytest
+import torch
+from ahead_scenarios import assert_same
+
+import oarlock
+from oarlock import fleet, helpers
+from oarlock.data.readahead import ReadAhead
+from oarlock.nn import ahead
+from oarlock.table.hashing import frozen, places_in
+from oarlock.table.shard import Shard
+
+
+@pytest.fixture
+def rows(tmp_path, lone_worker):
+    return ahead_scenarios.write(tmp_path)
+
+
+@pytest.fixture
+def replays(monkeypatch):
+    calls = []
+    monkeypatch.setattr(ahead, "places_in", lambda *ids: (calls.append(ids), places_in(*ids))[1])
+    return calls
+
+
+@pytest.mark.parametrize("rule", [oarlock.SGD, oarlock.Adagrad, oarlock.RowAdagrad, oarlock.Adam, oarlock.FTRL])
+def test_rows_that_come_a_step_early_are_brought_up_to_date(rows, replays, rule):
+    assert_same(rows, optimizer=rule(0.1, weight_decay=0.01))
+    assert len(replays) == 2 * 18  # Both lookups of each step but the first two.
+
+
+def test_so_are_those_from_servers(rows, tmp_path):
+    processes.oarlock("launch", "--servers", 2, ahead_scenarios.__file__, rows, cwd=tmp_path)
+
+
+@pytest.mark.parametrize("strategy", [{"clip_norm": 0.05}, {"gradient_merge": 2}])
+def test_whatever_happens_between_the_steps(rows, replays, strategy):
+    def meddle(step, model, batch):
+        if step == 5:
+            model.embed.write_rows(torch.arange(30), torch.ones(30, 9))
+        if step == 9:
+            model.embed.shrink(max_idle=1)
+        if step == 13:
+            with torch.no_grad():
+                model.eval()(batch.sparse)
+            model.train()
+        return math.nan if step == 16 else 1
+
+    fleet.init(fleet.DistributedStrategy(on_nonfinite="skip", **strategy))
+    assert_same(rows, meddle)
+    assert replays or "gradient_merge" in strategy  # Whose early rows miss no step.
+
+
+@pytest.mark.parametrize("options", [{"entry": oarlock.CountFilterEntry(2)}, {"max_rows": 50}])
+def test_a_table_that_admits_or_evicts_is_read_in_its_turn(rows, options):
+    assert_same(rows, **options)
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_loop_may_change_a_batchs_ids(rows, in_place):
+    def fold(step, model, batch):
+        batch.sparse.ids = batch.sparse.ids.remainder_(7) if in_place else batch.sparse.ids % 7
+
+    assert_same(rows, fold)
+
+
+@pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")
+def test_a_fork_in_the_midst_of_a_step_gets_the_whole_step(rows, monkeypatch):
+    apply, steps = Shard.apply, []
+    monkeypatch.setattr(Shard, "apply", lambda *arguments: (time.sleep(0.02), apply(*arguments)))
+
+    def fork(step, model, batch):
+        if step == 3:
+            child = multiprocessing.get_context("fork").Process(
+                target=lambda: os._exit(model.embed._backing.table.sizes().step), daemon=True
+            )
+            child.start()
+            child.join(60)
+            steps.append(child.exitcode)
+
+    ahead_scenarios.train(ahead_scenarios.dataset(rows), fork)
+    assert steps == [3]
+
+
+def test_a_step_that_fails_behind_the_loop_is_reported(rows, monkeypatch):
+    def fail(*_):
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        ahead_scenarios.train(
+            ahead_scenarios.dataset(rows),
+            lambda step, *_: monkeypatch.setattr(Shard, "apply", fail) if step == 19 else None,
+        )
+
+
+def test_with_no_core_to_spare_the_reader_works_only_while_the_loop_waits(monkeypatch):
+    monkeypatch.setattr(helpers, "crowded", True)
+    monkeypatch.setattr(time, "thread_time", time.perf_counter)  # As if it never waited for a disk.
+    made = []
+
+    def produce(_):
+        for number in range(5):
+            made.append(number)
+            time.sleep(0.01)
+            yield number
+
+    reader = ReadAhead(produce)
+    for number in reader:
+        time.sleep(0.05)
+        assert made[-1] == number
+    reader.close()
+    assert helpers.start(threading.get_ident).result() == threading.get_ident()
+
+
+@pytest.mark.parametrize("size", [0, 1, 5000])
+def test_places_in_agrees_with_a_dict(size):
+    rng = np.random.default_rng(size)
+    known, ids = (rng.permutation(10_000).astype(np.uint64)[:count] << np.uint64(50) for count in (size, 3000))
+    place = {id: k for k, id in enumerate(known.tolist())}
+    assert places_in(frozen(known), frozen(ids)).tolist() == [place.get(id, -1) for id in ids.tolist()]
