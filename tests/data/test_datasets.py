@@ -3,10 +3,12 @@
 import gc
 import itertools
 import json
+import mmap
 import shutil
 import threading
 import tracemalloc
 import weakref
+from unittest import mock
 
 import numpy as np
 import pyarrow as pa
@@ -240,3 +242,22 @@ def test_a_feature_that_no_row_has_is_named_once(tmp_path, kind, caplog):
     assert len(list(data)) == len(list(data))
     assert not list(kind(write(tmp_path / "empty", ""), data.schema))
     assert caplog.messages == [f"No row read from {path} has a value for z, typo; if some should, check the spelling."]
+
+
+@pytest.mark.parametrize("most_rows", [37, 1000])
+def test_chunks_end_with_batches_and_rows_keep_their_lines(tmp_path, monkeypatch, most_rows):
+    monkeypatch.setattr(lines, "CHUNK_BYTES", 700)
+    monkeypatch.setattr(lines, "CHUNK_ROWS", most_rows)
+    monkeypatch.setattr(mmap, "mmap", mapped := mock.Mock(wraps=mmap.mmap))
+    for k in range(2):
+        write(tmp_path / f"part-{k}", "".join(f"1 0 1 {n}\n\n" for n in range(203)))
+    done, ragged = 0, 0
+    for piece in QueueDataset(tmp_path, NUMBERED)._source.pieces([0, 1], batch_size=8):
+        rows = np.arange(piece.chunk.rows)
+        numbers = piece.parse(rows)[0].ids.tolist()
+        assert numbers == [(done + row) % 203 for row in rows]
+        assert piece.chunk.where(0).endswith(f"line {2 * numbers[0] + 1}")
+        done += len(rows)
+        ragged += done % 8 != 0 and done % 203 != 0 and len(rows) >= 21
+    assert (done, ragged) == (406, 0)
+    assert 1 <= mapped.call_count <= 3  # Buffers are reused. tracemalloc does not see them.

@@ -10,6 +10,8 @@ from oarlock.data.scan import Floats, Ints, Text, digest
 from oarlock.data.schema import Schema
 from oarlock.data.streams import decode
 from oarlock.kernels.jit import jit
+from oarlock.kernels.runs import borrowed
+from oarlock.table.hashing import prefetch
 
 
 class Plan:
@@ -52,7 +54,7 @@ class Plan:
         kept = len(self.texts) - len(schema.label_names)
         for k, name in enumerate(schema.label_names):
             if name not in self.absent:
-                labels = self._labels(name, text, starts[:, kept + k].copy(), ends[:, kept + k].copy(), faults)
+                labels = self._labels(name, text, starts[:, kept + k].ravel(), ends[:, kept + k].ravel(), faults)
                 numbers[:, self.width - len(schema.label_names) + k] = labels
         if schema.weight and not self.scoring:
             sample = numbers[:, schema.dense_width]
@@ -71,15 +73,11 @@ class Plan:
         def spelling(row: int) -> str:
             return decode(text[starts[row] : ends[row]].tobytes())
 
-        keys = np.empty(len(starts), np.int64)
-        _digests(text, starts, ends, keys)
-        ordered = np.sort(keys)
-        distinct = np.append(ordered[:1], ordered[1:][ordered[1:] != ordered[:-1]])
-        kinds = distinct.searchsorted(keys)
-        examples = np.empty(len(distinct), np.int64)
-        examples[kinds] = np.arange(len(kinds))
-        labels = np.array([self.schema._label_value(spelling(row)) for row in examples.tolist()], np.float32)[kinds]
-        if not self.scoring:
+        kinds, examples = np.empty((2, len(starts)), np.int64)
+        distinct = _classify(text, starts, ends, np.empty(2 << len(starts).bit_length(), np.int32), kinds, examples)
+        meanings = [self.schema._label_value(spelling(row)) for row in examples[:distinct].tolist()]
+        labels = np.array(meanings, np.float32)[kinds]
+        if None in meanings and not self.scoring:
             known = [*(self.schema.positive or ()), *(self.schema.negative or ())]
             expected = "a label" if known else "0 or 1 (or -1/1, true/false, yes/no; `positive` names other labels)"
             expected = f"one of {', '.join(known)}" if self.schema.negative else expected
@@ -90,6 +88,19 @@ class Plan:
 
 
 @jit
-def _digests(text: Text, starts: Ints, ends: Ints, keys: Ints) -> None:
-    for k in range(len(keys)):
-        keys[k] = digest(text, starts[k], ends[k])
+def _classify(text: Text, starts: Ints, ends: Ints, index: NDArray[np.int32], kinds: Ints, examples: Ints) -> int:
+    """Number the distinct spellings, give a row of each, and return how many. `index` is room for a hash table."""
+    text, distinct, mask = borrowed(text), 0, len(index) - 1
+    for at in range(len(index)):
+        index[at] = -1
+    for row in range(len(starts)):
+        prefetch(text, starts[min(row + 16, len(starts) - 1)])
+        key = digest(text, starts[row], ends[row])
+        at = (key ^ (key >> 29)) & mask
+        while index[at] >= 0 and digest(text, starts[examples[index[at]]], ends[examples[index[at]]]) != key:
+            at = (at + 1) & mask
+        if index[at] < 0:
+            index[at], examples[distinct] = distinct, row
+            distinct += 1
+        kinds[row] = index[at]
+    return distinct

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Generator, Iterator, Sequence
 from typing import Any, NamedTuple, Self
 
 import numpy as np
@@ -43,14 +43,25 @@ class _Loading:
     empty: NDArray[np.bool_]
     skipped: int = 0
 
+    def add(self, block: Block, numbers: Ints, bad: list[int], progress: float) -> None:
+        if bad:
+            good = np.delete(np.arange(len(block)), bad)
+            block, numbers = block.take(good), numbers[good]
+        self.skipped += len(bad)
+        self.dataset._note_values(self.empty, block)
+        self.builder.add(block, numbers, progress)
 
-class _Share(NamedTuple):
-    """This worker's rows of one piece, their numbers, and how much of the data is read after them."""
 
-    loading: _Loading
-    rows: Ints
-    numbers: Ints
-    progress: float
+class _Work(NamedTuple):
+    """A piece for a thread to parse, and to store in its `turn`, so that the thread that reads need not.
+
+    `shares` has this worker's rows of the piece for each dataset, and their numbers.
+    """
+
+    piece: Piece
+    shares: list[tuple[_Loading, Ints, Ints]]
+    turn: threading.Event
+    next_turn: threading.Event
 
 
 @dataclasses.dataclass
@@ -132,7 +143,9 @@ class InMemoryDataset(Dataset):
             counts, skipped, absent, _, empties = zip(*(worker[k] for worker in gathered), strict=True)
             starts = offsets_of(np.max(counts, axis=0))
             store, dataset = loading.builder.finish(frozenset().union(*absent)), loading.dataset
-            store.numbers[:] = starts[store.numbers >> _FILE_SHIFT] + (store.numbers & ((1 << _FILE_SHIFT) - 1))
+            firsts = np.arange(len(starts)) << _FILE_SHIFT
+            for file, (first, end) in enumerate(itertools.pairwise(store.numbers.searchsorted(firsts))):
+                store.numbers[first:end] += starts[file] - firsts[file]
             dataset.skipped = sum(skipped)
             dataset._warn_of_empty(list(empties))
             dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped)
@@ -219,34 +232,33 @@ class InMemoryDataset(Dataset):
         if self.split_by == "files":
             files, worker, workers = self._source.deal(worker, workers), 0, 1
 
-        def shares(pieces: Iterator[Piece]) -> Iterator[tuple[Piece, list[_Share]]]:
+        def shares(pieces: Iterator[Piece]) -> Iterator[_Work]:
+            turn = threading.Event()
+            turn.set()
             for piece in pieces:
-                found = []
+                work = _Work(piece, [], turn, turn := threading.Event())
                 for loading in loadings:
                     rows, before = piece.rows(loading.dataset._parts), loading.counts[piece.file]
                     loading.counts[piece.file] += len(rows)
                     mine = np.arange((worker - before - piece.file) % workers, len(rows), workers)
-                    found.append(
-                        _Share(loading, rows[mine], mine + before + (piece.file << _FILE_SHIFT), piece.span[1])
-                    )
-                yield piece, found
+                    work.shares.append((loading, rows[mine], mine + (before + (piece.file << _FILE_SHIFT))))
+                yield work
 
-        def parse(work: tuple[Piece, list[_Share]]) -> list[tuple[_Share, Block, dict[int, Callable[[], str]]]]:
-            return [(share, *work[0].parse(share.rows)) for share in work[1]]
+        def load(work: _Work) -> None:
+            try:
+                parsed = [work.piece.parse(rows) for _, rows, _ in work.shares]
+                work.turn.wait()
+                for (loading, _, numbers), (block, bad) in zip(work.shares, parsed, strict=True):
+                    for describe in bad.values():
+                        bad_rows.add(describe)
+                    loading.add(block, numbers, list(bad), work.piece.span[1])
+            finally:
+                work.turn.wait()
+                work.next_turn.set()
 
-        with (
-            contextlib.closing(self._source.pieces(files, stop)) as pieces,
-            contextlib.closing(overlapped(parse, shares(pieces))) as parsed,
-        ):
-            for (loading, _, numbers, progress), block, bad in itertools.chain.from_iterable(parsed):
-                for describe in bad.values():
-                    bad_rows.add(describe)
-                if bad:
-                    good = np.delete(np.arange(len(block)), list(bad))
-                    block, numbers = block.take(good), numbers[good]
-                loading.skipped += len(bad)
-                self._note_values(loading.empty, block)
-                loading.builder.add(block, numbers, progress)
+        with contextlib.closing(self._source.pieces(files, stop)) as pieces:
+            for _ in overlapped(load, shares(pieces)):
+                pass
         yield loadings, bad_rows
 
     def _arrange(self) -> tuple[_Loaded, Ints, Ints]:

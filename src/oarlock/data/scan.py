@@ -20,6 +20,7 @@ Ints = NDArray[np.int64]
 Floats = NDArray[np.float32]
 
 PADDING = 64
+AHEAD = 4096  # How far ahead to ask for text. The hardware's prefetcher stops at every page.
 POINT: Any = np.int64(ord("."))  # Not a Python integer: Numba would compile a helper again for the constant.
 MAX_LINE_BYTES = 16 << 20
 MAX_ROW_IDS = 1_000_000

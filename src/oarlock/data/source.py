@@ -13,7 +13,7 @@ import numpy as np
 from oarlock.data.block import Block
 from oarlock.data.files import File, fingerprint
 from oarlock.data.filters import Filters
-from oarlock.data.formats import Chunk, delimited, headers, multislot, pairs
+from oarlock.data.formats import Chunk, delimited, headers, lines, multislot, pairs
 from oarlock.data.formats.dialect import Table
 from oarlock.data.formats.guess import WEIGHTED, check_format, guess_format
 from oarlock.data.names import Header
@@ -27,6 +27,9 @@ from oarlock.errors import ConfigError, DataError
 _log = logging.getLogger("oarlock")
 
 _REPORTED = 10
+
+Bad = dict[int, Callable[[], str]]
+"""The bad rows of a block, by their places in it, and a way to describe each."""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -55,8 +58,8 @@ class Piece:
             rows = part.select(self.file, self.first, rows)
         return rows
 
-    def parse(self, rows: Ints) -> tuple[Block, dict[int, Callable[[], str]]]:
-        """Parse some rows. Also return the bad ones, by their place in the block, and a way to describe each."""
+    def parse(self, rows: Ints) -> tuple[Block, Bad]:
+        """Parse some rows. The block includes the bad ones."""
         block, faults = self.chunk.parse(rows)
 
         def describe(place: int) -> str:
@@ -132,15 +135,19 @@ class Source:
         return headers.as_columns(header, self.schema) if header else None
 
     def pieces(
-        self, numbers: Sequence[int], stop: threading.Event | None = None, peek: bool = False
+        self, numbers: Sequence[int], stop: threading.Event | None = None, peek: bool = False, batch_size: int = 1
     ) -> Generator[Piece, None, None]:
-        """Read the files with these numbers. Setting `stop` makes it raise `Stopped` soon. A `peek` is no pass."""
+        """Read the files with these numbers. Setting `stop` makes it raise `Stopped` soon. A `peek` is no pass.
+
+        Pieces tend to end where batches of `batch_size` do.
+        """
+        cutter = lines.Cutter(batch_size)
         total, done = max(sum(self.files[number].size for number in numbers), 1), 0
         for number in numbers:
             file, first, end = self.files[number], 0, done / total
             with (
                 self._open(file, stop, peek) as stream,
-                contextlib.closing(self._read(file, stream)) as chunks,
+                contextlib.closing(self._read(cutter, file, stream)) as chunks,
             ):
                 for chunk in chunks:
                     if stop is not None and stop.is_set():
@@ -228,7 +235,7 @@ class Source:
             self._format = guess_format("" if self.command else file.name, sample, known)
         return self._format
 
-    def _read(self, file: File, stream: Stream) -> Generator[Chunk, None, None]:
+    def _read(self, cutter: lines.Cutter, file: File, stream: Stream) -> Generator[Chunk, None, None]:
         format = self._resolve(file, stream) or "multislot"  # A blank file has no rows in any format.
         if self._format not in (None, "libsvm") and not (self.schema.dense or self.schema.sparse):
             raise ConfigError(f"the schema names no features; list the columns of {file.name} in `dense` and `sparse`")
@@ -242,14 +249,14 @@ class Source:
                 raise ConfigError("pipe_command must write text, not Parquet")
             chunks = parquet.chunks(file, self.schema, self.scoring)
         elif format == "csv":
-            chunks = self._read_csv(file, stream)
+            chunks = self._read_csv(cutter, file, stream)
         elif format == "multislot":
-            chunks = multislot.chunks(stream, self.schema, self.scoring)
+            chunks = multislot.chunks(cutter, stream, self.schema, self.scoring)
         else:
-            chunks = pairs.chunks(stream, self.schema, self.scoring, format)
+            chunks = pairs.chunks(cutter, stream, self.schema, self.scoring, format)
         yield from chunks
 
-    def _read_csv(self, file: File, stream: Stream) -> Iterator[Chunk]:
+    def _read_csv(self, cutter: lines.Cutter, file: File, stream: Stream) -> Iterator[Chunk]:
         table = delimited.sniff(stream, self.schema, self.scoring)
         top = self._note_header(file, stream, table)
         if top is None and table.rows:
@@ -259,7 +266,7 @@ class Source:
                 self._assumed = top.header
         elif top and self._assumed:
             headers.check_same_order(self._assumed, top.header, self.schema)
-        return delimited.chunks(stream, table, top, self.schema, self.scoring)
+        return delimited.chunks(cutter, stream, table, top, self.schema, self.scoring)
 
     def _note_header(self, file: File, stream: Stream, table: Table) -> headers.Top | None:
         top = headers.find_named(stream.name, table, self.schema) if table.rows else None

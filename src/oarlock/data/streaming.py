@@ -5,7 +5,7 @@ import contextlib
 import functools
 import itertools
 import threading
-from collections.abc import Callable, Generator, Iterator
+from collections.abc import Generator, Iterator
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -18,7 +18,8 @@ from oarlock.data.order import key_of, own_places, permute, share
 from oarlock.data.passes import Step, deferring_errors, looking_ahead
 from oarlock.data.readahead import ReadAhead
 from oarlock.data.scan import Ints
-from oarlock.data.source import BadRows, Piece
+from oarlock.data.source import Bad, BadRows, Piece
+from oarlock.errors import DataError
 
 _AGREED_STEPS = 16
 _GROUP_STEPS = 256
@@ -136,7 +137,8 @@ class QueueDataset(Dataset):
     ) -> Generator[list[Step], None, None]:
         """The reader thread's work: this worker's steps from number `start` on, a group at a time."""
         size, done, progress = reading.batch_size, 0, 0.0
-        with contextlib.closing(self._source.pieces(reading.files, stop)) as pieces:
+        aligned = 1 if self._parts else size
+        with contextlib.closing(self._source.pieces(reading.files, stop, batch_size=aligned)) as pieces:
             for window in self._windows(pieces, reading):
                 rows = sum(len(chosen) for _, chosen in window)
                 count, skip = -(-rows // size), max(start - done, 0)
@@ -144,28 +146,31 @@ class QueueDataset(Dataset):
                 before, progress = progress, last.progress_at(int(chosen[-1]) + 1)
                 # Batches before `start` are parsed only if their bad rows count against an allowance.
                 places = own_places(rows, size, reading.worker, reading.workers)
-                places = places[0 if self.max_bad_rows else places.searchsorted(skip * size) :]
+                if skip and not self.max_bad_rows:
+                    places = places[places.searchsorted(skip * size) :]
                 if len(places) or skip < count:
-                    key = key_of("rows", reading.shuffle, done)
-                    block, bad = _parse(window, permute(places, rows, key) if reading.shuffle else places)
+                    if reading.shuffle:
+                        block, bad = _parse_shuffled(
+                            window, permute(places, rows, key_of("rows", reading.shuffle, done))
+                        )
+                    else:
+                        block, bad = _parse(window, places)
                     good, failure = count, None
                     for place in sorted(bad):
                         try:
                             bad_rows.add(bad[place])
-                        except Exception as error:
+                        except DataError as error:
                             good, failure = int(places[place]) // size, error
                             break
-                    wanted = (places >= skip * size) & (places < good * size)
-                    wanted[list(bad)] = False
-                    if not wanted.all():
+                    if bad or skip:
+                        wanted = (places >= skip * size) & (places < good * size)
+                        wanted[list(bad)] = False
                         block, places = block.take(np.flatnonzero(wanted)), places[wanted]
                     if self._empty is not None:
                         self._note_values(self._empty, block)
                     if skip < good:
-                        bounds, stride = (
-                            places.searchsorted(np.arange(skip, good + 1) * size),
-                            (progress - before) / count,
-                        )
+                        bounds = places.searchsorted(np.arange(skip, good + 1) * size)
+                        stride = (progress - before) / count
                         yield self._cut(block, bounds, before + stride * skip, before + stride * good)
                     if failure:
                         raise failure
@@ -195,16 +200,21 @@ class QueueDataset(Dataset):
             yield list(waiting)
 
 
-def _parse(window: _Window, wanted: Ints) -> tuple[Block, dict[int, Callable[[], str]]]:
-    """Parse the rows of a window that have these numbers, in this order. The bad ones are given by place."""
-    order = np.argsort(wanted, kind="stable")
-    ascending, blocks, first, done = wanted[order], [], 0, 0
-    bad: dict[int, Callable[[], str]] = {}
+def _parse(window: _Window, wanted: Ints) -> tuple[Block, Bad]:
+    """Parse the rows of a window that have these ascending numbers."""
+    blocks, first, done = [], 0, 0
+    bad: Bad = {}
     for piece, rows in window:
-        end = int(ascending.searchsorted(first + len(rows)))
-        block, found = piece.parse(rows[ascending[done:end] - first])
+        end = int(wanted.searchsorted(first + len(rows)))
+        block, found = piece.parse(rows if end - done == len(rows) else rows[wanted[done:end] - first])
         blocks.append(block)
-        bad |= {int(order[done + place]): describe for place, describe in found.items()}
+        bad |= {done + place: describe for place, describe in found.items()}
         first, done = first + len(rows), end
-    block = Block.join(blocks)
-    return block if np.array_equal(ascending, wanted) else block.take(np.argsort(order)), bad
+    return Block.join(blocks), bad
+
+
+def _parse_shuffled(window: _Window, wanted: Ints) -> tuple[Block, Bad]:
+    """Parse the rows of a window that have these numbers, in this order."""
+    order = np.argsort(wanted)
+    block, bad = _parse(window, wanted[order])
+    return block.take(np.argsort(order)), {int(order[place]): describe for place, describe in bad.items()}

@@ -15,7 +15,7 @@ from numba.core import cgutils
 from numba.cpython.unsafe.numbers import trailing_zeros
 from numpy.typing import NDArray
 
-from oarlock.data.scan import Text, address_of
+from oarlock.data.scan import AHEAD, Text, address_of
 from oarlock.kernels.jit import helper, intrinsic
 from oarlock.table.hashing import prefetch
 
@@ -25,7 +25,6 @@ _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _F64 = ir.DoubleType()
 _LANES = 8
 _SPARE = 2 * _LANES  # Empty tokens after a line's last, which is as far as a vector reaches.
-_AHEAD = 2048  # The hardware's prefetcher stops at every page.
 
 
 def _operator(name: str) -> Callable[["_Vector", Any], "_Vector"]:
@@ -255,7 +254,7 @@ def find_ends(text: Text, start: int, end: int, ends: Ends) -> None:
     one, found = np.uint64(1), 1
     ends[0], carry = start - 1, one
     for at in range(start, end + 1, 64):
-        prefetch(text, at + _AHEAD)
+        prefetch(text, at + AHEAD)
         spaces = _spaces(text, at)
         bits, carry = spaces & ~(spaces << one | carry), spaces >> np.uint64(63)
         if end - at < 63:

@@ -36,11 +36,11 @@ def sniff(stream: Stream, schema: Schema, scoring: bool) -> dialect.Table:
 
 
 def chunks(
-    stream: Stream, table: dialect.Table, top: headers.Top | None, schema: Schema, scoring: bool
+    cutter: lines.Cutter, stream: Stream, table: dialect.Table, top: headers.Top | None, schema: Schema, scoring: bool
 ) -> Iterator[Chunk]:
     """Read a CSV file that starts with `table`. Only one without rows there has no `top`."""
     if top is None:
-        return lines.chunks(stream, _Parser.refuse(stream.name), lines.Rules())
+        return cutter.chunks(stream, _Parser.refuse(stream.name), lines.Rules())
     parser = _Parser(top.header, dataclasses.replace(table, rows=table.rows[top.body :]), schema, scoring)
     rules = lines.Rules(
         parser.separator,
@@ -50,7 +50,7 @@ def chunks(
         quote=parser.quote,
         width=len(top.header.names) if schema.quoting is None else 0,
     )
-    return lines.chunks(stream, parser, rules, parser.written if len(parser.written) > 1 else None)
+    return cutter.chunks(stream, parser, rules, parser.written if len(parser.written) > 1 else None)
 
 
 class _Parser:

@@ -1,5 +1,8 @@
 """Cutting a stream of text into rows, which is all that a worker does with the rows of others."""
 
+import contextlib
+import mmap
+import weakref
 from collections.abc import Callable, Iterator
 from typing import NamedTuple
 
@@ -8,12 +11,13 @@ import numpy as np
 from oarlock.data.block import Block
 from oarlock.data.faults import Faults
 from oarlock.data.formats import Chunk
-from oarlock.data.scan import MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
+from oarlock.data.scan import AHEAD, MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
 from oarlock.data.streams import READ_ERRORS, Stream, unreadable
 from oarlock.errors import DataError
 from oarlock.kernels.jit import helper, jit
+from oarlock.table.hashing import prefetch
 
-CHUNK_BYTES = 4 << 20
+CHUNK_BYTES = (4 << 20) - 4 * PADDING  # With its padding, two huge pages.
 CHUNK_ROWS = 16384
 # A separator of several bytes is overwritten with this one, which UTF-8 never uses, and then spaces.
 LONG_SEPARATOR = 0xFF
@@ -32,36 +36,65 @@ class Rules(NamedTuple):
     width: int = 0  # The fields in a row, if quotes around what look like whole rows are to be doubted.
 
 
-def chunks(stream: Stream, parser: Parser, rules: Rules, long_separator: Text | None = None) -> Iterator[Chunk]:
-    """Read a whole stream."""
-    rest, line, ended, done = np.empty(0, np.uint8), 1, False, 0.0
-    while not ended:
-        size = PADDING + len(rest)
-        room = size + max(CHUNK_BYTES, len(rest))
-        text = np.empty(room + 1 + PADDING, np.uint8)
-        text[:PADDING], text[PADDING:size] = 0, rest
-        try:
-            while size < room and not ended:
-                count = stream.readinto(text.data[size:room])
-                size, ended = size + count, count == 0
-        except READ_ERRORS as error:
-            raise unreadable(f"{stream.name}, line {line + np.count_nonzero(text[:size] == 10)}", error) from error
-        text[size : size + 1 + PADDING] = 10
-        if long_separator is not None:
-            _shorten(text, size, long_separator)
-        size += ended
-        at, before, done = PADDING, done, stream.fraction()
-        while True:
-            found = np.empty((3, CHUNK_ROWS), np.int64)
-            count, at, line, too_long = _split(text, at, size, line, ended, *rules, MAX_LINE_BYTES, found)
-            if count:
-                yield _chunk(stream.name, parser, text, found[:, :count], before + (done - before) * at / size)
-            if too_long:
-                limit = f"{MAX_LINE_BYTES >> 20} MiB"
-                raise DataError(f"{stream.name}, line {line}: expected a line of at most {limit}, found a longer one")
-            if count < CHUNK_ROWS:
-                break
-        rest = text[at:size]
+class Cutter:
+    """Cuts the streams of one pass into chunks.
+
+    Where it is cheap, a chunk ends after a multiple of `batch_size` rows of the pass, since a batch that lies in two
+    chunks has to be copied together.
+    """
+
+    def __init__(self, batch_size: int = 1) -> None:
+        self._batch_size, self._rows = batch_size, 0
+        self._spare: list[mmap.mmap] = []
+
+    def chunks(
+        self, stream: Stream, parser: Parser, rules: Rules, long_separator: Text | None = None
+    ) -> Iterator[Chunk]:
+        """Read a whole stream."""
+        rest, line, ended, done = np.empty(0, np.uint8), 1, False, 0.0
+        while not ended:
+            size, room = PADDING + len(rest), PADDING + max(CHUNK_BYTES, 2 * len(rest))
+            text = self._buffer(room + 1 + PADDING)
+            text[PADDING:size] = rest
+            try:
+                while size < room and not ended:
+                    count = stream.readinto(text.data[size:room])
+                    size, ended = size + count, count == 0
+            except READ_ERRORS as error:
+                line += int(np.count_nonzero(text[:size] == 10))
+                raise unreadable(f"{stream.name}, line {line}", error) from error
+            text[size : size + 1 + PADDING] = 10
+            if long_separator is not None:
+                _shorten(text, size, long_separator)
+            size += ended
+            at, before, done, full = PADDING, done, stream.fraction(), True
+            while full:
+                found = np.empty((3, CHUNK_ROWS), np.int64)
+                count, at, line, too_long = _split(text, at, size, line, ended, *rules, MAX_LINE_BYTES, found)
+                full, extra = count == CHUNK_ROWS, (self._rows + count) % self._batch_size
+                if 0 < extra <= count // 3 and (full or not (ended or too_long)):
+                    count -= extra
+                    at, _, line = found[:, count].tolist()
+                self._rows += count
+                if count:
+                    yield _chunk(stream.name, parser, text, found[:, :count], before + (done - before) * at / size)
+                if too_long:
+                    limit = f"{MAX_LINE_BYTES >> 20} MiB"
+                    raise DataError(
+                        f"{stream.name}, line {line}: expected a line of at most {limit}, found a longer one"
+                    )
+            rest = text[at:size]
+
+    def _buffer(self, size: int) -> Text:
+        """Memory that is reused during the pass and then returned. From malloc, it would stay with the thread."""
+        memory = self._spare.pop() if self._spare else None
+        if memory is None or len(memory) != size:
+            memory = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
+            with contextlib.suppress(AttributeError, OSError):
+                memory.madvise(mmap.MADV_HUGEPAGE)
+        text = np.frombuffer(memory, np.uint8)
+        weakref.finalize(text, self._spare.append, memory)
+        return text
 
 
 def _chunk(name: str, parser: Parser, text: Text, found: Ints, fraction: float) -> Chunk:
@@ -165,6 +198,8 @@ def _split(
         end = find(text, at, limit, 10)
         if end == limit:
             return count, at, line, limit - at > most
+        for ahead in range(at + AHEAD, end + AHEAD, 64):
+            prefetch(text, ahead)
         lines, solid = 1, -1
         if separator is not None:  # Numba compiles this branch only for CSV.
             solid = -1 if (separator == 32) | (separator == filler) else separator  # A row of tabs is not white space.

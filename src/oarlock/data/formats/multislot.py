@@ -33,7 +33,7 @@ from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import borrowed
 
 
-def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
+def chunks(cutter: lines.Cutter, stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
     """Read a multislot file."""
     order = _layout(stream.sample(), schema, scoring)
     plan = Plan(schema, scoring, frozenset(schema._target_names) - set(order))
@@ -47,10 +47,11 @@ def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
 
     def parse(text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
         faults = Faults(len(starts))
-        numbers, counts, ids, spans = roles.outputs(starts, ends)
-        counts.fill(1)  # The kernel writes only the others.
-        table, edges = faults.table(), room_for_ends(int((ends - starts).max(initial=0)))
-        ids = ids[: _parse(text, starts, ends, roles.table, runs, edges, numbers, counts, ids, spans, table)]
+        sizes, table = ends - starts, faults.table()
+        numbers, counts, ids, spans = roles.outputs(sizes)
+        edges = room_for_ends(int(sizes.max(initial=0)))
+        total = _parse(text, starts, ends, roles.table, runs, edges, numbers, counts, ids, spans, table)
+        ids = ids[:total]
         faults.add_table(table, text, order)
         if not in_order:
             first = offsets_of(counts)[:-1].reshape(counts.shape)[:, shuffle]
@@ -58,7 +59,7 @@ def chunks(stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
             ids = gather(ids, first, first + counts)
         return plan.block(numbers, ids, counts, roles.spans(text, spans), faults), faults
 
-    return lines.chunks(stream, parse, lines.Rules())
+    return cutter.chunks(stream, parse, lines.Rules())
 
 
 def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
@@ -118,6 +119,8 @@ def _parse(
             if count == 1 and runs[column]:
                 if slot >= 0:
                     done = read_singles(text, edges, token, runs[column], ids, total)
+                    for k in range(done):
+                        counts[row, np.uint64(slot + k)] = 1
                     total += done
                 else:
                     done = read_singles(text, edges, token, runs[column], numbers, first_number)

@@ -38,7 +38,7 @@ _NAMED, _REVERSED, _SVM, _FFM = range(4)
 _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:value", "libffm": "field:id:value"}
 
 
-def chunks(stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
+def chunks(cutter: lines.Cutter, stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
     """Read a file in one of the four formats."""
     kind, sample = list(_SHAPES).index(format), token_rows(stream.sample(), 50)
     wanted = list(dict.fromkeys((*schema._feature_names, *schema._target_names, *schema._keep_names)))
@@ -58,10 +58,10 @@ def chunks(stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterat
     zeros = schema.dense_width if format in WEIGHTED else 0  # These formats leave zeros out.
 
     def parse(text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
-        faults = Faults(len(starts))
-        numbers, counts, ids, spans = roles.outputs(starts, ends)
+        faults, sizes = Faults(len(starts)), ends - starts
+        numbers, counts, ids, spans = roles.outputs(sizes)
         numbers[:, :zeros] = 0
-        table, longest = faults.table(), int((ends - starts).max(initial=0)) // 2 + 1
+        table, longest = faults.table(), int(sizes.max(initial=0)) // 2 + 1
         weights = np.empty(len(ids) if format in WEIGHTED else 0, np.float32)
         scratch = np.empty((2, longest), np.int64), np.empty(longest, np.float32), np.empty(len(columns), np.int64)
         outputs = numbers, counts, ids, weights, spans, table
@@ -69,7 +69,7 @@ def chunks(stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterat
         faults.add_table(table, text, columns, _SHAPES[format])
         return plan.block(numbers, ids[:total], counts, roles.spans(text, spans), faults, weights[:total]), faults
 
-    return lines.chunks(stream, parse, lines.Rules())
+    return cutter.chunks(stream, parse, lines.Rules())
 
 
 def _plain_tokens(row: list[str]) -> int:

@@ -27,13 +27,13 @@ class Roles:
         ]
         self.table = np.array(rows, np.int64).reshape(len(columns), 5)
 
-    def outputs(self, starts: Ints, ends: Ints) -> tuple[Floats, NDArray[np.int32], Ints, Ints]:
-        """Numbers, counts, ids and spans for a kernel to fill. An id takes at least two bytes of text."""
-        rows = len(starts)
+    def outputs(self, sizes: Ints) -> tuple[Floats, NDArray[np.int32], Ints, Ints]:
+        """Numbers, counts, ids and spans to fill from lines of these sizes. An id takes two bytes or more."""
+        rows = len(sizes)
         return (
             np.full((rows, self._plan.width), np.nan, np.float32),
             np.zeros((rows, len(self._plan.schema.slot_names)), np.int32),
-            np.empty(int((ends - starts).sum()) // 2 + rows, np.int64),
+            np.empty(int(sizes.sum()) // 2 + rows, np.int64),
             np.zeros((2, rows, self._distinct), np.int64),
         )
 
