@@ -54,7 +54,7 @@ class Ahead:
         if not self._table.client.alone or (stepping and self._replays and not helpers.crowded):
             self._upcoming[slots._key] = missing, upcoming
             if not torch.is_grad_enabled():  # No step will come between this batch and the next.
-                self._fetch(1, with_state=False)
+                self._fetch(1)
         found = early.wait()
         if early.with_state and early.step != self._table.step and self._last is not None:
             update, lr = self._last
@@ -69,18 +69,17 @@ class Ahead:
         A lone worker gives the `step`, as the shards will take it.
         """
         self._last = (step.update, step.lr) if step is not None and self._replays else None
-        if self._last is not None or not self._table.client.lockstep:
-            self._fetch(2, with_state=self._last is not None)  # A reply is taken one step later.
-        else:  # The end of this step may yet evict from a bounded table.
-            self._fetch(int(self._table.spec.max_rows is None), with_state=False)
+        # In lockstep, the end of this step may yet evict from a bounded table.
+        self._fetch(0 if self._table.client.lockstep and self._table.spec.max_rows is not None else 2)
 
-    def _fetch(self, batches: int, *, with_state: bool) -> None:
+    def _fetch(self, most: int) -> None:
+        """A reply is taken one step later, so where rows may lag it brings those of the batch after the next."""
         upcoming, self._upcoming = self._upcoming, {}
         for missing, ahead in upcoming.values():
-            for slots, planned in ahead[:batches]:
+            replayed = self._last is not None and missing == "first"
+            for slots, planned in ahead[: min(most, 1 + (replayed or not self._table.client.lockstep))]:
                 if not planned.exception() and not self._usable(slots, ids := planned.result().ids, missing):
-                    early = self._pull(ids, missing, with_state=with_state and missing == "first")
-                    slots._prepared[self, slots._key, missing] = early
+                    slots._prepared[self, slots._key, missing] = self._pull(ids, missing, with_state=replayed)
 
     def _pull(self, ids: Ids, missing: Missing, *, with_state: bool) -> _Early:
         return _Early(ids, self._table.step, with_state, self._table.pull(ids, missing, with_state=with_state))
