@@ -2,7 +2,7 @@
 
     python benchmarks/timers.py
 
-They are switched on and off every 64 steps, so that both see the same machine.
+They are switched on and off every 24 steps, so that both see the same machine.
 """
 
 import itertools
@@ -16,13 +16,13 @@ from measuring import show
 import oarlock
 from oarlock import profiler
 
-STEPS = 64
+STEPS, SPELLS = 24, 1000
 
 
 def main():
     data, trainer = oarlock.QueueDataset(clicks.job().parent / "train", wide.SCHEMA), wide.Trainer()
-    batches, spells = itertools.chain.from_iterable([data] * 10), []
-    for turn in range(150):
+    batches, spells = itertools.chain.from_iterable(itertools.repeat(data)), []
+    for turn in range(SPELLS):
         profiler.enable(turn % 2 == 0)
         start = time.perf_counter()
         for batch in itertools.islice(batches, STEPS):

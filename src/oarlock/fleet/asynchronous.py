@@ -10,6 +10,7 @@ from oarlock import comm
 from oarlock.data.passes import LEAST_LOOKAHEAD, set_lookahead
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
+from oarlock.profiler import phases
 from oarlock.ps import table as tables
 from oarlock.ps.client import Client, Replies
 from oarlock.ps.copies import Copies
@@ -68,9 +69,10 @@ class Asynchronous(Mode):
             backing.table.step += 1
         self._unsent += 1
         if self._unsent == self._period:
-            self._exchange()
-            if self._geo or self.replica.strategy.max_ahead is not None or self.bounded:
-                self._collect()
+            with phases.during(phases.PUSH):
+                self._exchange()
+                if self._geo or self.replica.strategy.max_ahead is not None or self.bounded:
+                    self._collect()
 
     def flush(self) -> None:
         """Send what is unsent and wait for the servers, though not for other workers."""

@@ -178,10 +178,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         exchange = phases.PUSH if self._replica.tables or strategy.mode != "sync" else phases.DENSE
         with phases.during(phases.DENSE):
             fault = mode.review()
-        overflowed = precision is not None and precision.excuses(finite=fault is None)
-        if fault is None:
-            rates = {group["table"]: _rate(group) for group in self._table_groups}
-            with phases.during(phases.DENSE):
+            overflowed = precision is not None and precision.excuses(finite=fault is None)
+            if fault is None:
+                rates = {group["table"]: _rate(group) for group in self._table_groups}
                 scale = 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates)
                 with phases.during(exchange):
                     mode.push(rates, scale)
@@ -189,18 +188,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
                     self._stepping = True
                     self._inner.step()
                     self._stepping = False
-        elif overflowed or strategy.on_nonfinite == "skip":
-            self.skipped += 1
-            self._statistics.roll_back()
-            if not overflowed and (comm.index() == 0 or not mode.one_optimizer):
-                logger.warning("skipped step %d: the gradient of %s is not finite", self.steps, fault)
-        else:
-            mode.discard()
-            raise NonFiniteError(
-                f"step {self.steps}: the gradient of {fault} is not finite, so nothing was updated. "
-                'Look for NaN in the data or lower the learning rate, or set the strategy\'s on_nonfinite to "skip"'
-            )
-        with phases.during(exchange):
+            elif overflowed or strategy.on_nonfinite == "skip":
+                self.skipped += 1
+                self._statistics.roll_back()
+                if not overflowed and (comm.index() == 0 or not mode.one_optimizer):
+                    logger.warning("skipped step %d: the gradient of %s is not finite", self.steps, fault)
+            else:
+                mode.discard()
+                raise NonFiniteError(
+                    f"step {self.steps}: the gradient of {fault} is not finite, so nothing was updated. "
+                    "Look for NaN in the data or lower the learning rate, "
+                    'or set the strategy\'s on_nonfinite to "skip"'
+                )
             mode.end_step()
         self._statistics.keep()
 

@@ -89,7 +89,8 @@ class Synchronous(Mode):
             self._buffer_versions, self._buffers_changed = self._versions(), False
         if self.bounded:
             # The others wait, so that none reads a row that is about to go.
-            comm.lead(self._bound, "keeping to max_rows")
+            with phases.during(phases.PUSH):
+                comm.lead(self._bound, "keeping to max_rows")
 
     def discard(self) -> None:
         super().discard()

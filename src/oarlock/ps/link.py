@@ -1,6 +1,7 @@
 """A worker's requests to one shard's host."""
 
 import collections
+import operator
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from time import perf_counter
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
 
 # A method and its request.
 Call = tuple[str, Message]
+_BYTES = operator.attrgetter("nbytes")
 
 
 class Link:
@@ -72,7 +74,7 @@ class Link:
         end, handled = perf_counter(), []
         for (method, request), reply in zip(parts, replies, strict=True):
             if record.on and "served" in reply.fields:
-                moved = sum(array.nbytes for array in (*request.arrays.values(), *reply.arrays.values()))
+                moved = sum(map(_BYTES, request.arrays.values())) + sum(map(_BYTES, reply.arrays.values()))
                 handled.append((method, moved, reply.fields["served"]))
             if method == "push":
                 self.rows = {table: sizes[0] for table, sizes in reply.fields["sizes"].items()}
