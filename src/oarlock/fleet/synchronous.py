@@ -1,6 +1,7 @@
 """Sync mode: every step is the one that a single process would take on the whole batch."""
 
 import itertools
+import threading
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
@@ -30,6 +31,8 @@ class Synchronous(Mode):
         super().__init__(replica)
         self._reducer = self._choose_reducer() if comm.size() > 1 else None
         self._in_backward = self._reduced = self._staged = False
+        # With a model on a GPU, its parameters' gradients and its tables' come on different threads.
+        self._starting = threading.Lock()
         # How many of each table's pending gradients already carry their weight.
         self._weighed = dict.fromkeys(self.backings, 0)
         self._any_fault = self._buffers_changed = False
@@ -135,10 +138,11 @@ class Synchronous(Mode):
             if parameter is not None and not world.rows:  # DDP would note it, and then miss it at the exchange.
                 parameter.grad = None
             return
-        starting, self._in_backward = not self._in_backward, True
-        if starting:
-            self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
-            torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
+        with self._starting:
+            if not self._in_backward:
+                self._in_backward = True
+                self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
+                torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
         if parameter is not None:
             self._reducer.note(parameter)
 
