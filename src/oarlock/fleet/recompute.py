@@ -3,6 +3,7 @@
 import contextlib
 import fnmatch
 import functools
+import itertools
 from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
@@ -44,8 +45,12 @@ def apply(model: torch.nn.Module, patterns: Sequence[str]) -> None:
 def _forward(module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     if world.standing_in or not torch.is_grad_enabled():
         return forward(*args, **kwargs)
+    # Torch replays dropout only on the devices of the tensors that it is passed, and sees none in a `Batch`.
+    own = next(itertools.chain(module.parameters(), module.buffers()), None)
     return checkpoint(
-        functools.partial(forward, **kwargs),
+        lambda _, kwargs, *args: forward(*args, **kwargs),
+        None if own is None else torch.empty(0, device=own.device),
+        kwargs,
         *args,
         use_reentrant=False,
         context_fn=lambda: (contextlib.nullcontext(), _statistics_kept(module)),
