@@ -9,6 +9,7 @@ import re
 import threading
 import time
 from collections.abc import Callable, Iterable
+from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
 from typing import Any, TypeVar
@@ -31,6 +32,10 @@ T = TypeVar("T")
 _SLICE = datetime.timedelta(seconds=0.2)
 _PROBE_SECONDS = 2.0
 _IDLE = "a worker is waiting for data"
+_SHARED_GPU = (
+    "two workers have tensors on the same GPU, which NCCL refuses; this host shows {}. "
+    "Start at most one worker for each GPU, or keep the model on the CPU"
+)
 # Gloo's own timeout cannot name a peer and cannot be extended, so ours must always come first.
 _NEVER = datetime.timedelta(days=20)
 
@@ -45,6 +50,7 @@ class Peers:
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
         self._groups: list[Any] = []
+        self._has_nccl = False
         # What the last collective was for, whether it was a roll call, and its number.
         self._doing = ("", False, 0)
         # Collectives begun. A worker whose count is behind is the one that the others wait for.
@@ -133,7 +139,10 @@ class Peers:
         self.check()
         self._begun += 1
         self._doing = (what, roll_call, self._begun)
-        work, first = collective(group=self._groups[roll_call], async_op=True), collective.args[0]
+        first = collective.args[0][0] if isinstance(collective.args[0], list) else collective.args[0]
+        if first.is_cuda and not self._has_nccl:
+            self._connect_nccl(first.device, what)
+        work = collective(group=self._groups[roll_call], async_op=True)
 
         def done() -> bool:
             try:
@@ -145,7 +154,30 @@ class Peers:
             # A wait that times out would abort NCCL's communicator.
             return any(work.is_completed() for _ in cluster.polls(_SLICE.total_seconds(), 2e-5)) and bool(work.wait())
 
-        self.wait_until(done_on_gpu if (first[0] if isinstance(first, list) else first).is_cuda else done, what)
+        self.wait_until(done_on_gpu if first.is_cuda else done, what)
+
+    def _connect_nccl(self, device: torch.device, what: str) -> None:
+        """NCCL connects within its first collective, and that call blocks until every worker has made it."""
+
+        def connect() -> bool:
+            torch.cuda.set_device(device)
+            try:
+                dist.all_reduce(one := torch.ones(1, device=device), group=self._groups[0])
+            except dist.DistBackendError as error:
+                if "Duplicate GPU" in str(error):
+                    return False
+                raise
+            return bool(one)
+
+        connected = _in_background(connect)
+        try:
+            self.wait_until(lambda: _done(connected), what)
+        finally:  # A thread that comes back from NCCL while Python shuts down aborts the process.
+            futures.wait([connected], _PROBE_SECONDS)
+        if not connected.result():
+            self.abort(errors.ConfigError(_SHARED_GPU.format(torch.cuda.device_count())))
+        self.check()
+        self._has_nccl = True
 
     def disagree(self, index: int, theirs: str) -> None:
         where = f"worker {self.index} is in {self._doing[0]} while worker {index} is in {theirs}"

@@ -147,6 +147,8 @@ def _torch(layout: Layout | None, seconds: float) -> Iterator[Finding]:
         yield Finding("FAIL", f"all-reduce: {found['error']}. {advice}")
         return
     yield Finding("ok", f"an all-reduce between {found['workers']} workers works on {' and '.join(found['devices'])}")
+    if found["gpus"] and "cuda" not in found["devices"]:
+        yield Finding("warn", f"NCCL was not tried: it needs a GPU for each of these {found['workers']} workers")
     if len(found["torches"]) > 1:
         yield Finding("FAIL", f"the workers have torch {' and '.join(found['torches'])}. Install one version on all")
 

@@ -3,13 +3,14 @@
 It never opens a session on a server, so it is safe beside a running job.
 """
 
+import contextlib
 import json
 import sys
 from pathlib import Path
 from typing import Any
 
 from oarlock import cluster, log
-from oarlock.errors import OarlockError
+from oarlock.errors import ConfigError, OarlockError
 
 
 def describe_torch() -> dict[str, Any]:
@@ -38,21 +39,23 @@ def try_all_reduce(versions: dict[str, Any]) -> dict[str, Any]:
     world.peers = peers = Peers(me, "doctor")
     try:
         peers.connect({})
-        everyone = comm.all_gather_json([versions, me.local_index], "the doctor's exchange of versions")
+        everyone = comm.all_gather_json(versions, "the doctor's exchange of versions")
         devices = ["cpu"]
-        # NCCL refuses two workers on one GPU.
-        if all(theirs["nccl"] and len(theirs["gpus"]) > local_index for theirs, local_index in everyone):
-            torch.cuda.set_device(me.local_index)
+        if all(theirs["nccl"] and theirs["gpus"] for theirs in everyone):
+            torch.cuda.set_device(me.local_index % torch.cuda.device_count())
             devices.append("cuda")
-        for device in devices:
-            values = torch.full((1 << 18,), me.index + 1.0, device=device)
-            comm.all_reduce(values, what=f"the doctor's all-reduce on {device}")
-            if not bool((values == me.workers * (me.workers + 1) / 2).all()):
-                return {"error": f"an all-reduce on {device} gave a wrong sum"}
+        worked = []
+        with contextlib.suppress(ConfigError):  # Workers share a GPU, which a model on the CPU does not mind.
+            for device in devices:
+                values = torch.full((1 << 18,), me.index + 1.0, device=device)
+                comm.all_reduce(values, what=f"the doctor's all-reduce on {device}")
+                if not bool((values == me.workers * (me.workers + 1) / 2).all()):
+                    return {"error": f"an all-reduce on {device} gave a wrong sum"}
+                worked.append(device)
         peers.finish(stay=True)
     finally:
         peers.close()
-    return {"workers": me.workers, "devices": devices, "torches": sorted({theirs["torch"] for theirs, _ in everyone})}
+    return {"workers": me.workers, "devices": worked, "torches": sorted({theirs["torch"] for theirs in everyone})}
 
 
 def main(report: str, seconds: str) -> None:
