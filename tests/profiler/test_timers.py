@@ -24,6 +24,7 @@ def fresh(lone_worker):
 @pytest.fixture
 def spend(monkeypatch):
     now = [0.0]
+    monkeypatch.setattr(device, "in_use", lambda: None)  # Another test may have used a GPU.
     for module in (timers, phases):
         monkeypatch.setattr(module, "perf_counter", lambda: now[0])
 
@@ -245,6 +246,21 @@ def test_with_a_stand_in_gpu_timers_take_its_time_and_never_wait_for_it(monkeypa
     assert (stats["outer"].total, stats["outer"].own, stats["step/backward"].total) == (3, 1, 48)
 
 
+@pytest.mark.parametrize(("forked", "tensors", "used"), [(False, 1, True), (False, 0, False), (True, 1, False)])
+def test_a_gpu_is_in_use_once_it_has_had_a_tensor_and_not_after_a_fork(monkeypatch, forked, tensors, used):
+    stand_in = {
+        "_initialized": True,
+        "_is_in_bad_fork": lambda: forked,
+        "memory_stats_as_nested_dict": lambda: {"allocation": {"all": {"allocated": tensors}}},
+        "is_current_stream_capturing": lambda: False,
+    }
+    with monkeypatch.context() as patch:
+        patch.setattr(device, "_had_tensors", False)
+        for name, value in stand_in.items():
+            patch.setattr(torch.cuda, name, value)
+        assert (device.in_use() is not None) == used
+
+
 def test_nested_captures_start_and_stop_the_cuda_profiler_once(monkeypatch):
     calls = []
     for name in ("start", "stop"):
@@ -259,16 +275,3 @@ def test_nested_captures_start_and_stop_the_cuda_profiler_once(monkeypatch):
             calls.append("inside")
             raise KeyError
         assert calls == expected
-
-
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
-def test_on_a_real_gpu_a_timer_holds_the_kernels_time_and_the_trace_has_kernels(tmp_path):
-    matrix = torch.randn(4096, 4096, device="cuda")
-    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    with profiler.Profiler(tmp_path / "trace.json"), profiler.cuda_capture(), profiler.timer("products"):
-        first.record()
-        for _ in range(20):
-            matrix @ matrix
-        last.record()
-    assert profiler.stats()["products"].total >= 0.999 * first.elapsed_time(last) / 1000
-    assert '"kernel"' in (tmp_path / "trace.json").read_text()

@@ -1,4 +1,4 @@
-"""CUDA's side of timing. All of it does nothing in a process that has not used a GPU."""
+"""CUDA's side of timing. All of it does nothing in a process that has had no tensor on a GPU."""
 
 import collections
 import contextlib
@@ -11,14 +11,20 @@ from oarlock.profiler.record import record
 
 _pending: collections.deque[tuple[Any, Callable[[], None]]] = collections.deque()
 _captures, _capture_lock = 0, threading.Lock()
+_had_tensors = False
 
 
 def in_use() -> Any:
     """`torch.cuda` if events can be recorded now, and otherwise None."""
+    global _had_tensors
     cuda = sys.modules.get("torch.cuda")
-    if cuda is None or not getattr(cuda, "_initialized", False) or cuda.is_current_stream_capturing():
+    if cuda is None or not getattr(cuda, "_initialized", False):
         return None
-    return cuda
+    if not cuda.is_initialized():  # A forked child, such as a loader's, keeps the flag but cannot use CUDA.
+        return None
+    # Torch's Adam sets CUDA up even for a model on the CPU, so only a tensor counts as use.
+    _had_tensors = _had_tensors or cuda.memory_stats_as_nested_dict()["allocation"]["all"]["allocated"] > 0
+    return cuda if _had_tensors and not cuda.is_current_stream_capturing() else None
 
 
 def event(cuda: Any) -> Any:

@@ -34,8 +34,8 @@ _open: contextvars.ContextVar[tuple[_Open, ...]] = contextvars.ContextVar("open_
 class timer:
     """Times a block, or every call of a function, under a name. Timers nest, and any thread may use them.
 
-    Once the process uses CUDA, a timer gives the time that the current stream took over the block, and is an
-    NVTX range too. `cuda=False` keeps it to the host's clock.
+    Once the process has had a CUDA tensor, a timer gives the time that the current stream took over the block,
+    and is an NVTX range too. `cuda=False` keeps it to the host's clock.
 
     Examples:
         >>> profiler.reset()
