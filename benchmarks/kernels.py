@@ -1,18 +1,20 @@
-"""Oarlock's reductions beside torch's, in float32 on the CPU, with torch's thread count.
+"""Oarlock's reductions beside torch's, in float32: on the CPU with torch's thread count, or on a GPU.
 
-    python benchmarks/kernels.py [OPERATOR...]
+    python benchmarks/kernels.py [--cuda] [OPERATOR...]
 
-It exits with 1 if a bar is missed. The bars: with backward, amax is 5 times and the norm 3 times as fast as
+On the CPU it exits with 1 if a bar is missed. The bars: with backward, amax is 5 times and the norm 3 times as fast as
 torch's (geometric means); no forward takes over 1.15 times torch's; a first call takes under 3 s, or 0.5 s
 from the cache.
 """
 
+import argparse
 import os
 import statistics
 import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 
 import torch
 
@@ -47,31 +49,71 @@ print(time.perf_counter() - start)
 """
 
 
-def milliseconds(actions, seconds=0.6):
+def host_seconds(action):
+    start = time.perf_counter()
+    action()
+    return time.perf_counter() - start
+
+
+def call_seconds(action):
+    """From a call on an idle GPU until its result is there, Python included."""
+    torch.cuda.synchronize()
+    return host_seconds(lambda: (action(), torch.cuda.synchronize()))
+
+
+def gpu_seconds(action):
+    """The GPU's own time. It first reads 4 GB, which empties its cache and lets the host get ahead."""
+    first, last = (torch.cuda.Event(enable_timing=True) for _ in range(2))
+    torch.empty(1 << 30, device="cuda").sum()
+    first.record()
+    action()
+    last.record()
+    last.synchronize()
+    return first.elapsed_time(last) / 1e3
+
+
+def medians(actions, clock, seconds):
     """The median time of each action. They take turns, so that a slow spell of the machine hits them all."""
     times, end = [[] for _ in actions], time.perf_counter() + seconds
     while len(times[0]) < 12 or time.perf_counter() < end:
         for action, taken in zip(actions, times, strict=True):
-            start = time.perf_counter()
-            action()
-            taken.append(time.perf_counter() - start)
-    return [1e3 * statistics.median(taken[1:]) for taken in times]
+            taken.append(clock(action))
+    return [statistics.median(taken[1:]) for taken in times]
 
 
-def compare(name, shape, dim):
-    """Our time and torch's, forward and then with backward."""
-    x = torch.randn(shape)
+def compare(name, shape, dim, device, clock):
+    """Our seconds and torch's, forward and then with backward."""
+    x = torch.randn(shape, device=device)
     pair, leaf = (getattr(kernels, name), PEERS[name]), x.detach().requires_grad_()
     exact = PEERS[name](x.double(), dim).float()
     torch.testing.assert_close(pair[0](x, dim), exact)
     dy = torch.randn_like(exact)
 
+    def forward(operator):
+        operator(x, dim)
+
     def with_backward(operator):
         operator(leaf, dim).backward(dy)
         leaf.grad = None  # Each pays for freeing its own gradient.
 
-    forward = milliseconds([lambda operator=operator: operator(x, dim) for operator in pair])
-    return *forward, *milliseconds([lambda operator=operator: with_backward(operator) for operator in pair])
+    seconds = 0.6 if device == "cpu" else 0.1
+    return [medians([partial(run, operator) for operator in pair], clock, seconds) for run in (forward, with_backward)]
+
+
+def table(name, device, clock):
+    """Print a line for each case. Returns the speed-up with backward, and the slowest forward over torch's."""
+    scale, digits, unit = (1e3, 2, "ms") if device == "cpu" else (1e6, 0, "µs")
+    print(f"\n{f'{name}, {unit}':32}{'forward':>24}{'with backward':>24}")
+    ratios = []
+    for shape, dim in CASES:
+        pairs = compare(name, shape, dim, device, clock)
+        cells = [f"{scale * ours:.{digits}f} / {scale * its:.{digits}f} = {ours / its:.2f}" for ours, its in pairs]
+        print(f"{'x'.join(map(str, shape)) + ', ' + str(dim):32}{cells[0]:>24}{cells[1]:>24}")
+        ratios.append([ours / its for ours, its in pairs])
+    forwards, backwards = zip(*ratios, strict=True)
+    speedup = 1 / statistics.geometric_mean(backwards)
+    print(f"with backward {speedup:.1f} times as fast; the slowest forward takes {max(forwards):.2f} of torch's")
+    return speedup, max(forwards)
 
 
 def first_calls(name):
@@ -82,24 +124,15 @@ def first_calls(name):
     return cold, statistics.median(cached)
 
 
-def main():
+def on_cpu(names):
     missed = []
-    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; ms, ours / torch's")
-    for name in sys.argv[1:] or SPEEDUPS:
-        print(f"\n{name:32}{'forward':>24}{'with backward':>24}")
-        forwards, speedups = [], []
-        for shape, dim in CASES:
-            times = compare(name, shape, dim)
-            cells = [f"{ours:.2f} / {theirs:.2f} = {ours / theirs:.2f}" for ours, theirs in (times[:2], times[2:])]
-            print(f"{'x'.join(map(str, shape)) + ', ' + str(dim):32}{cells[0]:>24}{cells[1]:>24}")
-            forwards.append(times[0] / times[1])
-            speedups.append(times[3] / times[2])
-        speedup, (cold, cached) = statistics.geometric_mean(speedups), first_calls(name)
-        print(f"with backward {speedup:.1f} times as fast; the slowest forward takes {max(forwards):.2f} of torch's")
+    print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; ours / torch's")
+    for name in names:
+        (speedup, slowest), (cold, cached) = table(name, "cpu", host_seconds), first_calls(name)
         print(f"first call {cold:.2f} s, from the cache {cached:.2f} s")
         bars = {
             "with backward": speedup >= SPEEDUPS.get(name, 0),
-            "forward": max(forwards) <= 1.15,
+            "forward": slowest <= 1.15,
             "first call": cold < 3,
             "from the cache": cached < 0.5,
         }
@@ -107,5 +140,17 @@ def main():
     sys.exit(f"\nmissed: {'; '.join(missed)}" if missed else 0)
 
 
+def on_gpu(names):
+    print(f"torch {torch.__version__}, {torch.cuda.get_device_name()}; ours / torch's")
+    for title, clock in (("The GPU's own time", gpu_seconds), ("A whole call", call_seconds)):
+        print(f"\n== {title}")
+        for name in names:
+            table(name, "cuda", clock)
+
+
 if __name__ == "__main__":
-    main()
+    parser = argparse.ArgumentParser()
+    parser.add_argument("--cuda", action="store_true")
+    parser.add_argument("operators", nargs="*", default=list(SPEEDUPS))
+    options = parser.parse_args()
+    (on_gpu if options.cuda else on_cpu)(options.operators)
