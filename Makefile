@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= training reading checkpoints startup growth roles timers table_memory modes strategies kernels scoring
 
-.PHONY: demo test test-slow lint docs bench
+.PHONY: demo test test-slow test-gpu lint docs bench
 
 demo: .venv/installed
 	$(BIN)/oarlock demo
@@ -12,6 +12,11 @@ test: .venv/installed
 
 test-slow: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
+
+# Not in .venv, whose torch is built for CPUs: run it where a CUDA build and '.[dev]' are installed.
+test-gpu:
+	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this torch sees no GPU")'
+	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal -m gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -7,6 +7,12 @@ from oarlock import fleet
 torch.set_num_threads(1)
 
 
+def pytest_collection_modifyitems(items):
+    for item in items:
+        if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+            item.add_marker(pytest.mark.skip(reason="needs a GPU"))
+
+
 @pytest.fixture
 def lone_worker():
     """A job of this process alone, with the default strategy before and after the test."""

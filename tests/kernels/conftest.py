@@ -3,14 +3,11 @@ import sys
 
 import numpy as np
 import pytest
-import torch
 
 from oarlock.kernels import engine
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
 
-
-@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=needs_gpu)])
+@pytest.fixture(scope="module", params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def device(request):
     """With TRITON_INTERPRET=1, CPU tensors go to the Triton kernels. test_triton.py runs the tests that way."""
     interpreted = os.environ.get("TRITON_INTERPRET") == "1"
