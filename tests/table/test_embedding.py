@@ -216,7 +216,7 @@ def test_results_follow_the_model_to_another_type():
     assert embed.to("meta")(torch.tensor([1])).device.type == "meta"
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+@pytest.mark.gpu
 def test_a_cuda_model_trains_as_it_does_on_the_cpu():
     rows = []
     for device in ("cpu", "cuda"):
