@@ -21,6 +21,8 @@ from oarlock.table.hashing import prefetch
 
 Ends = NDArray[np.int32]
 
+NUMBER_LETTERS = 16  # The most in a plain number, after its sign.
+
 _I8, _I16, _I32, _I64 = (ir.IntType(bits) for bits in (8, 16, 32, 64))
 _F64 = ir.DoubleType()
 _LANES = 8
@@ -159,11 +161,11 @@ def _ids(tokens: _Tokens) -> _Vector:
 
 
 def _numbers(tokens: _Tokens) -> _Vector:
-    """Up to 16 letters: digits and perhaps a point. One division of exact doubles rounds as Python does."""
+    """Digits and perhaps a point. One division of exact doubles rounds as Python does."""
     high, low = tokens.high, tokens.low
     high_point, low_point = ((word.view(_I8).equals(ord(".") ^ 48) & 1).view(_I64) for word in (high, low))
     early, whole = low_point.equals(0), (high_point | low_point).equals(0)
-    tokens.wrong |= tokens.size.exceeds(16) | (tokens.size.equals(1) & low_point)
+    tokens.wrong |= tokens.size.exceeds(NUMBER_LETTERS) | (tokens.size.equals(1) & low_point)
 
     def closed(word: _Vector, point: _Vector, stays: _Vector, before: Any) -> _Vector:
         """The digits once those before the first point have moved on by one, over it."""
@@ -207,12 +209,15 @@ def _read_eight(typing: Any, text: Any, ends: Any, token: Any, step: Any, most: 
 @helper
 def read_list(text: Text, ends: Ends, token: int, most: int, into: NDArray[Any], at: int) -> int:
     """Read the tokens after number `token` into ids or floats, from `at` counted flat. Return how many were plain."""
-    for first in range(0, most, _LANES):
+    first = 0
+    while True:  # An empty list gets a turn too, which is cheaper than a branch that cannot be predicted.
         wanted = min(most - first, _LANES)
         done: int = _read_eight(text, ends, token + first, 1, wanted, into, at + first)
         if done < wanted:
             return first + done
-    return most
+        first += _LANES
+        if first >= most:
+            return most
 
 
 @helper

@@ -28,7 +28,7 @@ from oarlock.data.scan import (
 )
 from oarlock.data.schema import Schema
 from oarlock.data.streams import Stream
-from oarlock.data.tokens import Ends, end_of, find_ends, read_list, read_singles, room_for_ends
+from oarlock.data.tokens import NUMBER_LETTERS, Ends, end_of, find_ends, read_list, read_singles, room_for_ends
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import borrowed
 
@@ -116,13 +116,15 @@ def _parse(
             slot, place, span = roles[column, SLOT], roles[column, PLACE], roles[column, SPAN]
             at, stop = end_of(edges, token), end_of(edges, token + 1)
             count, first_number = byte(text, stop - 1) - 48, row * numbers.shape[1] + place
-            if count == 1 and runs[column]:
+            # One branch on two counts, since each count alone may be hard to predict.
+            if runs[column] > 1 and (count ^ 1) | (byte(text, end_of(edges, token + 3) - 1) ^ 49) == 0:
+                done = 0
                 if slot >= 0:
                     done = read_singles(text, edges, token, runs[column], ids, total)
                     for k in range(done):
                         counts[row, np.uint64(slot + k)] = 1
                     total += done
-                else:
+                elif end_of(edges, token + 2) - stop <= 2 + NUMBER_LETTERS:
                     done = read_singles(text, edges, token, runs[column], numbers, first_number)
                 if done:
                     column, token = column + done, token + 2 * done
@@ -140,7 +142,7 @@ def _parse(
             if slot >= 0:
                 counts[row, slot] = count
                 done = read_list(text, edges, token, count, ids, total)
-            elif place >= 0 and count > 1:
+            elif place >= 0 and count > 2:
                 done = read_list(text, edges, token, count, numbers, first_number)
             for k in range(done, count):
                 start = skip_spaces(text, end_of(edges, token + k), end)
