@@ -118,17 +118,6 @@ class Dataset(Passes[Batch]):
         stride = (end - start) / max(len(batches), 1)
         return [Step(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
 
-    def _all_empty(self) -> NDArray[np.bool_]:
-        """A flag for each dense number, each slot, and last the data as a whole, for `_note_values` to clear."""
-        return np.ones(self.schema.dense_width + len(self.schema.slot_names) + 1, np.bool_)
-
-    def _note_values(self, empty: NDArray[np.bool_], block: Block) -> None:
-        width = self.schema.dense_width
-        if empty.any():
-            empty[:width] &= np.isnan(block.numbers[:, :width]).all(axis=0)
-            empty[width:-1] &= ~block.counts.any(axis=0)
-            empty[-1] &= not len(block)
-
     def _warn_of_empty(self, empties: list[list[int]]) -> None:
         """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way."""
         features = (*self.schema.dense_names, *self.schema.slot_names)
@@ -150,3 +139,17 @@ class Dataset(Passes[Batch]):
             )
         if total and (comm.index() == 0 or not comm.lockstep()):
             _log.warning("Skipped %d bad row(s) (max_bad_rows = %d)", total, self.max_bad_rows)
+
+
+def all_empty(schema: Schema) -> NDArray[np.bool_]:
+    """A flag for each dense number, each slot, and last the data as a whole."""
+    return np.ones(schema.dense_width + len(schema.slot_names) + 1, np.bool_)
+
+
+def note_values(empty: NDArray[np.bool_], block: Block) -> None:
+    """Clear those flags of `all_empty` for which the block has a value."""
+    if empty.any():
+        width = len(empty) - block.counts.shape[1] - 1
+        empty[:width] &= np.isnan(block.numbers[:, :width]).all(axis=0)
+        empty[width:-1] &= ~block.counts.any(axis=0)
+        empty[-1] &= not len(block)

@@ -3,13 +3,11 @@
 import contextlib
 import dataclasses
 import functools
-import itertools
 import threading
-from collections.abc import Generator, Iterator, Sequence
-from typing import Any, NamedTuple, Self
+from collections.abc import Generator, Sequence
+from typing import Any, Self
 
 import numpy as np
-from numpy.typing import NDArray
 
 from oarlock import comm, host
 from oarlock.data import names
@@ -18,50 +16,18 @@ from oarlock.data.batching import whole
 from oarlock.data.block import Block, offsets_of
 from oarlock.data.dataset import Dataset
 from oarlock.data.files import Paths
+from oarlock.data.loading import Loading, load
 from oarlock.data.order import check_count, key_of, owners, permute
 from oarlock.data.passes import Step, deferring_errors, looking_ahead, telling_others
 from oarlock.data.readahead import ReadAhead
 from oarlock.data.scan import Ints
 from oarlock.data.schema import Schema
-from oarlock.data.source import BadRows, Piece
-from oarlock.data.store import Builder, Store
+from oarlock.data.source import BadRows
+from oarlock.data.store import Store
 from oarlock.errors import ConfigError
-from oarlock.overlap import overlapped
 
 _GROUP_ROWS = 8192
 _GROUP_STEPS = 256
-_FILE_SHIFT = 40
-
-
-@dataclasses.dataclass
-class _Loading:
-    """One dataset's rows as they are read. Until all files are counted, a row's number is its file and its row."""
-
-    dataset: "InMemoryDataset"
-    builder: Builder
-    counts: list[int]
-    empty: NDArray[np.bool_]
-    skipped: int = 0
-
-    def add(self, block: Block, numbers: Ints, bad: list[int], progress: float) -> None:
-        if bad:
-            good = np.delete(np.arange(len(block)), bad)
-            block, numbers = block.take(good), numbers[good]
-        self.skipped += len(bad)
-        self.dataset._note_values(self.empty, block)
-        self.builder.add(block, numbers, progress)
-
-
-class _Work(NamedTuple):
-    """A piece for a thread to parse, and to store in its `turn`, so that the thread that reads need not.
-
-    `shares` has this worker's rows of the piece for each dataset, and their numbers.
-    """
-
-    piece: Piece
-    shares: list[tuple[_Loading, Ints, Ints]]
-    turn: threading.Event
-    next_turn: threading.Event
 
 
 @dataclasses.dataclass
@@ -99,7 +65,7 @@ class InMemoryDataset(Dataset):
         self._local_shuffle = False
         self._swapped: tuple[str, ...] = ()
         self._loaded: _Loaded | None = None
-        self._preload: ReadAhead[tuple[list[_Loading], BadRows]] | None = None
+        self._preload: ReadAhead[tuple[list[Loading], BadRows]] | None = None
         # The sides of a split, which share this list until one reading of the files has served them all.
         self._family: list[InMemoryDataset] = []
 
@@ -121,6 +87,7 @@ class InMemoryDataset(Dataset):
         """Wait for `preload_into_memory`, and raise any error that it met."""
         if self._preload is None:
             return
+        family = list(self._family) or [self]
         try:
             with telling_others():
                 [(loadings, bad_rows)] = self._preload
@@ -139,13 +106,10 @@ class InMemoryDataset(Dataset):
         gathered = comm.all_gather_json(mine, "loading the data into memory")
         reports = [report for worker in gathered for report in worker]
         self._count_skipped(sum(report[1] for report in reports), next((each[3] for each in reports if each[3]), ""))
-        for k, loading in enumerate(loadings):
+        for k, (dataset, loading) in enumerate(zip(family, loadings, strict=True)):
             counts, skipped, absent, _, empties = zip(*(worker[k] for worker in gathered), strict=True)
             starts = offsets_of(np.max(counts, axis=0))
-            store, dataset = loading.builder.finish(frozenset().union(*absent)), loading.dataset
-            firsts = np.arange(len(starts)) << _FILE_SHIFT
-            for file, (first, end) in enumerate(itertools.pairwise(store.numbers.searchsorted(firsts))):
-                store.numbers[first:end] += starts[file] - firsts[file]
+            store = loading.finish(starts, frozenset().union(*absent))
             dataset.skipped = sum(skipped)
             dataset._warn_of_empty(list(empties))
             dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped)
@@ -225,40 +189,14 @@ class InMemoryDataset(Dataset):
 
     def _read(
         self, family: list["InMemoryDataset"], worker: int, workers: int, stop: threading.Event
-    ) -> Generator[tuple[list[_Loading], BadRows], None, None]:
+    ) -> Generator[tuple[list[Loading], BadRows], None, None]:
         """Parse any fair share of the rows. `_arrange` moves them to where they belong."""
         files, bad_rows = list(range(len(self._source.files))), BadRows(self.max_bad_rows)
-        loadings = [_Loading(dataset, Builder(self.schema), [0] * len(files), self._all_empty()) for dataset in family]
+        loadings = [Loading(self._source, dataset._parts) for dataset in family]
         if self.split_by == "files":
             files, worker, workers = self._source.deal(worker, workers), 0, 1
-
-        def shares(pieces: Iterator[Piece]) -> Iterator[_Work]:
-            turn = threading.Event()
-            turn.set()
-            for piece in pieces:
-                work = _Work(piece, [], turn, turn := threading.Event())
-                for loading in loadings:
-                    rows, before = piece.rows(loading.dataset._parts), loading.counts[piece.file]
-                    loading.counts[piece.file] += len(rows)
-                    mine = np.arange((worker - before - piece.file) % workers, len(rows), workers)
-                    work.shares.append((loading, rows[mine], mine + (before + (piece.file << _FILE_SHIFT))))
-                yield work
-
-        def load(work: _Work) -> None:
-            try:
-                parsed = [work.piece.parse(rows) for _, rows, _ in work.shares]
-                work.turn.wait()
-                for (loading, _, numbers), (block, bad) in zip(work.shares, parsed, strict=True):
-                    for describe in bad.values():
-                        bad_rows.add(describe)
-                    loading.add(block, numbers, list(bad), work.piece.span[1])
-            finally:
-                work.turn.wait()
-                work.next_turn.set()
-
         with contextlib.closing(self._source.pieces(files, stop)) as pieces:
-            for _ in overlapped(load, shares(pieces)):
-                pass
+            load(pieces, loadings, bad_rows, worker, workers)
         yield loadings, bad_rows
 
     def _arrange(self) -> tuple[_Loaded, Ints, Ints]:

@@ -11,6 +11,8 @@ from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.table.hashing import GOLDEN, mix
 
+FILE_SHIFT = 40  # A file's number and a row's within it make one integer.
+
 
 def check_count(name: str, value: object, least: int) -> int:
     """Refuse a setting that is not a whole number of at least `least`."""
@@ -69,7 +71,7 @@ class Part:
     def select(self, file: int, first: int, rows: Ints) -> Ints:
         """Those `rows` that are on this side. They count from row `first` of the file with this number."""
         draws = np.empty(len(rows))
-        _draw(rows + first + (file << 40), self.key, draws)
+        _draw(rows + first + (file << FILE_SHIFT), self.key, draws)
         return np.compress((draws < self.fraction) == self.held_out, rows)
 
 

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from oarlock import comm
 from oarlock.data.block import Block
-from oarlock.data.dataset import Dataset
+from oarlock.data.dataset import Dataset, all_empty, note_values
 from oarlock.data.order import key_of, own_places, permute, share
 from oarlock.data.passes import Step, deferring_errors, looking_ahead
 from oarlock.data.readahead import ReadAhead
@@ -79,7 +79,7 @@ class QueueDataset(Dataset):
 
     def _steps(self, start: int) -> Generator[Step, None, None]:
         reading, self._bad_rows = self._reading(), BadRows(self.max_bad_rows)
-        self._empty = None if start else self._all_empty()
+        self._empty = None if start else all_empty(self.schema)
         by_file = self.split_by == "files" and comm.size() > 1
         length = self._longest_share(reading) if by_file and not comm.lockstep() else None
         reader = ReadAhead(functools.partial(self._read, reading, start, self._bad_rows))
@@ -167,7 +167,7 @@ class QueueDataset(Dataset):
                         wanted[list(bad)] = False
                         block, places = block.take(np.flatnonzero(wanted)), places[wanted]
                     if self._empty is not None:
-                        self._note_values(self._empty, block)
+                        note_values(self._empty, block)
                     if skip < good:
                         bounds = places.searchsorted(np.arange(skip, good + 1) * size)
                         stride = (progress - before) / count
