@@ -115,3 +115,17 @@ def test_both_label_values_are_known_so_that_a_third_is_a_bad_row(tmp_path, one,
 def test_one_class_is_pointed_out(tmp_path):
     notes = infer_schema(write(tmp_path / "rows", "y,x\nno,1.5\nno,2.5\n"), "y").notes
     assert "Warning: the first 2 rows have only one class, 'no'." in notes
+
+
+def test_a_name_that_ends_in_number_is_an_id_unless_it_measures(tmp_path):
+    rows = "".join(f"{k % 2}{f',{k % 9}' * 4}\n" for k in range(40))
+    schema = infer_schema(
+        write(tmp_path / "rows", f"y,FlightNumber,store_nbr,number_of_legs,total_number\n{rows}"), "y"
+    ).schema
+    assert (schema.sparse, schema.dense) == (["FlightNumber", "store_nbr"], ["number_of_legs", "total_number"])
+
+
+def test_a_libsvm_key_that_only_looks_like_a_number_is_left_to_the_reader(tmp_path):
+    path = write(tmp_path / "rows", "1 3:1\n0 4:1\n1 ²:1\n")
+    with pytest.raises(DataError, match=r"line 3.*expected an id"):
+        list(QueueDataset(path, infer_schema(path, "y").schema))

@@ -12,6 +12,7 @@ from oarlock.data.formats.guess import HASHED, WEIGHTED, check_format, guess_for
 from oarlock.data.kinds import Kind
 from oarlock.data.names import Header, listed
 from oarlock.data.samples import Sample
+from oarlock.data.scan import MISSING
 from oarlock.data.schema import Schema, label_word
 from oarlock.data.streams import open_stream
 from oarlock.errors import ConfigError, DataError
@@ -126,7 +127,7 @@ def _label_keys(file: str, label: str, cells: Sequence[str], given: Schema, note
     schema, counts = given.replace(label=label, sparse=[f"not {label}"]), collections.Counter[str]()
     spellings: dict[str, str] = {}
     for text, count in collections.Counter(cells).most_common():
-        if text.casefold() not in kinds.MISSING:
+        if text.casefold() not in MISSING:
             counts[spellings.setdefault(label_word(text), text)] += count
     seen, meanings = listed(map(repr, counts), 8) or "nothing", [schema._label_value(text) for text in counts]
     # A stray value beside two common ones is a bad row, which the reader will place.

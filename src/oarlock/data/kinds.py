@@ -7,9 +7,9 @@ from typing import Literal
 import numpy as np
 from numpy.typing import NDArray
 
-Kind = Literal["sparse", "dense", "ignore"]
+from oarlock.data.scan import MISSING
 
-MISSING = frozenset(("", "?", "na", "n/a", "nan", "-nan", "null", "none", "\\n", "#n/a", "<na>"))
+Kind = Literal["sparse", "dense", "ignore"]
 
 # `007` and `123e4567` are numbers only by accident, so a leading zero and a bare exponent do not count.
 _NUMBER = re.compile(r"[+-]?(((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][+-]\d{1,3})?|\d[.,]\d+[eE]\d{1,2}|[1-9][eE]\d)")
@@ -39,8 +39,13 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
     as_id: Kind = "ignore" if unique else "sparse"
     words = re.findall(r"[a-z]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()) or [""]
     others = {cell for cell in distinct if not _NUMBER.fullmatch(cell)}
+    measure_word = any(map(_MEASURE_WORD.fullmatch, words))
     named_id = (
-        _ID_WORD.fullmatch(words[-1]) or words[0] == "id" or re.fullmatch(r"C\d+|(user|item|movie|ad)id", name, re.I)
+        _ID_WORD.fullmatch(words[-1])
+        or words[0] == "id"
+        or re.fullmatch(r"C\d+|(user|item|movie|ad)id", name, re.I)
+        # "Flight number" names a flight, and "number of flights" counts them.
+        or (len(words) > 1 and words[-1] in ("number", "nbr", "nr") and not measure_word)
     )
     if others:
         # A few words among numbers are damage, which the reader will report. Codes among them are ids.
@@ -56,7 +61,7 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
     numbers = np.array([float(cell.replace(",", ".")) for cell in present])
     low, high = numbers.min(), numbers.max()
     one_length = low > 0 and len(f"{low:.0f}") == len(f"{high:.0f}")
-    measured = not named_id and bool(any(map(_MEASURE_WORD.fullmatch, words)) or re.fullmatch(r"I\d+", name))
+    measured = not named_id and bool(measure_word or re.fullmatch(r"I\d+", name))
     if unique:
         counts_rows = (np.diff(numbers) > 0).all() or high - low < 2 * len(numbers)
         if named_id or counts_rows or (not measured and high >= 1e7):

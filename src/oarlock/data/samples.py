@@ -13,8 +13,9 @@ from oarlock.data.files import File
 from oarlock.data.formats import dialect
 from oarlock.data.formats.guess import count_groups, token_rows
 from oarlock.data.formats.headers import SEPARATOR_HINT
-from oarlock.data.kinds import MISSING, Kind
+from oarlock.data.kinds import Kind
 from oarlock.data.names import Header, fold, listed
+from oarlock.data.scan import MISSING
 from oarlock.data.schema import Schema
 from oarlock.errors import ConfigError, DataError
 
@@ -175,7 +176,9 @@ def from_numbered(text: str, label: str, format: str) -> Sample:
     """Sample a libsvm or libffm file."""
     rows = [list(itertools.takewhile(lambda token: token[0] != "#", row)) for row in token_rows(text, ROWS)]
     sample = Sample({label: [row[0] if row and ":" not in row[0] else "" for row in rows]})
-    keys = [[int(key) for token in row if ":" in token and (key := token.partition(":")[0]).isdigit()] for row in rows]
+    keys = [
+        [int(key) for token in row if ":" in token and (key := token.partition(":")[0]).isdecimal()] for row in rows
+    ]
     if format == "libffm":
         sample.kinds = dict.fromkeys(_numbered({key for row in keys for key in row}), ("sparse", "fields"))
     elif _has_fields(keys):

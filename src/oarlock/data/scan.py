@@ -24,16 +24,13 @@ AHEAD = 4096  # How far ahead to ask for text. The hardware's prefetcher stops a
 POINT: Any = np.int64(ord("."))  # Not a Python integer: Numba would compile a helper again for the constant.
 MAX_LINE_BYTES = 16 << 20
 MAX_ROW_IDS = 1_000_000
+MISSING = ("", "?", "na", "n/a", "nan", "-nan", "null", "none", "\\n", "#n/a", "<na>")  # In lower case.
 
 _EIGHT: Any = np.int64(8)
 _POWERS = np.array([float(10**n) for n in range(309)])
 _FLOAT32_LIMIT = float(2**128 - 2**103)  # From here on a number rounds to infinity.
 _MISSING = np.array(
-    [
-        int.from_bytes(bytes(letter | 0x20 for letter in spelling), "little")
-        for spelling in (b"", b"?", b"na", b"n/a", b"nan", b"-nan", b"null", b"none", b"\\n", b"#n/a", b"<na>")
-    ],
-    np.uint64,
+    [int.from_bytes(bytes(letter | 0x20 for letter in spelling.encode()), "little") for spelling in MISSING], np.uint64
 )
 
 

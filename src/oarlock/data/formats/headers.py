@@ -10,8 +10,8 @@ from collections.abc import Callable, Sequence
 
 from oarlock.data.faults import quoted
 from oarlock.data.formats.dialect import Table
-from oarlock.data.kinds import MISSING
 from oarlock.data.names import Header, fields_of, fold, listed
+from oarlock.data.scan import MISSING
 from oarlock.data.schema import LABEL_WORDS, Schema, label_word
 from oarlock.errors import ConfigError, DataError
 

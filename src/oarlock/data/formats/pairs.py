@@ -125,7 +125,7 @@ def _probe(index: Ints, key: int) -> int:
 
 @jit
 def _insert(index: Ints, text: Text, size: int, column: int) -> None:
-    key = digest(text, size - size, size)
+    key = digest(text, size - size, size)  # A constant 0 would compile the helper again.
     at = _probe(index, key)
     index[at, 0], index[at, 1] = key, column
 
