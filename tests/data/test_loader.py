@@ -33,5 +33,7 @@ def test_a_loader_resumes_without_loading_earlier_rows_or_drawing_random_numbers
 def test_what_would_change_the_batches_is_refused():
     with pytest.raises(ConfigError, match="drop_last"):
         distributed_loader([1], batch_size=1, drop_last=True)
+    with pytest.raises(ConfigError, match="length of the dataset"):
+        DistributedBatchSampler(-5)
     with pytest.raises(ConfigError, match="map-style"):
         distributed_loader(iter([1]), batch_size=1)

@@ -1,12 +1,13 @@
 import gc
 import gzip
+import signal
 import sys
 
 import pytest
 from data.rows import NUMBERED, numbers_of, rows_of, write, write_numbered
 from processes import alive, wait_for
 
-from oarlock import DataError, QueueDataset, Schema
+from oarlock import DataError, DataGenerator, QueueDataset, Schema
 from oarlock.data import filters
 from oarlock.data.formats import lines
 
@@ -104,3 +105,14 @@ def test_a_filter_that_no_pass_takes_over_ends_with_its_dataset(tmp_path):
     del data
     gc.collect()
     assert not alive(pid)
+
+
+def test_a_generator_writes_bytes_as_text_and_leaves_none_out(monkeypatch, capsys):
+    class Odd(DataGenerator):
+        def generate_sample(self, line):
+            yield {"id": b"12", "ids": [b"7", None, 8], "price": None}
+
+    monkeypatch.setattr(sys, "stdin", ["a line"])
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+    Odd().run_from_stdin()
+    assert capsys.readouterr().out == "1 12 2 7 8 0\n"

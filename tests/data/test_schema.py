@@ -39,6 +39,7 @@ def test_a_schema_survives_json():
         ({"sparse": ["a"], "shared": [["a", "b"]]}, "'b' but sparse does not"),
         ({"sparse": ["a", "b"], "shared": ["a", "b"]}, "list of lists"),
         ({"positive": ["a"], "negative": ["A"]}, "both positive and negative"),
+        ({"quoting": "false"}, "quoting must be True, False or None"),
         ({"list_separator": ""}, "list_separator"),
     ],
 )

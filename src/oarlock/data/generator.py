@@ -1,7 +1,6 @@
 """The easy way to write a `pipe_command`. It imports nothing heavy, since it starts once for every file."""
 
 import abc
-import numbers
 import signal
 import sys
 from collections.abc import Callable, Iterable, Mapping
@@ -24,7 +23,8 @@ class DataGenerator(abc.ABC):
         """Yield the samples in one line, or, as in Paddle, return a function that does.
 
         A sample is a dict, or a list of pairs, from a column's name to its value or its list of values. Every
-        sample has the same columns in the same order, which is the schema's. None is skipped.
+        sample has the same columns in the same order, which is the schema's. A value of None is left out, and so is a
+        sample of None.
         """
 
     def run_from_stdin(self) -> None:
@@ -52,10 +52,16 @@ def _write(sample: Any, expected: list[str] | None) -> list[str]:
         raise DataError(f"expected the columns of the first sample, {expected}, found {names}")
     tokens = []
     for name, values in pairs:
-        single = isinstance(values, str | numbers.Number)
-        texts = [str(int(value) if isinstance(value, bool) else value) for value in ([values] if single else values)]
+        single = isinstance(values, str | bytes) or not isinstance(values, Iterable)
+        texts = [_text(value) for value in ([values] if single else values) if value is not None]
         if " ".join(texts).split() != texts:
             raise DataError(f"column {name!r}: expected values without white space, found {texts}")
         tokens += [str(len(texts)), *texts]
     sys.stdout.write(" ".join(tokens) + "\n")
     return names
+
+
+def _text(value: object) -> str:
+    if isinstance(value, bytes):
+        return value.decode()
+    return str(int(value) if isinstance(value, bool) else value)

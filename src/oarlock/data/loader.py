@@ -37,7 +37,7 @@ class DistributedBatchSampler(Sampler[list[int]]):
     def __init__(self, dataset: Sized | int, batch_size: int = 1024, *, shuffle: bool = False, seed: int = 0) -> None:
         if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized | int):
             raise ConfigError(f"expected a map-style dataset, with a length; found a {type(dataset).__name__}")
-        self._dataset = dataset
+        self._dataset = check_count("the length of the dataset", dataset, 0) if isinstance(dataset, int) else dataset
         self.batch_size = check_count("batch_size", batch_size, 1)
         self.shuffle, self.seed, self.epoch = shuffle, check_count("seed", seed, 0), 0
 

@@ -69,6 +69,9 @@ class Schema:
         for key, text in texts.items():
             if text is not None and not (isinstance(text, str) and text):
                 raise ConfigError(f"{key} must be one string that is not empty, not {text!r}")
+        for key, flag in {"quoting": quoting, "pad_short_rows": pad_short_rows}.items():
+            if not isinstance(flag, bool | None):
+                raise ConfigError(f"{key} must be True, False or None, not {flag!r}")
         self.label = label if label is None or isinstance(label, str) else _entries(label)
         self.dense, self.sparse, self.keep, self.ignore = map(_entries, (dense, sparse, keep, ignore))
         self.columns = _entries(columns) or None
