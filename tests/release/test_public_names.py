@@ -69,11 +69,18 @@ def flags():
                 yield f"oarlock {name} {spelling}"
 
 
+def variables():
+    """Those that the manual names and the source reads. The rest pass only between our own processes."""
+    texts = Path(__file__).parents[2].glob("docs/*.md"), Path(oarlock.__file__).parent.rglob("*.py")
+    told, read = ({name for path in paths for name in re.findall(r"OARLOCK_\w+", path.read_text())} for paths in texts)
+    return (f"${name}" for name in told & read)
+
+
 def surface():
-    return sorted({*names(oarlock), *keys("job", Job), *flags()})
+    return sorted({*names(oarlock), *keys("job", Job), *flags(), *variables()})
 
 
-def test_the_public_names_signatures_flags_and_job_keys_are_the_pinned_ones():
+def test_the_public_names_signatures_flags_job_keys_and_variables_are_the_pinned_ones():
     assert surface() == PINNED.read_text().splitlines()
 
 
