@@ -148,6 +148,20 @@ def loading_a_state_dict_counts_once():
     assert (settled(model), model.steps.tolist()) == ({1: 4}, [52] * 3)
 
 
+def geo_loses_no_gradient_to_a_look_at_the_table_and_reads_what_was_written():
+    model, optimizer, _ = counter(mode="geo", k_steps=4)
+    ids = torch.tensor([1])
+    for _ in range(6):
+        optimizer.zero_grad()
+        model(ids).backward()
+        len(model.embed)
+        optimizer.step()
+    assert settled(model) == {1: 12}
+    assert model.embed(ids) == 12
+    model.embed.write_rows(ids, torch.ones(1, 1))
+    assert model.embed(ids) == 1
+
+
 def every_mode_learns():
     for mode in ("sync", "async", "geo"):
         fleet.init(fleet.DistributedStrategy(mode=mode, k_steps=4))
@@ -171,5 +185,6 @@ if __name__ == "__main__":
     for mode in ("sync", "async", "geo"):
         bad_steps_can_be_skipped(mode)
     loading_a_state_dict_counts_once()
+    geo_loses_no_gradient_to_a_look_at_the_table_and_reads_what_was_written()
     every_mode_learns()
     print("checked")

@@ -66,11 +66,16 @@ class Backing:
         """This step's gradients and counts, summed by id."""
         gradients, self.gradients = self.gradients, []
         counted = ("shows", "clicks") if self.spec.counts_clicks else ()
-        return columns.merge(gradients) if gradients else self.table.empty(("ids", "counts", "gradient", *counted))
+        update = columns.merge(gradients) if gradients else self.table.empty(("ids", "counts", "gradient", *counted))
+        if self.copies is not None:  # A flush since the lookups, as for `len`, has dropped the copies to be trained.
+            self.copies.pull(update["ids"], lambda _: [])
+        return update
 
     def note_change(self) -> None:
-        """The table changes outside a step, so all that was fetched ahead is outdated."""
+        """The table changes outside a step, so all that was fetched is outdated. Call `flush` first."""
         self.changes, self.ahead = self.changes + 1, Ahead(self.table)
+        if self.copies is not None:
+            self.copies.clear()
 
     def change(self, action: Callable[[], T], what: str) -> T:
         """Change the table outside a step. Every worker calls this, and worker 0 does it while all stand still."""
