@@ -1,3 +1,4 @@
+import copy
 import math
 import multiprocessing
 import os
@@ -70,6 +71,13 @@ def test_a_loop_may_change_a_batchs_ids(rows, in_place):
         batch.sparse.ids = batch.sparse.ids.remainder_(7) if in_place else batch.sparse.ids % 7
 
     assert_same(rows, fold)
+
+
+def test_a_loop_may_copy_a_batch(rows):
+    def swap(step, model, batch):
+        batch.sparse = copy.deepcopy(batch).sparse
+
+    assert_same(rows, swap)
 
 
 @pytest.mark.filterwarnings("ignore:.*use of fork:DeprecationWarning")

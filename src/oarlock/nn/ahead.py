@@ -2,13 +2,13 @@
 
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import NamedTuple, cast
+from typing import NamedTuple
 
 import torch
 
 from oarlock import helpers
 from oarlock.data.slots import Slots
-from oarlock.nn.plan import Plan
+from oarlock.nn.plan import Plan, work_for
 from oarlock.ps.table import Step, Table
 from oarlock.table import optimizers
 from oarlock.table.columns import Columns
@@ -49,7 +49,7 @@ class Ahead:
     def rows(self, slots: Slots, ids: Ids, missing: Missing, upcoming: Upcoming) -> Floats:
         """The rows of the distinct `ids` of `slots`. `upcoming` is the same selection from the next batches."""
         early = self._usable(slots, ids, missing) or self._pull(ids, missing, with_state=False)
-        slots._prepared.pop((self, slots._key, missing), None)
+        work_for(slots).pop((self, slots._key, missing), None)
         stepping = torch.is_grad_enabled() and missing == "first"
         if not self._table.client.alone or (stepping and self._replays and not helpers.crowded):
             self._upcoming[slots._key] = missing, upcoming
@@ -79,14 +79,14 @@ class Ahead:
             replayed = self._last is not None and missing == "first"
             for slots, planned in ahead[: min(most, 1 + (replayed or not self._table.client.lockstep))]:
                 if not planned.exception() and not self._usable(slots, ids := planned.result().ids, missing):
-                    slots._prepared[self, slots._key, missing] = self._pull(ids, missing, with_state=replayed)
+                    work_for(slots)[self, slots._key, missing] = self._pull(ids, missing, with_state=replayed)
 
     def _pull(self, ids: Ids, missing: Missing, *, with_state: bool) -> _Early:
         return _Early(ids, self._table.step, with_state, self._table.pull(ids, missing, with_state=with_state))
 
     def _usable(self, slots: Slots, ids: Ids, missing: Missing) -> _Early | None:
         """The rows that were fetched ahead, unless they are outdated. A validation batch may wait for many steps."""
-        early = cast(_Early | None, slots._prepared.get((self, slots._key, missing)))
+        early: _Early | None = work_for(slots).get((self, slots._key, missing))
         if early is None or early.ids is not ids:
             return None
         may_lag = not self._table.client.lockstep or (early.with_state and self._last is not None)

@@ -1,7 +1,7 @@
 """What a lookup works out from its ids alone. For the batches to come, that is done on another thread."""
 
 from concurrent.futures import Future
-from typing import NamedTuple, cast
+from typing import Any, NamedTuple, cast
 
 import numpy as np
 import torch
@@ -25,6 +25,17 @@ class Plan(NamedTuple):
         return np.bincount(self.cells.places + 1, each, len(self.ids) + 1)[1:].astype(np.float32)
 
 
+class _Work(dict[object, Any]):
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A copy of a batch starts with none. Futures cannot be copied, and the rows are for one lookup."""
+        return _Work, ()
+
+
+def work_for(slots: Slots) -> dict[object, Any]:
+    """What has been started ahead for this batch, and for any selection from it."""
+    return cast(_Work, slots._prepared.setdefault("work", _Work()))
+
+
 def as_ids(ids: torch.Tensor) -> Ids:
     if ids.dtype not in (torch.int64, torch.uint64, torch.int32):
         raise ConfigError(f"ids must be an int64 tensor, not {ids.dtype}; oarlock.hash_ids turns text into ids")
@@ -46,7 +57,7 @@ def of_tensor(ids: torch.Tensor, padding: int | None) -> Plan:
 
 def of_slots(slots: Slots, padding: int | None) -> Plan:
     """The plan for `slots`, which is made once however many tables look them up."""
-    known = slots._prepared.get(("plan", slots._key, padding))
+    known = work_for(slots).get(("plan", slots._key, padding))
     if known is not None:
         stamp, made = cast("tuple[Stamp, Future[Plan]]", known)
         if stamp.fits(slots):
@@ -55,10 +66,10 @@ def of_slots(slots: Slots, padding: int | None) -> Plan:
 
 
 def prepare(slots: Slots, padding: int | None) -> "Future[Plan]":
-    key = ("plan", slots._key, padding)
-    if key not in slots._prepared:
-        slots._prepared[key] = Stamp.of(slots), helpers.start(lambda: make(*checked(slots), padding))
-    return cast("tuple[Stamp, Future[Plan]]", slots._prepared[key])[1]
+    work, key = work_for(slots), ("plan", slots._key, padding)
+    if key not in work:
+        work[key] = Stamp.of(slots), helpers.start(lambda: make(*checked(slots), padding))
+    return cast("Future[Plan]", work[key][1])
 
 
 def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
