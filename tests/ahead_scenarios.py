@@ -51,6 +51,16 @@ def assert_same(path, *arguments, **options):
     torch.testing.assert_close(early, plain, rtol=0, atol=0)
 
 
+def a_table_without_an_optimizer_stores_only_what_was_looked_up(path):
+    table = fleet.distributed_model(oarlock.SparseEmbedding(2))
+    for batch in dataset(path):
+        with torch.no_grad():
+            table(batch.sparse)
+        assert len(table) == len(batch.sparse.ids.unique())
+        break
+
+
 if __name__ == "__main__":
     fleet.init(fleet.DistributedStrategy(clip_norm=0.05))
     assert_same(Path(sys.argv[1]), optimizer=oarlock.Adam(0.1))
+    a_table_without_an_optimizer_stores_only_what_was_looked_up(Path(sys.argv[1]))

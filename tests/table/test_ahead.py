@@ -1,3 +1,4 @@
+import contextlib
 import copy
 import math
 import multiprocessing
@@ -107,6 +108,27 @@ def test_a_step_that_fails_behind_the_loop_is_reported(rows, monkeypatch):
             ahead_scenarios.dataset(rows),
             lambda step, *_: monkeypatch.setattr(Shard, "apply", fail) if step == 19 else None,
         )
+
+
+def test_a_step_that_is_cut_short_does_not_repeat_the_one_before(rows, monkeypatch):
+    def interrupt(*_):
+        raise KeyboardInterrupt
+
+    def train(batches):
+        model = fleet.distributed_model(oarlock.SparseEmbedding(2))
+        optimizer, seen = fleet.distributed_optimizer(None, model), []
+        for step, batch in enumerate(batches):
+            seen.append(model(batch.sparse))
+            optimizer.zero_grad()
+            seen[-1].sum().backward()
+            with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
+                if step == 5:
+                    patch.setattr("oarlock.ps.table.push", interrupt)
+                optimizer.step()
+        return seen
+
+    data = ahead_scenarios.dataset(rows)
+    torch.testing.assert_close(train(data), train(list(data)), rtol=0, atol=0)
 
 
 def test_with_no_core_to_spare_the_reader_works_only_while_the_loop_waits(monkeypatch):

@@ -39,6 +39,8 @@ class Ahead:
         # Admission and eviction depend on what only the shards know.
         self._replays = client.lockstep and client.workers == 1 and not spec.filters and spec.max_rows is None
         self._last: tuple[Columns, float] | None = None
+        # The step that `_last` is. It lags the table's if Ctrl-C has cut a step short.
+        self._followed = 0
         self._upcoming: dict[object, tuple[Missing, Upcoming]] = {}
 
     @property
@@ -51,7 +53,8 @@ class Ahead:
         early = self._usable(slots, ids, missing) or self._pull(ids, missing, with_state=False)
         work_for(slots).pop((self, slots._key, missing), None)
         stepping = torch.is_grad_enabled() and missing == "first"
-        if not self._table.client.alone or (stepping and self._replays and not helpers.crowded):
+        remote = not self._table.client.alone and missing != "create"  # A loop may never get to the next batch.
+        if remote or (stepping and self._replays and not helpers.crowded):
             self._upcoming[slots._key] = missing, upcoming
             if not torch.is_grad_enabled():  # No step will come between this batch and the next.
                 self._fetch(1)
@@ -69,6 +72,7 @@ class Ahead:
         A lone worker gives the `step`, as the shards will take it.
         """
         self._last = (step.update, step.lr) if step is not None and self._replays else None
+        self._followed = self._table.step
         # In lockstep, the end of this step may yet evict from a bounded table.
         self._fetch(0 if self._table.client.lockstep and self._table.spec.max_rows is not None else 2)
 
@@ -89,5 +93,6 @@ class Ahead:
         early: _Early | None = work_for(slots).get((self, slots._key, missing))
         if early is None or early.ids is not ids:
             return None
-        may_lag = not self._table.client.lockstep or (early.with_state and self._last is not None)
+        can_replay = early.with_state and self._last is not None and self._followed == self._table.step
+        may_lag = can_replay or not self._table.client.lockstep
         return early if self._table.step - early.step <= may_lag else None
