@@ -16,7 +16,10 @@ crowded = False
 def start(work: Callable[[], T]) -> "Future[T]":
     """Do `work` after all that was started before it: on the helper's thread, or at once if no core is free."""
     if not crowded:
-        return _thread().submit(work)
+        try:
+            return _thread().submit(work)
+        except RuntimeError:  # Pools take no work once the script has ended, though its exit hooks may yet evaluate.
+            _thread().shutdown()
     done: Future[T] = Future()
     try:
         done.set_result(work())
@@ -28,7 +31,7 @@ def start(work: Callable[[], T]) -> "Future[T]":
 def finish() -> None:
     """Wait for all that has been started."""
     if _thread.cache_info().currsize:
-        _thread().submit(int).result()
+        start(int).result()
 
 
 @functools.cache

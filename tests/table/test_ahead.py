@@ -3,6 +3,7 @@ import copy
 import math
 import multiprocessing
 import os
+import sys
 import threading
 import time
 
@@ -148,6 +149,12 @@ def test_with_no_core_to_spare_the_reader_works_only_while_the_loop_waits(monkey
         assert made[-1] == number
     reader.close()
     assert helpers.start(threading.get_ident).result() == threading.get_ident()
+
+
+def test_work_can_be_started_from_an_exit_hook():
+    hook = "atexit.register(lambda: (print(helpers.start(int).result()), helpers.finish()))"
+    result = processes.run([sys.executable, "-c", f"import atexit; from oarlock import helpers; {hook}"])
+    assert (result.stdout, result.stderr) == ("0\n", "")
 
 
 @pytest.mark.parametrize("size", [0, 1, 5000])
