@@ -63,7 +63,8 @@ def test_a_slow_kernel_counts_in_its_phase_and_the_trace_has_the_gpus_tracks(tmp
     for _ in range(5):
         step()
     stats = profiler.stats()
-    assert stats["step"].count == stats["step/backward"].count == 5 and stats["step/loss"].share > 0.5
+    # Not its share, which falls when other tests use the GPU. On the host's clock it would be next to nothing.
+    assert stats["step"].count == stats["step/backward"].count == 5 and stats["step/loss"].min > 0.05
 
     with profiler.Profiler(path := tmp_path / "trace.json", skip=1, steps=2):
         for _ in range(4):
