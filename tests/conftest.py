@@ -19,3 +19,11 @@ def lone_worker():
     fleet.init()
     yield
     fleet.init()
+
+
+@pytest.fixture(autouse=True)
+def default_precision():
+    """Wrapping a model may change it, and the next test must round as the processes that it starts do."""
+    yield
+    torch.set_float32_matmul_precision("highest")
+    torch.backends.mkldnn.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"

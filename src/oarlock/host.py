@@ -1,16 +1,19 @@
-"""Fitting a process to its host: the cores that it may use, and how it takes memory."""
+"""Fitting a process to its host: its CPU, the cores that it may use, and how it takes memory."""
 
 import contextlib
 import ctypes
+import functools
 import gc
 import math
 import os
+import re
 from collections.abc import Iterator
 from pathlib import Path
 
 from oarlock import cluster
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+_ZEN_5 = 26
 
 
 def cores() -> int:
@@ -20,6 +23,14 @@ def cores() -> int:
         quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
         return min(count, math.ceil(int(quota) / int(period)))
     return count
+
+
+@functools.cache
+def is_zen_5_or_later() -> bool:
+    with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as file:
+        if family := re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", file.read(200)):
+            return int(family[1]) >= _ZEN_5
+    return False
 
 
 def keep_freed_memory() -> None:

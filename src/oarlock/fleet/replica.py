@@ -9,7 +9,7 @@ from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs as origins
-from oarlock.fleet import nested, recompute, runtime, standin, threads
+from oarlock.fleet import nested, products, recompute, runtime, standin, threads
 from oarlock.fleet.precision import Precision
 from oarlock.nn.embedding import follow_parents, tables_of
 from oarlock.profiler import phases
@@ -62,6 +62,7 @@ class Replica:
         self.paused: list[torch.nn.Module] = []
         self._check_same()
         threads.fit(model, has_tables=bool(self.tables))
+        products.fit(model)
         client = worker.client() if self.tables or not world.lockstep else None
         for name, table in self.tables.items():
             assert client is not None

@@ -1,0 +1,34 @@
+"""Sending float32 matrix products to oneDNN, on CPUs where torch's default library runs them at half speed."""
+
+import torch
+
+from oarlock import host
+
+# A call costs about 20 µs more in oneDNN, which only a layer of this many weights is sure to win back.
+_LARGE = 1 << 14
+
+
+def fit(model: torch.nn.Module) -> None:
+    """MKL leaves AVX-512 unused on AMD's CPUs, and from Zen 5 on that is half their arithmetic.
+
+    Torch's only switch to oneDNN is the one that also permits it to round to bfloat16. It does so only on CPUs with
+    AMX, and a trial makes sure. On a GPU the same switch would permit TF32, so a host with one is left alone.
+    """
+    backends = torch.backends
+    if (
+        any(parameter.ndim > 1 and parameter.numel() >= _LARGE for parameter in model.parameters())
+        and host.is_zen_5_or_later()
+        and backends.mkl.is_available()
+        and backends.mkldnn.matmul.fp32_precision == backends.cuda.matmul.fp32_precision == "none"  # type: ignore[attr-defined]
+        and not torch.cuda.is_available()
+    ):
+        torch.set_float32_matmul_precision("medium")
+        if not _keeps_every_bit():
+            torch.set_float32_matmul_precision("highest")
+
+
+def _keeps_every_bit() -> bool:
+    identity = torch.eye(256, dtype=torch.float32, device="cpu")
+    full = torch.full_like(identity, 1 + 2**-23)
+    with torch.autocast("cpu", enabled=False):
+        return torch.equal(full @ identity, full) and torch.equal(identity @ full, full)
