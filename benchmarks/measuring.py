@@ -10,14 +10,22 @@ HERE = Path(__file__).resolve().parent
 ROUNDS = 3
 
 
-def medians(contestants, rounds=ROUNDS):
-    """Run each function in turn, `rounds` times over. Each returns a dict of figures; give their medians."""
+def turns(contestants, rounds):
+    """Run each function in turn, `rounds` times over. Each returns a dict of figures."""
     results = {name: [] for name in contestants}
     for _ in range(rounds):
         for name, run in contestants.items():
             results[name].append(run())
             print(f"  {name}: {json.dumps(results[name][-1])}", file=sys.stderr)
-    return {name: {key: statistics.median(r[key] for r in runs) for key in runs[0]} for name, runs in results.items()}
+    return results
+
+
+def median(runs):
+    return {key: statistics.median(figures[key] for figures in runs) for key in runs[0]}
+
+
+def medians(contestants, rounds=ROUNDS):
+    return {name: median(runs) for name, runs in turns(contestants, rounds).items()}
 
 
 def run(*command, **options):

@@ -1,6 +1,6 @@
 """The click job on the fused CPU table of FBGEMM, which is what TorchRec runs there. Prints one line of JSON.
 
-    python benchmarks/peer_torchrec.py FOLDER [WIDTH...]
+    python benchmarks/peer_torchrec.py FOLDER [WIDTH...] [--onednn]
 
 That table has a fixed size and no reader, so parsing and renumbering the ids are done before the clock starts.
 """
@@ -64,4 +64,7 @@ def main(folder, hidden):
 
 
 if __name__ == "__main__":
+    if sys.argv[-1] == "--onednn":
+        torch.set_float32_matmul_precision("medium")
+        sys.argv.pop()
     main(Path(sys.argv[1]), [*map(int, sys.argv[2:])])
