@@ -82,6 +82,17 @@ def test_latin_1_may_first_show_far_into_a_file(tmp_path):
     assert read(tmp_path / "rows", text.encode("latin-1"), SCHEMA)[-4:] == ROWS
 
 
+@pytest.mark.parametrize(
+    ("city", "encoding", "warnings"),
+    [("北京", "gbk", 1), ("Москва", "cp1251", 1), ("北京", "utf-8", 0), ("北京", "utf-16", 0), ("Açãí", "latin-1", 0)],
+)
+def test_an_encoding_that_is_misread_is_named_once(tmp_path, caplog, city, encoding, warnings):
+    for _ in range(2):
+        rows = read(tmp_path / "rows", CSV.replace("Köln", city).encode(encoding), SCHEMA)
+    assert (rows[0][2][0] != [hashed("city", city)]) == bool(warnings)
+    assert caplog.text.count(f"{tmp_path / 'rows'} is not UTF-8") == warnings
+
+
 @pytest.mark.parametrize("separator", ",\t")
 def test_a_row_of_missing_values_is_scored(tmp_path, separator):
     text = "unit_price,city,tag\n,,\n1,a,b\n".replace(",", separator)

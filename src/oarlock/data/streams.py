@@ -3,9 +3,11 @@
 import bz2
 import codecs
 import contextlib
+import functools
 import gzip
 import io
 import lzma
+import re
 import zipfile
 import zlib
 from collections.abc import Iterator
@@ -13,6 +15,7 @@ from typing import Any
 
 from oarlock.data.files import File
 from oarlock.errors import DataError
+from oarlock.log import logger
 
 SAMPLE_BYTES = 128 << 10
 READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile, UnicodeError)
@@ -36,6 +39,20 @@ def decode(data: bytes) -> str:
     return data.decode(errors=_LEGACY)
 
 
+def _is_another_encoding(head: bytes) -> bool:
+    """Latin-1 has its accents by ones and twos, and GBK and the like have whole words of bytes that are not UTF-8."""
+    return b"\0" not in head and bool(re.search("[\udc80-\udcff]{4}", head.decode(errors="surrogateescape")))
+
+
+@functools.lru_cache(maxsize=1024)  # Each pass opens the file again.
+def _warn_of_encoding(name: str) -> None:
+    logger.warning(
+        "%s is not UTF-8, so it is read as Latin-1, which it does not look like. Its ids will not match the same "
+        "words in UTF-8 or in Python. Convert it first: for GBK, `iconv -f gb18030 -t utf-8`.",
+        name,
+    )
+
+
 class Stream:
     """The text of one file. `sample` is its start, for guessing the layout; `readinto` gives all of it."""
 
@@ -52,6 +69,8 @@ class Stream:
         self.is_parquet = head.startswith(b"PAR1") and b"\0" in head
         if encoding or not (head.isascii() or self.is_parquet):
             self._decoder = codecs.getincrementaldecoder(encoding or "utf-8-sig")("strict" if encoding else _LEGACY)
+            if not encoding and _is_another_encoding(head):
+                _warn_of_encoding(name)
         head = self._convert(head)
         if b"\r" in head[:-1] and b"\n" not in head:
             self._old_mac, head = True, head.replace(b"\r", b"\n")
