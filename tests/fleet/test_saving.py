@@ -81,6 +81,14 @@ def test_another_model_or_a_later_version_is_refused(saved):
         fleet.load(path, build())
 
 
+@pytest.mark.parametrize("call", [fleet.save, fleet.load])
+def test_arguments_in_the_order_of_torch_save_are_explained(saved, call):
+    path, model = saved
+    for first in (model, {"weight": torch.ones(1)}):
+        with pytest.raises(ConfigError, match=rf"fleet.{call.__name__}\(path, model\)"):
+            call(first, path)
+
+
 def test_saving_never_deletes_other_peoples_files(saved, tmp_path):
     path, model = saved
     (path / "notes.txt").write_text("mine")

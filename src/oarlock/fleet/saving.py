@@ -55,6 +55,7 @@ def save(
         >>> len(fleet.load("exports/01", oarlock.SparseEmbedding(8)))
         1
     """
+    _check_order("fleet.save", path)
     min_score = None if min_score is None else check_number("fleet.save", "min_score", min_score)
     settle(model, "fleet.save")
     dense = gather_dense(model)
@@ -84,6 +85,7 @@ def load(path: str | os.PathLike[str], model: M) -> M:
         >>> torch.equal(again.weight, model.weight)
         True
     """
+    _check_order("fleet.load", path)
 
     def read() -> Any:
         chain = Chain(path)
@@ -103,6 +105,11 @@ def load(path: str | os.PathLike[str], model: M) -> M:
         settle(model, "fleet.load")
         set_dense(model, from_first(read, "fleet.load"))
     return model
+
+
+def _check_order(what: str, path: object) -> None:
+    if isinstance(path, torch.nn.Module | Mapping):  # As `torch.save` takes them.
+        raise ConfigError(f"the folder comes first, and then the module itself: {what}(path, model)")
 
 
 @contextlib.contextmanager
