@@ -113,7 +113,7 @@ def test_an_overflow_lowers_the_scale_but_a_real_nan_is_still_reported():
         (10 * model(torch.arange(3)).sum()).backward()
         optimizer.step()
     assert optimizer.skipped == optimizer.steps - 1 >= 4
-    with pytest.raises(NonFiniteError):
+    with pytest.raises(NonFiniteError, match="an empty cell is NaN"):
         for _ in range(20):
             step(model, optimizer, torch.arange(3), torch.full((3, 1), float("nan")))
 

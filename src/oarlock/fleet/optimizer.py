@@ -197,7 +197,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 mode.discard()
                 raise NonFiniteError(
                     f"step {self.steps}: the gradient of {fault} is not finite, so nothing was updated. "
-                    "Look for NaN in the data or lower the learning rate, "
+                    "Look for NaN in the data (an empty cell is NaN in batch.dense) or lower the learning rate, "
                     'or set the strategy\'s on_nonfinite to "skip"'
                 )
             mode.end_step()
