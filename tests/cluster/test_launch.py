@@ -149,6 +149,7 @@ def test_a_second_signal_stops_a_job_that_ignores_the_first(tmp_path):
     ("arguments", "message"),
     [
         (["nowhere.py"], "there is no script nowhere.py"),
+        ([Path(__file__).parents[2] / "examples/ten_rows.toml"], "give it to `oarlock train`"),
         (["--workers", 0, __file__], "--workers is 0"),
         (["--nnodes", 2, __file__], "--master HOST:PORT"),
         (["--nnodes", 2, "--master", "host", __file__], "'host' is not an address"),

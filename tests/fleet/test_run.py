@@ -388,3 +388,18 @@ def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path):
     assert "cannot write small/run/checkpoints/step-000000003: No space left on device" in result.stderr
     assert names() == ["step-000000001", "step-000000002"]
     assert len(fleet.load("run/checkpoints/step-000000002", oarlock.SparseEmbedding(64))) == 2000
+
+
+def test_only_a_script_that_finds_its_passes_done_is_told_so(caplog):
+    caplog.set_level("INFO", "oarlock")
+    for epochs, told in ((1, False), (2, False), (2, True)):
+        script = Script()
+        for _ in script.run.passes(range(epochs)):
+            script.train()
+        script.run.close()
+        assert ("done already; to train anew, remove" in caplog.text) == told
+
+
+def test_a_count_of_passes_is_explained():
+    with pytest.raises(ConfigError, match=r"run.passes\(range\(2\)\)"):
+        next(Script().run.passes(2))

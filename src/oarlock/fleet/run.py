@@ -138,7 +138,9 @@ class Run:
 
         They may be endless, as `fleet.watch` is, and the wait for the next has no deadline.
         """
-        source = iter(names)
+        if isinstance(names, int):
+            raise ConfigError(f"run.passes takes a name for each pass: write run.passes(range({names}))")
+        source, finished = iter(names), False
         with self._gate.catching_signals():
             while (name := self._next_name(source)) is not _END:
                 self._tracker.enter_pass(str(name))
@@ -150,6 +152,8 @@ class Run:
                     self._tracker.leave_pass(finished=finished)
                     self._ran_out = False
                 self._end_stage(checkpoint=self._every != 0)
+        if not finished and self.finished_passes and self._folder is not None:
+            logger.info("these passes are done already; to train anew, remove %s or name another folder", self._path)
         self._ran_out = True
 
     @property

@@ -60,6 +60,8 @@ def supervise(command: Sequence[str], layout: Layout, folder: Path | None = None
     log.to_stderr()
     if command[0] != "-m" and not Path(command[0]).is_file():
         raise ConfigError(f"there is no script {command[0]}")
+    if command[0].endswith(".toml"):
+        raise ConfigError(f"{command[0]} is a job file and no script; give it to `oarlock train`")
     restarts = fruitless = 0
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch, _signals() as signals:
         progress = Path(scratch, "progress")
