@@ -10,6 +10,9 @@ from kernel_cases import PEERS
 
 from oarlock import ConfigError, kernels
 
+# Torch 2.14's compiler sets these off within itself.
+pytestmark = pytest.mark.filterwarnings("ignore:The .grad attribute of a Tensor", "ignore:'_UnionGenericAlias'")
+
 OFFSETS = torch.tensor([0, 1, 1, 4])
 scale = kernels.Elementwise("scale", lambda a, b: a * b, gradient=lambda a, b, y, dy: (dy * b, dy * a))
 

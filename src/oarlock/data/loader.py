@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import functools
+import multiprocessing
 import os
 import signal
 import threading
@@ -85,6 +86,9 @@ class Loader(Passes[Any]):
         # With a generator of its own, starting a pass draws nothing from the model's random numbers.
         self._generator = torch.Generator()
         options["worker_init_fn"] = functools.partial(_start_loading, options.get("worker_init_fn"))
+        if options.get("num_workers") and multiprocessing.get_start_method(allow_none=True) != "spawn":
+            # Python 3.14's default, a fork server, runs the script again and dies of a scheduler's SIGTERM.
+            options.setdefault("multiprocessing_context", "fork")
         self._loader = DataLoader(dataset, batch_sampler=_Filled(self), generator=self._generator, **options)
 
     def __len__(self) -> int:
@@ -125,7 +129,7 @@ def distributed_loader(
 
     The batches are the same at any number of workers, and each pass has its own shuffle. An empty slice has
     the structure of any other, with no rows. `options`, such as `collate_fn` and `num_workers`, go to torch's
-    `DataLoader`.
+    `DataLoader`. Its processes are forked, unless you have chosen "spawn" or give a `multiprocessing_context`.
 
     Examples:
         >>> dataset = torch.utils.data.TensorDataset(torch.randn(10, 3), torch.arange(10))
@@ -142,8 +146,11 @@ def _start_loading(users_own: Callable[[int], None] | None, index: int) -> None:
     A scheduler signals all of a job's processes, and the worker still needs batches to reach its checkpoint.
     """
 
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+
     def obey_parent() -> None:
-        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != os.getppid():
+        while signal.sigwaitinfo([signal.SIGTERM]).si_pid != parent.pid:
             pass
         os._exit(0)
 
