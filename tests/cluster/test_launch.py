@@ -106,8 +106,9 @@ def test_a_call_that_only_one_worker_makes_is_named_once_and_not_retried(tmp_pat
         model(torch.ones(3, 2)).sum().backward()
     """
     result = run_workers(script, tmp_path, 2, check=False)
-    (line,) = result.stderr.splitlines()
-    assert result.returncode == 1 and "fleet.save" in line and "the exchange of gradients" in line
+    line, *others = result.stderr.splitlines()
+    assert result.returncode == 1 and not others, result.stderr
+    assert "fleet.save" in line and "the exchange of gradients" in line
 
 
 def test_a_script_gets_its_arguments_and_its_share_of_the_cores(tmp_path, monkeypatch):

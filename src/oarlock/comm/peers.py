@@ -112,7 +112,6 @@ class Peers:
         self._finished[self.index] = self._begun
         notice = Message({"index": self.index, "begun": self._begun, "session": self._session})
         retry = net.Retry("the other workers to finish")
-        # No threads here: some Pythons start none while they shut down.
         for caller in self._callers.values():
             _attempt(caller, "finished", notice)
         with contextlib.suppress(PeerError):
