@@ -3,7 +3,7 @@
     python benchmarks/training.py [wide] [deep]
 
 Our figure is `rows_per_second` of `oarlock train`, whose clock includes parsing. The peers' clocks do not.
-A ratio is the median of each round's. Where Oarlock sends matrix products to oneDNN, TorchRec also runs with that.
+A ratio is the median of each round's. On AMD's CPUs, where Oarlock may use oneDNN, TorchRec also runs with that.
 """
 
 import json
@@ -45,7 +45,7 @@ def race(name):
         "Paddle": lambda: measuring.paddle("train", folder, *hidden),
     }
     del contestants["two workers" if name == "wide" else "sync"]
-    if name == "wide" or not host.is_zen_5_or_later():
+    if name == "wide" or not host.amd_family():
         del contestants["TorchRec on oneDNN"]
     runs = measuring.turns(contestants, ROUNDS[name])
     found = {contestant: measuring.median(figures) for contestant, figures in runs.items()}

@@ -13,7 +13,6 @@ from pathlib import Path
 from oarlock import cluster
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
-_ZEN_5 = 26
 
 
 def cores() -> int:
@@ -26,11 +25,12 @@ def cores() -> int:
 
 
 @functools.cache
-def is_zen_5_or_later() -> bool:
+def amd_family() -> int:
+    """The CPU's family number if it is AMD's, and otherwise 0."""
     with contextlib.suppress(OSError), Path("/proc/cpuinfo").open() as file:
         if family := re.search(r"AuthenticAMD\ncpu family\s*: (\d+)", file.read(200)):
-            return int(family[1]) >= _ZEN_5
-    return False
+            return int(family[1])
+    return 0
 
 
 def keep_freed_memory() -> None:

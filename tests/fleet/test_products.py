@@ -9,7 +9,8 @@ pytestmark = pytest.mark.usefixtures("lone_worker")
 
 @pytest.fixture(autouse=True)
 def zen_5(monkeypatch):
-    monkeypatch.setattr(host, "is_zen_5_or_later", lambda: True)
+    monkeypatch.setattr(host, "amd_family", lambda: 26)
+    monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
 
@@ -25,22 +26,29 @@ def error_of(layer):
     return max(((ours - theirs).abs().max() / theirs.abs().max()).item() for ours, theirs in pairs)
 
 
-def test_a_large_layer_switches_unless_this_cpu_would_then_round():
-    assert error_of(fleet.distributed_model(torch.nn.Linear(256, 256))) < 1e-5
+@pytest.mark.parametrize(("family", "width"), [(26, 256), (25, 512)])
+def test_a_large_layer_switches_unless_this_cpu_would_then_round(family, width, monkeypatch):
+    monkeypatch.setattr(host, "amd_family", lambda: family)
+    assert error_of(fleet.distributed_model(torch.nn.Linear(width, 256))) < 1e-5
     chosen = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
     assert chosen == ("medium" if error_of(torch.nn.Linear(256, 256)) < 1e-5 else "highest")
 
 
-@pytest.mark.parametrize("reason", ["small layers", "another CPU", "a GPU", "the user's choice", "it rounds"])
+@pytest.mark.parametrize(
+    "reason", ["small layers", "small for Zen 4", "not AMD", "no AVX-512", "a GPU", "the user's choice", "it rounds"]
+)
 def test_the_precision_stays_at_highest(reason, monkeypatch):
-    if reason == "another CPU":
-        monkeypatch.setattr(host, "is_zen_5_or_later", lambda: False)
+    width = {"small layers": 8, "small for Zen 4": 256}.get(reason, 512)
+    if reason in ("small for Zen 4", "not AMD"):
+        monkeypatch.setattr(host, "amd_family", lambda: 0 if reason == "not AMD" else 25)
+    elif reason == "no AVX-512":
+        monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     elif reason == "a GPU":
         monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     elif reason == "the user's choice":
         torch.set_float32_matmul_precision("highest")
     elif reason == "it rounds":
         monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.bfloat16(), b.bfloat16()).float())
-    products.fit(torch.nn.Linear(8 if reason == "small layers" else 256, 256))
+    products.fit(torch.nn.Linear(width, 256))
     assert torch.get_float32_matmul_precision() == "highest"

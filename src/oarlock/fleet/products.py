@@ -1,23 +1,25 @@
-"""Sending float32 matrix products to oneDNN, on CPUs where torch's default library runs them at half speed."""
+"""Sending float32 matrix products to oneDNN, on CPUs where torch's default library runs them slowly."""
 
 import torch
 
 from oarlock import host
 
-# A call costs about 20 µs more in oneDNN, which only a layer of this many weights is sure to win back.
-_LARGE = 1 << 14
+_ZEN_5 = 26  # Its CPU family. Zen 4 is the only one before it with AVX-512.
 
 
 def fit(model: torch.nn.Module) -> None:
-    """MKL leaves AVX-512 unused on AMD's CPUs, and from Zen 5 on that is half their arithmetic.
+    """MKL leaves AVX-512 unused on AMD's CPUs, which costs a quarter of a Zen 4's speed and half of a Zen 5's.
 
     Torch's only switch to oneDNN is the one that also permits it to round to bfloat16. It does so only on CPUs with
     AMX, and a trial makes sure. On a GPU the same switch would permit TF32, so a host with one is left alone.
     """
     backends = torch.backends
+    # A call costs about 20 µs more in oneDNN, which takes a layer of this many weights to win back.
+    large = 1 << 14 if host.amd_family() >= _ZEN_5 else 1 << 17
     if (
-        any(parameter.ndim > 1 and parameter.numel() >= _LARGE for parameter in model.parameters())
-        and host.is_zen_5_or_later()
+        any(parameter.ndim > 1 and parameter.numel() >= large for parameter in model.parameters())
+        and host.amd_family()
+        and backends.cpu.get_cpu_capability() == "AVX512"
         and backends.mkl.is_available()
         and backends.mkldnn.matmul.fp32_precision == backends.cuda.matmul.fp32_precision == "none"  # type: ignore[attr-defined]
         and not torch.cuda.is_available()
