@@ -7,6 +7,7 @@ import sys
 import uuid
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
+from zoneinfo import ZoneInfoNotFoundError
 
 import numpy as np
 from numpy.typing import NDArray
@@ -19,6 +20,7 @@ from oarlock.kernels.jit import jit
 
 _LISTS = (list, tuple, np.ndarray)
 _INTEGER_BYTES = 20
+_UNREADABLE = (ValueError, ZoneInfoNotFoundError)  # Before version 25, pyarrow lets the second one through.
 
 
 class Strings(NamedTuple):
@@ -208,7 +210,7 @@ def _from_arrow(array: Any, exact: bool) -> Column:
     elif not len(array) or pa.types.is_nested(array.type) or pa.types.is_null(array.type):
         try:
             return to_column(array.to_pylist())
-        except (OverflowError, ValueError) as error:
+        except (OverflowError, *_UNREADABLE) as error:
             raise DataError(f"expected numbers or text, found {array.type}") from error
     elif isinstance(array, pa.StringArray | pa.BinaryArray | pa.LargeStringArray | pa.LargeBinaryArray):
         _, offsets, text = array.buffers()
@@ -229,7 +231,7 @@ def _from_distinct(array: Any, convert: Callable[[Any], object]) -> Column:
     try:
         encoded = array.dictionary_encode()
         distinct = list(map(convert, encoded.dictionary))
-    except (NotImplementedError, ValueError) as error:
+    except (NotImplementedError, *_UNREADABLE) as error:
         raise DataError(f"expected numbers or text, found {array.type}, which cannot be read ({error})") from error
     data, starts, ends = to_strings([*distinct, None])
     which = encoded.indices.cast("int64").fill_null(len(distinct)).to_numpy()
