@@ -238,7 +238,7 @@ def with_tables(**strategy):
     return scenarios.predictions(model), optimizer
 
 
-TOGETHER = {"recompute": ["embed", "head"], "gradient_merge": 3, "clip_norm": 0.05}
+TOGETHER = {"recompute": ["embed", "head"], "gradient_merge": 3, "clip_norm": 0.04}
 
 
 def strategies_work_with_tables():

@@ -27,7 +27,7 @@ def clipped_and_merged_in_plain_torch():
         rows = train[start : start + 96]
         optimizer.zero_grad()
         scenarios.log_loss(logits(rows), torch.tensor([float(row[0]) for row in rows])).backward()
-        assert nn.utils.clip_grad_norm_([table, *head.parameters()], 0.05) > 0.05
+        assert nn.utils.clip_grad_norm_([table, *head.parameters()], TOGETHER["clip_norm"]) > TOGETHER["clip_norm"]
         optimizer.step()
     return logits(test).sigmoid().detach()
 
@@ -48,7 +48,7 @@ def test_one_process_merges_and_clips_tables_as_torch_would(tmp_path, monkeypatc
     monkeypatch.chdir(tmp_path)
     predictions, optimizer = strategy_scenarios.with_tables(**TOGETHER)
     torch.testing.assert_close(predictions, clipped_and_merged_in_plain_torch(), rtol=0, atol=1e-5)
-    assert optimizer.steps == 7 and optimizer.grad_norm > 0.05
+    assert optimizer.steps == 7 and optimizer.grad_norm > TOGETHER["clip_norm"]
 
 
 def tiny_model():
