@@ -288,7 +288,7 @@ def test_malformed_requests_are_refused_and_harm_nothing():
         "export": (common | {"table": "t", "columns": ["ids"], "start": 0, "stop": 9}, {}),
         "write": (written, {"ids": IDS, "weight": update["gradient"]}),
         "reset": (written | {"rows": 0, "waiting": 0, "step": 0}, {}),
-        "evict": (written | {"digits": [65535]}, {}),
+        "evict": (written | {"digits": [65535], "now": 1, "half_life": 8}, {}),
         "shrink": (written | {"decay": 0.0, "min_score": 9.0}, {}),
         "declare": (written | {"spec": TableSpec("t", 1, entries=(CountFilterEntry(1),)).to_json()}, {}),
         "push": (

@@ -72,6 +72,30 @@ def test_clicks_keep_a_row_that_shows_alone_do_not():
     assert [embed.shrink(min_score=0.197), embed.shrink(min_score=0.96), embed.shrink(min_score=0.96)] == [1, 0, 2]
 
 
+@pytest.mark.parametrize(
+    ("max_rows", "batch", "clicks"), [(1000, 128, 0), (1000, 20_000, 0), (1000, 128, 1), (200, 8, 0)]
+)
+def test_with_max_rows_alone_new_ids_displace_dead_ones(max_rows, batch, clicks):
+    embed = SparseEmbedding(1, entry=oarlock.ShowClickEntry(), max_rows=max_rows)
+    step = stepper(embed)
+    live = max_rows * 8 // 10
+    generator = torch.Generator().manual_seed(0)
+    for first, clicked in ((0, clicks), (10**6, 0)):
+        for _ in range(400):
+            step(first + torch.randint(live, (batch,), generator=generator), clicks=torch.full((batch,), clicked))
+    assert (embed.all_rows()[0] >= 10**6).sum() > 0.9 * live
+
+
+def test_ids_that_keep_coming_back_outlast_a_flood_of_ids_that_come_once():
+    """Each comes every 20 steps, in which twice the table's rows pass. Recency alone would lose them all."""
+    embed = SparseEmbedding(1, max_rows=1000)
+    step = stepper(embed)
+    step(torch.arange(400).repeat(10))
+    for number in range(200):
+        step(torch.cat([torch.arange(20) + number % 20 * 20, torch.arange(100) + 1000 + number * 100]))
+    assert embed.all_rows()[0][:400].tolist() == list(range(400))
+
+
 def test_under_endless_new_ids_rows_counts_and_memory_level_off():
     embed = SparseEmbedding(1, entry=oarlock.CountFilterEntry(2), max_rows=5000)
     step, sizes = stepper(embed), []

@@ -2,6 +2,7 @@
 
 import collections
 import copy
+import math
 
 import numpy as np
 import torch
@@ -63,7 +64,12 @@ class TableMachine(RuleBasedStateMachine):
 
     def bound(self):
         if self.max_rows and len(self.rows) > self.max_rows:
-            rank = {id: (np.float32(0.1) * row["shows"], row["seen"], splitmix(id)) for id, row in self.rows.items()}
+            idle = {id: self.step - row["seen"] for id, row in self.rows.items()}
+            half_life = 8 * 2 ** sorted(idle.values())[math.ceil(len(idle) / 10) - 1].bit_length()
+            rank = {
+                id: (np.float32(0.1) * row["shows"] / 2 ** (idle[id] // half_life), row["seen"], splitmix(id))
+                for id, row in self.rows.items()
+            }
             self.rows = {id: self.rows[id] for id in sorted(rank, key=rank.get)[-int(self.max_rows * 0.9) :]}
 
     @rule(ids=batches)
@@ -87,6 +93,11 @@ class TableMachine(RuleBasedStateMachine):
         if self.step % 4 == 0:
             self.sweep()
         self.bound()
+
+    @rule(steps=st.sampled_from([7, 40]))
+    def train_on_nothing(self, steps):
+        for _ in range(steps):
+            self.train([])
 
     @rule(ids=batches, value=st.integers(-9, 9))
     def write(self, ids, value):

@@ -2,9 +2,11 @@
 
 import contextlib
 import itertools
+import queue
 import re
 import secrets
 import threading
+import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
@@ -63,6 +65,10 @@ class Client:
         self._steps = 0
         self._closed = threading.Event()
         self.messages = 0
+        # The collector may run anywhere, even under our lock, so it only leaves keys here for a thread to send.
+        self._dropped: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        if not self.alone:
+            threading.Thread(target=self._send_drops, name="oarlock-drops", daemon=True).start()
 
     @classmethod
     def private(cls) -> "Client":
@@ -77,6 +83,19 @@ class Client:
     def rows(self, table: str) -> list[int]:
         """How many rows of a table each shard had when it last answered a push."""
         return [link.rows.get(table, 0) for link in self._links]
+
+    def drop_with(self, owner: object, key: str) -> None:
+        """Let go of a table or a dense vector when `owner` is collected. A private shard goes with its client."""
+        if not self.alone:
+            weakref.finalize(owner, self._dropped.put, key).atexit = False
+
+    def _send_drops(self) -> None:
+        while (key := self._dropped.get()) is not None:
+            for link in self._links:
+                # Links take no work once the script has ended.
+                with contextlib.suppress(RuntimeError, OarlockError):
+                    link.send([])()  # What this worker has sent for the table must arrive first.
+                    _tell(link.host, "drop", Message({**self._identity, "after": 0, "table": key}))
 
     def open(self) -> list[int]:
         """Start the session on every host, and return their process ids. Only one worker calls this."""
@@ -101,13 +120,11 @@ class Client:
     def close(self, *, succeeded: bool) -> None:
         """Free the servers for the next job or attempt."""
         self._closed.set()
+        self._dropped.put(None)
         request = Message({**self._identity, "succeeded": succeeded})
         for host in [link.host for link in self._links]:
             with contextlib.suppress(OarlockError):
-                if isinstance(host, Service):
-                    host.handlers()["close"](request)
-                else:
-                    _try_once(host.twin(), "close", request)
+                _tell(host, "close", request)
 
     def _callers(self) -> list["Caller"]:
         return [link.host for link in self._links if not isinstance(link.host, Service)]
@@ -158,6 +175,15 @@ class Client:
 
     def ask_all(self, method: str, fields: Mapping[str, Any]) -> list[Message]:
         return self.send(method, [Message(fields)] * len(self))()
+
+
+def _tell(host: "Caller | Service", method: str, request: Message) -> None:
+    """Make a call that is not worth waiting for a lost server."""
+    if isinstance(host, Service):
+        host.handlers()[method](request)
+    else:
+        with contextlib.closing(host.twin()) as caller:
+            _try_once(caller, method, request)
 
 
 def _try_once(caller: "Caller", method: str, request: Message) -> None:

@@ -66,7 +66,7 @@ class Link:
 
     def _exchange(self, parts: Sequence[Call]) -> list[Message]:
         start = perf_counter()
-        if len(parts) == 1 or self._handlers is not None:
+        if len(parts) <= 1 or self._handlers is not None:
             replies = [self._call(*part) for part in parts]
         else:
             named = [Message({**request.fields, "method": method}, request.arrays) for method, request in parts]

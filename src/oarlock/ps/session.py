@@ -33,7 +33,7 @@ class _Push:
 class Session:
     """Not thread-safe. `READS` may be repeated freely; each of `WRITES` must be run once."""
 
-    READS = ("pull", "read", "export", "sizes", "histogram", "squares")
+    READS = ("pull", "read", "export", "sizes", "idle_lengths", "histogram", "squares", "drop")
     WRITES = ("declare", "push", "write", "reset", "shrink", "evict", "sweep", "dense")
 
     def __init__(self, workers: int, lockstep: bool, private: bool = False) -> None:
@@ -46,6 +46,8 @@ class Session:
         self._held: dict[int, list[_Push]] = {}
         # A step that has been summed, and waits for its norm to be taken and its scale to come.
         self._staged: list[_Push] = []
+        # The workers that have let go of each table or dense vector.
+        self._dropped: dict[str, set[int]] = {}
 
     def declare(self, request: Message) -> Message:
         key, spec = request.field("table", str), TableSpec.from_json(request.field("spec", dict))
@@ -55,6 +57,16 @@ class Session:
             raise ConfigError(
                 f"workers describe one table in two ways, {known} and {spec}; build the same model on all"
             )
+        return Message()
+
+    def drop(self, request: Message) -> Message:
+        """Free a table or a dense vector, once every worker has asked."""
+        key = request.field("table", str)
+        self._dropped.setdefault(key, set()).add(request.number("worker", len(self.pushed)))
+        if len(self._dropped[key]) == len(self.pushed):
+            del self._dropped[key]
+            self._shards.pop(key, None)
+            self._dense.pop(key, None)
         return Message()
 
     def pull(self, request: Message) -> Message:
@@ -157,13 +169,16 @@ class Session:
         self._shard(request).waiting.sweep()
         return Message()
 
+    def idle_lengths(self, request: Message) -> Message:
+        return Message({}, {"counts": self._shard(request).idle_lengths(request.number("now", _MAX_STEP))})
+
     def histogram(self, request: Message) -> Message:
-        counts = self._shard(request).histogram(_digits(request, eviction.DIGITS - 1))
+        counts = self._shard(request).histogram(_cutoff(request, eviction.DIGITS - 1))
         digits = np.flatnonzero(counts)
         return Message({}, {"digits": digits, "counts": counts[digits]})
 
     def evict(self, request: Message) -> Message:
-        return Message({"dropped": self._shard(request).evict(_digits(request, eviction.DIGITS))})
+        return Message({"dropped": self._shard(request).evict(_cutoff(request, eviction.DIGITS))})
 
     def dense(self, request: Message) -> Message:
         """Set this server's piece of a dense vector, or add a difference to it. The reply is its value."""
@@ -216,8 +231,8 @@ def _real(request: Message, name: str, high: float = 3e38) -> float:
     return value
 
 
-def _digits(request: Message, most: int) -> list[int]:
+def _cutoff(request: Message, most: int) -> eviction.Cutoff:
     digits = request.field("digits", list)
     if len(digits) > most or not all(type(digit) is int and 0 <= digit < eviction.BASE for digit in digits):
         raise BadMessage("the digits of a threshold are malformed")
-    return digits
+    return eviction.Cutoff(request.number("now", _MAX_STEP), max(request.number("half_life", 2**40), 1), digits)

@@ -37,6 +37,7 @@ class Table:
         # Steps that this worker has pushed, counted on from the table's own when it was last loaded.
         self.step = 0
         self._ask("declare", spec=spec.to_json())
+        client.drop_with(self, self.key)
 
     def pull(self, ids: Ids, missing: Missing, *, with_state: bool = False) -> Callable[[], Columns]:
         """Start to fetch these ids' "weight", and their "state" if asked. The result waits for them.
@@ -106,7 +107,10 @@ class Table:
         if (limit := self.spec.max_rows) is None:
             return
         if sizes.rows > limit:
-            self._ask("evict", digits=eviction.threshold(max(int(limit * _LOW_WATER), 1), self._histogram))
+            idle = np.sum([reply.arrays["counts"] for reply in self._ask("idle_lengths", now=sizes.step)], 0)
+            keep = max(int(limit * _LOW_WATER), 1)
+            cutoff = eviction.find_cutoff(keep, sizes.step, eviction.half_life(idle), self._histogram)
+            self._ask("evict", **cutoff._asdict())
         if sizes.waiting > max(4 * limit, _MIN_WAITING):
             self._ask("sweep")
 
@@ -114,9 +118,9 @@ class Table:
         layout = columns.layout(self.spec)
         return {name: np.empty((0, *layout[name][1]), layout[name][0]) for name in names}
 
-    def _histogram(self, digits: list[int]) -> Ints:
+    def _histogram(self, cutoff: eviction.Cutoff) -> Ints:
         counts = np.zeros(eviction.BASE, np.int64)
-        for reply in self._ask("histogram", digits=digits):
+        for reply in self._ask("histogram", **cutoff._asdict()):
             counts[reply.arrays["digits"]] += reply.arrays["counts"]
         return counts
 

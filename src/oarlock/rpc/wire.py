@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from oarlock.errors import OarlockError
 
 # Bump on any change to messages. Processes that differ refuse each other with a clear error.
-PROTOCOL = 1
+PROTOCOL = 2
 PATH = f"/oarlock.v{PROTOCOL}/"
 MAX_BYTES = 1 << 30
 TOKEN_KEY = "oarlock-token-bin"

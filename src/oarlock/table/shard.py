@@ -90,11 +90,14 @@ class Shard:
         oldest = 0 if max_idle is None else self.step - max_idle + 1
         return self._keep(eviction.decay(self.rows, self._scoring, decay, min_score, oldest))
 
-    def histogram(self, digits: list[int]) -> Ints:
-        return eviction.histogram(self.rows, self._scoring, digits)
+    def idle_lengths(self, now: int) -> Ints:
+        return eviction.idle_lengths(self.rows, now)
 
-    def evict(self, digits: list[int]) -> int:
-        return self._keep(eviction.at_least(self.rows, self._scoring, digits))
+    def histogram(self, cutoff: eviction.Cutoff) -> Ints:
+        return eviction.histogram(self.rows, self._scoring, cutoff)
+
+    def evict(self, cutoff: eviction.Cutoff) -> int:
+        return self._keep(eviction.at_least(self.rows, self._scoring, cutoff))
 
     def _keep(self, wanted: NDArray[np.bool_]) -> int:
         if dropped := len(wanted) - int(np.count_nonzero(wanted)):
