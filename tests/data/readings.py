@@ -3,7 +3,7 @@
 import torch
 from data.rows import NUMBERED, numbers_of
 
-from oarlock import DistributedBatchSampler, InMemoryDataset, QueueDataset, comm
+from oarlock import DataError, DistributedBatchSampler, InMemoryDataset, QueueDataset, comm
 from oarlock.data import distributed_loader
 
 FOLDERS = {"one": [103], "uneven": [50, 1, 0, 7, 200], "two": [2], "dirty": [30, 30]}
@@ -64,6 +64,17 @@ def shares(root):
     before = numbers_of(plain)
     plain.local_shuffle()
     return {"sizes": sizes, "before": before, "after": numbers_of(plain), "head": numbers_of([data.head(3)])}
+
+
+def filters_that_differ_by_worker(root):
+    """Each worker's filter repeats itself, as one that reads its host's name does."""
+    refused = []
+    for kind in (QueueDataset, InMemoryDataset):
+        try:
+            list(kind(f"{root}/one", NUMBERED, pipe_command=f"cat; echo 1 0 1 {comm.index()}"))
+        except DataError as error:
+            refused.append(str(error))
+    return refused
 
 
 def shapes(root):

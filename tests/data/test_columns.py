@@ -8,7 +8,7 @@ import torch
 from data.rows import hashed, read, rows_of
 
 from oarlock import DataError, Schema, hash_ids
-from oarlock.data import HASH_NAME, from_columns
+from oarlock.data import HASH_NAMES, from_columns
 
 
 def unsigned(ids):
@@ -17,7 +17,7 @@ def unsigned(ids):
 
 
 def test_the_hash_is_pinned():
-    assert HASH_NAME == "xxh64(text, seed=xxh64(space))"
+    assert HASH_NAMES == {1: "xxh64(text, seed=xxh64(space))", 2: "xxh64(usual_spelling(text), seed=xxh64(space))"}
     assert unsigned(hash_ids("user", ["7", "007", "Köln", "x" * 40])) == [
         0x25904760F02178B7,
         0x867D0DF8B8D6F1C8,

@@ -1,6 +1,7 @@
 """Datasets on one worker. test_workers.py has several."""
 
 import gc
+import gzip
 import itertools
 import json
 import mmap
@@ -16,8 +17,8 @@ import pyarrow.parquet as pq
 import pytest
 from data.rows import NUMBERED, numbers_of, random_text, rows_of, schema_for, write, write_numbered
 
-from oarlock import ConfigError, DataError, InMemoryDataset, QueueDataset
-from oarlock.data import order
+from oarlock import ConfigError, DataError, InMemoryDataset, QueueDataset, Schema
+from oarlock.data import order, source
 from oarlock.data.formats import lines
 from oarlock.data.passes import LEAST_LOOKAHEAD, set_lookahead
 
@@ -105,7 +106,39 @@ def test_an_error_waits_for_its_batch_and_earlier_batches_need_not_be_parsed(tmp
         seen.extend(data)
     assert (numbers_of(seen), data.epoch, readers()) == ([[0, 1], [2, 3]], 0, [])
     assert numbers_of(data.batches(3)) == [[6, 7], [8]]
-    assert numbers_of([data.head(6)]) == [[0, 1, 2, 3, 4, 6]]
+
+
+@pytest.mark.parametrize(("line", "message"), [("1 2 1 5", "0 or 1.*found '2'"), ("1 1 1 oops", "found 'oops'")])
+def test_head_refuses_the_rows_that_a_pass_refuses(tmp_path, line, message):
+    path = write(tmp_path / "rows", f"1 0 1 3\n1 1 1 4\n{line}\n1 0 1 6\n")
+    assert numbers_of([QueueDataset(path, NUMBERED).head(2)]) == [[3, 4]]
+    with pytest.raises(DataError, match=f"line 3.*{message}"):
+        QueueDataset(path, NUMBERED).head(3)
+    assert numbers_of([QueueDataset(path, NUMBERED, max_bad_rows=1).head(3)]) == [[3, 4, 6]]
+
+
+@pytest.mark.parametrize("stored", ["text", "gzip", "filter", "parquet", "one row group", "many files"])
+def test_a_streamed_sample_comes_from_all_through_the_data(tmp_path, monkeypatch, stored):
+    monkeypatch.setattr(source, "_SAMPLED_BYTES", 100_000)
+    count, options = 200_000, {"pipe_command": "cat"} if stored == "filter" else {}
+    if stored in ("parquet", "one row group"):
+        table = pa.table({"label": np.arange(count) % 2, "x": np.arange(count)})
+        pq.write_table(table, tmp_path / "rows", row_group_size=1000 if stored == "parquet" else count)
+    else:
+        for k, part in enumerate(np.split(np.arange(count), 100 if stored == "many files" else 1)):
+            text = "label,x\n" + "".join(f"{n % 2},{n:06}\n" for n in part.tolist())
+            write(tmp_path / f"part-{k:03}", gzip.compress(text.encode(), 1) if stored == "gzip" else text)
+    schema = Schema("label", ["x"])
+    sample = QueueDataset(tmp_path, schema, **options).sample(2000)
+    numbers = sample.dense[:, 0].numpy()
+    assert len(set(numbers)) == 2000 and (sample.label.numpy() == numbers % 2).all()
+    assert np.allclose(np.percentile(numbers, [1, 25, 50, 75, 99]) / count, [0.01, 0.25, 0.5, 0.75, 0.99], atol=0.05)
+    assert rows_of([QueueDataset(tmp_path, schema, **options).sample(2000)]) == rows_of([sample])
+
+
+def test_a_streamed_sample_leaves_out_held_out_rows(folder):
+    rest, held_out = QueueDataset(folder, NUMBERED).split(0.3)
+    assert flat([rest.sample(1000)]) == flat(rest) and set(flat([held_out.sample(5)])) < set(flat(held_out))
 
 
 def test_a_split_is_exact_and_its_held_out_side_unshuffled(tmp_path, kind):
@@ -196,7 +229,7 @@ def test_the_fingerprint_follows_what_decides_the_batches(folder, tmp_path):
     assert differences(QueueDataset(folder, NUMBERED, batch_size=3, seed=1)) == {"batch_size", "seed"}
     assert differences(QueueDataset(folder, NUMBERED.replace(positive=["0"])).split(0.1)[0]) == {"schema", "split"}
     write(folder / "part-2", (folder / "part-2").read_text().replace("41", "99"))
-    assert differences(QueueDataset(folder, NUMBERED)) == {"content"}
+    assert differences(QueueDataset(folder, NUMBERED)) == {"content", "checks"}
 
 
 def test_the_size_in_memory_is_estimated_and_small(tmp_path):

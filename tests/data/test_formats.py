@@ -224,7 +224,7 @@ def test_parquet_of_unusual_types(tmp_path):
     schema = infer_schema(path, "label").schema
     assert (schema.sparse, schema.dense, schema.ignore) == (["key", "json", "day", "time"], ["v[2]"], ["local"])
     first, second = rows_of(QueueDataset(path, schema))
-    texts = str(key), "{}", "1970-01-01", "1970-01-01 00:00:00"
+    texts = str(key), "{}", "1970-01-01", "1970-01-01"
     assert first == (0, [0.5, 1], [[hashed(*pair)] for pair in zip(schema.sparse, texts, strict=True)])
     assert list(map(len, second[2])) == [0, 1, 1, 1]
     with pytest.raises(DataError, match=r"column 'local': expected numbers or text, found timestamp"):

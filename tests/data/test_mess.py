@@ -8,7 +8,8 @@ import pyarrow.parquet as pq
 import pytest
 from data.rows import NUMBERED, hashed, read, write
 
-from oarlock import DataError, QueueDataset, Schema
+from oarlock import ConfigError, DataError, QueueDataset, Schema
+from oarlock.data.formats import lines
 from oarlock.data.scan import MAX_LINE_BYTES, MAX_ROW_IDS
 
 SCHEMA = Schema("label", ["unit_price"], ["city", "tag"])
@@ -31,8 +32,7 @@ ANY_TEXT = {
     "cr": lambda text: text.replace("\n", "\r"),
     "bom": lambda text: text.encode("utf-8-sig"),
     "utf-16": lambda text: text.replace("\n", "\r\n").encode("utf-16"),
-    "utf-16 without a bom": lambda text: text.encode("utf-16-be"),
-    "latin-1": lambda text: text.encode("latin-1"),
+    "utf-32": lambda text: text.encode("utf-32"),
     "blank lines": lambda text: "\n" + text.replace("\n", "\n  \n\n"),
     "no last newline": lambda text: text[:-1],
     "exponent": lambda text: text.replace("0.00001", "1e-05"),
@@ -77,20 +77,31 @@ def test_messy_slots(tmp_path, name):
     assert rows == [(1, ROWS[0][1], [[2**64 - 1]]), (0, [None], [[4]])]
 
 
-def test_latin_1_may_first_show_far_into_a_file(tmp_path):
-    text = CSV.replace("ö", "o") + f"0,1,{'a' * 1000},b\n" * 300 + CSV.partition("\n")[2]
-    assert read(tmp_path / "rows", text.encode("latin-1"), SCHEMA)[-4:] == ROWS
+@pytest.mark.parametrize("before", [0, 300])
+@pytest.mark.parametrize(("city", "encoding"), [("北京", "gbk"), ("Москва", "cp1251"), ("Açãí", "latin-1")])
+def test_another_encoding_must_be_named(tmp_path, city, encoding, before):
+    header, _, body = CSV.replace("Köln", city).partition("\n")
+    text = f"{header}\n" + f"0,1,{'a' * 1000},b\n" * before + body
+    with pytest.raises(DataError, match=f"rows, line {before + 2}: expected UTF-8 text, found .*--encoding.*gbk"):
+        read(tmp_path / "rows", text.encode(encoding), SCHEMA)
+    named = read(tmp_path / "rows", text.encode(encoding), SCHEMA.replace(encoding=encoding))
+    assert named[before][2][0] == [hashed("city", city)] and named == read(tmp_path / "rows", text, SCHEMA)
 
 
-@pytest.mark.parametrize(
-    ("city", "encoding", "warnings"),
-    [("北京", "gbk", 1), ("Москва", "cp1251", 1), ("北京", "utf-8", 0), ("北京", "utf-16", 0), ("Açãí", "latin-1", 0)],
-)
-def test_an_encoding_that_is_misread_is_named_once(tmp_path, caplog, city, encoding, warnings):
-    for _ in range(2):
-        rows = read(tmp_path / "rows", CSV.replace("Köln", city).encode(encoding), SCHEMA)
-    assert (rows[0][2][0] != [hashed("city", city)]) == bool(warnings)
-    assert caplog.text.count(f"{tmp_path / 'rows'} is not UTF-8") == warnings
+def test_utf_16_needs_its_mark_or_its_name_and_a_mark_overrules_a_name(tmp_path):
+    text = CSV.replace("ö", "o")
+    with pytest.raises(DataError, match=r"line 1: expected text, found a zero byte.*--encoding.*utf-16"):
+        read(tmp_path / "rows", text.encode("utf-16-be"), SCHEMA)
+    assert read(tmp_path / "rows", CSV.encode("utf-16-be"), SCHEMA.replace(encoding="utf-16-be")) == ROWS
+    assert read(tmp_path / "rows", CSV.encode("utf-8-sig"), SCHEMA.replace(encoding="gbk")) == ROWS
+    with pytest.raises(ConfigError, match="encoding is 'klingon'"):
+        SCHEMA.replace(encoding="klingon")
+
+
+def test_a_character_may_lie_across_two_reads(tmp_path, monkeypatch):
+    monkeypatch.setattr(lines, "CHUNK_BYTES", 1001)
+    rows = read(tmp_path / "rows", "label,unit_price,city,tag\n" + "1,2,北京北京,上海\n" * 8000, SCHEMA)
+    assert rows == [(1, [2], [[hashed("city", "北京北京")], [hashed("tag", "上海")]])] * 8000
 
 
 @pytest.mark.parametrize("separator", ",\t")
@@ -221,7 +232,7 @@ def test_the_limits_are_as_stated(tmp_path):
     assert len(batch.sparse.ids) == MAX_ROW_IDS
     with pytest.raises(DataError, match="line 2: expected a line of at most 16 MiB"):
         read(path, "1 0 0\n" + "7" * (MAX_LINE_BYTES + 1), NUMBERED, format="multislot", max_bad_rows=5)
-    lines = {"multislot": f"{most} 1 7", "slot": "y:1" + " a:7" * (MAX_ROW_IDS + 1), "csv": f"1,{'7|' * MAX_ROW_IDS},7"}
-    for format, line in lines.items():
+    texts = {"multislot": f"{most} 1 7", "slot": "y:1" + " a:7" * (MAX_ROW_IDS + 1), "csv": f"1,{'7|' * MAX_ROW_IDS},7"}
+    for format, line in texts.items():
         with pytest.raises(DataError, match=r"line 1.*expected at most 1,000,000 ids"):
             read(path, line, Schema("y", sparse=["a", "b"], list_separator="|"), format=format)

@@ -1,6 +1,7 @@
 import gc
 import gzip
 import signal
+import subprocess
 import sys
 
 import pytest
@@ -39,13 +40,13 @@ def test_a_generator_turns_any_line_into_rows(tmp_path, name):
         list(QueueDataset(write(tmp_path / "bad", "yes,1\nno,cheap\n"), **options))
 
 
-def test_the_command_runs_once_a_file_and_never_sees_its_name(tmp_path, monkeypatch):
+def test_the_command_runs_once_a_file_after_one_trial_and_never_sees_its_name(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     write(tmp_path / "data" / "a; touch ran $(touch ran) '\"", "1\n2\n")
     write(tmp_path / "data" / "b.gz", gzip.compress(b"3\n"))
     data = QueueDataset("data", NUMBERED, pipe_command="echo >> runs; sed 's/^/1 0 1 /'")
     assert (numbers_of(data), data.format) == ([[1, 2, 3]], "multislot")
-    assert (tmp_path / "runs").read_text() == "\n\n" and not (tmp_path / "ran").exists()
+    assert (tmp_path / "runs").read_text() == "\n" * 3 and not (tmp_path / "ran").exists()
 
 
 @pytest.mark.parametrize(
@@ -59,7 +60,7 @@ def test_the_command_runs_once_a_file_and_never_sees_its_name(tmp_path, monkeypa
 def test_a_dead_filter_is_not_blamed_on_the_data(tmp_path, command, message):
     with pytest.raises(DataError, match=f"(?s)^pipe_command .*{message}") as caught:
         list(QueueDataset(write_numbered(tmp_path, [5]), NUMBERED, pipe_command=command, max_bad_rows=9))
-    assert command in str(caught.value)
+    assert command not in str(caught.value)
 
 
 def test_a_filter_may_stop_reading_but_its_input_may_not_be_cut_off(tmp_path):
@@ -72,7 +73,7 @@ def test_a_filter_may_stop_reading_but_its_input_may_not_be_cut_off(tmp_path):
 
 def test_a_silent_filter_meets_the_deadline(tmp_path, monkeypatch):
     monkeypatch.setenv("OARLOCK_TIMEOUT", "0.2")
-    with pytest.raises(DataError, match=r"`sleep 100` wrote nothing for 0\.2 s"):
+    with pytest.raises(DataError, match=r"pipe_command wrote nothing for 0\.2 s"):
         list(QueueDataset(write_numbered(tmp_path, [1]), NUMBERED, pipe_command="sleep 100"))
 
 
@@ -86,7 +87,7 @@ def test_stopping_early_ends_the_filter_and_its_children(tmp_path):
     wait_for(lambda: not alive(child), "the filter to end", 20)
 
 
-@pytest.mark.parametrize(("kept", "runs"), [(1 << 30, 1), (1000, 4)])
+@pytest.mark.parametrize(("kept", "runs"), [(1 << 30, 2), (1000, 3)])
 def test_a_pass_takes_over_the_filter_that_a_look_began(tmp_path, monkeypatch, kept, runs):
     monkeypatch.setattr(filters, "_MOST_KEPT", kept)
     monkeypatch.setattr(lines, "CHUNK_BYTES", 1000)
@@ -105,6 +106,26 @@ def test_a_filter_that_no_pass_takes_over_ends_with_its_dataset(tmp_path):
     del data
     gc.collect()
     assert not alive(pid)
+
+
+def test_pythons_hash_is_the_same_in_every_run(tmp_path, monkeypatch):
+    monkeypatch.delenv("PYTHONHASHSEED", raising=False)
+    program = "print(1, 0, 1, hash('ann'))"
+    data = QueueDataset(write_numbered(tmp_path, [1]), NUMBERED, pipe_command=f'{sys.executable} -S -c "{program}"')
+    plain = subprocess.check_output([sys.executable, "-S", "-c", program], env={"PYTHONHASHSEED": "0"}, timeout=60)
+    assert numbers_of(data) == [[int(plain.split()[-1])]]
+
+
+def test_a_filter_that_varies_is_refused_in_its_first_pass(tmp_path):
+    with pytest.raises(DataError, match=r"wrote different rows in two runs on .*part-0.*Seed"):
+        list(QueueDataset(write_numbered(tmp_path, [1]), NUMBERED, pipe_command="echo 1 0 1 $$"))
+
+
+def test_a_filter_that_varies_late_is_refused_in_the_next_pass(tmp_path):
+    data = QueueDataset(write_numbered(tmp_path, [30_000]), NUMBERED, pipe_command="cat; echo 1 0 1 $$")
+    assert sum(map(len, data)) == 30_001
+    with pytest.raises(DataError, match="wrote different rows in two runs"):
+        list(data)
 
 
 def test_a_generator_writes_bytes_as_text_and_leaves_none_out(monkeypatch, capsys):

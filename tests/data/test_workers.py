@@ -17,7 +17,7 @@ SCRIPT = """
 
     store._ROUND_BYTES = 500
     fleet.init(fleet.DistributedStrategy(mode=sys.argv[2]))
-    names = "same_at_any_size", "by_file", "shares", "shapes"
+    names = "same_at_any_size", "by_file", "shares", "shapes", "filters_that_differ_by_worker"
     results = {name: getattr(readings, name)(sys.argv[1]) for name in names}
     pathlib.Path(f"{fleet.worker_index()}.json").write_text(json.dumps(results))
 """
@@ -55,6 +55,10 @@ def test_every_row_is_read_once_at_any_number_of_workers(root, tmp_path, workers
         for step in steps("same_at_any_size", name) if "dirty" not in name else ():
             sizes = list(map(len, step))
             assert sizes == sorted(sizes, reverse=True) and sizes[0] - sizes[-1] <= 1, name
+
+    for result in results:  # Streaming workers in async mode never wait for each other to compare.
+        refusals = result["filters_that_differ_by_worker"]
+        assert len(refusals) == 1 + (mode == "sync") and all("wrote different rows" in text for text in refusals)
 
     for name in results[0]["by_file"]:
         batches = list(map(joined, steps("by_file", name)))

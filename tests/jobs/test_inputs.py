@@ -122,8 +122,8 @@ def test_a_filter_runs_once_for_each_file_and_pass(tmp_path, shuffle, training_r
     keys = {"train": ["a", "b"], "test": "c", "label": "y", "sparse": ["id"], "shuffle": shuffle}
     training.train(job_of(tmp_path, "train.epochs=2", pipe_command="tee -a seen", **keys), tmp_path / "run")
     seen = (tmp_path / "seen").read_text()
-    assert [seen.count(name) for name in "abc"] == [training_runs, training_runs, 1]
-    with pytest.raises(DataError, match=r"^pipe_command `exit 3` failed"):
+    assert [seen.count(name) for name in "abc"] == [training_runs + 1, training_runs, 2]  # With a trial of each start.
+    with pytest.raises(DataError, match=r"^pipe_command failed with exit status 3"):
         training.train(job_of(tmp_path, pipe_command="exit 3", **keys), tmp_path / "other")
 
 

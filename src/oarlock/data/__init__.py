@@ -4,8 +4,8 @@ from typing import TYPE_CHECKING
 
 from oarlock import _lazy
 
-HASH_NAME = "xxh64(text, seed=xxh64(space))"
-"""How `hash_ids` turns text into ids. Stored models record it, so it can never change."""
+HASH_NAMES = {1: "xxh64(text, seed=xxh64(space))", 2: "xxh64(usual_spelling(text), seed=xxh64(space))"}
+"""What stored models call each version of the hash that turns text into ids. A version can never change."""
 
 if TYPE_CHECKING:
     from oarlock.data.batch import Batch
@@ -37,7 +37,7 @@ else:
     )
 
 __all__ = [
-    "HASH_NAME",
+    "HASH_NAMES",
     "Batch",
     "DataGenerator",
     "DistributedBatchSampler",

@@ -41,7 +41,7 @@ def cut(block: Block, bounds: Ints, schema: Schema, weighted: bool) -> list[Batc
             pieces = map(text.__getitem__, map(slice, starts[:, k].tolist(), ends[:, k].tolist()))
             kept[name] = np.fromiter(map(decode, pieces), object, len(block))
         if schema.group and schema.group not in block.absent:
-            group = one_id_each(Cells.single(padded(text), starts[:, -1:], ends[:, -1:]), schema.group)
+            group = _one_id_each(Cells.single(padded(text), starts[:, -1:], ends[:, -1:]), schema.group)
 
     def part(array: NDArray[Any] | None, start: int, end: int) -> Any:
         return None if array is None else torch.from_numpy(array[start:end])
@@ -67,9 +67,9 @@ def whole(block: Block, schema: Schema, weighted: bool) -> Batch:
     return cut(block, np.array([0, len(block)]), schema, weighted)[0]
 
 
-def one_id_each(cells: Cells, space: str) -> Ints:
+def _one_id_each(cells: Cells, space: str) -> Ints:
     """The id of each cell of one column, and 0 for an empty one."""
-    ids, counts = cells.ids((space,), None)
+    ids, counts, _, _ = cells.hashed((space,), None)
     result = np.zeros(len(counts), np.int64)
     result[counts[:, 0] > 0] = ids
     return result

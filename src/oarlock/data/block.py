@@ -122,3 +122,25 @@ def _gather(values: NDArray[Any], starts: Ints, ends: Ints, result: NDArray[Any]
         for k in range(size):
             result[np.uint64(done + k)] = values[np.uint64(start + k)]
         done += size
+
+
+def by_row(items: NDArray[Any], sizes: NDArray[Any], rows: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
+    """From slot by slot to row by row."""
+    by_slot = sizes.astype(np.int32, copy=False).reshape(-1, rows)
+    result, counts = np.empty_like(items), np.empty(by_slot.shape[::-1], np.int32)
+    _interleave(items, by_slot, offsets_of(by_slot.sum(axis=1)), result, counts)
+    return result, counts
+
+
+@jit
+def _interleave(
+    items: NDArray[Any], by_slot: NDArray[np.int32], cursors: Ints, result: NDArray[Any], counts: NDArray[np.int32]
+) -> None:
+    done = 0
+    for row in range(counts.shape[0]):
+        for slot in range(counts.shape[1]):
+            counts[row, slot] = by_slot[slot, row]
+            for _ in range(by_slot[slot, row]):
+                result[done] = items[cursors[slot]]
+                cursors[slot] += 1
+                done += 1

@@ -20,8 +20,25 @@ from oarlock.data.scan import (
     read_number,
     skip_spaces,
 )
+from oarlock.data.traits import EMPTY, UNUSUAL, traits_of
 from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import borrowed
+
+
+class Hashed(NamedTuple):
+    """The ids of some cells.
+
+    Attributes:
+        ids: Row by row.
+        counts: How many each cell has.
+        traits: Those of each column.
+        unusual: For each id that may have another spelling: its place in `ids`, its span, its row and its column.
+    """
+
+    ids: Ints
+    counts: NDArray[np.int32]
+    traits: Ints
+    unusual: Ints
 
 
 class Cells(NamedTuple):
@@ -42,17 +59,28 @@ class Cells(NamedTuple):
         first = np.arange(starts.size).reshape(starts.shape)
         return Cells(text, starts.ravel(), ends.ravel(), first, first + 1)
 
-    def ids(self, spaces: tuple[str, ...], separator: str | None) -> tuple[Ints, NDArray[np.int32]]:
-        """The hashed ids, row by row, and how many each cell has. Empty text gives no id."""
+    def hashed(self, spaces: tuple[str, ...], separator: str | None) -> Hashed:
+        """Hash each id as it is written. Empty text gives no id."""
         counts = np.empty(self.first.shape, np.int32)
-        if not counts.size:
-            return np.empty(0, np.int64), counts
+        found = np.zeros(len(spaces), np.int64)
         mark = _bytes(separator)
         room = int((self.last - self.first).sum())
         if len(mark):
             room += int((self.ends - self.starts).sum()) // 2  # Each further id takes a separator and a letter.
         ids = np.empty(room, np.int64)
-        return ids[: _hash_cells(*self, mark, seeds_of(spaces), ids, counts)], counts
+        unusual = np.empty((room, 5), np.int64)
+        if not counts.size:
+            return Hashed(ids[:0], counts, found, unusual[:0])
+        total, unusual_total = _hash_cells(*self, mark, seeds_of(spaces), ids, counts, found, unusual)
+        return Hashed(ids[:total], counts, found, unusual[:unusual_total])
+
+    def texts(self, column: int, rows: int | None = None) -> list[str]:
+        """The distinct items in the first `rows` cells of a column, for a closer look in Python."""
+        cells = zip(self.first[:rows, column].tolist(), self.last[:rows, column].tolist(), strict=True)
+        items = (
+            self.text[self.starts[k] : self.ends[k]].tobytes() for first, last in cells for k in range(first, last)
+        )
+        return [item.decode(errors="replace").strip() for item in dict.fromkeys(items)]
 
     def numbers(
         self, names: Sequence[str], widths: Sequence[int], separator: str | None, point: str, faults: Faults
@@ -105,20 +133,34 @@ def _hash_cells(
     seeds: NDArray[np.uint64],
     ids: Ints,
     counts: NDArray[np.int32],
-) -> int:
-    text, mark, seeds, total = borrowed(text), borrowed(mark), borrowed(seeds), 0
+    found: Ints,
+    unusual: Ints,
+) -> tuple[int, int]:
+    text = borrowed(text)
+    mark = borrowed(mark)
+    seeds = borrowed(seeds)
+    total = 0
+    unusual_total = 0
     for row in range(first.shape[0]):
         for column in range(first.shape[1]):
             before = total
             for item in range(first[row, column], last[row, column]):
-                at, end = starts[item], ends[item]
+                at = starts[item]
+                end = ends[item]
                 while at < end:
                     start, stop, at = _piece(text, at, end, mark, len(mark))
                     if start < stop:
                         ids[total] = hash_text(text, start, stop, seeds, column)
+                        traits = traits_of(text, start, stop)
+                        found[column] |= traits & ~(1 << UNUSUAL)
+                        if traits >> UNUSUAL:
+                            for k, value in enumerate((total, start, stop, row, column)):
+                                unusual[unusual_total, k] = value
+                            unusual_total += 1
                         total += 1
             counts[row, column] = total - before
-    return total
+            found[column] |= np.int64(total == before) << EMPTY
+    return total, unusual_total
 
 
 @jit

@@ -9,21 +9,24 @@ import torch
 
 from oarlock.data.assemble import Plan
 from oarlock.data.batch import Batch
-from oarlock.data.batching import one_id_each, whole
+from oarlock.data.batching import whole
+from oarlock.data.faults import Faults
 from oarlock.data.formats.guess import WEIGHTED, check_format
 from oarlock.data.names import Header
 from oarlock.data.schema import Schema
+from oarlock.data.spelling import Spelling
 from oarlock.data.tables import needed_columns, parse_table
-from oarlock.data.values import Column, to_cells, to_column
+from oarlock.data.typed_ids import id_column, restore_missing_words
+from oarlock.data.values import Column, is_pandas, to_cells
 from oarlock.errors import ConfigError, DataError
 
 
-def hash_ids(space: str, values: Any) -> torch.Tensor:
+def hash_ids(space: str, values: Any, *, hash_version: int | None = None) -> torch.Tensor:
     """The ids that a CSV or Parquet column gives these values, as int64 with the bits of the uint64.
 
     An id is the XXH64 of a value's trimmed UTF-8 text, seeded with the XXH64 of `space`: the column's name in
     the schema, or the first name of its `shared` list. `7`, `7.0` and `"7"` are one id. A missing value gives 0.
-    The result has the shape of `values`.
+    The result has the shape of `values`. `hash_version` is as for datasets.
 
     Examples:
         >>> ids = oarlock.hash_ids("user", [7, "7.0", "007"]).tolist()
@@ -36,20 +39,27 @@ def hash_ids(space: str, values: Any) -> torch.Tensor:
     if not isinstance(space, str):
         raise ConfigError(f"the space of a hash is a column's name, not {space!r}")
     if isinstance(values, str | bytes) or not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0:
-        return hash_ids(space, [values.item() if hasattr(values, "item") else values])[0]
-    column = to_column(values)
+        return hash_ids(space, [values.item() if hasattr(values, "item") else values], hash_version=hash_version)[0]
+    spelling = Spelling([space], (space,), None, hash_version)
+    column = id_column(values, spelling, 0)
     shape = tuple(getattr(values, "shape", [len(values)]))
     if column.bounds is not None and len(shape) == 1:
         sizes = set(np.diff(column.bounds).tolist())
         if len(sizes) > 1:
             raise DataError("hash_ids needs lists of one length; pad them with None, or hash them end to end")
         shape = (len(values), *sizes)
-    return torch.from_numpy(one_id_each(to_cells([Column(column.items)], column.size), space).reshape(shape))
+    faults = Faults(column.size)
+    ids, counts = spelling.ids(to_cells([Column(column.items)], column.size), faults)
+    _refuse_bad_rows(faults)
+    result = np.zeros(column.size, np.int64)
+    result[counts[:, 0] > 0] = ids
+    return torch.from_numpy(result.reshape(shape))
 
 
-def from_columns(schema: Schema, columns: Any, format: str) -> Batch:
+def from_columns(schema: Schema, columns: Any, format: str, spelling: Spelling | None = None) -> Batch:
     """One batch from a dict of columns, or a pandas or Arrow table, with the ids that a file of `format` would give.
 
+    `spelling` is that of the model that the batch is for.
     Only the features are needed. A cell may be a list, and for libsvm and libffm a dict from id to weight.
     """
     check_format(format)
@@ -65,11 +75,19 @@ def from_columns(schema: Schema, columns: Any, format: str) -> Batch:
                 f"column {name!r}: expected {rows} values, as the columns before it have, found {len(column)}"
             )
         rows = len(column)
-    block, faults = parse_table(plan, chosen, rows or 0, format)
+    spelling = spelling or Spelling.of(schema)
+    for name, words in spelling.missing_words().items():
+        if is_pandas(columns) or is_pandas(chosen[name]):
+            chosen[name] = restore_missing_words(name, chosen[name], words)
+    block, faults = parse_table(plan, chosen, rows or 0, format, spelling)
+    _refuse_bad_rows(faults)
+    return whole(block, plan.schema, format in WEIGHTED)
+
+
+def _refuse_bad_rows(faults: Faults) -> None:
     if faults.bad.any():
         row = int(faults.bad.argmax())
         raise DataError(f"row {row} (counting from 0), {faults.explain(row)}")
-    return whole(block, plan.schema, format in WEIGHTED)
 
 
 def _opened(table: Any) -> tuple[list[Any], Callable[[int], Any]]:

@@ -20,6 +20,7 @@ from oarlock.data.passes import Passes, Step
 from oarlock.data.scan import Ints
 from oarlock.data.schema import Schema
 from oarlock.data.source import Source
+from oarlock.data.spelling import Origin, Spelling
 from oarlock.errors import ConfigError, DataError
 
 _log = logging.getLogger("oarlock")
@@ -47,6 +48,7 @@ class Dataset(Passes[Batch]):
         split_by: Literal["rows", "files"] = "rows",
         labels: Literal["required", "optional"] = "required",
         file_order: Literal["sorted", "given"] = "sorted",
+        hash_version: int | None = None,
     ) -> None:
         super().__init__(batch_size, seed)
         if split_by not in ("rows", "files"):
@@ -62,7 +64,7 @@ class Dataset(Passes[Batch]):
         self.shuffle_buffer = check_count("shuffle_buffer", shuffle_buffer, 0)
         self.skipped = 0
         found, folder = find_files(files, file_order == "given"), pipe_folder and os.fspath(pipe_folder)
-        self._source = Source(found, schema, format, pipe_command, folder or None, labels == "optional")
+        self._source = Source(found, schema, format, pipe_command, folder or None, labels == "optional", hash_version)
         self._warned_of_empty = False
         self._parts: tuple[Part, ...] = ()
 
@@ -85,6 +87,11 @@ class Dataset(Passes[Batch]):
         block = self._source.head(check_count("rows", rows, 0), self._parts, self.max_bad_rows)
         return whole(block, self.schema, self._source.weighted)
 
+    def sample(self, rows: int) -> Batch:
+        """One batch of up to `rows` random rows from all through the data. Every worker gets the same."""
+        block = self._source.sample(check_count("rows", rows, 0), self._parts, key_of("sample", self.seed))
+        return whole(block, self.schema, self._source.weighted)
+
     def split(self, fraction: float) -> tuple[Self, Self]:
         """The rest, and a random `fraction` of the rows held out, which is never shuffled.
 
@@ -98,6 +105,10 @@ class Dataset(Passes[Batch]):
         held_out._parts, held_out.shuffle_buffer = (*self._parts, Part(fraction, True, key)), 0
         held_out._warned_of_empty = True  # A small part may well lack a rare slot.
         return rest, held_out
+
+    def _follow(self, trained: Spelling) -> None:
+        """Give ids as the data did that a model was trained on."""
+        self._source.spelling.follow(trained)
 
     def _estimated_bytes(self) -> int:
         """Roughly how much memory the rows of all the files take, over all workers."""
@@ -114,7 +125,7 @@ class Dataset(Passes[Batch]):
         """The steps of a stretch of the pass over which progress goes from `start` to `end`."""
         batches = cut(block, bounds, self.schema, self._source.weighted)
         for batch in batches:
-            batch.sparse._origin = (self.schema, self.format)
+            batch.sparse._origin = Origin(self.schema, self.format, self._source.spelling)
         stride = (end - start) / max(len(batches), 1)
         return [Step(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
 

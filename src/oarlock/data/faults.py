@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.data.respell import has_lost_digits
 from oarlock.data.scan import MAX_ROW_IDS, Ints, Text
 from oarlock.data.streams import decode
 from oarlock.kernels.jit import helper
@@ -69,6 +70,8 @@ class Faults:
             message = _MESSAGES[code].format(text=quoted(found), wanted=first, got=second, shape=shape)
             if code in (COUNT, ID, NUMBER) and not found:
                 message += "; the line ends too soon"
+            elif code == ID and has_lost_digits(found):
+                message += ", a float that has lost its last digits"
             elif code == NUMBER and found.strip("+-0123456789,.") == "" and found.strip("+-0123456789"):
                 message += "; write numbers with one kind of decimal mark and no thousands separators"
             return f"column {columns[column]!r}: {message}" if column >= 0 else message

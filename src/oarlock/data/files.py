@@ -5,28 +5,46 @@ import fnmatch
 import glob
 import os
 import re
-from collections.abc import Iterable, Iterator, Sequence
-from pathlib import Path, PurePath, PurePosixPath
+from collections.abc import Iterable, Iterator, Mapping
+from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, cast
-
-import xxhash
 
 from oarlock.errors import ConfigError, DataError
 
 Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
 
-_DIGESTED_FILES = 32
-_DIGESTED_WHOLE = 8 << 20
+_TAGS = ("ETag", "etag", "md5Hash", "crc32c", "content_md5", "sha", "blob_id")
+_TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "created")
 
 
 @dataclasses.dataclass(frozen=True)
 class File:
-    """A local file, or one on an fsspec filesystem."""
+    """A local file, or one on an fsspec filesystem.
+
+    Attributes:
+        name: What to call it in a message.
+        written: When it was last written, in the storage's own terms.
+        tag: The storage's digest of its content, if it keeps one.
+    """
 
     name: str
     path: str
     size: int
     filesystem: Any = None
+    written: str = ""
+    tag: str = ""
+
+    @classmethod
+    def local(cls, path: Path) -> "File":
+        status = path.stat()
+        absolute = os.path.abspath(path)  # noqa: PTH100 (links keep their own names)
+        return cls(str(path), absolute, status.st_size, written=str(int(status.st_mtime)))
+
+    @classmethod
+    def remote(cls, filesystem: Any, path: str, info: Mapping[str, Any]) -> "File":
+        written = next((str(info[key]) for key in _TIMES if info.get(key)), "")
+        tag = next((str(info[key]) for key in _TAGS if info.get(key)), "")
+        return cls(filesystem.unstrip_protocol(path), path, info["size"] or 0, filesystem, written, tag)
 
     def open(self) -> BinaryIO:
         """Open the file's bytes as they are stored."""
@@ -36,28 +54,6 @@ class File:
             return cast(BinaryIO, self.filesystem.open(self.path, "rb"))
         except OSError as error:
             raise DataError(f"{self.name}: cannot be opened: {error.strerror or error}") from error
-
-    def sample_digest(self) -> str:
-        """A digest of all of a small local file, and of evenly spaced stretches of any other."""
-        count, length = (3, 4096) if self.filesystem else (64, 16384)
-        if self.filesystem is None and self.size <= _DIGESTED_WHOLE:
-            count, length = 1, self.size
-        state = xxhash.xxh3_64()
-        with self.open() as file:
-            for k in range(count):
-                file.seek(max(self.size - length, 0) * k // max(count - 1, 1))
-                state.update(file.read(length))
-        return state.hexdigest()
-
-
-def fingerprint(files: Sequence[File]) -> dict[str, Any]:
-    """What tells these files from others, as JSON. Folders may move, so only base names count."""
-    sampled = files[:: -(-len(files) // _DIGESTED_FILES)]
-    return {
-        "files": [PurePath(file.path).name for file in files],
-        "sizes": [file.size for file in files],
-        "content": xxhash.xxh64_hexdigest("".join(file.sample_digest() for file in sampled).encode()),
-    }
 
 
 def find_files(paths: Paths, as_given: bool = False) -> list[File]:
@@ -113,9 +109,9 @@ def _local(pattern: str) -> Iterator[File]:
 
 
 def _below(path: Path, parents: frozenset[Path]) -> Iterator[File]:
-    size = path.stat().st_size
+    file = File.local(path)
     if path.is_file():
-        yield File(str(path), os.path.abspath(path), size)  # noqa: PTH100 (links keep their own names)
+        yield file
     elif not path.is_dir():
         raise DataError(f"{path}: is a pipe or a device, which can be read only once; save it to a file first")
     elif (real := path.resolve()) not in parents:  # A link may lead back up.
@@ -141,4 +137,4 @@ def _remote(url: str) -> Iterator[File]:
             below = filesystem.find(match, detail=True).items()
             inside = {name: info for name, info in below if _is_data(name.removeprefix(match).lstrip("/"))}
         for name, info in inside.items():
-            yield File(filesystem.unstrip_protocol(name), name, info["size"] or 0, filesystem)
+            yield File.remote(filesystem, name, info)

@@ -42,13 +42,14 @@ def infer_schema(
     negative: Sequence[str | float] | None = None,
     separator: str | None = None,
     quoting: bool | None = None,
+    encoding: str | None = None,
 ) -> Inferred:
     """Choose a schema from the start of the first file. `sparse`, `dense` and `ignore` overrule the choice.
 
     The columns of a file without a header are called `column1`, `column2`..., unless `columns` names them.
     """
     order = [names.split_width(name)[0] for name in names.expand("columns", columns or ())]
-    given = Schema(positive=positive, negative=negative, separator=separator, quoting=quoting)
+    given = Schema(positive=positive, negative=negative, separator=separator, quoting=quoting, encoding=encoding)
     file, format, sample = _sample(files, label, check_format(format), order, given)
     header, notes = Header(list(sample.cells), file.name), [f"The format is {format}.", *sample.notes]
     if sample.unnamed and not order:
@@ -99,7 +100,7 @@ def _sample(
 ) -> tuple[File, str, Sample]:
     found = find_files(files)
     for file in found:
-        with open_stream(file) as stream:
+        with open_stream(file, given.encoding) as stream:
             is_parquet = format == "parquet" or (format is None and stream.is_parquet)
             text = "" if is_parquet else stream.sample(_SAMPLE_BYTES)
         if not (file.size if is_parquet else text.strip()):

@@ -27,6 +27,7 @@ class Loading:
 
     def __init__(self, source: Source, parts: Sequence[Part]) -> None:
         self.parts, self.counts, self.skipped = parts, [0] * len(source.files), 0
+        self.hash_version = source.spelling.version
         self.builder, self.empty = Builder(source.schema), all_empty(source.schema)
 
     def add(self, block: Block, numbers: Ints, bad: list[int], progress: float) -> None:

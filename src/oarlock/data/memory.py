@@ -16,6 +16,7 @@ from oarlock.data.batching import whole
 from oarlock.data.block import Block, offsets_of
 from oarlock.data.dataset import Dataset
 from oarlock.data.files import Paths
+from oarlock.data.formats.guess import HASHED
 from oarlock.data.loading import Loading, load
 from oarlock.data.order import check_count, key_of, owners, permute
 from oarlock.data.passes import Step, deferring_errors, looking_ahead, telling_others
@@ -37,6 +38,7 @@ class _Loaded:
     store: Store
     places: int
     rows: int
+    hash_version: int
     # The shuffle for which this worker has the right rows, their order in it, and their places.
     arranged: tuple[str, Ints, Ints] | None = None
 
@@ -73,6 +75,9 @@ class InMemoryDataset(Dataset):
         """Read the files, unless they are in memory already."""
         self.preload_into_memory()
         self.wait_preload_done()
+        if self._loaded and self._loaded.hash_version != self._source.spelling.version and self.format in HASHED:
+            self.release_memory()  # A model with another hash has been restored since.
+            self.load_into_memory()
 
     def preload_into_memory(self) -> None:
         """Start reading the files on a thread, and return at once."""
@@ -103,7 +108,9 @@ class InMemoryDataset(Dataset):
             ]
             for each in loadings
         ]
-        gathered = comm.all_gather_json(mine, "loading the data into memory")
+        everyone = comm.all_gather_json([mine, self._source.filter_outputs()], "loading the data into memory")
+        gathered, outputs = zip(*everyone, strict=True)
+        self._source.compare_filter_outputs(outputs)
         reports = [report for worker in gathered for report in worker]
         self._count_skipped(sum(report[1] for report in reports), next((each[3] for each in reports if each[3]), ""))
         for k, (dataset, loading) in enumerate(zip(family, loadings, strict=True)):
@@ -112,7 +119,7 @@ class InMemoryDataset(Dataset):
             store = loading.finish(starts, frozenset().union(*absent))
             dataset.skipped = sum(skipped)
             dataset._warn_of_empty(list(empties))
-            dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped)
+            dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped, loading.hash_version)
         host.return_freed_memory()
 
     def release_memory(self) -> None:

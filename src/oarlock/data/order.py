@@ -5,6 +5,7 @@ from typing import Any
 
 import numpy as np
 import xxhash
+from numpy.typing import NDArray
 
 from oarlock.data.scan import Ints
 from oarlock.errors import ConfigError
@@ -70,9 +71,14 @@ class Part:
 
     def select(self, file: int, first: int, rows: Ints) -> Ints:
         """Those `rows` that are on this side. They count from row `first` of the file with this number."""
-        draws = np.empty(len(rows))
-        _draw(rows + first + (file << FILE_SHIFT), self.key, draws)
-        return np.compress((draws < self.fraction) == self.held_out, rows)
+        return np.compress((draw(file, first + rows, self.key) < self.fraction) == self.held_out, rows)
+
+
+def draw(file: int, rows: Ints, key: np.uint64) -> NDArray[np.float64]:
+    """A random number from 0 to 1 for each of some rows of the file with this number."""
+    draws = np.empty(len(rows))
+    _draw(rows + (file << FILE_SHIFT), key, draws)
+    return draws
 
 
 @jit

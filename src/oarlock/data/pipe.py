@@ -28,7 +28,8 @@ class Filter(io.RawIOBase):
     """
 
     def __init__(self, command: str, folder: str | None, name: str, content: Any, direct: bool) -> None:
-        self._command, self._name, self.stop = command, name, threading.Event()
+        self._name = name
+        self.stop = threading.Event()
         self._failure: Exception | None = None
         self._stderr = tempfile.TemporaryFile()  # noqa: SIM115
         if direct:
@@ -42,6 +43,7 @@ class Filter(io.RawIOBase):
             stderr=self._stderr,
             bufsize=0,
             cwd=folder,
+            env=_environment(),
             process_group=0,
         )
         self._output = cast(io.FileIO, self._process.stdout)
@@ -103,4 +105,10 @@ class Filter(io.RawIOBase):
         self._stderr.seek(max(self._stderr.seek(0, os.SEEK_END) - 2000, 0))
         said = self._stderr.read().decode(errors="replace").strip()
         stderr = f"Its stderr ends:\n{said}" if said else "Its stderr is empty."
-        return DataError(f"pipe_command `{self._command}` {what} on {self._name}. {stderr}")
+        return DataError(f"pipe_command {what} on {self._name}. {stderr}")  # Not its text, which may hold a password.
+
+
+def _environment() -> dict[str, str]:
+    """Left alone, Python gives `hash(text)` and the order of a set other values in each process."""
+    seed = cluster.variable("PYTHONHASHSEED") or ""
+    return cluster.child_environment({"PYTHONHASHSEED": seed if seed.isdigit() else "0"}, {})

@@ -153,7 +153,7 @@ def _decimal(letters: Any, count: int) -> Any:
 
 
 @helper
-def _digit_run(text: Text, at: int) -> int:
+def digit_run(text: Text, at: int) -> int:
     """How many digits follow, up to 32."""
     run: int = _run(text, at, 48, 9)
     return run
@@ -176,30 +176,33 @@ def _digits_value(text: Text, at: int, run: int) -> tuple[Any, bool]:
 @helper
 def read_id(text: Text, at: int) -> tuple[Any, int, bool]:
     """Read an integer from -2^63 to 2^64-1. Return its bits, its end, and success."""
-    run, sign = _digit_run(text, at), 0
+    run, sign = digit_run(text, at), 0
     if run == 0 or run > 20:  # Looking for a sign only now keeps it off the path from one id to the next.
         sign = byte(text, at)
         at += (sign == 45) | (sign == 43)
-        while byte(text, at) == 48 and _digit_run(text, at) > 1:
+        while byte(text, at) == 48 and digit_run(text, at) > 1:
             at += 1
-        run = _digit_run(text, at)
+        run = digit_run(text, at)
     value, valid = _digits_value(text, at, run)
     at += run
     if sign == 45:
         valid &= value <= np.uint64(1 << 63)
         value = np.uint64(0) - value
     if byte(text, at) == 46:
-        at += 1 + _run(text, at + 1, 48, 0)
+        zeros = _run(text, at + 1, 48, 0)
+        at += 1 + zeros
+        # One zero is how a float is written, and one this large has lost its last digits.
+        valid &= zeros != 1 or (np.uint64(0) - value if sign == 45 else value) < np.uint64(1 << 53)
     return np.int64(value), at, valid and run <= 20
 
 
 @helper
 def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, bool]:
     """Read a decimal that fits a float32. Return it, its end, and success. `point` 0 allows `.` and `,`."""
-    run, sign = _digit_run(text, at), byte(text, at)
+    run, sign = digit_run(text, at), byte(text, at)
     if run == 0 and at < end and (sign == 45 or sign == 43):
         at += 1
-        run = _digit_run(text, at)
+        run = digit_run(text, at)
     mantissa, scale, digits, fraction = 0.0, 0, 0, 0
     while True:
         run = min(run, min(end - at, 8))
@@ -213,11 +216,11 @@ def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, 
             if fraction or at == end or (byte(text, at) != point if point else byte(text, at) | 2 != 46):
                 break
             at, fraction = at + 1, 1
-        run = _digit_run(text, at)
+        run = digit_run(text, at)
     if at + 1 < end and byte(text, at) | 32 == 101:
         direction = byte(text, at + 1)
         at += 2 if direction == 45 or direction == 43 else 1
-        run = min(_digit_run(text, at), min(end - at, 8))
+        run = min(digit_run(text, at), min(end - at, 8))
         exponent: Any = np.int64(_decimal(word(text, at), run))
         at, digits, scale = at + run, digits * run, scale + (-exponent if direction == 45 else exponent)
     power = _POWERS[np.uint64(min(abs(scale), 308))]

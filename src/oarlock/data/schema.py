@@ -33,6 +33,7 @@ class Schema:
         quoting: Whether `"` quotes a CSV field. By default it does, but not around what look like whole rows.
         list_separator: What separates the values in a multi-valued cell.
         pad_short_rows: Whether a CSV row may leave out its empty last fields. By default each file's start decides.
+        encoding: That of the text, such as "gbk". By default UTF-8. A byte-order mark overrules it.
 
     Attributes:
         label_names: The labels' names, with ranges written out.
@@ -64,6 +65,7 @@ class Schema:
         quoting: bool | None = None,
         list_separator: str | None = None,
         pad_short_rows: bool | None = None,
+        encoding: str | None = None,
     ) -> None:
         texts = {"weight": weight, "group": group, "separator": separator, "list_separator": list_separator}
         for key, text in texts.items():
@@ -72,6 +74,7 @@ class Schema:
         for key, flag in {"quoting": quoting, "pad_short_rows": pad_short_rows}.items():
             if not isinstance(flag, bool | None):
                 raise ConfigError(f"{key} must be True, False or None, not {flag!r}")
+        self.encoding = _check_encoding(encoding)
         self.label = label if label is None or isinstance(label, str) else _entries(label)
         self.dense, self.sparse, self.keep, self.ignore = map(_entries, (dense, sparse, keep, ignore))
         self.columns = _entries(columns) or None
@@ -187,8 +190,16 @@ class Schema:
 
 _KEYS = (
     *("label", "dense", "sparse", "columns", "positive", "negative", "weight", "group"),
-    *("keep", "ignore", "shared", "separator", "quoting", "list_separator", "pad_short_rows"),
+    *("keep", "ignore", "shared", "separator", "quoting", "list_separator", "pad_short_rows", "encoding"),
 )
+
+
+def _check_encoding(name: str | None) -> str | None:
+    try:
+        "".encode(name if name is not None else "utf-8")
+    except (LookupError, TypeError, ValueError):
+        raise ConfigError(f"encoding is {name!r}; give one that Python knows, such as gbk, cp1252 or utf-16") from None
+    return name
 
 
 def _entries(value: object) -> list[Any]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from oarlock.data.spelling import Origin
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 
@@ -52,8 +53,8 @@ class Slots:
         self._stamp: Stamp | None = None
         # Set by datasets: the slots of the next batches, nearest first.
         self._upcoming: Sequence[Slots] = ()
-        # Set by datasets: their schema and format, which a model that is trained on them stores.
-        self._origin: tuple[object, str] | None = None
+        # Set by datasets.
+        self._origin: Origin | None = None
         # Owned by SparseEmbedding: work done ahead for this batch. Shared with every selection.
         self._prepared: dict[object, object] = {}
 

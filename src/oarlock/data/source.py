@@ -3,6 +3,7 @@
 import contextlib
 import dataclasses
 import functools
+import io
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -11,22 +12,26 @@ from typing import Any
 import numpy as np
 
 from oarlock.data.block import Block
-from oarlock.data.files import File, fingerprint
+from oarlock.data.excerpts import Share, excerpt, shares
+from oarlock.data.files import File
 from oarlock.data.filters import Filters
+from oarlock.data.fingerprint import CHECKS, fingerprint, scripts_of
 from oarlock.data.formats import Chunk, delimited, headers, lines, multislot, pairs
 from oarlock.data.formats.dialect import Table
 from oarlock.data.formats.guess import WEIGHTED, check_format, guess_format
 from oarlock.data.names import Header
-from oarlock.data.order import Part
+from oarlock.data.order import Part, draw
 from oarlock.data.pipe import Stopped
 from oarlock.data.scan import Ints
 from oarlock.data.schema import Schema
+from oarlock.data.spelling import ColumnError, Spelling
 from oarlock.data.streams import Stream, open_stream
 from oarlock.errors import ConfigError, DataError
 
 _log = logging.getLogger("oarlock")
 
 _REPORTED = 10
+_SAMPLED_BYTES = 32 << 20
 
 Bad = dict[int, Callable[[], str]]
 """The bad rows of a block, by their places in it, and a way to describe each."""
@@ -60,7 +65,10 @@ class Piece:
 
     def parse(self, rows: Ints) -> tuple[Block, Bad]:
         """Parse some rows. The block includes the bad ones."""
-        block, faults = self.chunk.parse(rows)
+        try:
+            block, faults = self.chunk.parse(rows)
+        except ColumnError as error:
+            raise DataError(f"{self.chunk.where(0).rpartition(', ')[0]}, {error}") from None
 
         def describe(place: int) -> str:
             reason = faults.explain(place)
@@ -72,8 +80,11 @@ class Piece:
 class BadRows:
     """Counts the bad rows that one worker meets in one pass, against the allowance."""
 
-    def __init__(self, allowed: int) -> None:
-        self.allowed, self.count, self.first = allowed, 0, ""
+    def __init__(self, allowed: int, quiet: bool = False) -> None:
+        self.allowed = allowed
+        self.count = 0
+        self.first = ""
+        self._quiet = quiet
 
     def add(self, describe: Callable[[], str]) -> None:
         """Skip a row, or raise if that is one too many."""
@@ -81,7 +92,7 @@ class BadRows:
         if self.count > self.allowed:
             more = f". That is more bad rows than max_bad_rows = {self.allowed}." if self.allowed else ""
             raise DataError(describe() + more)
-        if self.count <= _REPORTED:
+        if self.count <= _REPORTED and not self._quiet:
             self.first = self.first or describe()
             _log.warning("Skipping %s", describe())
 
@@ -97,13 +108,16 @@ class Source:
         command: str | None,
         folder: str | None,
         scoring: bool,
+        hash_version: int | None,
     ) -> None:
         if not isinstance(schema, Schema):
             raise ConfigError(f"expected an oarlock.Schema, not {schema!r}")
         self.schema, self.command, self.scoring = schema, command, scoring
         self._format = check_format(format)
         self.files = files
-        self._filters = Filters(command, folder) if command else None
+        self.spelling = Spelling.of(schema, hash_version)
+        self._folder = folder
+        self._filters = Filters(command, folder, files, schema.encoding) if command else None
         # Of CSV files: those without rows, the header of the first other, and an order that was taken on trust.
         self._blank: set[str] = set()
         self._headers: dict[str, Header | None] = {}
@@ -168,21 +182,49 @@ class Source:
         return sorted(mine)
 
     def head(self, rows: int, parts: Sequence[Part], allowed: int) -> Block:
-        """The first good rows."""
-        blocks: list[Block] = []
+        """The first good rows. Bad ones before the last of them count against `allowed`, as in a pass."""
+        blocks = [Block.empty(self.schema)]
+        bad_rows = BadRows(allowed, quiet=True)
         with self._peek() as pieces:
             for piece in pieces:
                 waiting = piece.rows(parts)
                 while rows and len(waiting):
                     chosen, waiting = np.split(waiting, [max(rows, 256)])
                     block, bad = piece.parse(chosen)
-                    if not blocks and len(bad) == len(chosen) > allowed:  # The schema is wrong, not a row.
-                        raise DataError(bad[0]())
-                    blocks.append(block.take(np.delete(np.arange(len(block)), list(bad))[:rows]))
-                    rows -= len(blocks[-1])
+                    good = np.delete(np.arange(len(block)), list(bad))[:rows]
+                    rows -= len(good)
+                    for place, describe in bad.items():
+                        if rows or place < good[-1]:
+                            bad_rows.add(describe)
+                    blocks.append(block.take(good))
                 if not rows:
                     break
-        return Block.join(blocks or [Block.empty(self.schema)])
+        return Block.join(blocks)
+
+    def sample(self, rows: int, parts: Sequence[Part], key: np.uint64) -> Block:
+        """Random good rows from all through the files: those with the lowest draws."""
+        block = Block.empty(self.schema)
+        draws = np.empty(0)
+        for piece in self._spread_pieces():
+            chosen = piece.rows(parts)
+            drawn = draw(piece.file, piece.first + chosen, key)
+            wanted = drawn < (draws.max(initial=0) if len(draws) == rows else 1)
+            found, bad = piece.parse(chosen[wanted])
+            good = np.delete(np.arange(len(found)), list(bad))
+            draws = np.concatenate([draws, drawn[wanted][good]])
+            lowest = np.sort(np.argsort(draws)[:rows])
+            block = Block.join([block, found.take(good)]).take(lowest)
+            draws = draws[lowest]
+        return block
+
+    def filter_outputs(self) -> dict[str, str]:
+        """What `compare_filter_outputs` takes from each worker."""
+        return dict(self._filters.outputs) if self._filters else {}
+
+    def compare_filter_outputs(self, outputs: Sequence[dict[str, str]]) -> None:
+        """Refuse a filter that has given the workers different rows."""
+        if self._filters:
+            self._filters.compare(outputs)
 
     def count(self, most: int) -> int:
         """How many rows there are, good or bad, up to `most`. None is parsed."""
@@ -208,19 +250,39 @@ class Source:
     def fingerprint(self) -> dict[str, Any]:
         """What decides the rows. It is the same whether the format and the columns were given or found."""
         return self._files_fingerprint | {
-            "schema": self.schema.to_dict() | {"columns": list(self.schema._column_names) or self.columns()},
+            "schema": self.schema.replace(encoding=None).to_dict()
+            | {"columns": list(self.schema._column_names) or self.columns()},
             "format": self.format,
             "pipe_command": self.command,
         }
 
     @functools.cached_property
     def _files_fingerprint(self) -> dict[str, Any]:
-        return fingerprint(self.files)
+        found = fingerprint(self.files, scripts_of(self.command, self._folder))
+        found[CHECKS]["encoding"] = self.schema.encoding
+        if self._filters:
+            found[CHECKS]["output"] = self._filters.start_digest(self.files[0])
+        return found
+
+    def _spread_pieces(self) -> Iterator[Piece]:
+        """Pieces from all through the files. Those of a large file are numbered as if they were all of it."""
+        cutter = lines.Cutter()
+        for share in shares(self.files, _SAMPLED_BYTES):
+            file = self.files[share.file]
+            with self._open(file, peek=True) as stream:
+                if not stream.is_parquet:
+                    text = io.BytesIO(excerpt(stream, file.size, share))
+                    stream = Stream(file, text, text, stream.name, None)
+                first = 0
+                with contextlib.closing(self._read(cutter, file, stream, share)) as chunks:
+                    for chunk in chunks:
+                        yield Piece(chunk, share.file, first, (0, 1))
+                        first += chunk.rows
 
     def _open(
         self, file: File, stop: threading.Event | None = None, peek: bool = False
     ) -> contextlib.AbstractContextManager[Stream]:
-        return self._filters.open(file, stop, peek) if self._filters else open_stream(file)
+        return self._filters.open(file, stop, peek) if self._filters else open_stream(file, self.schema.encoding)
 
     def _peek(self) -> contextlib.closing[Generator[Piece, None, None]]:
         return contextlib.closing(self.pieces(range(len(self.files)), peek=True))
@@ -235,7 +297,9 @@ class Source:
             self._format = guess_format("" if self.command else file.name, sample, known)
         return self._format
 
-    def _read(self, cutter: lines.Cutter, file: File, stream: Stream) -> Generator[Chunk, None, None]:
+    def _read(
+        self, cutter: lines.Cutter, file: File, stream: Stream, share: Share | None = None
+    ) -> Generator[Chunk, None, None]:
         format = self._resolve(file, stream) or "multislot"  # A blank file has no rows in any format.
         if self._format not in (None, "libsvm") and not (self.schema.dense or self.schema.sparse):
             raise ConfigError(f"the schema names no features; list the columns of {file.name} in `dense` and `sparse`")
@@ -247,7 +311,7 @@ class Source:
 
             if self.command:
                 raise ConfigError("pipe_command must write text, not Parquet")
-            chunks = parquet.chunks(file, self.schema, self.scoring)
+            chunks = parquet.chunks(file, self.schema, self.scoring, self.spelling, share)
         elif format == "csv":
             chunks = self._read_csv(cutter, file, stream)
         elif format == "multislot":
@@ -266,7 +330,7 @@ class Source:
                 self._assumed = top.header
         elif top and self._assumed:
             headers.check_same_order(self._assumed, top.header, self.schema)
-        return delimited.chunks(cutter, stream, table, top, self.schema, self.scoring)
+        return delimited.chunks(cutter, stream, table, top, self.schema, self.scoring, self.spelling)
 
     def _note_header(self, file: File, stream: Stream, table: Table) -> headers.Top | None:
         top = headers.find_named(stream.name, table, self.schema) if table.rows else None

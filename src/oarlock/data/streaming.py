@@ -54,6 +54,7 @@ class QueueDataset(Dataset):
             are not, but each file is decompressed and filtered by one worker only.
         labels: "optional" is for scoring: the label, weight and group may be absent, and are not checked.
         file_order: With "given", a list of `files` keeps its order and its repeats.
+        hash_version: That of the id hash: 2, or 1 for a model that has it. `Run.batches` takes the model's.
 
     Examples:
         >>> schema = oarlock.Schema(label="clicked", dense=["price"], sparse=["user", "tags"], list_separator="|")
@@ -93,10 +94,11 @@ class QueueDataset(Dataset):
 
     def _finish(self) -> None:
         empty = [] if self._empty is None else np.flatnonzero(self._empty).tolist()
-        reports: list[Any] = [[self._bad_rows.count, self._bad_rows.first, empty]]
+        reports: list[Any] = [[self._bad_rows.count, self._bad_rows.first, empty, self._source.filter_outputs()]]
         if comm.lockstep():
             reports = comm.all_gather_json(reports[0], "the end of a pass over the data")
-        counts, firsts, empties = zip(*reports, strict=True)
+        counts, firsts, empties, outputs = zip(*reports, strict=True)
+        self._source.compare_filter_outputs(outputs)
         self._count_skipped(sum(counts), next(filter(None, firsts), ""))
         self._warn_of_empty(list(empties))
 

@@ -11,18 +11,17 @@ from numpy.typing import NDArray
 
 from oarlock.data import values
 from oarlock.data.assemble import Plan
-from oarlock.data.block import Block, offsets_of
+from oarlock.data.block import Block, by_row, offsets_of
 from oarlock.data.cells import check_id_limit
 from oarlock.data.faults import Faults, quoted
 from oarlock.data.formats.guess import HASHED, WEIGHTED
 from oarlock.data.names import Header, fields_of
+from oarlock.data.respell import has_lost_digits
 from oarlock.data.scan import Floats, Ints
-from oarlock.data.schema import Schema
+from oarlock.data.spelling import Spelling
+from oarlock.data.typed_ids import LONG, hashed_ids, is_rounded
 from oarlock.data.values import Column, joined, to_cells, to_column
 from oarlock.errors import DataError
-from oarlock.kernels.jit import jit
-
-_LONG = 1000
 
 
 def needed_columns(plan: Plan, header: Header) -> dict[str, int]:
@@ -32,7 +31,9 @@ def needed_columns(plan: Plan, header: Header) -> dict[str, int]:
     return {name: header.find(name) for name in (*numbers, *plan.schema.slot_names, *texts)}
 
 
-def parse_table(plan: Plan, columns: Mapping[str, Any], rows: int, format: str) -> tuple[Block, Faults]:
+def parse_table(
+    plan: Plan, columns: Mapping[str, Any], rows: int, format: str, spelling: Spelling
+) -> tuple[Block, Faults]:
     """Parse the `needed_columns`, each of `rows` values, to what a file of this format would give."""
     schema, faults = plan.schema, Faults(rows)
     numbers = np.full((rows, plan.width), np.nan, np.float32)
@@ -44,12 +45,12 @@ def parse_table(plan: Plan, columns: Mapping[str, Any], rows: int, format: str) 
                 column = to_column(columns[field], exact=False)
                 numbers[:, place + k : place + k + size] = _numbers(column, field, size, schema.list_separator, faults)
     slots, weights = [columns[name] for name in schema.slot_names], None
-    with _naming(schema.slot_names):
-        if format in WEIGHTED:
-            slots, weights = _without_weights(slots, rows)
-        if format in HASHED and rows:
-            ids, counts = _hashed_ids(slots, rows, schema)
-        else:
+    if format in HASHED and rows:
+        ids, counts = hashed_ids(slots, rows, spelling, faults)
+    else:
+        with _naming(schema.slot_names):
+            if format in WEIGHTED:
+                slots, weights = _without_weights(slots, rows)
             ids, counts = _written_ids(joined(slots), rows, schema.slot_names, faults)
     check_id_limit(counts, len(ids), faults)
     if not plan.texts:
@@ -73,7 +74,7 @@ def _naming(columns: Sequence[str]) -> Iterator[None]:
 
 def _plain_numbers(plan: Plan, columns: Mapping[str, Any], rows: int, numbers: Floats) -> bool:
     """Fill `numbers` in one step if a short table has many plain columns of them, and say whether it had."""
-    if rows >= _LONG or len(plan.numbers) < 2 or any(width > 1 for _, width in plan.numbers.values()):
+    if rows >= LONG or len(plan.numbers) < 2 or any(width > 1 for _, width in plan.numbers.values()):
         return False
     [(items, bounds), *others] = joined([columns[name] for name in plan.numbers], exact=False)
     if others or bounds is not None or not isinstance(items, np.ndarray) or not _fit(items):
@@ -105,15 +106,6 @@ def _one_text(raw: Any, separator: str | None) -> Column:
     return Column([(separator or " ").join(items[start:end]) for start, end in itertools.pairwise(column.bounds)])
 
 
-def _hashed_ids(columns: list[Any], rows: int, schema: Schema) -> tuple[Ints, NDArray[np.int32]]:
-    if rows < _LONG or len(columns) < 2:
-        return to_cells(joined(columns), rows).ids(schema._spaces, schema.list_separator)
-    # Long columns go one at a time, so that each stays in the processor's cache.
-    each = (to_cells([to_column(column)], rows) for column in columns)
-    found = [cells.ids((space,), schema.list_separator) for cells, space in zip(each, schema._spaces, strict=True)]
-    return _by_row(np.concatenate([ids for ids, _ in found]), np.concatenate([sizes for _, sizes in found]), rows)
-
-
 def _written_ids(
     columns: list[Column], rows: int, names: Sequence[str], faults: Faults
 ) -> tuple[Ints, NDArray[np.int32]]:
@@ -130,49 +122,29 @@ def _written_ids(
         if isinstance(column.items, np.ndarray) and column.items.dtype.kind in "iu":
             parts.append(column.items.astype(np.int64))
         else:
-            items = values.to_list(column.items)
+            is_array = isinstance(column.items, np.ndarray)
+            items = list(column.items) if is_array else values.to_list(column.items)  # A float32 stays one.
             numbers = [_written_id(item) for item in items]
             if -1 in numbers:
                 item = numbers.index(-1)
                 slot, row = divmod(sum(map(len, sizes)) + int(edges.searchsorted(item, "right")) - 1, rows)
                 reason = f"column {names[slot]!r}: expected a whole number from -2^63 to 2^64-1 (and not as a float "
-                reason += f"past 2^53), found {quoted(str(items[item]))}"
+                reason += f"that has lost digits), found {quoted(str(items[item]))}"
                 faults.add(np.arange(rows) == row, lambda _, reason=reason: reason)  # type: ignore[misc]
             parts.append(
                 np.array([max(number, 0) for number in numbers if number is not None], np.uint64).view(np.int64)
             )
             edges = offsets_of(np.array([number is not None for number in numbers]))[edges]
         sizes.append(np.diff(edges))
-    return _by_row(np.concatenate(parts), np.concatenate(sizes), rows)
-
-
-def _by_row(items: NDArray[Any], sizes: NDArray[Any], rows: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
-    """From slot by slot to row by row."""
-    by_slot = sizes.astype(np.int32, copy=False).reshape(-1, rows)
-    result, counts = np.empty_like(items), np.empty(by_slot.shape[::-1], np.int32)
-    _interleave(items, by_slot, offsets_of(by_slot.sum(axis=1)), result, counts)
-    return result, counts
-
-
-@jit
-def _interleave(
-    items: NDArray[Any], by_slot: NDArray[np.int32], cursors: Ints, result: NDArray[Any], counts: NDArray[np.int32]
-) -> None:
-    done = 0
-    for row in range(counts.shape[0]):
-        for slot in range(counts.shape[1]):
-            counts[row, slot] = by_slot[slot, row]
-            for _ in range(by_slot[slot, row]):
-                result[done] = items[cursors[slot]]
-                cursors[slot] += 1
-                done += 1
+    return by_row(np.concatenate(parts), np.concatenate(sizes), rows)
 
 
 def _written_id(item: object) -> int | None:
     """The id as an unsigned number, None if it is missing, and -1 if it is no id."""
     text = values.spelling(item).strip()
     match = re.fullmatch(r"([+-]?[0-9]{1,30})(\.0*)?", text)
-    if not match or not -(2**63) <= int(match[1]) < 2**64 or (isinstance(item, float) and abs(item) > 2**53):
+    rounded = is_rounded(item) or has_lost_digits(text)
+    if not match or not -(2**63) <= int(match[1]) < 2**64 or rounded:
         return -1 if text else None
     return int(match[1]) % 2**64
 
@@ -188,7 +160,7 @@ def _without_weights(slots: list[Any], rows: int) -> tuple[list[Any], Floats]:
     if not all(isinstance(weight, int | float | np.number) and abs(float(weight)) < 3e38 for weight in weights):
         raise DataError("expected a finite number as the weight of each id")
     flat = np.array(weights, np.float32)
-    return columns, _by_row(flat, np.array(sizes, np.int64), rows)[0] if rows and slots else flat
+    return columns, by_row(flat, np.array(sizes, np.int64), rows)[0] if rows and slots else flat
 
 
 def _pairs(cell: Any) -> list[tuple[Any, Any]]:

@@ -1,6 +1,7 @@
 """Columns of Python, NumPy, pandas or Arrow values, brought to one form. PyArrow is imported only for its own."""
 
 import contextlib
+import decimal
 import itertools
 import math
 import sys
@@ -31,7 +32,18 @@ class Strings(NamedTuple):
     ends: Ints
 
 
-Items = NDArray[Any] | Strings | list[Any]
+class Binary(Strings):
+    """Strings of bytes, which need not be text."""
+
+
+class Coded(NamedTuple):
+    """Item k is the Python value `distinct[which[k]]`. Dates and decimals come so, to be spelled once each."""
+
+    distinct: list[Any]
+    which: Ints
+
+
+Items = NDArray[Any] | Strings | Coded | list[Any]
 
 
 class Column(NamedTuple):
@@ -43,7 +55,7 @@ class Column(NamedTuple):
     @property
     def size(self) -> int:
         """The number of items."""
-        return len(self.items.starts if isinstance(self.items, Strings) else self.items)
+        return len(self.items[-1] if isinstance(self.items, Strings | Coded) else self.items)
 
     @property
     def edges(self) -> Ints:
@@ -61,9 +73,10 @@ def to_column(values: Any, exact: bool = True) -> Column:
         bounds = None if array.ndim == 1 else np.arange(len(array) + 1) * math.prod(array.shape[1:])
         if array.dtype.kind in "biuf":
             return Column(array.reshape(-1), bounds)
-        values = (
-            array.astype("datetime64[us]") if array.dtype.kind == "M" and "ns" in array.dtype.name else array
-        ).tolist()
+        if array.dtype.kind == "M":
+            distinct, which = np.unique(array.reshape(-1), return_inverse=True)
+            return Column(Coded(list(distinct), which), bounds)
+        values = array.tolist()
     kinds, bounds = set(map(type, values)), None
     if any(issubclass(kind, _LISTS) for kind in kinds):
         cells = [cell if isinstance(cell, _LISTS) else () if is_absent(cell) else (cell,) for cell in values]
@@ -73,6 +86,10 @@ def to_column(values: Any, exact: bool = True) -> Column:
             return Column(np.concatenate(values), bounds)
         values = list(itertools.chain.from_iterable(cells))
         kinds = set(map(type, values))
+    if bytes in kinds and kinds <= {bytes, type(None)}:
+        values = [value or b"" for value in values]
+        edges = offsets_of(np.fromiter(map(len, values), np.int64, len(values)))
+        return Column(Binary(b"".join(values), edges[:-1], edges[1:]), bounds)
     if len(kinds) == 1 and issubclass(kind := kinds.pop(), int | float | np.integer | np.floating):
         for dtype in (np.int64, np.uint64) if kind is int else (kind,):
             try:
@@ -103,8 +120,12 @@ def _is_arrow(values: object) -> bool:
     return type(values).__module__.startswith("pyarrow")
 
 
+def is_pandas(values: object) -> bool:
+    return type(values).__module__.startswith("pandas")
+
+
 def _without_pandas(values: Any) -> Any:
-    if not type(values).__module__.startswith("pandas"):
+    if not is_pandas(values):
         return values
     if getattr(values.dtype, "storage", None) == "pyarrow":
         return getattr(values, "array", values).__arrow_array__()
@@ -113,7 +134,7 @@ def _without_pandas(values: Any) -> Any:
 
 def is_absent(value: object) -> bool:
     """None, NaN, and pandas' NA and NaT."""
-    nan = isinstance(value, float | np.floating) and value != value
+    nan = isinstance(value, float | np.floating | np.datetime64 | decimal.Decimal) and value != value
     return value is None or bool(nan) or type(value).__name__ in ("NAType", "NaTType")
 
 
@@ -141,6 +162,9 @@ def to_strings(items: Items) -> Strings:
     """The text that a CSV file would have for each item. A missing one is empty."""
     if isinstance(items, Strings):
         return items
+    if isinstance(items, Coded):
+        data, starts, ends = to_strings(items.distinct)
+        return Strings(data, starts[items.which], ends[items.which])
     if isinstance(items, np.ndarray):
         if items.dtype.kind in "iu":
             return _from_integers(items)
@@ -151,8 +175,7 @@ def to_strings(items: Items) -> Strings:
                 data, starts, ends = _from_integers(numbers.astype(np.int64))
                 return Strings(data, np.where(missing, ends, starts), ends)
         distinct, which = np.unique(items, return_inverse=True)
-        data, starts, ends = to_strings(list(distinct))
-        return Strings(data, starts[which], ends[which])
+        return to_strings(Coded(list(distinct), which))
     try:
         data = "\0".join(items).encode(errors="replace")
     except TypeError:
@@ -169,6 +192,8 @@ def to_list(items: Items) -> list[Any]:
     if isinstance(items, Strings):
         data = bytes(items.data)
         return [data[start:end].decode(errors="replace") for start, end in zip(items.starts, items.ends, strict=True)]
+    if isinstance(items, Coded):
+        return [items.distinct[k] for k in items.which.tolist()]
     return items if isinstance(items, list) else list(items.tolist())
 
 
@@ -180,9 +205,17 @@ def spelling(value: object) -> str:
         return ""
     if isinstance(value, float | np.floating) and value.is_integer():
         return str(int(value))
+    if isinstance(value, np.datetime64):
+        return str(python_time(value))
     if isinstance(value, dict | set | list | tuple | np.ndarray):
         raise DataError(f"expected a number or text, found a {type(value).__name__}")
     return value.decode(errors="backslashreplace") if isinstance(value, bytes) else str(value)
+
+
+def python_time(value: np.datetime64) -> Any:
+    """A date or a datetime, or text if Python's types cannot hold it."""
+    coarse = value.astype("datetime64[us]") if np.datetime_data(value.dtype)[0] == "ns" else value
+    return coarse.item() if coarse == value and not isinstance(coarse.item(), int) else str(value).replace("T", " ")
 
 
 def _from_arrow(array: Any, exact: bool) -> Column:
@@ -201,6 +234,10 @@ def _from_arrow(array: Any, exact: bool) -> Column:
         inner = _from_arrow(array.flatten(), exact)
         bounds = offsets_of(array.value_lengths().fill_null(0).to_numpy())
         return Column(inner.items, bounds if inner.bounds is None else inner.bounds[bounds])
+    if pa.types.is_fixed_size_binary(array.type) or pa.types.is_binary_view(array.type):
+        array = array.cast(pa.large_binary())
+    if pa.types.is_string_view(array.type):
+        array = array.cast(pa.large_string())
     if isinstance(array, pa.BooleanArray) and not exact:
         array = array.cast(pa.int8())
     if isinstance(array, pa.FloatingPointArray | pa.IntegerArray):
@@ -223,7 +260,8 @@ def _from_arrow(array: Any, exact: bool) -> Column:
     if array.null_count:
         valid = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")[array.offset :]
         ends = starts + (ends - starts) * valid[: len(array)]
-    return Column(Strings(data, starts, ends))
+    is_binary = isinstance(array, pa.BinaryArray | pa.LargeBinaryArray)
+    return Column((Binary if is_binary else Strings)(data, starts, ends))
 
 
 def _from_distinct(array: Any, convert: Callable[[Any], object]) -> Column:
@@ -233,9 +271,8 @@ def _from_distinct(array: Any, convert: Callable[[Any], object]) -> Column:
         distinct = list(map(convert, encoded.dictionary))
     except (NotImplementedError, *_UNREADABLE) as error:
         raise DataError(f"expected numbers or text, found {array.type}, which cannot be read ({error})") from error
-    data, starts, ends = to_strings([*distinct, None])
     which = encoded.indices.cast("int64").fill_null(len(distinct)).to_numpy()
-    return Column(Strings(data, starts[which], ends[which]))
+    return Column(Coded([*distinct, None], which))
 
 
 def _python_value(scalar: Any) -> object:

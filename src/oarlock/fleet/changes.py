@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from oarlock import cluster
+from oarlock.data.fingerprint import CHECKS, changed_checks
 from oarlock.data.names import listed
 from oarlock.errors import ConfigError
 
@@ -40,6 +41,7 @@ def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) ->
     lines = [f"{name} had {gone[name]:,} bytes and has {added[name]:,}" for name in gone if name in added]
     lines += [f"{name} is gone" for name in gone if name not in added]
     lines += [f"{name} is new" for name in added if name not in gone]
+    lines += changed_checks(before, now)
     if not lines and any(before[part] != now[part] for part in _FINGERPRINT):
         lines = [f"the content of {listed(now['files'], 3)} has changed"]
     return [f"{key}: {line}" for line in lines]
@@ -54,7 +56,7 @@ def _differences(path: tuple[str, ...], before: Any, now: Any) -> Iterator[tuple
     """Each in words, and whether it lies in the data."""
     name = ".".join(path).removeprefix("job.")
     if isinstance(before, dict) and isinstance(now, dict):
-        files = _FINGERPRINT if before.keys() & now.keys() >= _FINGERPRINT else set()
+        files = {*_FINGERPRINT, CHECKS} if before.keys() & now.keys() >= _FINGERPRINT else set()
         if files:
             yield from ((line, True) for line in file_changes(name.removeprefix("files."), before, now))
         for key in before | now:

@@ -1,35 +1,89 @@
-"""A model remembers the schema of the batches that train it, so that it can be stored with the weights."""
+"""A model remembers how the batches that train it were read, so that this can be stored with the weights."""
 
 from collections.abc import Iterable
+from typing import Any
 
 import torch
 
-from oarlock.data import HASH_NAME
+from oarlock.data import HASH_NAMES
 from oarlock.data.batch import Batch
+from oarlock.data.dataset import Dataset
+from oarlock.data.names import listed
+from oarlock.data.schema import Schema
 from oarlock.data.slots import Slots
+from oarlock.data.spelling import Origin, Spelling
+from oarlock.errors import DataError
 from oarlock.store.manifest import Inputs, Manifest
 
-# Either `Inputs`, or the schema and format that they are made from when they are needed.
-_ATTRIBUTE = "_oarlock_inputs"
+# The `Inputs` that the model was loaded with, and the `Origin` of the last batch that has trained it since.
+_STORED = "_oarlock_inputs"
+_ORIGIN = "_oarlock_origin"
 
 
-def note(model: torch.nn.Module, arguments: Iterable[object]) -> None:
+def note(model: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
     """Look at what a model is being trained on."""
-    for argument in arguments:
-        slots = argument.sparse if isinstance(argument, Batch) else argument
-        if isinstance(slots, Slots) and (origin := (slots if slots._root is None else slots._root)._origin):
-            vars(model)[_ATTRIBUTE] = origin
-            return
+    origin = _origin_of(arguments)
+    last = getattr(model, _ORIGIN, None)
+    if origin is None or (last is not None and last.spelling is origin.spelling):
+        return
+    if (earlier := spelling_of(model)) is not None:
+        _check_hash(model, arguments, {})
+        origin.spelling.follow(earlier)
+    vars(model)[_ORIGIN] = origin
 
 
 def of(model: torch.nn.Module) -> Inputs | None:
-    known = getattr(model, _ATTRIBUTE, None)
-    if isinstance(known, Inputs | None):
-        return known
-    schema, format = known
-    return Inputs(columns=schema.to_dict(), format=format, hash=HASH_NAME)
+    """What to store with a model."""
+    if (origin := getattr(model, _ORIGIN, None)) is None:
+        return getattr(model, _STORED, None)
+    schema, format, spelling = origin
+    return Inputs(
+        columns=schema.to_dict(), format=format, hash=HASH_NAMES[spelling.version], spelling=spelling.describe()
+    )
 
 
 def restore(model: torch.nn.Module, stored: Manifest) -> None:
-    if stored.inputs is not None:
-        vars(model)[_ATTRIBUTE] = stored.inputs
+    """Take over what a model's weights were stored with."""
+    if stored.inputs is None:
+        return
+    if stored.inputs.hash == HASH_NAMES[1] and _check_hash not in model._forward_pre_hooks.values():
+        model.register_forward_pre_hook(_check_hash, with_kwargs=True)
+    vars(model)[_STORED] = stored.inputs
+    vars(model).pop(_ORIGIN, None)
+
+
+def spelling_of(model: torch.nn.Module) -> Spelling | None:
+    """That of the data that a model has been trained on, if we know of any."""
+    origin: Origin | None = getattr(model, _ORIGIN, None)
+    if origin is not None:
+        return origin.spelling
+    stored = getattr(model, _STORED, None)
+    if stored is None or stored.hash not in HASH_NAMES.values():
+        return None
+    return Spelling.stored(Schema(sparse=list(stored.spelling)), stored.hash, stored.spelling)
+
+
+def follow(model: torch.nn.Module, data: object) -> None:
+    """If `data` is one of our datasets, have it give the ids that the model knows."""
+    if isinstance(data, Dataset) and (spelling := spelling_of(model)) is not None:
+        data._follow(spelling)
+
+
+def _origin_of(arguments: Iterable[object]) -> Origin | None:
+    for argument in arguments:
+        slots = argument.sparse if isinstance(argument, Batch) else argument
+        if isinstance(slots, Slots) and (origin := (slots if slots._root is None else slots._root)._origin):
+            return origin
+    return None
+
+
+def _check_hash(model: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
+    """A dataset that is iterated without a run cannot know which hash the model has."""
+    origin = _origin_of((*arguments, *named.values()))
+    if origin is None or not origin.spelling.respelled or (trained := spelling_of(model)) is None:
+        return
+    if origin.spelling.version != trained.version:
+        raise DataError(
+            f"this model has version {trained.version} of the id hash, which gives other ids to some values of "
+            f"{listed(sorted(origin.spelling.respelled))}; give the dataset hash_version={trained.version}"
+        )

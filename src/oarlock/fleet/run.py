@@ -17,7 +17,7 @@ from oarlock import cluster, comm
 from oarlock.comm.world import world
 from oarlock.data.passes import Passes
 from oarlock.errors import ConfigError, PeerError
-from oarlock.fleet import arrivals, runtime, saving
+from oarlock.fleet import arrivals, inputs, runtime, saving
 from oarlock.fleet.checkpoints import Checkpoints, Stateful
 from oarlock.fleet.folder import Folder
 from oarlock.fleet.gate import Gate
@@ -94,6 +94,7 @@ class Run:
         self._path, self._optimizer = Path(folder), optimizer
         keep = check_whole("fleet.Run", "keep", keep, 1)
         self._checkpoints = Checkpoints(self._path / "checkpoints", model, optimizer, state or {}, job or {}, keep)
+        self._model = model
         self._worker, self._gate = runtime.worker(), Gate()
         self._folder: Folder | None = None
         self._history: History | None = None
@@ -167,6 +168,7 @@ class Run:
         `data` is one of our datasets or loaders. Any other iterable, which may wrap one, is resumed by
         reading past what is done.
         """
+        inputs.follow(self._model, data)
         fingerprint = json.loads(json.dumps(data._fingerprint())) if isinstance(data, Passes) else {}
         if self._tracker.skips_loop():
             if fingerprint:

@@ -9,11 +9,13 @@ from typing import Any
 import xxhash
 
 from oarlock.comm.world import world
+from oarlock.data.fingerprint import CHECKS
 
 
 def key_of(fingerprint: dict[str, Any]) -> str:
     """What checkpoints know a dataset by."""
-    return xxhash.xxh3_64_hexdigest(json.dumps(fingerprint, sort_keys=True).encode())
+    lasting = {key: value for key, value in fingerprint.items() if key != CHECKS}
+    return xxhash.xxh3_64_hexdigest(json.dumps(lasting, sort_keys=True).encode())
 
 
 class Shuffles:

@@ -12,6 +12,7 @@ from oarlock import comm
 from oarlock.data import Batch, Schema
 from oarlock.data.dataset import Dataset
 from oarlock.errors import ConfigError
+from oarlock.fleet import inputs
 from oarlock.fleet.metrics import AUC, Calibration, GroupedAUC, LogLoss
 from oarlock.jobs.curves import Curves
 
@@ -48,6 +49,7 @@ def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()
     meters = [_Meters(grouped=schema.group is not None) for _ in names]
     was_training = model.training
     model.eval()
+    inputs.follow(model, data)
     for batch in data:
         assert batch.label is not None
         scores = probabilities(model, batch, schema).reshape(len(batch), len(names))

@@ -5,7 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock import store
-from oarlock.data.files import find_files, fingerprint
+from oarlock.data.files import find_files
+from oarlock.data.fingerprint import fingerprint, scripts_of
 from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet.changes import file_changes, indented
 from oarlock.jobs import jobfile
@@ -94,7 +95,9 @@ def fingerprints(job: Job) -> dict[str, Any]:
     """What tells the files of `data.train`, `data.valid`, `data.test` and `model.name` from others."""
     sources = {f"data.{key}": getattr(job.data, key) for key in _SOURCES}
     sources["model.name"] = job.model.file and [job.model.file]
-    return {key: fingerprint(find_files(paths)) for key, paths in sources.items() if isinstance(paths, list)}
+    scripts = {"data.train": scripts_of(job.data.pipe_command, job.data.pipe_folder)}
+    listed = {key: paths for key, paths in sources.items() if isinstance(paths, list)}
+    return {key: fingerprint(find_files(paths), scripts.get(key, ())) for key, paths in listed.items()}
 
 
 def _shown(value: object) -> str:

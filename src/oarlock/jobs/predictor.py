@@ -10,6 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.data import Schema, from_columns
+from oarlock.data.spelling import Spelling
 from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet import saving
 from oarlock.jobs import modules, recipe, served
@@ -26,6 +27,7 @@ class _Version(NamedTuple):
     id: str | None
     blank: recipe.Blank
     unlabelled: Schema
+    spelling: Spelling | None
     tables: Mapping[str, ServedRows]
     model: torch.nn.Module
 
@@ -72,7 +74,7 @@ class Predictor:
         """
         version = self._version  # Read once, so that a request sees one model.
         schema = version.blank.schema
-        batch = from_columns(version.unlabelled, columns, version.blank.format)
+        batch = from_columns(version.unlabelled, columns, version.blank.format, version.spelling)
         # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
         return probabilities(version.model, batch, schema) if len(batch) else np.empty(label_shape(batch, schema))
 
@@ -109,4 +111,6 @@ def _assemble(
     model = served.copy_with(blank.model, tables)
     saving.load_dense(model, dense)
     unlabelled = blank.schema.replace(label=None, positive=None, negative=None, columns=None)
-    return _Version(reader.manifest.id, blank, unlabelled, tables, model)
+    inputs = reader.manifest.inputs
+    spelling = None if inputs is None else Spelling.stored(blank.schema, inputs.hash, inputs.spelling)
+    return _Version(reader.manifest.id, blank, unlabelled, spelling, tables, model)

@@ -11,7 +11,7 @@ from typing import Any, NamedTuple
 import torch
 
 from oarlock import models
-from oarlock.data import HASH_NAME, Batch, Schema
+from oarlock.data import HASH_NAMES, Batch, Schema
 from oarlock.errors import ConfigError, NewerFormatError, StoreError
 from oarlock.jobs import modules
 from oarlock.jobs.config import RECORD, Job, Table
@@ -107,7 +107,7 @@ def meta(job: Job, transforms: Transforms, chosen: list[str], files: dict[str, A
         "job": job.to_dict(),
         "chosen": chosen,
         "files": files,
-        "hash": HASH_NAME,
+        "hash": HASH_NAMES[max(HASH_NAMES)],
         "flagged_dense": transforms.dense.flagged,
         "id_weights": dataclasses.asdict(transforms.weights),
     }
@@ -123,10 +123,10 @@ def rebuild(reader: Reader, module: torch.nn.Module | Maker | None) -> Blank:
     """A model that the stored weights may fit. The only code of the user's that runs is `module`."""
     path, inputs = reader.path, reader.manifest.inputs
     if (job := stored_job(reader)) is not None:
-        schema, format, hashed_by = job.data.to_schema(), str(job.data.format), reader.meta[RECORD]["hash"]
+        schema, format = job.data.to_schema(), str(job.data.format)
     elif inputs is not None:
         try:
-            schema, format, hashed_by = Schema(**inputs.columns), inputs.format, inputs.hash
+            schema, format = Schema(**inputs.columns), inputs.format
         except TypeError as error:
             raise NewerFormatError(f"{path} has a schema that this Oarlock lacks ({error}); upgrade it") from None
     else:
@@ -134,8 +134,9 @@ def rebuild(reader: Reader, module: torch.nn.Module | Maker | None) -> Blank:
             f"{path} has no schema, because it was not trained on the batches of an Oarlock dataset; "
             "load it in Python with fleet.load(path, module)"
         )
-    if hashed_by != HASH_NAME:
-        raise NewerFormatError(f"{path} hashes ids with {hashed_by}, and this Oarlock with {HASH_NAME}; upgrade it")
+    hashed_by = reader.meta[RECORD]["hash"] if inputs is None else inputs.hash
+    if hashed_by not in HASH_NAMES.values():
+        raise NewerFormatError(f"{path} hashes ids with {hashed_by}, which this Oarlock lacks; upgrade it")
     if job is not None and job.model.file is None:
         if module is not None:
             raise ConfigError(f"{path} holds the built-in model {job.model.name}, so it takes no module")

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from oarlock import fleet
 from oarlock.errors import ConfigError, DataError
+from oarlock.fleet import inputs
 from oarlock.jobs import modules, recipe
 from oarlock.jobs.config import Data
 from oarlock.jobs.datasets import open_to_measure, open_to_score
@@ -43,7 +44,9 @@ def predict(
     data, model = _load(path, module)
     schema = data.to_schema().replace(keep=keep)
     with _recalling_filter(data, options.get("pipe_command")):
-        for batch in open_to_score(data, files, keep=keep, labels="optional", file_order="given", **options):
+        rows = open_to_score(data, files, keep=keep, labels="optional", file_order="given", **options)
+        inputs.follow(model, rows)
+        for batch in rows:
             if len(batch):
                 yield _lines(probabilities(model, batch, schema), [batch[name] for name in schema._keep_names])
 

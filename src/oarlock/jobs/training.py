@@ -15,9 +15,10 @@ from oarlock import comm, fleet
 from oarlock.data import Batch
 from oarlock.data.dataset import Dataset
 from oarlock.errors import ConfigError
+from oarlock.fleet import inputs
 from oarlock.fleet.checkpoints import Checkpoints
 from oarlock.jobs import datasets, modules, recipe
-from oarlock.jobs.config import Job
+from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.curves import Curves
 from oarlock.jobs.earlier import Earlier
 from oarlock.jobs.evaluation import logits_of, measure
@@ -75,6 +76,8 @@ def train(request: Job, out: Path) -> None:
     state, steps_before = Checkpoints(folder.state, model, optimizer, {}, {}, 1), inherited.get("steps", 0)
     if earlier is not None and not run.step:
         _start_from(earlier, job, model, state)
+    if (restored := inputs.of(model)) is not None:
+        meta[RECORD]["hash"] = restored.hash  # A model keeps the hash that it began with.
 
     def save() -> None:
         state.write(folder.state, meta | {"steps": steps_before + run.step})

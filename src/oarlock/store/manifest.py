@@ -24,7 +24,7 @@ def plain(values: dict[str, Any], what: str) -> dict[str, Any]:
     """The values as a manifest holds them. JSON has no NaN or infinity, so those become null."""
     try:
         return dict(json.loads(json.dumps(values), parse_constant=lambda _: None))
-    except (TypeError, ValueError) as error:
+    except (TypeError, ValueError, RecursionError) as error:
         raise ConfigError(f"{what} must be made of JSON values: {error}") from None
 
 
@@ -69,6 +69,7 @@ class Inputs(pydantic.BaseModel):
     columns: dict[str, Any]
     format: str
     hash: str
+    spelling: dict[str, list[str]] = {}
 
 
 class Manifest(pydantic.BaseModel):

@@ -20,6 +20,7 @@ from oarlock.data.formats.lines import LONG_SEPARATOR, closing_quote, ends_field
 from oarlock.data.names import Header
 from oarlock.data.scan import Ints, Text, byte, find, skip_spaces
 from oarlock.data.schema import Schema
+from oarlock.data.spelling import Spelling
 from oarlock.data.streams import Stream
 from oarlock.errors import DataError
 from oarlock.kernels.jit import helper, jit
@@ -30,18 +31,23 @@ _log = logging.getLogger("oarlock")
 
 def sniff(stream: Stream, schema: Schema, scoring: bool) -> dialect.Table:
     """The start of a file, split into fields."""
-    stream.recode()
     widths = [len(layout) for layout in headers.unnamed_layouts(schema, scoring)]
     return dialect.sniff(stream.sample(), schema, headers.wanted_names(schema), widths)
 
 
 def chunks(
-    cutter: lines.Cutter, stream: Stream, table: dialect.Table, top: headers.Top | None, schema: Schema, scoring: bool
+    cutter: lines.Cutter,
+    stream: Stream,
+    table: dialect.Table,
+    top: headers.Top | None,
+    schema: Schema,
+    scoring: bool,
+    spelling: Spelling,
 ) -> Iterator[Chunk]:
     """Read a CSV file that starts with `table`. Only one without rows there has no `top`."""
     if top is None:
         return cutter.chunks(stream, _Parser.refuse(stream.name), lines.Rules())
-    parser = _Parser(top.header, dataclasses.replace(table, rows=table.rows[top.body :]), schema, scoring)
+    parser = _Parser(top.header, dataclasses.replace(table, rows=table.rows[top.body :]), schema, scoring, spelling)
     rules = lines.Rules(
         parser.separator,
         # Spreadsheets leave rows of bare separators. Where there is no label to miss, such a row is a real one.
@@ -54,7 +60,8 @@ def chunks(
 
 
 class _Parser:
-    def __init__(self, header: Header, table: dialect.Table, schema: Schema, scoring: bool) -> None:
+    def __init__(self, header: Header, table: dialect.Table, schema: Schema, scoring: bool, spelling: Spelling) -> None:
+        self._spelling = spelling
         self.plan = plan = Plan.for_header(schema, scoring, header)
         self._names, self.quote = header.names, -1 if schema.quoting is False else 34
         self.written = np.frombuffer(bytearray(table.separator.encode()), np.uint8)
@@ -103,7 +110,7 @@ class _Parser:
         numbers[:, : sum(self._widths)] = cells(self._numbers).numbers(
             self._number_names, self._widths, schema.list_separator, self._point, faults
         )
-        ids, counts = cells(self._slots).ids(schema._spaces, schema.list_separator)
+        ids, counts = self._spelling.ids(cells(self._slots), faults)
         check_id_limit(counts, len(ids), faults)
         texts = text, spans[0][:, self._texts], spans[1][:, self._texts]
         return self.plan.block(numbers, ids, counts, texts, faults), faults

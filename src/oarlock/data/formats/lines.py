@@ -12,7 +12,7 @@ from oarlock.data.block import Block
 from oarlock.data.faults import Faults
 from oarlock.data.formats import Chunk
 from oarlock.data.scan import AHEAD, MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
-from oarlock.data.streams import READ_ERRORS, Stream, unreadable
+from oarlock.data.streams import READ_ERRORS, Stream, Undecodable, unreadable
 from oarlock.errors import DataError
 from oarlock.kernels.jit import helper, jit
 from oarlock.table.hashing import prefetch
@@ -60,6 +60,9 @@ class Cutter:
                 while size < room and not ended:
                     count = stream.readinto(text.data[size:room])
                     size, ended = size + count, count == 0
+            except Undecodable as error:
+                line += int(np.count_nonzero(text[PADDING:size] == 10)) + error.lines
+                raise DataError(f"{stream.name}, line {line}: {error}") from None
             except READ_ERRORS as error:
                 line += int(np.count_nonzero(text[:size] == 10))
                 raise unreadable(f"{stream.name}, line {line}", error) from error

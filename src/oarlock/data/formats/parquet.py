@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-import threading
+import itertools
 from collections.abc import Generator, Iterator
 from typing import Any
 
@@ -11,6 +11,7 @@ import pyarrow.parquet as pq
 
 from oarlock.data.assemble import Plan
 from oarlock.data.block import Block
+from oarlock.data.excerpts import ENOUGH_PLACES, Share
 from oarlock.data.faults import Faults
 from oarlock.data.files import File
 from oarlock.data.formats import Chunk
@@ -18,6 +19,7 @@ from oarlock.data.names import Header
 from oarlock.data.readahead import ReadAhead
 from oarlock.data.scan import Ints
 from oarlock.data.schema import Schema
+from oarlock.data.spelling import Spelling
 from oarlock.data.tables import needed_columns, parse_table
 from oarlock.errors import DataError, OarlockError
 
@@ -44,8 +46,19 @@ def header_of(file: File) -> Header:
         return Header(parquet.schema_arrow.names, file.name)
 
 
-def chunks(file: File, schema: Schema, scoring: bool) -> Iterator[Chunk]:
-    """Read a Parquet file."""
+def batches(parquet: Any, columns: list[str] | None, share: Share | None = None) -> Generator[Any, None, None]:
+    """Decode some columns of all rows, or with a `share`, of rows from all through the file."""
+    groups = range(parquet.num_row_groups)
+    most = None
+    if share is not None and sum(parquet.metadata.row_group(k).total_byte_size for k in groups) > share.size:
+        groups = groups[:: -(-len(groups) // share.stretches)]
+        most = 1 if share.hurry or len(groups) >= ENOUGH_PLACES else None
+    for group in groups:  # Given all groups at once, PyArrow keeps what it has read.
+        yield from itertools.islice(parquet.iter_batches(CHUNK_ROWS, [group], columns, use_threads=False), most)
+
+
+def chunks(file: File, schema: Schema, scoring: bool, spelling: Spelling, share: Share | None) -> Iterator[Chunk]:
+    """Read a Parquet file, or a `share` of it."""
     if not file.size:
         return
     with open_parquet(file) as parquet:
@@ -54,14 +67,11 @@ def chunks(file: File, schema: Schema, scoring: bool) -> Iterator[Chunk]:
         stored = {name: header.names[place] for name, place in needed_columns(plan, header).items()}
         done, total = 0, parquet.metadata.num_rows
 
-        def decode(_: threading.Event) -> Generator[Any, None, None]:
-            for group in range(parquet.num_row_groups):  # Given all groups at once, PyArrow keeps what it has read.
-                yield from parquet.iter_batches(CHUNK_ROWS, [group], list(dict.fromkeys(stored.values())), False)
-
+        columns = list(dict.fromkeys(stored.values()))
         # Decoding takes about as long as parsing, so each has a thread.
-        with contextlib.closing(ReadAhead(decode)) as batches:
-            for batch in filter(len, batches):
-                parse = functools.partial(_parse, file.name, plan, batch, stored)
+        with contextlib.closing(ReadAhead(lambda _: batches(parquet, columns, share))) as decoded:
+            for batch in filter(len, decoded):
+                parse = functools.partial(_parse, file.name, plan, spelling, batch, stored)
                 where = functools.partial(_where, file.name, done)
                 done += len(batch)
                 yield Chunk(len(batch), done / total, parse, where)
@@ -71,10 +81,13 @@ def _where(name: str, first: int, row: int) -> str:
     return f"{name}, row {first + row + 1}"
 
 
-def _parse(name: str, plan: Plan, batch: Any, stored: dict[str, str], rows: Ints) -> tuple[Block, Faults]:
+def _parse(
+    name: str, plan: Plan, spelling: Spelling, batch: Any, stored: dict[str, str], rows: Ints
+) -> tuple[Block, Faults]:
     try:
         consecutive = len(rows) and rows[-1] - rows[0] == len(rows) - 1
         batch = batch.slice(rows[0], len(rows)) if consecutive else batch.take(rows)
-        return parse_table(plan, {name: batch.column(column) for name, column in stored.items()}, len(rows), "parquet")
+        columns = {name: batch.column(column) for name, column in stored.items()}
+        return parse_table(plan, columns, len(rows), "parquet", spelling)
     except (DataError, pa.ArrowException) as error:
         raise DataError(f"{name}, {error}") from error
