@@ -22,7 +22,7 @@ def work(job_file, mode, out):
 
     job = jobfile.read(Path(job_file), [f'strategy.mode="{mode}"'])
     fleet.init(job.strategy)
-    client, batches, counts = runtime.worker().client(), fleet.Run.batches, []
+    client, batches, counts = runtime.worker().tables().client, fleet.Run.batches, []
 
     def counted(run, data):
         before = client.messages

@@ -114,7 +114,7 @@ def both_modes_count_every_id_once_and_geo_needs_fewer_messages():
         for batch in scenarios.dataset("long"):
             step(batch.sparse)
             most_copies = max(most_copies, len(backing.copies or ()))
-        messages[mode] = backing.table.client.messages
+        messages[mode] = backing.table.group.client.messages
         assert settled(model) == expected
         assert model.steps.tolist() == [399] * 3  # Worker 1's last slice is empty.
     assert messages["async"] > 5 * messages["geo"], messages

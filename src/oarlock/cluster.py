@@ -217,6 +217,10 @@ def accepts_changed_data() -> bool:
     return _get("OARLOCK_ACCEPT_CHANGED_DATA") == "1"
 
 
+def shares_memory() -> bool:
+    return _get("OARLOCK_SHARED_MEMORY") != "0"
+
+
 def timers_on() -> bool:
     return _get("OARLOCK_TIMERS") != "0"
 

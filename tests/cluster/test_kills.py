@@ -55,6 +55,15 @@ def test_every_kind_of_kill_ends_bit_for_bit_where_an_unbroken_run_ends(tmp_path
     assert not list((tmp_path / "broken/checkpoints").glob(".*"))
 
 
+def test_so_do_kills_with_the_shards_in_shared_memory(tmp_path, launch):
+    launch("unbroken", 2, 0)
+    plant(tmp_path, "worker-7", "save-25")
+    assert launch("broken", 2, 0).stderr.count("was killed by SIGKILL") == 2
+    for part in ("model", "checkpoints/step-000000040"):
+        unbroken = stored_bytes(tmp_path / "unbroken" / part)
+        assert len(unbroken) >= 3 and stored_bytes(tmp_path / "broken" / part) == unbroken
+
+
 def test_a_checkpoint_goes_on_alike_on_other_layouts(tmp_path, launch, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

@@ -16,13 +16,15 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from processes import finish, free_port, oarlock, running_server, wait_for
 
 from oarlock import SGD, ConfigError, CountFilterEntry, OarlockError, PeerError
-from oarlock.ps import service, table
-from oarlock.ps.client import Client
 from oarlock.rpc import caller, net, wire
 from oarlock.rpc.caller import Caller
 from oarlock.rpc.listener import Listener
 from oarlock.rpc.wire import Message
 from oarlock.table import columns
+from oarlock.table.api import Step, Update, ids_to_tensor
+from oarlock.table.remote import service
+from oarlock.table.remote.client import Client
+from oarlock.table.remote.table import RemoteGroup
 from oarlock.table.spec import TableSpec
 
 IDS = np.array([3, 2**64 - 1], np.uint64)
@@ -47,34 +49,46 @@ def serving(address="127.0.0.1:0"):
 def connect(address, session="one", **terms):
     client = Client([Caller("server 0", address)], session=session, **terms)
     client.open()
-    return table.Table(client, TableSpec("t", 2, SGD(), init_range=0))
+    return RemoteGroup(client).create(TableSpec("t", 2, SGD(), init_range=0))
 
 
 def step(rows):
     rows.step += 1
     update = {"ids": IDS, "counts": np.ones(2, np.int64), "gradient": -np.ones((2, 2), np.float32)}
-    table.push(rows.client, [table.Step(rows, update, 1.0)])()
+    rows.group.apply([Step(rows, Update.of(update), 1.0)])()
 
 
 def values(rows):
-    return rows.pull(IDS, "zeros")()["weight"][:, 0].tolist()
+    return rows.pull(ids_to_tensor(IDS), "zeros")().weight[:, 0].tolist()
 
 
 def test_a_bundle_that_must_wait_comes_again_and_its_push_applies_once():
     with serving() as address:
         first = connect(address, workers=2)
-        second = table.Table(Client([Caller("server 0", address)], session="one", worker=1, workers=2), first.spec)
+        second = RemoteGroup(Client([Caller("server 0", address)], session="one", worker=1, workers=2)).create(
+            first.spec
+        )
         update = {"ids": IDS, "counts": np.ones(2, np.int64), "gradient": -np.ones((2, 2), np.float32)}
-        first.step, before, sent = 1, first.client.messages, []
-        host = first.client._links[0].host
+        first.step, before, sent = 1, first.group.client.messages, []
+        host = first.group.client._links[0].host
         host._send = lambda *arguments, send=host._send: (sent.append(arguments[0]), send(*arguments))[1]
-        with first.client.together():
-            table.push(first.client, [table.Step(first, update, 1.0)])
-            pulled = first.pull(IDS, "zeros")
+        with first.group.client.together():
+            first.group.apply([Step(first, Update.of(update), 1.0)])
+            pulled = first.pull(ids_to_tensor(IDS), "zeros")
         wait_for(lambda: len(sent) > 1, "the bundle to be sent again")
         step(second)
-        assert pulled()["weight"][:, 0].tolist() == [2, 2]
-        assert first.client.messages == before + 1 and set(sent) == {"bundle"}
+        assert pulled().weight[:, 0].tolist() == [2, 2]
+        assert first.group.client.messages == before + 1 and set(sent) == {"bundle"}
+
+
+def test_a_worker_knows_how_far_it_is_ahead_of_the_slowest():
+    with serving() as address:
+        first = connect(address, workers=2, lockstep=False)
+        other = Client([Caller("server 0", address)], session="one", worker=1, workers=2, lockstep=False)
+        second = RemoteGroup(other).create(first.spec)
+        for rows in (first, first, first, second):
+            step(rows)
+        assert [first.group.lead(), first.group.refresh_lead(), second.group.lead()] == [3, 2, 0]
 
 
 class Relay:
@@ -218,12 +232,12 @@ def test_a_server_serves_one_job_until_its_claim_lapses(monkeypatch):
 def test_on_sigterm_a_server_waits_for_its_job():
     with running_server() as (server, address):
         rows = connect(address)
-        rows.client.hold(lambda error: None)
+        rows.group.client.hold(lambda error: None)
         server.terminate()
         assert "once its job has let go" in server.stderr.readline()
         step(rows)
         assert values(rows) == [1, 1]
-        rows.client.close(succeeded=False)
+        rows.group.client.close(succeeded=False)
         finish(server)
 
 
@@ -315,7 +329,7 @@ def test_malformed_requests_are_refused_and_harm_nothing():
         np.testing.assert_equal(list(rows.export(columns.FULL)), before)
         step(rows)
         assert values(rows) == [2, 2]
-        rows.client.close(succeeded=True)
+        rows.group.client.close(succeeded=True)
         server.terminate()
         wait_for(lambda: server.poll() is not None, "the server to stop")
         assert "Traceback" not in finish(server).stderr  # Each was refused by a check, none by an accident.

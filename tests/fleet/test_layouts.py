@@ -26,8 +26,11 @@ def plain_torch(count, seed, activation):
 def test_every_layout_computes_what_one_process_and_plain_torch_compute(tmp_path):
     scenarios.write_all(tmp_path)
 
-    def run(workers, servers):
-        oarlock("launch", "--workers", workers, "--servers", servers, scenarios.__file__, "out", cwd=tmp_path)
+    def run(workers, servers, shared_memory=1):
+        layout = ["--workers", workers, "--servers", servers]
+        oarlock(
+            "launch", *layout, scenarios.__file__, "out", cwd=tmp_path, env={"OARLOCK_SHARED_MEMORY": shared_memory}
+        )
         return safetensors.torch.load((tmp_path / "out").read_bytes())
 
     alone = run(1, 0)
@@ -42,7 +45,7 @@ def test_every_layout_computes_what_one_process_and_plain_torch_compute(tmp_path
     assert 36 <= most_rows <= 40 and 90 <= most_wide_rows <= 100 and most_dropped > 0
     assert len(alone["every_option.waiting_ids"]) > 0
 
-    for layout in [(1, 1), (2, 0), (2, 1), (3, 2)]:
+    for layout in [(1, 1), (2, 0, 0), (3, 2), (3, 0)]:
         results = run(*layout)
         torch.testing.assert_close(results, alone, rtol=0, atol=1e-5, msg=f"on {layout}: {{}}".format)
-    torch.testing.assert_close(run(3, 2), results, rtol=0, atol=0)
+    torch.testing.assert_close(run(3, 0), results, rtol=0, atol=0)

@@ -13,8 +13,8 @@ from torch import nn
 
 import oarlock
 from oarlock import ConfigError, StoreError, fleet
-from oarlock.ps import table
 from oarlock.store import disk, tree
+from oarlock.table import columns
 
 
 def build(dim=3, rows=0):
@@ -31,7 +31,7 @@ def contents(model):
 
 @pytest.fixture
 def saved(tmp_path, monkeypatch):
-    monkeypatch.setattr(table, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(columns, "PIECE_BYTES", 4000)
     model = build(rows=1000)
     fleet.save(tmp_path / "model", model, meta={"note": "<first>"})
     return tmp_path / "model", model

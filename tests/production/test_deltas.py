@@ -12,15 +12,15 @@ from torch import nn
 import oarlock
 from oarlock import ConfigError, StoreError, comm, fleet
 from oarlock.cli import stored
-from oarlock.ps import table
 from oarlock.store import Reader
 from oarlock.store.chain import Chain
+from oarlock.table import columns
 
 
 @pytest.fixture(autouse=True)
 def folder(tmp_path, monkeypatch, lone_worker):
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(table, "PIECE_BYTES", 3000)
+    monkeypatch.setattr(columns, "PIECE_BYTES", 3000)
 
 
 def build(dim=3):
@@ -86,7 +86,7 @@ def test_each_delta_holds_exactly_the_difference_and_the_chain_is_the_full_model
 
 
 def test_touching_1_percent_of_the_rows_gives_a_delta_under_2_percent(monkeypatch):
-    monkeypatch.setattr(table, "PIECE_BYTES", 1 << 20)
+    monkeypatch.setattr(columns, "PIECE_BYTES", 1 << 20)
     trainer = Trainer(16)
     trainer.touch(torch.arange(100_000))
     fleet.save("base", trainer.model)

@@ -25,7 +25,7 @@ from processes import DEADLINE, free_port, wait_for
 import oarlock
 from oarlock import ConfigError, DataError, Predictor, StoreError, fleet
 from oarlock.data import from_columns
-from oarlock.jobs import scoring, served
+from oarlock.jobs import scoring
 
 endless = scenarios.example("endless")
 Net, HOURS = endless.Net, 6
@@ -56,7 +56,7 @@ def exports(tmp_path_factory):
 def expected(exports, tmp_path, monkeypatch):
     shutil.copytree(exports[0], tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(served, "_PIECE_BYTES", 1000)
+    monkeypatch.setattr("oarlock.table.stores.frozen._PIECE_BYTES", 1000)
     return exports[1]
 
 

@@ -3,8 +3,8 @@
 import time
 
 from oarlock import log
-from oarlock.ps import server
 from oarlock.rpc import listener
+from oarlock.table.remote import server
 from oarlock.table.shard import Shard
 
 clock, pull, answer = time.perf_counter, Shard.pull, listener._answer

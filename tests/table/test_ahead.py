@@ -124,7 +124,7 @@ def test_a_step_that_is_cut_short_does_not_repeat_the_one_before(rows, monkeypat
             seen[-1].sum().backward()
             with monkeypatch.context() as patch, contextlib.suppress(KeyboardInterrupt):
                 if step == 5:
-                    patch.setattr("oarlock.ps.table.push", interrupt)
+                    patch.setattr("oarlock.table.stores.local.LocalGroup.apply", interrupt)
                 optimizer.step()
         return seen
 

@@ -1,10 +1,12 @@
 """A table's life on the shards."""
 
+import pytest
 from processes import run_workers
 
 SCRIPT = """
-    import gc, psutil, torch, oarlock
+    import gc, os, psutil, torch, oarlock
     from oarlock import fleet
+    from oarlock.comm.world import world
     from processes import wait_for
 
     fleet.init()
@@ -20,6 +22,8 @@ SCRIPT = """
         return model
 
     def resident():
+        if world.host is not None:
+            return os.fstat(world.host.arena.descriptor).st_blocks * 512
         return psutil.Process().memory_info().rss
 
     model = trained()
@@ -40,5 +44,6 @@ SCRIPT = """
 """
 
 
-def test_a_table_is_freed_once_every_worker_has_let_go_and_no_sooner(tmp_path):
-    run_workers(SCRIPT, tmp_path, workers=2)
+@pytest.mark.parametrize("shared_memory", [1, pytest.param(0, marks=pytest.mark.slow)])
+def test_a_table_is_freed_once_every_worker_has_let_go_and_no_sooner(tmp_path, shared_memory):
+    run_workers(SCRIPT, tmp_path, workers=2, env={"OARLOCK_SHARED_MEMORY": shared_memory})

@@ -101,7 +101,7 @@ def test_under_endless_new_ids_rows_counts_and_memory_level_off():
     step, sizes = stepper(embed), []
     for start in range(0, 3_000_000, 50_000):
         step(torch.cat([torch.arange(start, start + 50_000), torch.arange(start, start + 2000)]))
-        (shard,) = embed._backing.table.client._links[0].host._session._shards.values()
+        (shard,) = embed._backing.table.shards
         sizes.append((len(embed), shard.waiting.count, len(shard.rows.matrix.words)))
     rows, waiting, capacity = zip(*sizes, strict=True)
     assert 4500 <= max(rows) <= 5000

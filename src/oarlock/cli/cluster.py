@@ -32,7 +32,7 @@ def server(
     listen: Annotated[str, typer.Option(metavar="HOST:PORT", help="Beyond loopback, OARLOCK_TOKEN must be set.")],
 ) -> None:
     """Run one parameter server. Workers find it through OARLOCK_SERVERS=host:port,..."""
-    from oarlock.ps.server import serve
+    from oarlock.table.remote.server import serve
 
     serve(listen)
 

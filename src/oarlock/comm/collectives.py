@@ -4,7 +4,7 @@ import json
 import time
 from collections.abc import Callable, Sequence
 from functools import partial
-from typing import Any, TypeVar, cast
+from typing import TYPE_CHECKING, Any, TypeVar, cast
 
 import numpy as np
 import torch
@@ -14,23 +14,37 @@ from numpy.typing import NDArray
 from oarlock import cluster, errors
 from oarlock.comm.world import index, size, world
 
+if TYPE_CHECKING:
+    from oarlock.comm.shared import HostGroup
+
 T = TypeVar("T")
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _REASON_BYTES = 120
+# An outbox in shared memory never shrinks, so larger gathers are left to Gloo.
+_MOST_GATHERED_BYTES = 2 << 20
 # While worker 0 leads, when the others last heard from it.
 _last_word: float | None = None
 
 
+def one_host() -> "HostGroup | None":
+    """All the job's workers, if they share memory."""
+    return world.host if world.host is not None and world.host.size == size() else None
+
+
 def all_reduce(tensor: torch.Tensor, op: str = "sum", what: str = "an all-reduce") -> None:
     """Combine `tensor` over the workers, in place."""
-    if world.peers:
+    if (host := one_host()) and tensor.is_cpu:
+        host.all_reduce(tensor, op, what)
+    elif world.peers:
         world.peers.run(partial(dist.all_reduce, tensor, _OPS[op]), what)
 
 
 def broadcast(tensor: torch.Tensor, what: str) -> None:
     """Overwrite `tensor` with worker 0's."""
-    if world.peers:
+    if (host := one_host()) and tensor.is_cpu:
+        host.broadcast(tensor, what)
+    elif world.peers:
         world.peers.run(partial(dist.broadcast, tensor, 0), what)
 
 
@@ -44,7 +58,10 @@ def _roll_call(number: int, what: str) -> list[int]:
         return [number]
     table = np.zeros((size(), 1 + _REASON_BYTES // 8), np.int64)
     table[index()] = number, *np.frombuffer(what.encode()[:_REASON_BYTES].ljust(_REASON_BYTES), np.int64)
-    peers.run(partial(dist.all_reduce, torch.from_numpy(table)), what, roll_call=True)
+    if host := one_host():
+        table[:] = [row.view(np.int64) for row in host.all_gather(table[index()].view(np.uint8), "roll call", what)]
+    else:
+        peers.run(partial(dist.all_reduce, torch.from_numpy(table)), what, roll_call=True)
     for other in np.flatnonzero((table[:, 1:] != table[index(), 1:]).any(1)):
         peers.disagree(int(other), table[other, 1:].tobytes().decode(errors="ignore").rstrip())
     return cast(list[int], table[:, 0].tolist())
@@ -58,7 +75,11 @@ def all_gather_tensors(tensor: torch.Tensor, what: str) -> list[torch.Tensor]:
     padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
     padded[: len(tensor)] = tensor
     gathered = [torch.empty_like(padded) for _ in range(size())]
-    if padded.numel():
+    if (host := one_host()) and tensor.is_cpu and 0 < padded.nbytes <= _MOST_GATHERED_BYTES:
+        data = padded.detach().view(-1).view(torch.uint8).numpy()
+        for piece, theirs in zip(gathered, host.all_gather(data, f"gather of {padded.shape}", what), strict=True):
+            piece.view(-1).view(torch.uint8).numpy()[:] = theirs
+    elif padded.numel():
         peers.run(partial(dist.all_gather, gathered, padded), what)
     return [piece[:count] for piece, count in zip(gathered, counts, strict=True)]
 

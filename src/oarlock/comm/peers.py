@@ -129,15 +129,19 @@ class Peers:
             ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, *self._groups]))
         self.listener.stop()
 
+    def begin(self, what: str, *, roll_call: bool) -> None:
+        """Count a collective that this worker enters, so that the others can tell who is behind."""
+        self.check()
+        self._begun += 1
+        self._doing = (what, roll_call, self._begun)
+
     def run(self, collective: "functools.partial[Any]", what: str, *, roll_call: bool = False) -> None:
         """Run one of torch's collectives, whose first argument is a tensor or a list of them.
 
         Gloo aborts the process when workers call different collectives. Roll calls are all alike and have a
         group of their own, so a worker that makes one alone only waits, and can say what the others are doing.
         """
-        self.check()
-        self._begun += 1
-        self._doing = (what, roll_call, self._begun)
+        self.begin(what, roll_call=roll_call)
         first = collective.args[0][0] if isinstance(collective.args[0], list) else collective.args[0]
         if first.is_cuda and not self._has_nccl:
             self._connect_nccl(first.device, what)
@@ -193,10 +197,11 @@ class Peers:
             self.abort(PeerError(f"worker {self.index} gave up on a collective of torch's: {blame} ({error})"))
         return self.failure or error
 
-    def wait_until(self, done: Callable[[], bool], what: str) -> None:
+    def wait_until(self, done: Callable[[], bool], what: str, missing: Callable[[], list[int]] = list) -> None:
         """Call `done`, which waits briefly, until it is true, a worker is found missing, or the deadline passes.
 
-        The deadline does not run while all who are missing say that they are waiting for data.
+        The deadline does not run while all who are missing say that they are waiting for data. `missing` gives
+        the workers that are waited for, where the caller knows them.
         """
         start, next_look, next_log, excused = time.monotonic(), 2.0, 10.0, False
         while True:
@@ -218,6 +223,7 @@ class Peers:
             if excused:  # The idle may have woken only just now.
                 start, excused = time.monotonic(), False
                 continue
+            blame = blame or "; ".join(f"{self._callers[index].whom} is alive but busy" for index in missing())
             blame = blame or "all workers answer, so Gloo's own connections may be blocked; run `oarlock doctor`"
             if waited >= limit:
                 self._fail(f"{what} after {limit:g} s (OARLOCK_TIMEOUT)", blame)

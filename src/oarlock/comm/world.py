@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
     from oarlock.comm.peers import Peers
+    from oarlock.comm.shared import HostGroup
 
 
 @dataclasses.dataclass
 class World:
     peers: "Peers | None" = None  # None for a lone worker.
+    host: "HostGroup | None" = None  # The workers that share memory with this one.
     lockstep: bool = True
     # Rows in the slice being trained, which weigh this worker's gradient.
     rows: int = 1

@@ -1,9 +1,8 @@
 """The async and geo modes: a worker steps by itself, and servers add up the differences that workers make."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
-import numpy as np
 import torch
 
 from oarlock import comm
@@ -11,11 +10,11 @@ from oarlock.data.passes import LEAST_LOOKAHEAD, set_lookahead
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.profiler import phases
-from oarlock.ps import table as tables
-from oarlock.ps.client import Client, Replies
-from oarlock.ps.copies import Copies
-from oarlock.rpc.wire import Message
 from oarlock.table import columns
+from oarlock.table.api import Step, Update
+from oarlock.table.copies import Copies
+from oarlock.table.remote.table import RemoteGroup
+from oarlock.table.shard import Sizes
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
@@ -25,20 +24,20 @@ if TYPE_CHECKING:
 class Asynchronous(Mode):
     """Async exchanges after every step, and collects the replies one step later. Geo does so every `k_steps`."""
 
-    def __init__(self, replica: "Replica", client: Client, worker: "Worker") -> None:
+    def __init__(self, replica: "Replica", group: RemoteGroup, worker: "Worker") -> None:
         super().__init__(replica)
-        self._client = client
+        self._group = group
         self._geo = replica.strategy.mode == "geo"
         self._period = replica.strategy.k_steps if self._geo else 1
         self._key = worker.table_key("dense")
         self._parameters: list[torch.Tensor] = []
         # The parameters as they were after the last exchange.
         self._base = torch.empty(0)
-        self._steps: list[tables.Step] = []
+        self._steps: list[Step] = []
         self._stepped = False
         self._unsent = 0
-        self._pushed: Replies | None = None
-        self._added: Replies | None = None
+        self._pushed: Callable[[], Mapping[str, Sizes]] | None = None
+        self._added: Callable[[], torch.Tensor | None] | None = None
         set_lookahead(max(self._period - 1, LEAST_LOOKAHEAD))
         for backing in self.backings.values():
             backing.flush = self.flush
@@ -58,7 +57,7 @@ class Asynchronous(Mode):
             if backing.copies is not None:
                 backing.copies.train(update, rates[name])
             else:
-                self._steps.append(tables.Step(backing.table, update, rates[name]))
+                self._steps.append(Step(backing.table, Update.of(update), rates[name]))
 
     def end_step(self) -> None:
         self.discard()
@@ -84,7 +83,7 @@ class Asynchronous(Mode):
         self.flush()
         self._collect()
         comm.barrier("waiting for every worker's last step")
-        self._added = self._send_dense("difference", torch.zeros_like(self._base))
+        self._added = self._group.add_dense(self._key, torch.zeros_like(self._base))
         self._collect()
         share(list(self.replica.model.buffers()))
         comm.barrier("waiting for every worker to fetch the model")
@@ -92,23 +91,23 @@ class Asynchronous(Mode):
     def reloaded(self) -> None:
         self.discard()
         self._base = self._flat()
-        comm.lead(lambda: len(self._send_dense("value", self._base)()), "sending the dense weights to the servers")
+        comm.lead(lambda: self._group.set_dense(self._key, self._base), "sending the dense weights to the servers")
 
     def _exchange(self) -> None:
         """Send first and only then wait for the last replies, so that the servers need not wait for us."""
         for backing in self.backings.values():
             if backing.copies is not None:
-                self._steps.append(tables.Step(backing.table, backing.copies.drain(), 0.0))
+                self._steps.append(Step(backing.table, Update.of(backing.copies.drain()), 0.0))
         pushed, added, now = self._pushed, self._added, self._flat()
         difference, self._base = now - self._base, now
-        with self._client.together():
-            self._pushed = tables.push(self._client, self._steps, self._unsent)
-            self._added = self._send_dense("difference", difference)
+        with self._group.together():
+            self._pushed = self._group.apply(self._steps, covered=self._unsent)
+            self._added = self._group.add_dense(self._key, difference)
             for backing in self.backings.values():
                 backing.ahead.follow()
         self._steps, self._unsent = [], 0
         self._bound(pushed)
-        if added is not None and (served := _vector(added)) is not None:
+        if added is not None and (served := added()) is not None:
             self._base = served.add_(difference)
             self._assign(self._base)
 
@@ -117,22 +116,17 @@ class Asynchronous(Mode):
         pushed, self._pushed = self._pushed, None
         self._bound(pushed)
         if dense and self._added is not None:
-            served, self._added = _vector(self._added), None
+            served, self._added = self._added(), None
             if served is not None:
                 # The servers' value, plus what this worker has done since it asked.
                 self._assign(served + (self._flat() - self._base))
                 self._base = served
 
-    def _bound(self, pushed: Replies | None) -> None:
+    def _bound(self, pushed: Callable[[], Mapping[str, Sizes]] | None) -> None:
         if pushed is not None:
-            replies = pushed()
+            sizes = pushed()
             for table in self.bounded:
-                table.bound(table.sizes_in(replies))
-
-    def _send_dense(self, kind: str, vector: torch.Tensor) -> Replies:
-        pieces = vector.tensor_split(len(self._client))
-        requests = [Message({"name": self._key}, {kind: piece.numpy()}) if len(piece) else None for piece in pieces]
-        return self._client.send("dense", requests)
+                table.evict(sizes[table.key])
 
     def _flat(self) -> torch.Tensor:
         return torch.cat([torch.empty(0), *(parameter.detach().reshape(-1).cpu() for parameter in self._parameters)])
@@ -141,8 +135,3 @@ class Asynchronous(Mode):
     def _assign(self, flat: torch.Tensor) -> None:
         for parameter, values in zip(self._parameters, flat.split([p.numel() for p in self._parameters]), strict=True):
             parameter.copy_(values.view_as(parameter))
-
-
-def _vector(replies: Replies) -> torch.Tensor | None:
-    pieces = [reply.arrays["value"] for reply in replies()]
-    return torch.from_numpy(np.concatenate(pieces)) if pieces else None

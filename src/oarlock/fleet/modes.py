@@ -11,8 +11,9 @@ from oarlock import comm
 from oarlock.comm.world import world
 from oarlock.fleet import finite
 from oarlock.fleet.replica import time_backward
-from oarlock.ps.client import Client
 from oarlock.table import columns
+from oarlock.table.api import TableGroup
+from oarlock.table.remote.table import RemoteGroup
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
@@ -96,7 +97,7 @@ class Mode(abc.ABC):
             backing.gradients = []
 
 
-def choose(replica: "Replica", client: Client | None, worker: "Worker") -> Mode:
+def choose(replica: "Replica", group: TableGroup | None, worker: "Worker") -> Mode:
     from oarlock.fleet.asynchronous import Asynchronous
     from oarlock.fleet.local_sgd import LocalSgd
     from oarlock.fleet.synchronous import Synchronous
@@ -105,5 +106,5 @@ def choose(replica: "Replica", client: Client | None, worker: "Worker") -> Mode:
         return LocalSgd(replica, replica.strategy.local_sgd)
     if replica.strategy.mode == "sync":
         return Synchronous(replica)
-    assert client is not None
-    return Asynchronous(replica, client, worker)
+    assert isinstance(group, RemoteGroup)
+    return Asynchronous(replica, group, worker)

@@ -63,16 +63,16 @@ class Replica:
         self._check_same()
         threads.fit(model, has_tables=bool(self.tables))
         products.fit(model)
-        client = worker.client() if self.tables or not world.lockstep else None
+        group = worker.tables() if self.tables or not world.lockstep else None
         for name, table in self.tables.items():
-            assert client is not None
-            table._backing.move(client, name, worker.table_key(name))
+            assert group is not None
+            table._backing.move(group, name, worker.table_key(name))
         share([*model.parameters(), *model.buffers()])
         recompute.apply(model, self.strategy.recompute)
         self.precision = Precision(self.strategy.amp, model) if self.strategy.amp else None
         # Sharding replaces the parameters. An optimizer that was made before is pointed at the new ones.
         self.replaced: dict[torch.Tensor, torch.Tensor] = {}
-        self.mode: Mode = modes.choose(self, client, worker)
+        self.mode: Mode = modes.choose(self, group, worker)
         self.parameters = dict(model.named_parameters())
         self.mode.adopt(list(self.parameters.values()))
         # Applies the batches that gradient merging holds. Set by the optimizer.

@@ -314,7 +314,7 @@ class Run:
 
     def _shard_rows(self) -> list[int]:
         tables = [backing.table for backing in self._optimizer._replica.mode.backings.values()]
-        return [sum(rows) for rows in zip(*(table.client.rows(table.key) for table in tables), strict=True)]
+        return [sum(rows) for rows in zip(*(table.shard_rows() for table in tables), strict=True)]
 
     def _status(self) -> dict[str, Any]:
         return {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}

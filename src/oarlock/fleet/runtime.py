@@ -112,7 +112,7 @@ def run_server() -> None:
     """
     if not is_server():
         raise ConfigError("this process is a worker; call fleet.run_server() only if fleet.is_server()")
-    from oarlock.ps.server import serve
+    from oarlock.table.remote.server import serve
 
     log.to_stderr()
     serve(_me().servers[_me().index], one_job=True)

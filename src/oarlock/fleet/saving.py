@@ -13,14 +13,14 @@ from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet import inputs, sharding
 from oarlock.fleet.replica import replica_of
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
-from oarlock.ps import table as tables
-from oarlock.ps.client import Client
-from oarlock.ps.table import Sizes, Table
 from oarlock.store import Reader, Writer, tree
 from oarlock.store.chain import Chain, Identity, write_delta
 from oarlock.store.manifest import StoredTable
 from oarlock.table import columns, eviction
+from oarlock.table.api import Table
 from oarlock.table.options import ShowClickEntry, check_number
+from oarlock.table.shard import Sizes
+from oarlock.table.stores.local import LocalGroup
 
 M = TypeVar("M", bound=torch.nn.Module)
 T = TypeVar("T")
@@ -180,7 +180,7 @@ def _write_export(
         if parent is None:
             stored.parts, stored.rows = writer.add_pieces(f"table{index}", rows)
         else:
-            write_delta(writer, f"table{index}", stored, _paced(parent.rows(name)), rows, tables.PIECE_BYTES)
+            write_delta(writer, f"table{index}", stored, _paced(parent.rows(name)), rows, columns.PIECE_BYTES)
     identity.seal(writer)
 
 
@@ -279,8 +279,8 @@ def _catch_up(module: SparseEmbedding) -> None:
 def _name_tables(model: torch.nn.Module) -> None:
     """Give the tables of a plain model their names, so that ids it meets later start as they would have."""
     for name, module in tables_of(model).items():
-        if module.name != name and module._backing.table.client.alone and not module._backing.has_optimizer:
-            module._backing.move(Client.private(), name, name)
+        if module.name != name and module._backing.table.group.private and not module._backing.has_optimizer:
+            module._backing.move(LocalGroup(), name, name)
 
 
 def _write(reader: Reader, table: Table, piece: columns.Columns, required: tuple[str, ...]) -> None:

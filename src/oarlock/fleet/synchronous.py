@@ -14,9 +14,8 @@ from oarlock.fleet import finite, reducers, sharding
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.profiler import phases
-from oarlock.ps import table as tables
-from oarlock.ps.client import Client
 from oarlock.table import columns
+from oarlock.table.api import Step, TableGroup, Update
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica
@@ -64,22 +63,21 @@ class Synchronous(Mode):
         if self._reducer is None or not self.backings:
             return super().sparse_squares(rates)
         # Only an id's shard can sum what several workers have for it.
-        tables.push(self._client, self._take(rates), scale=None)
         self._staged = True
-        return sum(reply.fields["squares"] for reply in self._client.ask_all("squares", {}))
+        return self._group.stage(self._take(rates))
 
     def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
         if not self.backings:
             return
-        with self._client.together(unhurried=all(backing.ahead.foresees for backing in self.backings.values())):
-            steps: list[tables.Step] = []
+        with self._group.together(background=all(backing.ahead.foresees for backing in self.backings.values())):
+            steps: list[Step] = []
             if self._staged:
-                tables.push(self._client, [], scale=scale)
+                self._group.apply([], scale=scale)
             elif self._reducer is None:  # A lone worker scales the step itself, and so knows it as the shards do.
-                steps = [step._replace(update=columns.scaled(step.update, scale)) for step in self._take(rates)]
-                tables.push(self._client, steps)
+                steps = self._take(rates, scale)
+                self._group.apply(steps)
             else:
-                tables.push(self._client, self._take(rates), scale=scale)
+                self._group.apply(self._take(rates), scale=scale)
             # Shards answer these once the step is whole.
             for backing, step in itertools.zip_longest(self.backings.values(), steps):
                 backing.ahead.follow(step)
@@ -117,17 +115,20 @@ class Synchronous(Mode):
         return reducers.Bucketed(lambda: replica.parameters, compress=bool(replica.strategy.compression))
 
     @property
-    def _client(self) -> Client:
-        return next(iter(self.backings.values())).table.client
+    def _group(self) -> TableGroup:
+        return next(iter(self.backings.values())).table.group
 
-    def _take(self, rates: Mapping[str, float]) -> list[tables.Step]:
+    def _take(self, rates: Mapping[str, float], scale: float = 1.0) -> list[Step]:
         for backing in self.backings.values():
             backing.table.step += 1
-        return [tables.Step(each.table, each.take_update(), rates[name]) for name, each in self.backings.items()]
+        return [
+            Step(each.table, Update.of(columns.scaled(each.take_update(), scale)), rates[name])
+            for name, each in self.backings.items()
+        ]
 
     def _bound(self) -> None:
         for table in self.bounded:
-            table.bound(table.sizes())
+            table.evict(table.sizes())
 
     def _versions(self) -> list[tuple[int, int]]:
         return [(id(buffer), buffer._version) for buffer in self.replica.model.buffers()]

@@ -13,13 +13,18 @@ import torch
 
 from oarlock import cluster, comm, host
 from oarlock.cluster import Cluster
+from oarlock.comm.collectives import one_host
 from oarlock.comm.world import world
 from oarlock.errors import ConfigError, OarlockError
 from oarlock.fleet.profiling import Profiling
 from oarlock.fleet.strategy import DistributedStrategy
-from oarlock.ps.client import Client
-from oarlock.ps.service import Service
 from oarlock.rpc import net
+from oarlock.table.api import TableGroup
+from oarlock.table.remote.client import Client
+from oarlock.table.remote.service import Service
+from oarlock.table.remote.table import RemoteGroup
+from oarlock.table.stores.local import LocalGroup
+from oarlock.table.stores.shared import SharedGroup
 
 
 class Worker:
@@ -33,6 +38,7 @@ class Worker:
         # Set when the job stops on a signal, to be run again.
         self.interrupted = False
         self._client: Client | None = None
+        self._tables: TableGroup | None = None
         self._shard: Service | None = None
         self._hosts_tables = False
         self._failed = self._finished = self._ready = False
@@ -59,20 +65,21 @@ class Worker:
             comm.barrier("fleet.init")
             comm.lead(lambda: self._close_session(succeeded=False), "fleet.init")
         self._client = client = self._connect(comm.lead(lambda: secrets.token_hex(8), "fleet.init"))
+        self._tables = RemoteGroup(client)
         pids = comm.lead(client.open, "waiting for worker 0 to reach the servers")
         if self.servers:
             self.pids |= {f"server-{index}": pid for index, pid in enumerate(pids)}
         if self.servers and comm.index() == 0:
             client.hold(comm.abort)
 
-    def client(self) -> Client:
-        """The way to the shards, for a new model's tables."""
-        if self._client is not None:
-            self._hosts_tables = not self.servers
-            return self._client
+    def tables(self) -> TableGroup:
+        """Where a new model's tables go."""
+        if self._tables is not None:
+            self._hosts_tables = self._shard is not None and not self.servers
+            return self._tables
         if world.peers is not None:
             net.require_token(world.peers.listener.host, "with no servers the workers hold the tables, which")
-        return Client.private()
+        return LocalGroup()
 
     def table_key(self, name: str) -> str:
         return f"{next(self._table_numbers)}:{name}"
@@ -107,15 +114,20 @@ class Worker:
             peers.close()
 
     def _meet(self) -> None:
+        from oarlock.comm import shared
         from oarlock.comm.peers import Peers
 
         world.peers = peers = Peers(self.cluster, self.strategy.model_dump(mode="json"))
         if not self.servers and (cluster.token() is not None or net.is_loopback(peers.listener.host)):
             self._shard = Service()
         members = peers.connect(self._shard.handlers() if self._shard else {}).members
+        world.host = shared.join(peers)
         self.pids = {f"worker-{index}": member.pid for index, member in enumerate(members)}
         hosted = dict.fromkeys(address for member in members for address in member.host_servers)
         self.servers = [*self.cluster.servers] or [*hosted]
+        if not self.servers and (everyone := one_host()):
+            self._shard = None
+            self._tables = SharedGroup(everyone)
 
     def _connect(self, session: str) -> Client:
         from oarlock.rpc.caller import Caller
@@ -148,5 +160,5 @@ class Worker:
 
         sys.excepthook = on_error
         # Plain atexit runs after the thread pools that serve our shard have shut down. These hooks run
-        # last in, first out, and the pools' own was registered when ps.client imported them.
+        # last in, first out, and the pools' own was registered when table.remote imported them.
         threading._register_atexit(self.finish)  # type: ignore[attr-defined]

@@ -12,10 +12,10 @@ from oarlock.data.files import File, find_files
 from oarlock.data.streams import open_stream
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.paddle_lines import Layout
-from oarlock.ps.table import PIECE_BYTES
 from oarlock.store import Reader, Writer, manifest, sorting
 from oarlock.store.manifest import StoredTable
 from oarlock.store.writer import Series
+from oarlock.table.columns import PIECE_BYTES
 from oarlock.table.options import ShowClickEntry
 from oarlock.table.spec import TableSpec
 

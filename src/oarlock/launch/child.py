@@ -46,7 +46,7 @@ def main(lifeline: str, report: str, *command: str) -> None:
 
 def _run(command: Sequence[str]) -> None:
     if command[0] == "--server":
-        from oarlock.ps.server import serve
+        from oarlock.table.remote.server import serve
 
         log.to_stderr()
         log.logger.setLevel("WARNING")

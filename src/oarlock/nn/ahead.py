@@ -9,8 +9,8 @@ import torch
 from oarlock import helpers
 from oarlock.data.slots import Slots
 from oarlock.nn.plan import Plan, work_for
-from oarlock.ps.table import Step, Table
 from oarlock.table import optimizers
+from oarlock.table.api import Pulled, Step, Table, ids_to_tensor
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, frozen, places_in
 from oarlock.table.shard import Missing
@@ -23,7 +23,7 @@ class _Early(NamedTuple):
     step: int
     # Whether `wait` gives the rows' optimizer state too.
     with_state: bool
-    wait: Callable[[], Columns]
+    wait: Callable[[], Pulled]
 
 
 class Ahead:
@@ -35,9 +35,9 @@ class Ahead:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        client, spec = table.client, table.spec
+        group, spec = table.group, table.spec
         # Admission and eviction depend on what only the shards know.
-        self._replays = client.lockstep and client.workers == 1 and not spec.filters and spec.max_rows is None
+        self._replays = group.lockstep and group.workers == 1 and not spec.filters and spec.max_rows is None
         self._last: tuple[Columns, float] | None = None
         # The step that `_last` is. It lags the table's if Ctrl-C has cut a step short.
         self._followed = 0
@@ -53,7 +53,7 @@ class Ahead:
         early = self._usable(slots, ids, missing) or self._pull(ids, missing, with_state=False)
         work_for(slots).pop((self, slots._key, missing), None)
         stepping = torch.is_grad_enabled() and missing == "first"
-        remote = not self._table.client.alone and missing != "create"  # A loop may never get to the next batch.
+        remote = self._table.group.remote and missing != "create"  # A loop may never get to the next batch.
         if remote or (stepping and self._replays and not helpers.crowded):
             self._upcoming[slots._key] = missing, upcoming
             if not torch.is_grad_enabled():  # No step will come between this batch and the next.
@@ -61,32 +61,33 @@ class Ahead:
         found = early.wait()
         if early.with_state and early.step != self._table.step and self._last is not None:
             update, lr = self._last
-            target = optimizers.Target(found["weight"], found["state"])
+            target = optimizers.Target(found.weight.numpy(), found.state.numpy())
             rows = places_in(frozen(ids), frozen(update["ids"]))
             optimizers.update(self._table.spec.optimizer, lr, target, rows, update["gradient"])
-        return found["weight"]
+        return found.weight.numpy()
 
     def follow(self, step: Step | None = None) -> None:
         """A step has just been sent. Ask for what the lookups since the last would want from the next batches.
 
         A lone worker gives the `step`, as the shards will take it.
         """
-        self._last = (step.update, step.lr) if step is not None and self._replays else None
+        self._last = (step.update.columns(), step.lr) if step is not None and self._replays else None
         self._followed = self._table.step
         # In lockstep, the end of this step may yet evict from a bounded table.
-        self._fetch(0 if self._table.client.lockstep and self._table.spec.max_rows is not None else 2)
+        self._fetch(0 if self._table.group.lockstep and self._table.spec.max_rows is not None else 2)
 
     def _fetch(self, most: int) -> None:
         """A reply is taken one step later, so where rows may lag it brings those of the batch after the next."""
         upcoming, self._upcoming = self._upcoming, {}
         for missing, ahead in upcoming.values():
             replayed = self._last is not None and missing == "first"
-            for slots, planned in ahead[: min(most, 1 + (replayed or not self._table.client.lockstep))]:
+            for slots, planned in ahead[: min(most, 1 + (replayed or not self._table.group.lockstep))]:
                 if not planned.exception() and not self._usable(slots, ids := planned.result().ids, missing):
                     work_for(slots)[self, slots._key, missing] = self._pull(ids, missing, with_state=replayed)
 
     def _pull(self, ids: Ids, missing: Missing, *, with_state: bool) -> _Early:
-        return _Early(ids, self._table.step, with_state, self._table.pull(ids, missing, with_state=with_state))
+        wait = self._table.pull(ids_to_tensor(ids), missing, with_state=with_state)
+        return _Early(ids, self._table.step, with_state, wait)
 
     def _usable(self, slots: Slots, ids: Ids, missing: Missing) -> _Early | None:
         """The rows that were fetched ahead, unless they are outdated. A validation batch may wait for many steps."""
@@ -94,5 +95,5 @@ class Ahead:
         if early is None or early.ids is not ids:
             return None
         can_replay = early.with_state and self._last is not None and self._followed == self._table.step
-        may_lag = can_replay or not self._table.client.lockstep
+        may_lag = can_replay or not self._table.group.lockstep
         return early if self._table.step - early.step <= may_lag else None

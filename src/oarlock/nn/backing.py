@@ -12,14 +12,14 @@ from oarlock.data.slots import Slots
 from oarlock.nn import plan
 from oarlock.nn.ahead import Ahead
 from oarlock.nn.plan import Plan
-from oarlock.ps.client import Client
-from oarlock.ps.copies import Copies
-from oarlock.ps.table import Sizes, Table
 from oarlock.table import columns
+from oarlock.table.api import Table, TableGroup, ids_to_tensor
 from oarlock.table.columns import Columns
+from oarlock.table.copies import Copies
 from oarlock.table.hashing import Floats, Ids
-from oarlock.table.shard import Missing
+from oarlock.table.shard import Missing, Sizes
 from oarlock.table.spec import TableSpec
+from oarlock.table.stores.local import LocalGroup
 
 T = TypeVar("T")
 
@@ -30,7 +30,7 @@ class Backing:
     """Starts with a shard of its own. `move` hands its rows to the job's shards."""
 
     def __init__(self, spec: TableSpec, table: Table | None = None) -> None:
-        self.table = table or Table(Client.private(), spec)
+        self.table = table or LocalGroup().create(spec)
         # Set by the wrappers.
         self.copies: Copies | None = None
         self.has_optimizer = False
@@ -59,14 +59,16 @@ class Backing:
         if self.copies is not None and len(self.copies):
             self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
         if slots is None:
-            return self.table.pull(wanted.ids, missing)()["weight"]
+            return self.table.pull(ids_to_tensor(wanted.ids), missing)().weight.numpy()
         return self.ahead.rows(slots, wanted.ids, missing, upcoming)
 
     def take_update(self) -> Columns:
         """This step's gradients and counts, summed by id."""
         gradients, self.gradients = self.gradients, []
         counted = ("shows", "clicks") if self.spec.counts_clicks else ()
-        update = columns.merge(gradients) if gradients else self.table.empty(("ids", "counts", "gradient", *counted))
+        update = (
+            columns.merge(gradients) if gradients else columns.empty(self.spec, ("ids", "counts", "gradient", *counted))
+        )
         if self.copies is not None:  # A flush since the lookups, as for `len`, has dropped the copies to be trained.
             self.copies.pull(update["ids"], lambda _: [])
         return update
@@ -81,7 +83,7 @@ class Backing:
         """Change the table outside a step. Every worker calls this, and worker 0 does it while all stand still."""
         self.flush()
         self.note_change()
-        if self.table.client.alone:
+        if self.table.group.private:
             result, self.table.step = action(), self.table.sizes().step
             return result
         self.table.sizes()  # Its reply proves that this worker's pushes have arrived.
@@ -89,13 +91,15 @@ class Backing:
         result, self.table.step = comm.lead(lambda: (action(), self.table.sizes().step), what)
         return result
 
-    def move(self, client: Client, name: str, key: str) -> None:
-        """Continue on `client`'s shards, with worker 0's rows."""
-        old, self.table = self.table, Table(client, dataclasses.replace(self.spec, name=name), key)
+    def move(self, group: TableGroup, name: str, key: str) -> None:
+        """Continue on `group`'s shards, with worker 0's rows."""
+        old, self.table = self.table, group.create(dataclasses.replace(self.spec, name=name), key)
         # Rows that a trial forward has made must not depend on who had which slice.
-        if not client.alone and not self.changes:
-            held = np.concatenate([old.empty(["ids"])["ids"], *(piece["ids"] for piece in old.export(["ids"]))])
-            old.pull(np.concatenate(comm.all_gather_arrays(held, "setting up a table")), "create")()
+        if not group.private and not self.changes:
+            held = np.concatenate(
+                [columns.empty(self.spec, ["ids"])["ids"], *(piece["ids"] for piece in old.export(["ids"]))]
+            )
+            old.pull(ids_to_tensor(np.concatenate(comm.all_gather_arrays(held, "setting up a table"))), "create")()
 
         def copy() -> None:
             self.table.reset(old.sizes())
@@ -109,13 +113,12 @@ class Backing:
     def read(self, ids: Ids) -> Floats:
         self.flush()
         step = max(1, (32 << 20) // (4 * self.spec.dim))
-        pieces = [self.table.pull(ids[start : start + step], "zeros")() for start in range(0, len(ids) or 1, step)]
-        return columns.concatenate(pieces)["weight"]
+        return np.concatenate([self.table.pull(piece, "zeros")().weight for piece in ids_to_tensor(ids).split(step)])
 
     def gather(self, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
         """These columns of the whole table, in this process's memory."""
         self.flush()
-        return columns.concatenate([self.table.empty(names), *self.table.export(names)])
+        return columns.concatenate([columns.empty(self.spec, names), *self.table.export(names)])
 
     def snapshot(self) -> dict[str, NDArray[Any]]:
         waiting = {_WAITING + name: array for name, array in self.gather(columns.WAITING).items()}

@@ -199,7 +199,7 @@ class SparseEmbedding(torch.nn.Module):
 
         def write() -> None:
             table.write(rows)
-            table.bound(table.sizes())
+            table.evict(table.sizes())
 
         self._backing.change(write, "write_rows")
 

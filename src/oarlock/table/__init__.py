@@ -1,1 +1,1 @@
-"""One shard of a table: its index, rows, optimizers, admission and eviction."""
+"""Embedding tables: their interface in `api`, and the shards that they are made of."""

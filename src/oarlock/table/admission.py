@@ -6,12 +6,15 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.kernels.jit import helper, jit
-from oarlock.table import memory, options
+from oarlock.table import options
 from oarlock.table.hashing import GOLDEN, HALF, Ids, Ints, Words, frozen, hash_order, mix, scale
+from oarlock.table.memory import Memory
 from oarlock.table.spec import TableSpec
 
 # An entry is 12 bytes. Growing to the lower load from the higher keeps an id's cost under 22 bytes.
-_LOW_LOAD, _HIGH_LOAD = 0.56, 0.8
+_LOW_LOAD = 0.56
+_HIGH_LOAD = 0.8
+_LEAST_SIZE = 64
 
 
 class Waiting:
@@ -20,53 +23,64 @@ class Waiting:
     A mark is twice the id's count, plus one if it has occurred since the last sweep. Zero is a free entry.
     """
 
-    def __init__(self) -> None:
-        self._ids: Ids = memory.zeros(64, np.uint64)
-        self._marks: Words = memory.zeros(64, np.uint32)
-        self.count = 0
+    def __init__(self, memory: Memory) -> None:
+        self._ids = memory.array(_LEAST_SIZE, np.uint64)
+        self._marks = memory.array(_LEAST_SIZE, np.uint32)
+        self._count = memory.counters(1)
+
+    @property
+    def count(self) -> int:
+        return int(self._count[0])
 
     def add(self, ids: Ids, counts: Ints, limit: int) -> Ints:
         """Count occurrences, up to `limit`, and return how many each id had before."""
         self.reserve(self.count + len(ids))
-        before, new = _add(self._ids, self._marks, ids, counts, limit)
-        self.count += new
+        before, new = _add(self._ids.values, self._marks.values, ids, counts, limit)
+        self._count[0] += new
         return before
 
     def remove(self, ids: Ids) -> None:
-        self.count -= _remove(self._ids, self._marks, frozen(ids))
+        self._count[0] -= _remove(self._ids.values, self._marks.values, frozen(ids))
 
     def sweep(self) -> None:
         """Forget the ids that have not occurred since the last sweep."""
-        self._marks[self._marks & 1 == 0] = 0
-        self._marks &= ~np.uint32(1)
-        self.count = int(np.count_nonzero(self._marks))
+        marks = self._marks.values
+        marks[marks & 1 == 0] = 0
+        marks &= ~np.uint32(1)
+        self._count[0] = np.count_nonzero(marks)
         self._rebuild(self.count)
 
     def reserve(self, count: int) -> None:
-        if count > _HIGH_LOAD * len(self._ids):
+        if count > _HIGH_LOAD * len(self._ids.values):
             self._rebuild(count)
 
     def export(self, start: int, stop: int) -> tuple[Ids, Words]:
         """The ids in these hash buckets, in hash order, and their marks."""
-        size = len(self._ids)
-        first, last = start * size >> 32, (stop - 1) * size >> 32
-        while self._marks[(last + 1) % size] and last + 1 - first < size:
+        ids = self._ids.values
+        marks = self._marks.values
+        size = len(ids)
+        first = start * size >> 32
+        last = (stop - 1) * size >> 32
+        while marks[(last + 1) % size] and last + 1 - first < size:
             last += 1
         slots = np.arange(first, last + 1) % size
-        buckets = mix(self._ids[slots]) >> HALF
-        slots = slots[(self._marks[slots] != 0) & (buckets >= start) & (buckets < stop)]
-        slots = slots[hash_order(self._ids[slots])]
-        return self._ids[slots], self._marks[slots]
+        buckets = mix(ids[slots]) >> HALF
+        slots = slots[(marks[slots] != 0) & (buckets >= start) & (buckets < stop)]
+        slots = slots[hash_order(ids[slots])]
+        return ids[slots], marks[slots]
 
     def restore(self, ids: Ids, marks: Words) -> None:
         self.reserve(self.count + len(ids))
-        self.count += _copy(frozen(ids), frozen(marks), self._ids, self._marks)
+        self._count[0] += _copy(frozen(ids), frozen(marks), self._ids.values, self._marks.values)
+
+    def clear(self) -> None:
+        with self._ids.replacing(_LEAST_SIZE), self._marks.replacing(_LEAST_SIZE):
+            self._count[0] = 0
 
     def _rebuild(self, count: int) -> None:
-        size = max(int(count / _LOW_LOAD), 64)
-        ids, marks = memory.zeros(size, np.uint64), memory.zeros(size, np.uint32)
-        _copy(frozen(self._ids), frozen(self._marks), ids, marks)
-        self._ids, self._marks = ids, marks
+        size = max(int(count / _LOW_LOAD), _LEAST_SIZE)
+        with self._ids.replacing(size) as ids, self._marks.replacing(size) as marks:
+            _copy(frozen(self._ids.values), frozen(self._marks.values), ids, marks)
 
 
 def admit(spec: TableSpec, waiting: Waiting, ids: Ids, counts: Ints, step: int) -> NDArray[np.bool_]:

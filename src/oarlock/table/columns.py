@@ -2,14 +2,14 @@
 
 import functools
 import math
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.kernels.jit import jit
-from oarlock.kernels.runs import add_scaled
+from oarlock.kernels.runs import add_scaled, copy
 from oarlock.table.hashing import Floats, Ints, Words, distinct, frozen
 from oarlock.table.spec import TableSpec
 
@@ -20,6 +20,8 @@ Layout = Mapping[str, tuple[Any, tuple[int, ...]]]
 MODEL = ("ids", "weight")
 FULL = ("ids", "weight", "state", "shows", "clicks", "seen")
 WAITING = ("ids", "marks")
+# Tables move in pieces of about this size, which bounds the memory that a save or a load takes.
+PIECE_BYTES = 16 << 20
 
 
 def layout(spec: TableSpec) -> Layout:
@@ -56,6 +58,22 @@ def problem(spec: TableSpec, columns: Columns, required: Collection[str], allowe
         if array.dtype != dtype or array.shape != (count, *tail):
             return f"column {name!r} is {array.dtype}{list(array.shape)}, not {np.dtype(dtype)}{[count, *tail]}"
     return None
+
+
+def problem_to_write(spec: TableSpec, columns: Columns) -> str | None:
+    return problem(spec, columns, WAITING) if "marks" in columns else problem(spec, columns, MODEL, FULL)
+
+
+def empty(spec: TableSpec, names: Iterable[str]) -> dict[str, NDArray[Any]]:
+    kinds = layout(spec)
+    return {name: np.empty((0, *kinds[name][1]), kinds[name][0]) for name in names}
+
+
+def put_rows(target: Floats, places: Ints, rows: Floats) -> None:
+    """`target[places] = rows`, several times as fast for narrow rows."""
+    if rows.shape != (len(places), target.shape[1]):
+        raise ValueError(f"{len(places)} rows of width {target.shape[1]} were expected, not {list(rows.shape)}")
+    _put_rows(target, places, frozen(rows))
 
 
 def take(columns: Columns, chosen: Ints) -> dict[str, NDArray[Any]]:
@@ -109,6 +127,13 @@ def _largest_bits(words: Words) -> Any:
     for i in range(len(words)):
         largest = max(largest, np.uint32(words[i] & np.uint32(0x7FFFFFFF)))
     return largest
+
+
+@jit
+def _put_rows(target: Floats, places: Ints, rows: Floats) -> None:
+    width = rows.shape[1]
+    for i in range(len(places)):
+        copy(target, places[i] * width, rows, i * width, width)
 
 
 @jit

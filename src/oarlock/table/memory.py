@@ -1,14 +1,61 @@
-"""Large arrays that grow without being copied, and hold only the memory that has been written."""
+"""Where a shard keeps its arrays. They grow without being copied, and hold only the memory that has been written."""
 
 import contextlib
 import mmap
 import sys
-from typing import Any
+from collections.abc import Iterator
+from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.table.hashing import Floats, Ints, Words
+
 _HUGE_PAGE = 2 << 20
+
+
+class Array(Protocol):
+    """An array that is replaced whole, as a hash table is when it grows."""
+
+    @property
+    def values(self) -> NDArray[Any]: ...
+
+    def replacing(self, count: int) -> contextlib.AbstractContextManager[NDArray[Any]]:
+        """Zeros to fill, which take the place of `values` at the end."""
+
+
+class Matrix(Protocol):
+    """Rows of 32-bit cells, seen both as `floats` and as `words`."""
+
+    @property
+    def words(self) -> Words: ...
+
+    @property
+    def floats(self) -> Floats: ...
+
+    def reserve(self, rows: int) -> None:
+        """Make room for `rows`. Views taken before this call must not be used after it."""
+
+    def clear(self) -> None: ...
+
+
+class Memory(Protocol):
+    """All that it hands out starts as zeros. A shard has no other state, so processes that share this share it."""
+
+    def counters(self, count: int) -> Ints: ...
+    def array(self, count: int, dtype: Any) -> Array: ...
+    def matrix(self, width: int) -> Matrix: ...
+
+
+class PrivateMemory:
+    def counters(self, count: int) -> Ints:
+        return np.zeros(count, np.int64)
+
+    def array(self, count: int, dtype: Any) -> Array:
+        return _Array(zeros(count, dtype))
+
+    def matrix(self, width: int) -> Matrix:
+        return _Matrix(width)
 
 
 def _map(size: int) -> mmap.mmap:
@@ -28,16 +75,27 @@ def zeros(count: int, dtype: Any) -> NDArray[Any]:
     return np.frombuffer(_map(count * np.dtype(dtype).itemsize), dtype, count)
 
 
-class Matrix:
-    """Rows of 32-bit cells, seen both as `floats` and as `words`."""
+class _Array:
+    def __init__(self, values: NDArray[Any]) -> None:
+        self.values = values
 
+    @contextlib.contextmanager
+    def replacing(self, count: int) -> Iterator[NDArray[Any]]:
+        values = zeros(count, self.values.dtype)
+        yield values
+        self.values = values
+
+
+class _Matrix:
     def __init__(self, width: int) -> None:
         self._width = width
-        self._pages = _map(4 * width)
+        self.clear()
+
+    def clear(self) -> None:
+        self._pages = _map(4 * self._width)
         self._view()
 
     def reserve(self, rows: int) -> None:
-        """Make room for `rows`. Views taken before this call must not be used after it."""
         if rows <= len(self.words):
             return
         size = max(rows, len(self.words) * 5 // 4 + 1024) * 4 * self._width
@@ -47,7 +105,8 @@ class Matrix:
             self._pages.resize(size)  # mremap moves the pages, so the table is never held twice.
             _advise(self._pages)
         except (BufferError, SystemError):  # A traceback still holds a view, or the system has no mremap.
-            old, self._pages = self._pages, _map(size)
+            old = self._pages
+            self._pages = _map(size)
             self._pages.write(old)
         finally:
             self._view()

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import helper, intrinsic, jit
 from oarlock.kernels.runs import borrowed, copy, splat
-from oarlock.table import memory
 from oarlock.table.hashing import GOLDEN, HALF, LOW, ONE, Floats, Ids, Ints, Words, frozen, mix, prefetch, scale
+from oarlock.table.memory import Memory
+from oarlock.table.spec import TableSpec
 
 # A row's cells: the id in two, then these, then its weights, then its optimizer's state.
 SHOWS, CLICKS, SEEN, WEIGHT = 2, 3, 4, 5
@@ -30,33 +31,43 @@ AHEAD = 24
 _GROUP = 8
 # In the async modes, a step's push comes after the next step's pull.
 _RECALLED = 2
+_LEAST_INDEX = 1024
 _UNWANTED = np.empty((0, 0), np.float32)
+_IN_ORDER = np.empty(0, np.int64)
 
 
 class Rows:
-    """Not thread-safe. A row's number holds until `keep` is called."""
+    """Not thread-safe. A row's number holds until `keep` or `clear` is called."""
 
-    def __init__(self, dim: int, state_width: int, key: int, init_range: float) -> None:
-        self.matrix = memory.Matrix(WEIGHT + dim + state_width)
-        self._first = (dim, np.uint64(key), np.float32(init_range))
-        self._index: Ids = memory.zeros(1024, np.uint64)
-        self.count = 0
+    def __init__(self, spec: TableSpec, memory: Memory) -> None:
+        self.matrix = memory.matrix(WEIGHT + spec.dim + spec.state_width)
+        self._index = memory.array(_LEAST_INDEX, np.uint64)
+        self._count = memory.counters(1)
+        self._dim = spec.dim
+        self._seeding = (np.uint64(spec.key), np.float32(spec.init_range))
         self._pulled: collections.deque[tuple[bytes, Ints]] = collections.deque(maxlen=_RECALLED)
+
+    @property
+    def count(self) -> int:
+        return int(self._count[0])
 
     def find(self, ids: Ids) -> Ints:
         """Each id's row, or -1."""
-        return self._find(ids, _UNWANTED, _UNWANTED, first_values=False)
+        return self._find(ids, _IN_ORDER, _UNWANTED, _UNWANTED, first_values=False)
 
-    def pull(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> None:
-        """Copy out each id's weights, and as much of its state as `states` is wide.
+    def pull(self, ids: Ids, places: Ints | None, weights: Floats, states: Floats, *, first_values: bool) -> None:
+        """Copy each id's weights, and as much of its state as `states` is wide, to its place or else in order.
 
         An id without a row reads as its first value, or else as zeros, and its state is left as it was.
         """
-        self._pulled.append((ids.tobytes(), self._find(ids, weights, states, first_values=first_values)))
+        rows = self._find(ids, _IN_ORDER if places is None else places, weights, states, first_values=first_values)
+        # Places mean that this is one of several shards in shared memory, where another process may renumber the rows.
+        if places is None:
+            self._pulled.append((ids.tobytes(), rows))
 
     def recall(self, ids: Ids) -> Ints:
         """Like `find`, and quick for the ids of a recent `pull`. But an id that got its row since may still be -1."""
-        wanted = ids.tobytes()
+        wanted = ids.tobytes() if self._pulled else None
         for k, (pulled, rows) in enumerate(self._pulled):
             if pulled == wanted:
                 del self._pulled[k]
@@ -65,12 +76,13 @@ class Rows:
 
     def insert(self, ids: Ids, rows: Ints, *, first_values: bool = True) -> None:
         """Give a row with its first value to each id whose entry of `rows` is -1, and note it there."""
-        first = self._first if first_values else (0, *self._first[1:])
+        first = (self._dim if first_values else 0, *self._seeding)
         while True:
-            matrix, room = self.matrix, min(len(self.matrix.words), int(_MAX_LOAD * len(self._index)), MAX_ROWS)
-            count = _insert(self._index, matrix.words, matrix.floats, self.count, room, frozen(ids), rows, *first)
+            index = self._index.values
+            room = min(len(self.matrix.words), int(_MAX_LOAD * len(index)), MAX_ROWS)
+            count = _insert(index, self.matrix.words, self.matrix.floats, self.count, room, frozen(ids), rows, *first)
             if count <= room:
-                self.count = count
+                self._count[0] = count
                 return
             self.reserve(count)
 
@@ -79,24 +91,29 @@ class Rows:
         if count > MAX_ROWS:
             raise ConfigError(f"a shard holds at most {MAX_ROWS:,} rows; use more servers")
         self.matrix.reserve(count)
-        if count > _MAX_LOAD * len(self._index):
-            larger = memory.zeros(1 << int(count / _MAX_LOAD).bit_length(), np.uint64)
-            _rehash(self._index, larger)
-            self._index = larger
+        if count > _MAX_LOAD * len(self._index.values):
+            with self._index.replacing(1 << int(count / _MAX_LOAD).bit_length()) as larger:
+                _rehash(self._index.values, larger)
 
     def in_buckets(self, start: int, stop: int) -> Ints:
         """The rows whose hashes' top halves are in `range(start, stop)`, in the order of their hashes."""
-        return _walk(self._index, self.matrix.words, start, stop)
+        return _walk(self._index.values, self.matrix.words, start, stop)
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
         """Drop the other rows and close the gaps, so that new rows take their place."""
         self._pulled.clear()
-        self._index.fill(0)
-        self.count = _compact(self._index, self.matrix.words, wanted)
+        self._index.values.fill(0)
+        self._count[0] = _compact(self._index.values, self.matrix.words, wanted)
 
-    def _find(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> Ints:
-        table = self._index, self.matrix.words, self.matrix.floats
-        return _find(*table, frozen(ids), weights, states, *self._first[1:], first_values)
+    def clear(self) -> None:
+        self._pulled.clear()
+        with self._index.replacing(_LEAST_INDEX):
+            self._count[0] = 0
+        self.matrix.clear()
+
+    def _find(self, ids: Ids, places: Ints, weights: Floats, states: Floats, *, first_values: bool) -> Ints:
+        table = self._index.values, self.matrix.words, self.matrix.floats
+        return _find(*table, frozen(ids), places, weights, states, *self._seeding, first_values)
 
 
 @helper
@@ -196,13 +213,14 @@ def _find(
     words: Words,
     floats: Floats,
     ids: Ids,
+    places: Ints,
     weights: Floats,
     states: Floats,
     key: Any,
     reach: Any,
     first_values: bool,
 ) -> Ints:
-    """Each id's row. Unless `weights` and `states` are empty, they are filled too."""
+    """Each id's row. Unless `weights` and `states` are empty, they are filled too, at `places` if it has any."""
     index, words, weights, dim = borrowed(index), borrowed(words), borrowed(weights), weights.shape[1]
     # Two passes, each with one cache miss for an id, so that both can be prefetched: first the entry
     # with the right tag, then the row that proves it.
@@ -223,14 +241,16 @@ def _find(
             rows[i] = np.int64(index[_probe(index, words, ids[i])] & LOW) - 1
         if rows[i] >= 0:
             start = rows[i] * floats.shape[1] + WEIGHT
-            copy(weights, np.int64(i) * dim, floats, start, dim)
-            copy(states, np.int64(i) * states.shape[1], floats, start + dim, states.shape[1])
+            place = places[i] if len(places) else np.int64(i)
+            copy(weights, place * dim, floats, start, dim)
+            copy(states, place * states.shape[1], floats, start + dim, states.shape[1])
     for i in _without_row(rows) if dim else rows[:0]:
+        place = places[i] if len(places) else i
         if first_values:
-            _first_value(weights, i, 0, dim, mix(ids[i] ^ key), reach)
+            _first_value(weights, place, 0, dim, mix(ids[i] ^ key), reach)
         else:
             for j in range(dim):
-                weights[np.uint64(i), j] = 0
+                weights[np.uint64(place), j] = 0
     return rows
 
 

@@ -1,7 +1,7 @@
 """One shard of one table."""
 
-from collections.abc import Collection, Mapping
-from typing import Any, Literal
+from collections.abc import Collection, Iterable, Mapping
+from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import copy
 from oarlock.table import admission, eviction, optimizers, options
-from oarlock.table.columns import Columns, layout
+from oarlock.table.columns import WAITING, Columns, layout
 from oarlock.table.hashing import Floats, Ids, Ints, Words, frozen
+from oarlock.table.memory import Memory, PrivateMemory
 from oarlock.table.rows import CLICKS, SEEN, SHOWS, WEIGHT, Rows, prefetch_row
 from oarlock.table.spec import TableSpec
 
@@ -23,26 +24,57 @@ _UNWANTED = np.empty((0, 0), np.uint32)
 _BLOCK = 256
 
 
+class Sizes(NamedTuple):
+    rows: int
+    waiting: int
+    step: int
+
+    @classmethod
+    def total(cls, shards: Iterable["Sizes"]) -> "Sizes":
+        rows, waiting, steps = zip(*shards, strict=True)
+        return cls(sum(rows), sum(waiting), max(steps))
+
+
 class Shard:
     """Not thread-safe, and it trusts its arguments: `columns.problem` checks them first."""
 
-    def __init__(self, spec: TableSpec, step: int = 0) -> None:
+    def __init__(self, spec: TableSpec, memory: Memory | None = None) -> None:
+        memory = memory or PrivateMemory()
         self.spec = spec
-        # How many steps the table has taken. Every shard hears of every step, even if it has no id in it.
-        self.step = step
-        self.rows = Rows(spec.dim, spec.state_width, spec.key, spec.init_range)
-        self.waiting = admission.Waiting()
+        self.rows = Rows(spec, memory)
+        self.waiting = admission.Waiting(memory)
+        self._step = memory.counters(1)
         self._scoring = spec.entry(options.ShowClickEntry) or options.ShowClickEntry()
 
+    @property
+    def step(self) -> int:
+        """How many steps the table has taken. Every shard hears of every step, even if it has no id in it."""
+        return int(self._step[0])
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.rows.count, self.waiting.count, self.step)
+
+    def reset(self, sizes: Sizes) -> None:
+        """Empty the shard, and make room for the rows that are about to be written."""
+        self.rows.clear()
+        self.waiting.clear()
+        self._step[0] = sizes.step
+        self.rows.reserve(sizes.rows)
+        self.waiting.reserve(sizes.waiting)
+
     def pull(self, ids: Ids, missing: Missing, *, with_state: bool = False) -> Columns:
+        weight = np.empty((len(ids), self.spec.dim), np.float32)
+        state = np.zeros((len(ids), self.spec.state_width * with_state), np.float32)
+        self.pull_into(weight, state, ids, missing)
+        return {"weight": weight, "state": state}
+
+    def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing, places: Ints | None = None) -> None:
+        """Fill these `places` of `weight` and of `state`, or else all. An id without a row leaves `state` alone."""
         if self.spec.filters:
             missing = "zeros"
         if missing == "create":
             self._claim(ids, shows=0)
-        weight = np.empty((len(ids), self.spec.dim), np.float32)
-        state = np.zeros((len(ids), self.spec.state_width * with_state), np.float32)
-        self.rows.pull(ids, weight, state, first_values=missing == "first")
-        return {"weight": weight, "state": state} if with_state else {"weight": weight}
+        self.rows.pull(ids, places, weight, state, first_values=missing == "first")
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         """Take step number `step`, counted from 1. The update's ids are distinct."""
@@ -57,7 +89,7 @@ class Shard:
             step // counted.forget_every > self.step // counted.forget_every
         ):
             self.waiting.sweep()
-        self.step = max(self.step, step)
+        self._step[0] = max(self.step, step)
         matrix = self.rows.matrix
         told = (frozen(update["shows"]), frozen(update["clicks"])) if "shows" in update else (_UNTOLD, _UNTOLD)
         _tally(matrix.words, matrix.floats, rows, frozen(counts), *told, self.step)
@@ -74,6 +106,9 @@ class Shard:
 
     def write(self, columns: Columns) -> None:
         """Set these columns, bypassing admission. A new row counts as shown once, just now."""
+        if "marks" in columns:
+            self.waiting.restore(columns["ids"], columns["marks"])
+            return
         rows = self._claim(columns["ids"], shows=1, first_values="weight" not in columns)
         given = {name: frozen(_as_words(values)) for name, values in columns.items() if name != "ids"}
         _scatter(self.rows.matrix.words, rows, *self._arranged(given, frozen(_UNWANTED)))
@@ -81,7 +116,9 @@ class Shard:
             self.waiting.remove(columns["ids"])
 
     def export(self, start: int, stop: int, names: Collection[str]) -> dict[str, NDArray[Any]]:
-        """The rows in these hash buckets, in hash order."""
+        """The rows in these hash buckets, or the waiting ids if their marks are asked for, in hash order."""
+        if "marks" in names:
+            return dict(zip(WAITING, self.waiting.export(start, stop), strict=True))
         return self._columns(self.rows.in_buckets(start, stop), names)
 
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:

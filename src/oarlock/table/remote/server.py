@@ -5,9 +5,9 @@ import threading
 
 from oarlock import cluster, host
 from oarlock.log import logger
-from oarlock.ps.service import Service
 from oarlock.rpc.listener import Listener
 from oarlock.rpc.net import require_token
+from oarlock.table.remote.service import Service
 
 
 def serve(address: str, *, one_job: bool = False) -> None:

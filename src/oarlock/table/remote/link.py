@@ -1,20 +1,18 @@
 """A worker's requests to one shard's host."""
 
-import collections
 import operator
 from collections.abc import Callable, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from time import perf_counter
 from typing import TYPE_CHECKING
 
-from oarlock import helpers
 from oarlock.errors import PeerError
 from oarlock.profiler import calls
 from oarlock.profiler.record import record
-from oarlock.ps.service import Service
 from oarlock.rpc import wire
 from oarlock.rpc.net import Retry
 from oarlock.rpc.wire import Message, NotYet
+from oarlock.table.remote.service import Service
 
 if TYPE_CHECKING:
     from oarlock.rpc.caller import Caller
@@ -25,33 +23,22 @@ _BYTES = operator.attrgetter("nbytes")
 
 
 class Link:
-    """Requests take effect in the order they were sent.
+    """Requests take effect in the order they were sent. A thread of its own makes the calls."""
 
-    A thread of its own makes the calls, unless the host is `private`: in this process, and waiting for nobody.
-    """
-
-    def __init__(self, host: "Caller | Service", name: str, check: Callable[[], None], *, private: bool) -> None:
+    def __init__(self, host: "Caller | Service", name: str, check: Callable[[], None]) -> None:
         self.host, self._name = host, name
         # The rows of each table on this shard, as of the last push.
         self.rows: dict[str, int] = {}
+        # How many steps the slowest worker had pushed, as of the last reply that told.
+        self.slowest = 0
         self._check = check
         self._handlers = host.handlers() if isinstance(host, Service) else None
-        self._thread = None if private else ThreadPoolExecutor(1, "oarlock-link")
-        self._behind: collections.deque[Future[list[Message]]] = collections.deque()
+        self._thread = ThreadPoolExecutor(1, "oarlock-link")
         self._failure: BaseException | None = None
 
-    def send(self, parts: Sequence[Call], *, unhurried: bool = False) -> Callable[[], list[Message]]:
+    def send(self, parts: Sequence[Call]) -> Callable[[], list[Message]]:
         """Send these in one message. The result waits for their replies."""
-        if self._thread is not None:
-            return self._thread.submit(self._exchange_unless_failed, parts).result
-        while self._behind and (self._behind[0].done() or not unhurried):
-            self._behind[0].exception()  # Only a wait, which Ctrl-C may end.
-            self._behind.popleft().result()
-        if unhurried:
-            self._behind.append(helpers.start(lambda: self._exchange(parts)))
-            return self._behind[-1].result
-        replies = self._exchange(parts)
-        return lambda: replies
+        return self._thread.submit(self._exchange_unless_failed, parts).result
 
     def _exchange_unless_failed(self, parts: Sequence[Call]) -> list[Message]:
         # Nobody waits for a push, so its failure must stop everything sent after it.
@@ -76,7 +63,8 @@ class Link:
             if record.on and "served" in reply.fields:
                 moved = sum(map(_BYTES, request.arrays.values())) + sum(map(_BYTES, reply.arrays.values()))
                 handled.append((method, moved, reply.fields["served"]))
-            if method == "push":
+            if method in ("push", "sizes"):
+                self.slowest = reply.fields["slowest"]
                 self.rows = {table: sizes[0] for table, sizes in reply.fields["sizes"].items()}
         if handled:
             calls.note(self._name, start, end, handled)

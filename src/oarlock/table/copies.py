@@ -5,8 +5,8 @@ from collections.abc import Callable
 
 import numpy as np
 
-from oarlock.ps.table import Table
 from oarlock.table import columns, optimizers
+from oarlock.table.api import Table
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, distinct, frozen
 from oarlock.table.shard import Shard
@@ -36,7 +36,7 @@ class Copies:
         if (self._fetched.rows.find(ids) < 0).any():
             wanted = distinct(frozen(np.concatenate([ids, *upcoming(self._steps - len(self._tallies) - 1)])))[0]
             wanted = wanted[self._fetched.rows.find(wanted) < 0]
-            found = self._table.read(wanted, _TRAINED)()
+            found = self._table.read(wanted, _TRAINED)
             for shard in (self._copies, self._fetched):
                 shard.write(found)
                 if shard is self._fetched or not self._table.spec.filters:

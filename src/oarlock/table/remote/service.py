@@ -6,8 +6,8 @@ import threading
 import time
 
 from oarlock.errors import PeerError
-from oarlock.ps.session import Session
 from oarlock.rpc.wire import MAX_BYTES, BadMessage, Handler, Message, NotYet, bundle, unbundle
+from oarlock.table.remote.session import Session
 
 # A job's first worker renews its claim every second. A claim this old may be taken over.
 LEASE_SECONDS = 5.0
@@ -21,8 +21,7 @@ class Service:
     a request from an earlier attempt, or to a server that has restarted, is refused rather than trained on.
     """
 
-    def __init__(self, *, private: bool = False) -> None:
-        self._private = private
+    def __init__(self) -> None:
         self._changed = threading.Condition()
         self._name: str | None = None
         self._session = Session(0, lockstep=False)
@@ -50,7 +49,7 @@ class Service:
             if name != self._name:
                 if not self._changed.wait_for(lambda: not self.in_use, 0.5):
                     raise NotYet("another job is using it; stop that job, or give this one servers of its own")
-                self._name, self._session, self._last = name, Session(workers, lockstep, self._private), {}
+                self._name, self._session, self._last = name, Session(workers, lockstep), {}
                 self._put_off = {}
             self._renewed = time.monotonic()
             self._changed.notify_all()

@@ -16,7 +16,7 @@ from oarlock.table import columns, eviction
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import BUCKETS
 from oarlock.table.rows import MAX_ROWS
-from oarlock.table.shard import Missing, Shard
+from oarlock.table.shard import Missing, Shard, Sizes
 from oarlock.table.spec import TableSpec
 
 _MAX_STEP = 1 << 32
@@ -36,9 +36,8 @@ class Session:
     READS = ("pull", "read", "export", "sizes", "idle_lengths", "histogram", "squares", "drop")
     WRITES = ("declare", "push", "write", "reset", "shrink", "evict", "sweep", "dense")
 
-    def __init__(self, workers: int, lockstep: bool, private: bool = False) -> None:
-        """A `private` session is reached by no socket, and its one worker has checked what it pushes."""
-        self._lockstep, self._private = lockstep, private
+    def __init__(self, workers: int, lockstep: bool) -> None:
+        self._lockstep = lockstep
         self._shards: dict[str, Shard] = {}
         self._dense: dict[str, NDArray[Any]] = {}
         # How many steps each worker has pushed. In lockstep a push is held until every worker's has come.
@@ -86,17 +85,18 @@ class Session:
             update = {name[len(prefix) :]: array for name, array in request.arrays.items() if name.startswith(prefix)}
             kind = "gradient" if self._lockstep or "gradient" in update else "difference"
             counted = ("shows", "clicks") if shard.spec.counts_clicks else ()
-            if not self._private:
-                _checked(shard, update, ["ids", "counts", kind, *counted], finite=True)
-                if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
-                    raise BadMessage("an id's count of occurrences is out of range")
+            _checked(shard, update, ["ids", "counts", kind, *counted], finite=True)
+            if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
+                raise BadMessage("an id's count of occurrences is out of range")
             pushes.append(_Push(fields["table"], entry.number("step", _MAX_STEP), _real(entry, "lr"), update))
+        scale = None if request.fields.get("scale") is None else _real(request, "scale")
         if self._lockstep:
-            scale = None if request.fields.get("scale") is None else _real(request, "scale", 1)
             self._hold(worker, pushes, scale)
         else:
             for push in pushes:
-                self._shards[push.table].apply(push.update, push.step, push.lr)
+                self._shards[push.table].apply(
+                    columns.scaled(push.update, 1.0 if scale is None else scale), push.step, push.lr
+                )
         self.pushed[worker] += steps
         return self.sizes(request)
 
@@ -124,8 +124,8 @@ class Session:
         return Message({"squares": sum((columns.squares(push.update) for push in self._staged), 0.0)})
 
     def sizes(self, _: Message) -> Message:
-        sizes = {name: [shard.rows.count, shard.waiting.count, shard.step] for name, shard in self._shards.items()}
-        return Message({"sizes": sizes})
+        sizes = {name: list(shard.sizes()) for name, shard in self._shards.items()}
+        return Message({"sizes": sizes, "slowest": min(self.pushed)})
 
     def read(self, request: Message) -> Message:
         shard = self._shard(request)
@@ -140,24 +140,19 @@ class Session:
         waiting = request.fields.get("columns") == list(columns.WAITING)
         share = (shard.waiting if waiting else shard.rows).count * (stop - start) // BUCKETS
         _check_reply(share, 0 if waiting else shard.spec.dim + shard.spec.state_width)
-        if waiting:
-            return Message({}, dict(zip(columns.WAITING, shard.waiting.export(start, stop), strict=True)))
-        return Message({}, shard.export(start, stop, _names(request)))
+        return Message({}, shard.export(start, stop, columns.WAITING if waiting else _names(request)))
 
     def write(self, request: Message) -> Message:
         shard = self._shard(request)
-        if "marks" in request.arrays:
-            shard.waiting.restore(*map(_checked(shard, request.arrays, columns.WAITING).__getitem__, columns.WAITING))
-        else:
-            shard.write(_checked(shard, request.arrays, columns.MODEL, columns.FULL))
+        if problem := columns.problem_to_write(shard.spec, request.arrays):
+            raise BadMessage(f"table {shard.spec.name!r}: {problem}")
+        shard.write(request.arrays)
         return Message()
 
     def reset(self, request: Message) -> Message:
-        """Empty a table, and make room for the rows that are about to be written."""
-        shard = Shard(self._shard(request).spec, request.number("step", _MAX_STEP))
-        shard.rows.reserve(request.number("rows", MAX_ROWS))
-        shard.waiting.reserve(request.number("waiting", MAX_ROWS))
-        self._shards[request.fields["table"]] = shard
+        rows = request.number("rows", MAX_ROWS)
+        waiting = request.number("waiting", MAX_ROWS)
+        self._shard(request).reset(Sizes(rows, waiting, request.number("step", _MAX_STEP)))
         return Message()
 
     def shrink(self, request: Message) -> Message:
@@ -202,10 +197,8 @@ class Session:
         return self._shards[name]
 
 
-def _checked(
-    shard: Shard, arrays: Columns, required: Collection[str], allowed: Collection[str] = (), finite: bool = False
-) -> Columns:
-    if problem := columns.problem(shard.spec, arrays, required, allowed):
+def _checked(shard: Shard, arrays: Columns, required: Collection[str], finite: bool = False) -> Columns:
+    if problem := columns.problem(shard.spec, arrays, required):
         raise BadMessage(f"table {shard.spec.name!r}: {problem}")
     for name, array in arrays.items():
         if finite and array.dtype.kind == "f" and not columns.all_below(array):

@@ -1,20 +1,18 @@
-"""A worker's way to the shards, whether they are in its own process, in other workers or on servers."""
+"""A worker's way to the shards, whether they are in workers or on servers."""
 
 import contextlib
 import itertools
 import queue
 import re
-import secrets
 import threading
-import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from oarlock.errors import OarlockError, PeerError
-from oarlock.ps.link import Call, Link
-from oarlock.ps.service import Service
-from oarlock.ps.session import Session
 from oarlock.rpc.wire import Message
+from oarlock.table.remote.link import Call, Link
+from oarlock.table.remote.service import Service
+from oarlock.table.remote.session import Session
 
 if TYPE_CHECKING:
     from oarlock.rpc.caller import Caller
@@ -49,10 +47,9 @@ class Client:
         max_ahead: int | None = None,
         check: Callable[[], None] = lambda: None,
     ) -> None:
-        self.alone = workers == 1 and isinstance(hosts[0], Service)
         names = [f"worker {worker}" if isinstance(host, Service) else host.name for host in hosts]
         self._links = [
-            Link(host, re.sub(r"worker \d+", r"\g<0>'s shard", name), check, private=self.alone)
+            Link(host, re.sub(r"worker \d+", r"\g<0>'s shard", name), check)
             for host, name in zip(hosts, names, strict=True)
         ]
         self._identity = {"session": session, "worker": worker}
@@ -66,16 +63,8 @@ class Client:
         self._closed = threading.Event()
         self.messages = 0
         # The collector may run anywhere, even under our lock, so it only leaves keys here for a thread to send.
-        self._dropped: queue.SimpleQueue[str | None] = queue.SimpleQueue()
-        if not self.alone:
-            threading.Thread(target=self._send_drops, name="oarlock-drops", daemon=True).start()
-
-    @classmethod
-    def private(cls) -> "Client":
-        """A client with one shard of its own. It opens no socket."""
-        client = cls([Service(private=True)], session=secrets.token_hex(8))
-        client.open()
-        return client
+        self.dropped: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+        threading.Thread(target=self._send_drops, name="oarlock-drops", daemon=True).start()
 
     def __len__(self) -> int:
         return len(self._links)
@@ -84,18 +73,16 @@ class Client:
         """How many rows of a table each shard had when it last answered a push."""
         return [link.rows.get(table, 0) for link in self._links]
 
-    def drop_with(self, owner: object, key: str) -> None:
-        """Let go of a table or a dense vector when `owner` is collected. A private shard goes with its client."""
-        if not self.alone:
-            weakref.finalize(owner, self._dropped.put, key).atexit = False
-
     def _send_drops(self) -> None:
-        while (key := self._dropped.get()) is not None:
+        while (key := self.dropped.get()) is not None:
             for link in self._links:
                 # Links take no work once the script has ended.
                 with contextlib.suppress(RuntimeError, OarlockError):
                     link.send([])()  # What this worker has sent for the table must arrive first.
                     _tell(link.host, "drop", Message({**self._identity, "after": 0, "table": key}))
+
+    def lead(self) -> int:
+        return self._steps - max(link.slowest for link in self._links)
 
     def open(self) -> list[int]:
         """Start the session on every host, and return their process ids. Only one worker calls this."""
@@ -120,7 +107,7 @@ class Client:
     def close(self, *, succeeded: bool) -> None:
         """Free the servers for the next job or attempt."""
         self._closed.set()
-        self._dropped.put(None)
+        self.dropped.put(None)
         request = Message({**self._identity, "succeeded": succeeded})
         for host in [link.host for link in self._links]:
             with contextlib.suppress(OarlockError):
@@ -145,11 +132,10 @@ class Client:
         return lambda: [parcel.replies()[place] for parcel, place in places]
 
     @contextlib.contextmanager
-    def together(self, *, unhurried: bool = False) -> Iterator[None]:
+    def together(self) -> Iterator[None]:
         """What is sent within this leaves at its end, in one message to each shard. Wait for no reply before then.
 
-        A message costs more than the work that it asks for. It may hold one write of each kind. It is
-        `unhurried` if nothing will wait for it soon, so that even a shard in this process had better take its time.
+        A message costs more than the work that it asks for. It may hold one write of each kind.
         """
         with self._lock:
             if self._parcels is not None:
@@ -162,13 +148,11 @@ class Client:
                 self._parcels = None
                 for link, parcel in zip(self._links, parcels, strict=True):
                     if parcel.calls:
-                        parcel.replies, parcel.calls = link.send(parcel.calls, unhurried=unhurried), []
+                        parcel.replies, parcel.calls = link.send(parcel.calls), []
                         self.messages += 1
 
     def _after(self, steps: int) -> int:
         """How many steps every worker must have pushed before this request may run."""
-        if self.alone:  # Its requests run in order. And a push that Ctrl-C has cut short must not be waited for.
-            return 0
         if self.lockstep:
             return self._steps
         return self._steps + steps - self._max_ahead if steps and self._max_ahead is not None else 0

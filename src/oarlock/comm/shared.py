@@ -1,0 +1,189 @@
+"""Exchanges between the workers of one host, through shared memory.
+
+Each worker writes to an outbox of its own, and after a barrier reads everyone's. Sums are taken in the workers'
+order, so they repeat bit for bit.
+"""
+
+import contextlib
+import functools
+import itertools
+import os
+import struct
+from collections.abc import Callable, Sequence
+from pathlib import Path
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import xxhash
+from numpy.typing import NDArray
+
+from oarlock import cluster, host
+from oarlock.comm.arena import SLOT_BYTES, SLOTS, Arena, Region
+from oarlock.comm.peers import Peers
+from oarlock.comm.semaphores import Barrier
+from oarlock.errors import ConfigError
+from oarlock.log import logger
+
+Bytes = NDArray[np.uint8]
+
+# Tensors pass in pieces of this size, which bounds the outboxes.
+PIECE_BYTES = 2 << 20
+# Up to this size, every worker doing the whole sum costs less than a second barrier.
+_SMALL_BYTES = 64 << 10
+# An outbox begins with the length of its contents, the kind of exchange, and what the exchange is for.
+_HEADER = struct.Struct("q120s128s")
+# Waking a sleeper takes tens of microseconds, and most waits in a step are shorter than this.
+_SPIN_SECONDS = 0.001
+_SLICE_SECONDS = 0.2
+_OPS: dict[str, Callable[..., torch.Tensor]] = {"sum": torch.add, "max": torch.maximum, "min": torch.minimum}
+
+
+class HostGroup:
+    """The workers that share this one's host, of which it is number `index`. `members` are their numbers in the job."""
+
+    def __init__(self, peers: Peers, arena: Arena, members: list[int]) -> None:
+        self.peers = peers
+        self.arena = arena
+        self.members = members
+        self.index = members.index(peers.index)
+        self.size = len(members)
+        self.others = [member for member in members if member != peers.index]
+        self._slots = itertools.count()
+        self._barrier = self._new_barrier()
+        # For work that follows an exchange, whose end the others wait for only when they need its result.
+        self.finished = self._new_barrier()
+        # Two sets take turns, so that a worker can fill one while slower ones still read the other.
+        self._outboxes = [[Region(arena, self.new_slot(), SLOT_BYTES) for _ in members] for _ in range(2)]
+        self._length = 0
+
+    def new_slot(self) -> int:
+        """The offset of an unused slot of the arena. All ask in the same order, and so get the same."""
+        if (slot := next(self._slots)) >= SLOTS:
+            raise ConfigError(f"this job has made more tables than shared memory can number ({SLOTS // self.size:,})")
+        return slot * SLOT_BYTES
+
+    def outbox(self, length: int) -> Bytes:
+        """Where to write what the next `exchange` passes on."""
+        self._length = length
+        return self._outboxes[0][self.index].first(_HEADER.size + length)[_HEADER.size :]
+
+    def exchange(self, kind: str, what: str) -> list[Bytes]:
+        """Every worker's outbox, which can be read until the next exchange. All must give the same `kind`."""
+        self.peers.begin(what, roll_call=kind == "roll call")
+        outboxes = self._outboxes[0]
+        _HEADER.pack_into(outboxes[self.index].first(_HEADER.size).data, 0, self._length, kind.encode(), what.encode())
+        self._outboxes.reverse()
+        self._length = 0
+        self._barrier.arrive()
+        self.wait(self._barrier, what)
+        headers = [_HEADER.unpack(outbox.first(_HEADER.size).data) for outbox in outboxes]
+        for member, (_, their_kind, their_what) in zip(self.members, headers, strict=True):
+            if their_kind != headers[self.index][1]:
+                theirs = _text(their_what)
+                self.peers.disagree(member, theirs if theirs != what else f"{theirs} ({_text(their_kind)}, not {kind})")
+        return [
+            outbox.first(_HEADER.size + header[0])[_HEADER.size :]
+            for outbox, header in zip(outboxes, headers, strict=True)
+        ]
+
+    def wait(self, barrier: Barrier, what: str) -> None:
+        if not barrier.wait(_SLICE_SECONDS):
+            self.peers.wait_until(
+                lambda: barrier.wait(_SLICE_SECONDS), what, lambda: [self.members[k] for k in barrier.missing]
+            )
+
+    def all_gather(self, data: Bytes, kind: str, what: str) -> list[Bytes]:
+        """Every worker's bytes, which can be read until the next exchange."""
+        self.outbox(len(data))[:] = data
+        return self.exchange(kind, what)
+
+    def all_reduce(self, tensor: torch.Tensor, op: str, what: str) -> None:
+        kind = f"{op} of {tensor.numel()} {tensor.dtype}"
+        whole = tensor.data.contiguous()
+        for piece in _pieces(whole):
+            parts = [_as(part, whole) for part in self.all_gather(piece, kind, what)]
+            if self.size == 2 or len(piece) <= _SMALL_BYTES:
+                _combine(op, parts, _as(piece, whole))
+                continue
+            shares = [part.tensor_split(self.size)[self.index] for part in parts]
+            _combine(op, shares, _as(self.outbox(shares[0].nbytes), whole))
+            np.concatenate(self.exchange(kind, what), out=piece)
+        if not tensor.is_contiguous():
+            tensor.data.copy_(whole)
+
+    def broadcast(self, tensor: torch.Tensor, what: str) -> None:
+        """Overwrite `tensor` with that of this host's first worker."""
+        kind = f"broadcast of {tensor.numel()} {tensor.dtype}"
+        whole = tensor.data.contiguous()
+        for piece in _pieces(whole):
+            if self.index == 0:
+                self.all_gather(piece, kind, what)
+            else:
+                piece[:] = self.exchange(kind, what)[0]
+        if not tensor.is_contiguous():
+            tensor.data.copy_(whole)
+
+    def _new_barrier(self) -> Barrier:
+        memory = self.arena.map(self.new_slot(), Barrier.bytes_for(self.size))
+        has_cores = self.size + len(cluster.host_servers()) <= host.cores()
+        barrier = Barrier(memory, self.index, self.size, _SPIN_SECONDS if has_cores else 0)
+        barrier.set_up()
+        return barrier
+
+
+def join(peers: Peers) -> HostGroup | None:
+    """Find the workers on this host. Every worker calls this. Returns None unless every host's can share memory."""
+
+    def gather(*numbers: int) -> list[list[int]]:
+        table = torch.zeros(peers.size, len(numbers), dtype=torch.int64)
+        table[peers.index] = torch.tensor(numbers)
+        peers.run(functools.partial(dist.all_reduce, table), "setting up shared memory")
+        return table.tolist()
+
+    own = None
+    offer = (0, 0, 0)
+    with contextlib.suppress(OSError):
+        if cluster.shares_memory():
+            own = Arena.create()
+            offer = (_host_number(), os.getpid(), own.descriptor)
+    offers = gather(*offer)
+    hosts = [number for number, _, _ in offers]
+    if own is None or 0 in hosts or len(set(hosts)) == len(hosts):
+        return None
+    members = [index for index, number in enumerate(hosts) if number == offer[0]]
+    group = None
+    try:
+        group = HostGroup(peers, Arena.open(*offers[members[0]][1:]), members)
+    except OSError as error:
+        logger.warning("worker %d cannot share memory, so the workers will use sockets: %s", peers.index, error)
+    return group if all(ready for (ready,) in gather(group is not None)) else None
+
+
+def _host_number() -> int:
+    """The same for the processes that can reach each other through /proc. A container is a host of its own."""
+    namespaces = [Path("/proc/self/ns", name).stat().st_ino for name in ("pid", "net")]
+    identity = f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {namespaces} {os.geteuid()}"
+    return xxhash.xxh64_intdigest(identity.encode()) >> 1 | 1
+
+
+def _pieces(tensor: torch.Tensor) -> list[Bytes]:
+    """A contiguous tensor's bytes. An empty one gives one piece, so that the workers still compare their calls."""
+    if not tensor.numel():
+        return [np.empty(0, np.uint8)]
+    data = tensor.as_strided([tensor.numel()], [1]).view(torch.uint8).numpy()
+    return [data[start : start + PIECE_BYTES] for start in range(0, len(data), PIECE_BYTES)]
+
+
+def _as(data: Bytes, like: torch.Tensor) -> torch.Tensor:
+    return torch.frombuffer(data, dtype=like.dtype) if len(data) else like.new_empty(0)
+
+
+def _combine(op: str, parts: Sequence[torch.Tensor], result: torch.Tensor) -> None:
+    total = parts[0]
+    for part in parts[1:]:
+        total = _OPS[op](total, part, out=result)
+
+
+def _text(field: bytes) -> str:
+    return field.rstrip(b"\0").decode(errors="ignore")

@@ -1,1 +1,0 @@
-"""Parameter servers, and the workers' side of them. Nothing here imports torch."""
