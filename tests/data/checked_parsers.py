@@ -13,8 +13,8 @@ import pytest
 from data.rows import hashed, random_text, read, schema_for, single
 
 from oarlock import DataError
-from oarlock.data import scan
 from oarlock.data.formats import lines
+from oarlock.data.parsing import scan
 
 
 def number(text):

@@ -18,9 +18,9 @@ import pytest
 from data.rows import NUMBERED, numbers_of, random_text, rows_of, schema_for, write, write_numbered
 
 from oarlock import ConfigError, DataError, InMemoryDataset, QueueDataset, Schema
-from oarlock.data import order, source
+from oarlock.data.datasets import order, source
+from oarlock.data.datasets.passes import LEAST_LOOKAHEAD, set_lookahead
 from oarlock.data.formats import lines
-from oarlock.data.passes import LEAST_LOOKAHEAD, set_lookahead
 
 KINDS = {
     "stream": QueueDataset,
@@ -221,10 +221,10 @@ def test_progress_rises_to_1_and_closing_stops_the_reader(tmp_path, kind):
 
 def test_the_fingerprint_follows_what_decides_the_batches(folder, tmp_path):
     def differences(data):
-        other = json.loads(json.dumps(data._fingerprint()))
+        other = json.loads(json.dumps(data.fingerprint()))
         return {key for key in base if base[key] != other[key]}
 
-    base = QueueDataset(folder, NUMBERED)._fingerprint()
+    base = QueueDataset(folder, NUMBERED).fingerprint()
     assert differences(QueueDataset(shutil.copytree(folder, tmp_path / "moved"), NUMBERED)) == set()
     assert differences(QueueDataset(folder, NUMBERED, batch_size=3, seed=1)) == {"batch_size", "seed"}
     assert differences(QueueDataset(folder, NUMBERED.replace(positive=["0"])).split(0.1)[0]) == {"schema", "split"}
@@ -235,7 +235,7 @@ def test_the_fingerprint_follows_what_decides_the_batches(folder, tmp_path):
 def test_the_size_in_memory_is_estimated_and_small(tmp_path):
     path, schema = write(tmp_path / "rows", f"1 0{' 1 123456789' * 26}\n" * 30_000), NUMBERED.replace(sparse=["1..26"])
     data = InMemoryDataset(path, schema)
-    estimate = data._estimated_bytes()
+    estimate = data.estimated_bytes()
     tracemalloc.start()
     data.load_into_memory()
     held = tracemalloc.get_traced_memory()[0]

@@ -8,13 +8,13 @@ import pytest
 from data.rows import NUMBERED, write, write_numbered
 
 from oarlock import ConfigError, QueueDataset
-from oarlock.data import fingerprint
+from oarlock.data.io import fingerprint
 from oarlock.fleet.changes import refuse_changes
 from oarlock.fleet.shuffles import key_of
 
 
 def recorded(files, **options):
-    return {"data": json.loads(json.dumps(QueueDataset(files, NUMBERED, **options)._fingerprint()))}
+    return {"data": json.loads(json.dumps(QueueDataset(files, NUMBERED, **options).fingerprint()))}
 
 
 def test_one_byte_of_any_file_counts(tmp_path):

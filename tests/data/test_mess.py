@@ -10,7 +10,7 @@ from data.rows import NUMBERED, hashed, read, write
 
 from oarlock import ConfigError, DataError, QueueDataset, Schema
 from oarlock.data.formats import lines
-from oarlock.data.scan import MAX_LINE_BYTES, MAX_ROW_IDS
+from oarlock.data.parsing.scan import MAX_LINE_BYTES, MAX_ROW_IDS
 
 SCHEMA = Schema("label", ["unit_price"], ["city", "tag"])
 CSV = "label,unit_price,city,tag\n1,0.00001,Köln,7\n0,,Oslo,\n0,12.5,New York,007\n1,3,,\n"

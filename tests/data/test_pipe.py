@@ -9,8 +9,8 @@ from data.rows import NUMBERED, numbers_of, rows_of, write, write_numbered
 from processes import alive, wait_for
 
 from oarlock import DataError, DataGenerator, QueueDataset, Schema
-from oarlock.data import filters
 from oarlock.data.formats import lines
+from oarlock.data.io import filters
 
 GENERATOR = """
 import oarlock

@@ -19,7 +19,7 @@ def test_a_schema_survives_json():
     schema = Schema(["y", "z"], ["x"], ["a", "b"], shared=[("b", "a")], positive=[3], weight="w", pad_short_rows=False)
     again = Schema(**json.loads(json.dumps(schema.to_dict())))
     assert again == schema
-    assert (again._spaces, again.positive, again.pad_short_rows) == (("b", "b"), ["3"], False)
+    assert (again.hash_spaces, again.positive, again.pad_short_rows) == (("b", "b"), ["3"], False)
     assert schema.replace(label=None).label_names == ()
     with pytest.raises(ConfigError, match="Did you mean 'sparse'"):
         schema.replace(spares=[])

@@ -17,7 +17,7 @@ from data.rows import hashed, read, rows_of, write
 import oarlock
 from oarlock import DataError, InMemoryDataset, QueueDataset, Schema, fleet, hash_ids
 from oarlock.data import from_columns
-from oarlock.data.spelling import Spelling
+from oarlock.data.parsing.spelling import Spelling
 from oarlock.fleet import inputs
 
 SCHEMA = Schema("y", sparse=["other", "c"])

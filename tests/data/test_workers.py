@@ -13,7 +13,7 @@ SCRIPT = """
     import json, pathlib, sys
     from data import readings
     from oarlock import fleet
-    from oarlock.data import store
+    from oarlock.data.datasets import store
 
     store._ROUND_BYTES = 500
     fleet.init(fleet.DistributedStrategy(mode=sys.argv[2]))

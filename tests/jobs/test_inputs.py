@@ -99,7 +99,7 @@ def test_an_unfinished_run_refuses_other_data_and_resumes_from_its_own_job_file(
     shutil.copy(clicks.folder / "test.csv", tmp_path)
     resolved = jobfile.read(tmp_path / "run" / "job.toml")
     first, second = (datasets.open_all(job)[1].train for job in (resolved, jobfile.read(clicks.job, settings[1:])))
-    assert first._fingerprint() == second._fingerprint()
+    assert first.fingerprint() == second.fingerprint()
 
 
 def test_the_sample_depends_on_the_rows_and_not_on_their_bytes(tmp_path, monkeypatch):

@@ -16,7 +16,7 @@ from ahead_scenarios import assert_same
 
 import oarlock
 from oarlock import fleet, helpers
-from oarlock.data.readahead import ReadAhead
+from oarlock.data.io.prefetch import Prefetcher
 from oarlock.nn import ahead
 from oarlock.table.hashing import frozen, places_in
 from oarlock.table.shard import Shard
@@ -143,7 +143,7 @@ def test_with_no_core_to_spare_the_reader_works_only_while_the_loop_waits(monkey
             time.sleep(0.01)
             yield number
 
-    reader = ReadAhead(produce)
+    reader = Prefetcher(produce)
     for number in reader:
         time.sleep(0.05)
         assert made[-1] == number

@@ -9,6 +9,13 @@ from typing import Any
 from oarlock.data import names
 from oarlock.errors import ConfigError
 
+FORMATS = ("csv", "parquet", "multislot", "slot", "slot_reversed", "libsvm", "libffm")
+HASHED = ("csv", "parquet")
+WEIGHTED = ("libsvm", "libffm")
+
+HASH_NAMES = {1: "xxh64(text, seed=xxh64(space))", 2: "xxh64(usual_spelling(text), seed=xxh64(space))"}
+"""What stored models call each version of the hash that turns text into ids. A version can never change."""
+
 LABEL_WORDS = dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0)
 LABEL_WORDS |= dict.fromkeys(("0", "-1", "false", "f", "no", "n"), 0.0)
 
@@ -87,17 +94,17 @@ class Schema:
         self.list_separator, self.pad_short_rows = list_separator, pad_short_rows
 
         self.label_names = names.expand("label", _entries(self.label))
-        self._many_labels = not isinstance(label, str) or len(self.label_names) > 1
+        self.has_label_list = not isinstance(label, str) or len(self.label_names) > 1
         widths = [names.split_width(entry) for entry in names.expand("dense", self.dense)]
-        self._dense_columns = dict(widths)
+        self.dense_widths = dict(widths)
         self.dense_names = tuple(field for name, width in widths for field in names.fields_of(name, width))
         self.dense_width = len(self.dense_names)
         self.slot_names = names.expand("sparse", self.sparse) or (() if widths else ("ids",))
-        self._keep_names = tuple(dict.fromkeys(names.expand("keep", self.keep)))
-        self._ignore_names = names.expand("ignore", self.ignore)
-        self._column_names = tuple(names.split_width(name)[0] for name in names.expand("columns", self.columns or ()))
-        self._feature_names = (*(name for name, _ in widths), *self.slot_names)
-        self._spaces = self._share_spaces()
+        self.keep_names = tuple(dict.fromkeys(names.expand("keep", self.keep)))
+        self.ignore_names = names.expand("ignore", self.ignore)
+        self.column_names = tuple(names.split_width(name)[0] for name in names.expand("columns", self.columns or ()))
+        self.feature_names = (*(name for name, _ in widths), *self.slot_names)
+        self.hash_spaces = self._share_spaces()
         self._meanings = {label_word(word): 0.0 for word in self.negative or ()}
         self._meanings |= {label_word(word): 1.0 for word in self.positive or ()}
         self._check()
@@ -117,18 +124,18 @@ class Schema:
         return isinstance(other, Schema) and all(getattr(self, key) == getattr(other, key) for key in _KEYS)
 
     def __hash__(self) -> int:
-        return hash(self._feature_names)
+        return hash(self.feature_names)
 
     def __repr__(self) -> str:
         return f"Schema({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
 
     @property
-    def _target_names(self) -> tuple[str, ...]:
+    def target_names(self) -> tuple[str, ...]:
         """The columns that training needs and scoring does not."""
         every = (*self.label_names, self.weight, self.group)
-        return tuple(dict.fromkeys(name for name in every if name and name not in self._feature_names))
+        return tuple(dict.fromkeys(name for name in every if name and name not in self.feature_names))
 
-    def _label_value(self, text: str) -> float | None:
+    def label_value(self, text: str) -> float | None:
         """1.0 or 0.0 for the text of a label, and None if it means neither."""
         word = label_word(text)
         if not self.positive:
@@ -136,13 +143,13 @@ class Schema:
         unknown = self.negative or word in ("", "?", "na", "n/a", "nan", "null")
         return self._meanings.get(word, None if unknown else 0.0)
 
-    def _order(self, instance_id: bool = False) -> tuple[str, ...]:
+    def column_order(self, instance_id: bool = False) -> tuple[str, ...]:
         """The columns of a file without names. With `instance_id`, one kept or ignored column may lead unlisted."""
-        order = self._column_names or (*self.label_names, *self._feature_names)
-        wanted = dict.fromkeys((*self._target_names, *self._feature_names, *self._keep_names))
+        order = self.column_names or (*self.label_names, *self.feature_names)
+        wanted = dict.fromkeys((*self.target_names, *self.feature_names, *self.keep_names))
         unplaced = [name for name in wanted if name not in order]
-        leading = unplaced or [name for name in self._ignore_names if name not in order and not self.columns]
-        if instance_id and len(leading) == 1 and leading[0] in (*self._keep_names, *self._ignore_names):
+        leading = unplaced or [name for name in self.ignore_names if name not in order and not self.columns]
+        if instance_id and len(leading) == 1 and leading[0] in (*self.keep_names, *self.ignore_names):
             return (leading[0], *order)
         if unplaced:
             raise ConfigError(
@@ -165,10 +172,10 @@ class Schema:
     def _check(self) -> None:
         roles = {
             "label": self.label_names,
-            "dense": self._feature_names[: len(self._feature_names) - len(self.slot_names)],
+            "dense": self.feature_names[: len(self.feature_names) - len(self.slot_names)],
             "sparse": self.slot_names,
             "weight": (self.weight,) if self.weight else (),
-            "ignore": self._ignore_names,
+            "ignore": self.ignore_names,
         }
         role_of: dict[str, str] = {}
         for role, members in roles.items():
@@ -177,7 +184,7 @@ class Schema:
                     places = f"twice in {role}" if role_of[name] == role else f"in both {role_of[name]} and {role}"
                     raise ConfigError(f"the column {name!r} is {places}; give it one place")
                 role_of[name] = role
-        for name, count in collections.Counter(self._column_names).items():
+        for name, count in collections.Counter(self.column_names).items():
             if count > 1:
                 raise ConfigError(f"the column {name!r} is twice in columns; give each column a name of its own")
         if self.separator and set(self.separator) & set('\n\r\0"'):
@@ -192,6 +199,14 @@ _KEYS = (
     *("label", "dense", "sparse", "columns", "positive", "negative", "weight", "group"),
     *("keep", "ignore", "shared", "separator", "quoting", "list_separator", "pad_short_rows", "encoding"),
 )
+
+
+def check_format(name: str | None) -> str | None:
+    """Refuse a format that does not exist."""
+    if name is not None and name not in FORMATS:
+        hint = "; csv takes any separator" if name == "tsv" else ""
+        raise ConfigError(f"there is no format {name!r}; the formats are {', '.join(FORMATS)}{hint}")
+    return name
 
 
 def _check_encoding(name: str | None) -> str | None:

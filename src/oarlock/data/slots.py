@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from oarlock.data.spelling import Origin
+from oarlock.data.parsing.spelling import Origin
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 

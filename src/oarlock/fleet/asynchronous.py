@@ -7,7 +7,7 @@ import numpy as np
 import torch
 
 from oarlock import comm
-from oarlock.data.passes import LEAST_LOOKAHEAD, set_lookahead
+from oarlock.data.datasets.passes import LEAST_LOOKAHEAD, set_lookahead
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.profiler import phases

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 from oarlock import cluster
-from oarlock.data.fingerprint import CHECKS, changed_checks
+from oarlock.data.io.fingerprint import CHECKS, changed_checks
 from oarlock.data.names import listed
 from oarlock.errors import ConfigError
 

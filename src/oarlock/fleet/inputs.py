@@ -7,11 +7,11 @@ import torch
 
 from oarlock.data import HASH_NAMES
 from oarlock.data.batch import Batch
-from oarlock.data.dataset import Dataset
+from oarlock.data.datasets.base import Dataset
 from oarlock.data.names import listed
+from oarlock.data.parsing.spelling import Origin, Spelling
 from oarlock.data.schema import Schema
 from oarlock.data.slots import Slots
-from oarlock.data.spelling import Origin, Spelling
 from oarlock.errors import DataError
 from oarlock.store.manifest import Inputs, Manifest
 
@@ -66,7 +66,7 @@ def spelling_of(model: torch.nn.Module) -> Spelling | None:
 def follow(model: torch.nn.Module, data: object) -> None:
     """If `data` is one of our datasets, have it give the ids that the model knows."""
     if isinstance(data, Dataset) and (spelling := spelling_of(model)) is not None:
-        data._follow(spelling)
+        data.follow(spelling)
 
 
 def _origin_of(arguments: Iterable[object]) -> Origin | None:

@@ -15,7 +15,7 @@ import torch
 
 from oarlock import cluster, comm
 from oarlock.comm.world import world
-from oarlock.data.passes import Passes
+from oarlock.data.datasets.passes import Passes
 from oarlock.errors import ConfigError, PeerError
 from oarlock.fleet import arrivals, inputs, runtime, saving
 from oarlock.fleet.checkpoints import Checkpoints, Stateful
@@ -169,7 +169,7 @@ class Run:
         reading past what is done.
         """
         inputs.follow(self._model, data)
-        fingerprint = json.loads(json.dumps(data._fingerprint())) if isinstance(data, Passes) else {}
+        fingerprint = json.loads(json.dumps(data.fingerprint())) if isinstance(data, Passes) else {}
         if self._tracker.skips_loop():
             if fingerprint:
                 self._shuffles.catch_up(data)

@@ -9,7 +9,7 @@ from typing import Any
 import xxhash
 
 from oarlock.comm.world import world
-from oarlock.data.fingerprint import CHECKS
+from oarlock.data.io.fingerprint import CHECKS
 
 
 def key_of(fingerprint: dict[str, Any]) -> str:
@@ -28,7 +28,7 @@ class Shuffles:
 
     def catch_up(self, data: Any, *, exactly: bool = False) -> None:
         """Take `data` into the current loop. `exactly` is for a loop that is being resumed."""
-        key = key_of(data._fingerprint())
+        key = key_of(data.fingerprint())
         if key not in self.in_loop:
             remembered = self._epochs.get(key, 0)
             data.epoch = self._epochs[key] = remembered if exactly else max(data.epoch, remembered)

@@ -6,7 +6,7 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import PydanticCustomError
 
 from oarlock.data import Schema
-from oarlock.data.formats.guess import check_format
+from oarlock.data.schema import check_format
 from oarlock.fleet.strategy import DistributedStrategy
 from oarlock.table import options
 

@@ -10,9 +10,9 @@ from typing import Any
 
 from oarlock import comm
 from oarlock.data import Batch, InMemoryDataset, QueueDataset, Schema
-from oarlock.data.dataset import Dataset
-from oarlock.data.formats.guess import HASHED
+from oarlock.data.datasets.base import Dataset
 from oarlock.data.names import contract
+from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.config import Data, Job
 from oarlock.log import logger
@@ -80,7 +80,7 @@ def _open_training(job: Job) -> Dataset:
     options.update(format=data.format, seed=job.train.seed)
     train: Dataset = QueueDataset(data.train, schema, shuffle_buffer=data.shuffle_buffer, **options)
     if data.shuffle is None:
-        data.shuffle = not data.shuffle_buffer and train._estimated_bytes() <= _FITS_EASILY
+        data.shuffle = not data.shuffle_buffer and train.estimated_bytes() <= _FITS_EASILY
     if data.shuffle:
         train = InMemoryDataset(data.train, schema, shuffle=True, **options)
     data.format = train.format
@@ -97,12 +97,12 @@ def _open_training(job: Job) -> Dataset:
 def open_to_measure(data: Data, files: Sequence[str], **options: Any) -> QueueDataset:
     """Like `open_to_score`, for files with labels. They may lack the group, and `batch.group` is then None."""
     rows = open_to_score(data, files, **options)
-    if data.group not in rows.schema._target_names:
+    if data.group not in rows.schema.target_names:
         return rows
     try:
         rows.head(1)
     except DataError:
-        columns = [name for name in rows.schema._column_names if name != data.group]
+        columns = [name for name in rows.schema.column_names if name != data.group]
         return open_to_score(data.model_copy(update={"group": None, "columns": columns}), files, **options)
     return rows
 

@@ -6,8 +6,8 @@ from typing import Any
 
 from pydantic import ValidationError
 
-from oarlock.data.formats.guess import HASHED
 from oarlock.data.names import listed
+from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, NewerFormatError
 from oarlock.jobs.config import RECORD, Columns, Data, Job
 from oarlock.jobs.folder import RunFolder
@@ -100,9 +100,11 @@ def _meaning(job: Job) -> dict[str, tuple[str, ...]]:
         "model.name": (job.model.name.rpartition(":")[2],),  # A class's file may move.
         "data.dense": schema.dense_names,
         "data.sparse": schema.slot_names,
-        "data.shared": tuple(f"{a} as {b}" for a, b in zip(schema.slot_names, schema._spaces, strict=True) if a != b),
+        "data.shared": tuple(
+            f"{a} as {b}" for a, b in zip(schema.slot_names, schema.hash_spaces, strict=True) if a != b
+        ),
         "data.format": ("hashed ids" if job.data.format in HASHED else "ids as written",),
-        "data.label": schema.label_names if schema._many_labels else ("one label",),
+        "data.label": schema.label_names if schema.has_label_list else ("one label",),
     }
 
 

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 
 from oarlock import comm
 from oarlock.data import Batch, Schema
-from oarlock.data.dataset import Dataset
+from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs
 from oarlock.fleet.metrics import AUC, Calibration, GroupedAUC, LogLoss
@@ -65,7 +65,7 @@ def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()
     for key in each[0]:
         values = [value for figures in each if (value := figures[key]) is not None]
         result[key] = sum(values) / len(values) if values else None
-    return result | {"labels": dict(zip(names, each, strict=True))} if schema._many_labels else result
+    return result | {"labels": dict(zip(names, each, strict=True))} if schema.has_label_list else result
 
 
 class _Meters:
@@ -93,4 +93,4 @@ class _Meters:
 
 
 def label_shape(batch: Batch, schema: Schema) -> tuple[int, ...]:
-    return (len(batch), len(schema.label_names)) if schema._many_labels and schema.label_names else (len(batch),)
+    return (len(batch), len(schema.label_names)) if schema.has_label_list and schema.label_names else (len(batch),)

@@ -5,8 +5,8 @@ from pathlib import Path
 from typing import Any
 
 from oarlock import store
-from oarlock.data.files import find_files
-from oarlock.data.fingerprint import fingerprint, scripts_of
+from oarlock.data.io.files import find_files
+from oarlock.data.io.fingerprint import fingerprint, scripts_of
 from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet.changes import file_changes, indented
 from oarlock.jobs import jobfile

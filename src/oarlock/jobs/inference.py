@@ -21,7 +21,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         return job
     if job.train.init_from and (lent := Earlier.at(job.train.init_from).lend_columns(job)) is not job:
         kept = lent.data.to_schema()
-        if odd := [*({*sparse} - {*kept.slot_names}), *({*dense} - {*kept._dense_columns})]:
+        if odd := [*({*sparse} - {*kept.slot_names}), *({*dense} - {*kept.dense_widths})]:
             raise ConfigError(f"{odd[0]} had another role in {job.train.init_from}; keep that, or drop --init-from")
         logger.info("The columns are those of %s.", job.train.init_from)
         return lent
@@ -29,7 +29,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         raise ConfigError("columns are not inferred through a pipe_command; list them in data.dense and data.sparse")
     given = data.to_schema()
     label, *other_labels = given.label_names
-    taken = [*other_labels, *([data.weight] if data.weight else []), *given._keep_names]
+    taken = [*other_labels, *([data.weight] if data.weight else []), *given.keep_names]
     inferred = infer_schema(
         data.train,
         label,
@@ -47,7 +47,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         logger.info("%s", note)
     found = inferred.schema
     keys: dict[str, Any] = {"dense": [], "sparse": []} | found.to_dict() | data.model_dump(exclude_none=True)
-    keys |= {"format": inferred.format, "ignore": [name for name in found._ignore_names if name not in taken] or None}
+    keys |= {"format": inferred.format, "ignore": [name for name in found.ignore_names if name not in taken] or None}
     if other_labels and given.positive:
         keys["negative"] = data.negative  # The other labels may have other words for 0.
     if not other_labels:

@@ -8,8 +8,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data.files import File, find_files
-from oarlock.data.streams import open_stream
+from oarlock.data.io.files import File, find_files
+from oarlock.data.io.streams import open_stream
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.paddle_lines import Layout
 from oarlock.ps.table import PIECE_BYTES

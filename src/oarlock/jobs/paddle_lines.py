@@ -16,7 +16,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 from numpy.typing import NDArray
 
-from oarlock.data.faults import quoted
+from oarlock.data.parsing.faults import quoted
 from oarlock.errors import ConfigError, DataError
 from oarlock.table.options import MAX_DIM, check_whole
 

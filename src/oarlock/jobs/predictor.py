@@ -10,7 +10,7 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.data import Schema, from_columns
-from oarlock.data.spelling import Spelling
+from oarlock.data.parsing.spelling import Spelling
 from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet import saving
 from oarlock.jobs import modules, recipe, served

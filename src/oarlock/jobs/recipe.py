@@ -63,7 +63,7 @@ def build(job: Job, transforms: Transforms, maker: Maker | None) -> torch.nn.Mod
     inputs = models.Inputs(
         slots=len(schema.slot_names),
         dense=transforms.dense,
-        labels=len(schema.label_names) if schema._many_labels else None,
+        labels=len(schema.label_names) if schema.has_label_list else None,
         table=table,
         count_clicks=job.table.show_click,
         weights=transforms.weights,

@@ -48,7 +48,7 @@ def predict(
         inputs.follow(model, rows)
         for batch in rows:
             if len(batch):
-                yield _lines(probabilities(model, batch, schema), [batch[name] for name in schema._keep_names])
+                yield _lines(probabilities(model, batch, schema), [batch[name] for name in schema.keep_names])
 
 
 def _load(path: Path, module: str | None) -> tuple[Data, torch.nn.Module]:

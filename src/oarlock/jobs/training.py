@@ -13,7 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 
 from oarlock import comm, fleet
 from oarlock.data import Batch
-from oarlock.data.dataset import Dataset
+from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs
 from oarlock.fleet.checkpoints import Checkpoints

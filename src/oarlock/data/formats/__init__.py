@@ -3,9 +3,9 @@
 import dataclasses
 from collections.abc import Callable
 
-from oarlock.data.block import Block
-from oarlock.data.faults import Faults
-from oarlock.data.scan import Ints
+from oarlock.data.parsing.block import Block
+from oarlock.data.parsing.faults import Faults
+from oarlock.data.parsing.scan import Ints
 
 
 @dataclasses.dataclass(frozen=True)

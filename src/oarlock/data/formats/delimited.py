@@ -10,18 +10,18 @@ from collections.abc import Iterator
 
 import numpy as np
 
-from oarlock.data import faults as fault
-from oarlock.data.assemble import Plan
-from oarlock.data.block import Block
-from oarlock.data.cells import Cells, check_id_limit
-from oarlock.data.faults import Faults, report
 from oarlock.data.formats import Chunk, dialect, headers, lines
 from oarlock.data.formats.lines import LONG_SEPARATOR, closing_quote, ends_field, is_padding
+from oarlock.data.io.streams import Stream
 from oarlock.data.names import Header
-from oarlock.data.scan import Ints, Text, byte, find, skip_spaces
+from oarlock.data.parsing import faults as fault
+from oarlock.data.parsing.block import Block
+from oarlock.data.parsing.cells import Cells, check_id_limit
+from oarlock.data.parsing.faults import Faults, report
+from oarlock.data.parsing.plan import ParsePlan
+from oarlock.data.parsing.scan import Ints, Text, byte, find, skip_spaces
+from oarlock.data.parsing.spelling import Spelling
 from oarlock.data.schema import Schema
-from oarlock.data.spelling import Spelling
-from oarlock.data.streams import Stream
 from oarlock.errors import DataError
 from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import borrowed
@@ -29,24 +29,24 @@ from oarlock.kernels.runs import borrowed
 _log = logging.getLogger("oarlock")
 
 
-def sniff(stream: Stream, schema: Schema, scoring: bool) -> dialect.Table:
+def sniff(stream: Stream, schema: Schema, scoring: bool) -> dialect.Preview:
     """The start of a file, split into fields."""
     widths = [len(layout) for layout in headers.unnamed_layouts(schema, scoring)]
     return dialect.sniff(stream.sample(), schema, headers.wanted_names(schema), widths)
 
 
 def chunks(
-    cutter: lines.Cutter,
+    reader: lines.LineReader,
     stream: Stream,
-    table: dialect.Table,
-    top: headers.Top | None,
+    table: dialect.Preview,
+    top: headers.Layout | None,
     schema: Schema,
     scoring: bool,
     spelling: Spelling,
 ) -> Iterator[Chunk]:
     """Read a CSV file that starts with `table`. Only one without rows there has no `top`."""
     if top is None:
-        return cutter.chunks(stream, _Parser.refuse(stream.name), lines.Rules())
+        return reader.chunks(stream, _Parser.refuse(stream.name), lines.Rules())
     parser = _Parser(top.header, dataclasses.replace(table, rows=table.rows[top.body :]), schema, scoring, spelling)
     rules = lines.Rules(
         parser.separator,
@@ -56,13 +56,15 @@ def chunks(
         quote=parser.quote,
         width=len(top.header.names) if schema.quoting is None else 0,
     )
-    return cutter.chunks(stream, parser, rules, parser.written if len(parser.written) > 1 else None)
+    return reader.chunks(stream, parser, rules, parser.written if len(parser.written) > 1 else None)
 
 
 class _Parser:
-    def __init__(self, header: Header, table: dialect.Table, schema: Schema, scoring: bool, spelling: Spelling) -> None:
+    def __init__(
+        self, header: Header, table: dialect.Preview, schema: Schema, scoring: bool, spelling: Spelling
+    ) -> None:
         self._spelling = spelling
-        self.plan = plan = Plan.for_header(schema, scoring, header)
+        self.plan = plan = ParsePlan.for_header(schema, scoring, header)
         self._names, self.quote = header.names, -1 if schema.quoting is False else 34
         self.written = np.frombuffer(bytearray(table.separator.encode()), np.uint8)
         self.separator = int(self.written[0]) if len(self.written) == 1 else LONG_SEPARATOR

@@ -22,7 +22,7 @@ NO_MARK = "\n"  # No number holds one.
 
 
 @dataclasses.dataclass(frozen=True)
-class Table:
+class Preview:
     """The start of a CSV file, split at one separator.
 
     Attributes:
@@ -63,7 +63,7 @@ class Table:
         return 0
 
 
-def split(sample: str, separator: str, most: int, quoting: bool | None) -> Table:
+def split(sample: str, separator: str, most: int, quoting: bool | None) -> Preview:
     """Split the first rows of a sample."""
     if separator == " ":
         sample = re.sub(r"(?m)^ | $", "", re.sub(r"[ \t\r]+", " ", sample))
@@ -79,13 +79,13 @@ def split(sample: str, separator: str, most: int, quoting: bool | None) -> Table
                 lines.append(reader.line_num)
     except csv.Error:
         pass  # A huge field ends the sample. The real parser has its own limits and messages.
-    return Table(separator, rows, lines)
+    return Preview(separator, rows, lines)
 
 
-def sniff(sample: str, schema: Schema, names: Collection[str], widths: Collection[int], most: int = 500) -> Table:
+def sniff(sample: str, schema: Schema, names: Collection[str], widths: Collection[int], most: int = 500) -> Preview:
     """Split a sample at the schema's separator, or the one that best finds `names` or gives one of `widths`."""
 
-    def merit(table: Table) -> tuple[int, bool, bool, float]:
+    def merit(table: Preview) -> tuple[int, bool, bool, float]:
         body = [len(row) for row in table.rows[table.first_row() :]]
         steady = body.count(table.width) / max(len(body), 1)
         # Stripped last fields make rows uneven, but leave a tab in every one.
@@ -125,7 +125,7 @@ def decimal_mark(separator: str, columns: Sequence[Sequence[str]]) -> str:
     return "" if not marked else "," if "," in marked[0] else "."
 
 
-def strips_last_fields(table: Table, rows: list[list[str]], width: int) -> bool:
+def strips_last_fields(table: Preview, rows: list[list[str]], width: int) -> bool:
     """Whether short rows are this file's way to write empty last fields, and not damage.
 
     Such a file never ends a row with a separator, and has short rows as a habit.

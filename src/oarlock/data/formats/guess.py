@@ -6,20 +6,6 @@ import re
 from collections.abc import Collection
 from pathlib import PurePath
 
-from oarlock.errors import ConfigError
-
-FORMATS = ("csv", "parquet", "multislot", "slot", "slot_reversed", "libsvm", "libffm")
-HASHED = ("csv", "parquet")
-WEIGHTED = ("libsvm", "libffm")
-
-
-def check_format(name: str | None) -> str | None:
-    """Refuse a format that does not exist."""
-    if name is not None and name not in FORMATS:
-        hint = "; csv takes any separator" if name == "tsv" else ""
-        raise ConfigError(f"there is no format {name!r}; the formats are {', '.join(FORMATS)}{hint}")
-    return name
-
 
 def token_rows(sample: str, most: int) -> list[list[str]]:
     """The first rows of a text format, split at white space."""

@@ -8,10 +8,10 @@ import math
 import re
 from collections.abc import Callable, Sequence
 
-from oarlock.data.faults import quoted
-from oarlock.data.formats.dialect import Table
+from oarlock.data.formats.dialect import Preview
 from oarlock.data.names import Header, fields_of, fold, listed
-from oarlock.data.scan import MISSING
+from oarlock.data.parsing.faults import quoted
+from oarlock.data.parsing.scan import MISSING
 from oarlock.data.schema import LABEL_WORDS, Schema, label_word
 from oarlock.errors import ConfigError, DataError
 
@@ -19,7 +19,7 @@ SEPARATOR_HINT = "If the fields are divided by something unusual, give it as `se
 
 
 @dataclasses.dataclass(frozen=True)
-class Top:
+class Layout:
     """The names of a file's fields, and the first row of data."""
 
     header: Header
@@ -28,23 +28,23 @@ class Top:
 
 def wanted_names(schema: Schema) -> tuple[str, ...]:
     """The columns that are read."""
-    return (*schema._target_names, *schema._feature_names, *schema._keep_names)
+    return (*schema.target_names, *schema.feature_names, *schema.keep_names)
 
 
 def unnamed_layouts(schema: Schema, scoring: bool) -> list[list[str]]:
     """The fields that a file without a header may have. `name[n]` takes n fields, or one that holds a list."""
     try:
-        order = schema._order()
+        order = schema.column_order()
     except ConfigError:
         return []
-    unneeded = [(), schema.label_names, schema._target_names, (*schema._target_names, *schema._ignore_names)]
-    unneeded.append(tuple(set(order) - set(schema._feature_names)))
+    unneeded = [(), schema.label_names, schema.target_names, (*schema.target_names, *schema.ignore_names)]
+    unneeded.append(tuple(set(order) - set(schema.feature_names)))
     orders = [
-        [name for name in order if name not in dropped or name in schema._keep_names]
+        [name for name in order if name not in dropped or name in schema.keep_names]
         for dropped in map(set, unneeded if scoring else unneeded[:1])
     ]
     spread = [
-        [field for name in order for field in fields_of(name, schema._dense_columns.get(name, 1))] for order in orders
+        [field for name in order for field in fields_of(name, schema.dense_widths.get(name, 1))] for order in orders
     ]
     return spread + (orders if schema.list_separator else [])
 
@@ -52,8 +52,8 @@ def unnamed_layouts(schema: Schema, scoring: bool) -> list[list[str]]:
 def as_columns(header: Header, schema: Schema) -> list[str]:
     """A header as the schema's `columns`: in its spelling, with one entry for `name[0]`, `name[1]`..."""
     spelled: dict[int, str | None] = {}
-    for name in (*schema._ignore_names, *wanted_names(schema)):
-        fields = header.spread(name, schema._dense_columns.get(name, 1))
+    for name in (*schema.ignore_names, *wanted_names(schema)):
+        fields = header.spread(name, schema.dense_widths.get(name, 1))
         places = []
         with contextlib.suppress(DataError):  # Whether a column may be absent or there twice is for the reader to say.
             places = [header.find(field) for field in fields]
@@ -72,7 +72,7 @@ def as_columns(header: Header, schema: Schema) -> list[str]:
     return columns
 
 
-def find_named(file: str, table: Table, schema: Schema) -> Top | None:
+def find_named(file: str, table: Preview, schema: Schema) -> Layout | None:
     """The header, if the file has one with the schema's names."""
     wanted = wanted_names(schema)
     top, hits = table.header_row(wanted)
@@ -80,16 +80,16 @@ def find_named(file: str, table: Table, schema: Schema) -> Top | None:
     words = {fold(name) for name in wanted if not name.isdigit()}
     named = [k for k, field in enumerate(table.rows[top]) if fold(field) in words]
     recurs = any(row[k : k + 1] == [table.rows[top][k]] for row in table.rows[top + 1 : top + 100] for k in named)
-    likely = named and not recurs and (top == table.first_row() or 2 * hits > len(schema._feature_names))
+    likely = named and not recurs and (top == table.first_row() or 2 * hits > len(schema.feature_names))
     if hits != len(set(wanted)) and not likely:
         return None
     names = table.rows[top]
     while not names[-1]:
         names = names[:-1]
-    return Top(Header(names, f"{file}, line {table.lines[top]}"), top + 1)
+    return Layout(Header(names, f"{file}, line {table.lines[top]}"), top + 1)
 
 
-def find_unnamed(file: str, table: Table, schema: Schema, scoring: bool, first_header: Header | None) -> Top:
+def find_unnamed(file: str, table: Preview, schema: Schema, scoring: bool, first_header: Header | None) -> Layout:
     """The fields of a file without a header. `first_header` is that of the dataset's first file, if it has one."""
     first = table.first_row()
     where, rows = f"{file}, line {table.lines[first]}", table.rows[first:]
@@ -97,9 +97,9 @@ def find_unnamed(file: str, table: Table, schema: Schema, scoring: bool, first_h
     hint = f". {SEPARATOR_HINT}" if table.width == 1 and not schema.separator else ""
     # A row with a label in it is data, however odd it looks. One letter, such as `y`, may be a name.
     labelled = any(len(word) > 1 for word in _known_labels(schema).intersection(map(label_word, rows[0])))
-    if not labelled and _is_renamed_header(rows, (*wanted_names(schema), *schema._column_names)):
+    if not labelled and _is_renamed_header(rows, (*wanted_names(schema), *schema.column_names)):
         raise DataError(
-            f"{where}: this looks like a header, but it has none of the columns {listed(schema._feature_names)}; "
+            f"{where}: this looks like a header, but it has none of the columns {listed(schema.feature_names)}; "
             f"{found}. Rename the columns, or if it is a row of data, put a header above it{hint}"
         )
     inherited = [first_header.names] if first_header else []
@@ -119,7 +119,7 @@ def find_unnamed(file: str, table: Table, schema: Schema, scoring: bool, first_h
         check_same_order(header, first_header, schema)
     # A row that is taken for a title is lost, and shifts every score after it.
     starts = (k for k, row in enumerate(table.rows[:first]) if _may_start_row(row[0], header, schema, scoring))
-    return Top(header, next(starts, first))
+    return Layout(header, next(starts, first))
 
 
 def _may_start_row(text: str, header: Header, schema: Schema, scoring: bool) -> bool:
@@ -136,10 +136,8 @@ def _may_start_row(text: str, header: Header, schema: Schema, scoring: bool) -> 
 
 def check_same_order(assumed: Header, given: Header, schema: Schema) -> None:
     """Refuse a file without a header if it may as well have the fields of a sibling that has one."""
-    fields = [
-        field for name in schema._feature_names for field in given.spread(name, schema._dense_columns.get(name, 1))
-    ]
-    both = [name for name in (*fields, *schema._target_names) if name in assumed and name in given]
+    fields = [field for name in schema.feature_names for field in given.spread(name, schema.dense_widths.get(name, 1))]
+    both = [name for name in (*fields, *schema.target_names) if name in assumed and name in given]
     if len(assumed.names) == len(given.names) and any(assumed.find(name) != given.find(name) for name in both):
         raise DataError(
             f"{assumed.where}: there is no header, and the fields may be {listed(assumed.names)}, or as in "

@@ -8,11 +8,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from oarlock.data.block import Block
-from oarlock.data.faults import Faults
 from oarlock.data.formats import Chunk
-from oarlock.data.scan import AHEAD, MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
-from oarlock.data.streams import READ_ERRORS, Stream, Undecodable, unreadable
+from oarlock.data.io.streams import READ_ERRORS, Stream, Undecodable, unreadable
+from oarlock.data.parsing.block import Block
+from oarlock.data.parsing.faults import Faults
+from oarlock.data.parsing.scan import AHEAD, MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
 from oarlock.errors import DataError
 from oarlock.kernels.jit import helper, jit
 from oarlock.table.hashing import prefetch
@@ -36,7 +36,7 @@ class Rules(NamedTuple):
     width: int = 0  # The fields in a row, if quotes around what look like whole rows are to be doubted.
 
 
-class Cutter:
+class LineReader:
     """Cuts the streams of one pass into chunks.
 
     Where it is cheap, a chunk ends after a multiple of `batch_size` rows of the pass, since a batch that lies in two

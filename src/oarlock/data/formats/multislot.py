@@ -6,14 +6,15 @@ from collections.abc import Iterator
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data import faults as fault
-from oarlock.data.assemble import Plan
-from oarlock.data.block import Block, gather, offsets_of
-from oarlock.data.faults import Faults, report
 from oarlock.data.formats import Chunk, lines
 from oarlock.data.formats.guess import count_groups, token_rows
 from oarlock.data.formats.roles import ONLY_ONE, PLACE, SLOT, SPAN, WIDTH, Roles
-from oarlock.data.scan import (
+from oarlock.data.io.streams import Stream
+from oarlock.data.parsing import faults as fault
+from oarlock.data.parsing.block import Block, gather, offsets_of
+from oarlock.data.parsing.faults import Faults, report
+from oarlock.data.parsing.plan import ParsePlan
+from oarlock.data.parsing.scan import (
     MAX_ROW_IDS,
     POINT,
     Floats,
@@ -26,17 +27,16 @@ from oarlock.data.scan import (
     skip_spaces,
     token_end,
 )
+from oarlock.data.parsing.tokens import NUMBER_LETTERS, Ends, end_of, find_ends, read_list, read_singles, room_for_ends
 from oarlock.data.schema import Schema
-from oarlock.data.streams import Stream
-from oarlock.data.tokens import NUMBER_LETTERS, Ends, end_of, find_ends, read_list, read_singles, room_for_ends
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import borrowed
 
 
-def chunks(cutter: lines.Cutter, stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
+def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
     """Read a multislot file."""
     order = _layout(stream.sample(), schema, scoring)
-    plan = Plan(schema, scoring, frozenset(schema._target_names) - set(order))
+    plan = ParsePlan(schema, scoring, frozenset(schema.target_names) - set(order))
     roles = Roles(plan, order)
     # The kernel writes ids in the file's order of slots.
     in_file = roles.table[:, SLOT] >= 0
@@ -59,12 +59,12 @@ def chunks(cutter: lines.Cutter, stream: Stream, schema: Schema, scoring: bool) 
             ids = gather(ids, first, first + counts)
         return plan.block(numbers, ids, counts, roles.spans(text, spans), faults), faults
 
-    return cutter.chunks(stream, parse, lines.Rules())
+    return reader.chunks(stream, parse, lines.Rules())
 
 
 def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
     """The columns of this file, which may lead with an instance id and, for scoring, lack the targets."""
-    order = schema._order(instance_id=True)
+    order = schema.column_order(instance_id=True)
     rows = [groups for row in token_rows(sample, 20) if (groups := count_groups(row))]
     if not rows:
         return order
@@ -72,12 +72,12 @@ def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
     # A first column of labels means that the schema lacks a column, which must not pass for an instance id.
     leading = [row[0] for row in rows if len(row) == width]
     words = {values[0] for values in leading if len(values) == 1}
-    labelled = all(Schema("label")._label_value(word) is not None for word in words)
-    labelled |= any(schema._label_value(word) for word in words) and len(words) < len(leading)
+    labelled = all(Schema("label").label_value(word) is not None for word in words)
+    labelled |= any(schema.label_value(word) for word in words) and len(words) < len(leading)
     has_id = all(len(values) == 1 for values in leading) and not labelled
     layouts = []
-    for dropped in ((), schema._target_names, schema.label_names) if scoring else ((),):
-        layout = tuple(name for name in order if name not in dropped or name in schema._keep_names)
+    for dropped in ((), schema.target_names, schema.label_names) if scoring else ((),):
+        layout = tuple(name for name in order if name not in dropped or name in schema.keep_names)
         layouts += [layout, ("instance id", *layout)] if has_id else [layout]
     return next((layout for layout in layouts if len(layout) == width), order)
 

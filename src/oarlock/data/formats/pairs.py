@@ -5,15 +5,16 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data import faults as fault
-from oarlock.data.assemble import Plan
-from oarlock.data.block import Block
-from oarlock.data.faults import Faults, report
 from oarlock.data.formats import Chunk, lines
-from oarlock.data.formats.guess import WEIGHTED, token_rows
+from oarlock.data.formats.guess import token_rows
 from oarlock.data.formats.roles import PLACE, SLOT, SPAN, WIDTH, Roles
+from oarlock.data.io.streams import Stream
 from oarlock.data.names import fold, listed
-from oarlock.data.scan import (
+from oarlock.data.parsing import faults as fault
+from oarlock.data.parsing.block import Block
+from oarlock.data.parsing.faults import Faults, report
+from oarlock.data.parsing.plan import ParsePlan
+from oarlock.data.parsing.scan import (
     MAX_ROW_IDS,
     POINT,
     Floats,
@@ -28,8 +29,7 @@ from oarlock.data.scan import (
     skip_spaces,
     token_end,
 )
-from oarlock.data.schema import Schema
-from oarlock.data.streams import Stream
+from oarlock.data.schema import WEIGHTED, Schema
 from oarlock.errors import ConfigError, DataError
 from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import borrowed
@@ -38,10 +38,10 @@ _NAMED, _REVERSED, _SVM, _FFM = range(4)
 _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:value", "libffm": "field:id:value"}
 
 
-def chunks(cutter: lines.Cutter, stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
+def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
     """Read a file in one of the four formats."""
     kind, sample = list(_SHAPES).index(format), token_rows(stream.sample(), 50)
-    wanted = list(dict.fromkeys((*schema._feature_names, *schema._target_names, *schema._keep_names)))
+    wanted = list(dict.fromkeys((*schema.feature_names, *schema.target_names, *schema.keep_names)))
     if format in WEIGHTED:
         leading, keys, strict = _numbered_columns(schema, wanted, format)
         present = {*keys.values()} - {"qid"} | {*leading[: max(map(_plain_tokens, sample), default=0)]}
@@ -52,7 +52,7 @@ def chunks(cutter: lines.Cutter, stream: Stream, schema: Schema, scoring: bool, 
             token.partition(":")[0] if kind == _NAMED else token.rpartition(":")[2] for r in sample for token in r
         }
         _check_names(stream.name, schema, present, _SHAPES[format])
-    plan = Plan(schema, scoring, frozenset(schema._target_names) - present if scoring else frozenset())
+    plan = ParsePlan(schema, scoring, frozenset(schema.target_names) - present if scoring else frozenset())
     columns = [*leading, *keys.values()]
     roles, index = Roles(plan, columns), _index(list(keys), len(leading))
     zeros = schema.dense_width if format in WEIGHTED else 0  # These formats leave zeros out.
@@ -69,7 +69,7 @@ def chunks(cutter: lines.Cutter, stream: Stream, schema: Schema, scoring: bool, 
         faults.add_table(table, text, columns, _SHAPES[format])
         return plan.block(numbers, ids[:total], counts, roles.spans(text, spans), faults, weights[:total]), faults
 
-    return cutter.chunks(stream, parse, lines.Rules())
+    return reader.chunks(stream, parse, lines.Rules())
 
 
 def _plain_tokens(row: list[str]) -> int:
@@ -79,9 +79,7 @@ def _plain_tokens(row: list[str]) -> int:
 def _numbered_columns(schema: Schema, wanted: list[str], format: str) -> tuple[list[str], dict[str, str], bool]:
     """The columns that lead a line without a colon, the column for each key, and whether another key is an error."""
     slots = schema.slot_names if format == "libsvm" else ()
-    every = [
-        name for name in dict.fromkeys((*schema._column_names, *wanted, *schema._ignore_names)) if name not in slots
-    ]
+    every = [name for name in dict.fromkeys((*schema.column_names, *wanted, *schema.ignore_names)) if name not in slots]
     leading = [name for name in every if name in (*schema.label_names, schema.weight) and not name.isdigit()]
     leading = leading or list(schema.label_names)
     rest = [name for name in every if name not in leading and name != "qid"]
@@ -96,13 +94,13 @@ def _numbered_columns(schema: Schema, wanted: list[str], format: str) -> tuple[l
 
 def _check_names(file: str, schema: Schema, present: set[str], shape: str) -> None:
     """An unlisted name is ignored and an absent one is empty, so a misspelling would be silent."""
-    if present and present.isdisjoint(schema._feature_names) and not present <= set(schema._target_names):
+    if present and present.isdisjoint(schema.feature_names) and not present <= set(schema.target_names):
         raise DataError(
-            f"{file}, line 1: expected {shape} with names such as {listed(schema._feature_names, 5)}, "
+            f"{file}, line 1: expected {shape} with names such as {listed(schema.feature_names, 5)}, "
             f"found only the names {listed(sorted(present), 5)}"
         )
-    spellings = {fold(name): name for name in present - set(schema._feature_names)}
-    for name in schema._feature_names:
+    spellings = {fold(name): name for name in present - set(schema.feature_names)}
+    for name in schema.feature_names:
         if name not in present and fold(name) in spellings:
             raise DataError(f"{file}: expected the name {name!r}, found {spellings[fold(name)]!r}; spell them alike")
 

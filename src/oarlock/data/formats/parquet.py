@@ -9,18 +9,18 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from oarlock.data.assemble import Plan
-from oarlock.data.block import Block
-from oarlock.data.excerpts import ENOUGH_PLACES, Share
-from oarlock.data.faults import Faults
-from oarlock.data.files import File
 from oarlock.data.formats import Chunk
+from oarlock.data.io.excerpts import ENOUGH_PLACES, Share
+from oarlock.data.io.files import File
+from oarlock.data.io.prefetch import Prefetcher
 from oarlock.data.names import Header
-from oarlock.data.readahead import ReadAhead
-from oarlock.data.scan import Ints
+from oarlock.data.parsing.block import Block
+from oarlock.data.parsing.faults import Faults
+from oarlock.data.parsing.plan import ParsePlan
+from oarlock.data.parsing.scan import Ints
+from oarlock.data.parsing.spelling import Spelling
+from oarlock.data.parsing.tables import needed_columns, parse_table
 from oarlock.data.schema import Schema
-from oarlock.data.spelling import Spelling
-from oarlock.data.tables import needed_columns, parse_table
 from oarlock.errors import DataError, OarlockError
 
 CHUNK_ROWS = 12_000
@@ -63,13 +63,13 @@ def chunks(file: File, schema: Schema, scoring: bool, spelling: Spelling, share:
         return
     with open_parquet(file) as parquet:
         header = Header(parquet.schema_arrow.names, file.name)
-        plan = Plan.for_header(schema, scoring, header)
+        plan = ParsePlan.for_header(schema, scoring, header)
         stored = {name: header.names[place] for name, place in needed_columns(plan, header).items()}
         done, total = 0, parquet.metadata.num_rows
 
         columns = list(dict.fromkeys(stored.values()))
         # Decoding takes about as long as parsing, so each has a thread.
-        with contextlib.closing(ReadAhead(lambda _: batches(parquet, columns, share))) as decoded:
+        with contextlib.closing(Prefetcher(lambda _: batches(parquet, columns, share))) as decoded:
             for batch in filter(len, decoded):
                 parse = functools.partial(_parse, file.name, plan, spelling, batch, stored)
                 where = functools.partial(_where, file.name, done)
@@ -82,7 +82,7 @@ def _where(name: str, first: int, row: int) -> str:
 
 
 def _parse(
-    name: str, plan: Plan, spelling: Spelling, batch: Any, stored: dict[str, str], rows: Ints
+    name: str, plan: ParsePlan, spelling: Spelling, batch: Any, stored: dict[str, str], rows: Ints
 ) -> tuple[Block, Faults]:
     try:
         consecutive = len(rows) and rows[-1] - rows[0] == len(rows) - 1

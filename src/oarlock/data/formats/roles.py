@@ -5,8 +5,8 @@ from collections.abc import Sequence
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data.assemble import Plan
-from oarlock.data.scan import Floats, Ints, Text
+from oarlock.data.parsing.plan import ParsePlan
+from oarlock.data.parsing.scan import Floats, Ints, Text
 
 SLOT, PLACE, WIDTH, SPAN, ONLY_ONE = range(5)
 
@@ -14,7 +14,7 @@ SLOT, PLACE, WIDTH, SPAN, ONLY_ONE = range(5)
 class Roles:
     """For each column: its slot, its place and width among the numbers, and its span of text. -1 is none."""
 
-    def __init__(self, plan: Plan, columns: Sequence[str]) -> None:
+    def __init__(self, plan: ParsePlan, columns: Sequence[str]) -> None:
         self._plan = plan
         slots = {name: slot for slot, name in enumerate(plan.schema.slot_names)}
         span_of = {name: span for span, name in enumerate(dict.fromkeys(plan.texts))}

@@ -1,0 +1,1 @@
+"""Datasets: which worker gets which rows, and in what order."""

@@ -1,0 +1,110 @@
+"""One worker's share of a dataset in memory, and moving rows between workers."""
+
+import dataclasses
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock import comm
+from oarlock.data.parsing.block import Block
+from oarlock.data.parsing.scan import Ints, Text
+from oarlock.data.schema import Schema
+
+_ROUND_BYTES = 32 << 20
+
+
+@dataclasses.dataclass(frozen=True)
+class Store:
+    """Rows, and the number that each has in the whole dataset."""
+
+    block: Block
+    numbers: Ints
+
+    def exchange(self, owners: Ints, schema: Schema) -> "Store":
+        """Send each row to its owner, in rounds of bounded size. Every worker must call this."""
+        sizes = comm.all_gather_json(self.block.nbytes, "the size of each worker's rows")
+        rounds, builder = max(sizes) // _ROUND_BYTES + 1, Builder(schema)
+        for done, rows in enumerate(np.array_split(np.arange(len(self.block)), rounds)):
+            shares = (rows[owners[rows] == worker] for worker in range(comm.size()))
+            parcels = [_pack((*self.block.take(mine).arrays, self.numbers[mine])) for mine in shares]
+            for k, parcel in enumerate(comm.all_to_all(parcels, "rows being shuffled"), 1):
+                builder.add(*_unpack(parcel, schema), (done + k / comm.size()) / rounds)
+        return builder.finish(self.block.absent)
+
+    def gather(self, rows: Ints, schema: Schema) -> Block:
+        """Some rows of each worker, in the order of the dataset. Every worker must call this."""
+        parcel = _pack((*self.block.take(rows).arrays, self.numbers[rows]))
+        blocks, numbers = zip(
+            *(_unpack(each, schema) for each in comm.all_gather_arrays(parcel, "a sample of rows")), strict=True
+        )
+        block = dataclasses.replace(Block.join(blocks), absent=self.block.absent)
+        return block.take(np.argsort(np.concatenate(numbers)))
+
+
+class Builder:
+    """Collects rows into one store, without holding two copies at the end.
+
+    It reserves what the rows so far predict. Pages that are never written cost nothing.
+    """
+
+    def __init__(self, schema: Schema) -> None:
+        self.absent: frozenset[str] = frozenset()
+        self._empty = Block.empty(schema)
+        self._buffers = [np.empty(0, np.uint8) for _ in range(6)]
+        self._sizes = [0] * 6
+        self._counts: list[NDArray[Any]] = []
+
+    def add(self, block: Block, numbers: Ints, progress: float) -> None:
+        """Append rows. With them, about the fraction `progress` of all rows is here."""
+        self.absent |= block.absent
+        arrays: Any = block.numbers, block.lengths, block.ids, block.weights, block.text, numbers
+        for k, raw in enumerate(map(_raw, arrays)):
+            start, end, old = self._sizes[k], self._sizes[k] + len(raw), self._buffers[k]
+            if end > len(old):
+                self._buffers[k] = np.empty(int(1.25 * end / max(progress, 1e-3)), np.uint8)
+                self._buffers[k][:start] = old[:start]
+            self._buffers[k][start:end], self._sizes[k] = raw, end
+        # Most data has one id in every cell, and then the counts take no memory.
+        most = int(block.counts.max(initial=0))
+        uniform = most <= 1 and len(block.ids) == block.counts.size
+        ones = np.broadcast_to(np.uint8(1), block.counts.shape)
+        self._counts.append(ones if uniform else block.counts.astype(np.min_scalar_type(most)))
+
+    def finish(self, absent: frozenset[str]) -> Store:
+        """All that was added."""
+        like, rows = self._empty, sum(map(len, self._counts))
+        for buffer, size in zip(self._buffers, self._sizes, strict=True):
+            buffer.resize(size, refcheck=False)
+        kinds: Any = like.numbers, like.lengths, like.ids, like.weights, like.text, like.ids
+        values, lengths, ids, weights, text, numbers = (
+            _shaped(buffer, kind, rows) for buffer, kind in zip(self._buffers, kinds, strict=True)
+        )
+        if any(any(counts.strides) for counts in self._counts if counts.size):
+            counts = np.concatenate(self._counts)
+        else:
+            counts = np.broadcast_to(np.uint8(1), (rows, like.counts.shape[1]))
+        return Store(Block(values, counts, lengths, ids, weights, text, absent), numbers)
+
+
+def _raw(array: NDArray[Any]) -> Text:
+    return np.ascontiguousarray(array).reshape(-1).view(np.uint8)
+
+
+def _shaped(raw: Text, like: NDArray[Any], rows: int) -> NDArray[Any]:
+    values = raw.view(like.dtype)
+    return values.reshape(rows, like.shape[1]) if like.ndim == 2 else values
+
+
+def _pack(arrays: tuple[NDArray[Any], ...]) -> Text:
+    sizes = np.array([array.nbytes for array in arrays], np.int64)
+    return np.concatenate([_raw(array) for array in (sizes, *arrays)])
+
+
+def _unpack(parcel: Text, schema: Schema) -> tuple[Block, Ints]:
+    kinds = Block.empty(schema).arrays
+    header = 8 * (len(kinds) + 1)
+    sizes = parcel[:header].view(np.int64)
+    *parts, numbers = np.split(parcel[header:], sizes.cumsum()[:-1])
+    arrays: list[Any] = [_shaped(part, kind, len(numbers) // 8) for part, kind in zip(parts, kinds, strict=True)]
+    return Block(*arrays), numbers.view(np.int64)

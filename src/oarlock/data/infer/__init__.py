@@ -1,0 +1,1 @@
+"""Choosing a schema for files that nobody has described."""

@@ -1,0 +1,1 @@
+"""Finding files, and turning them into bytes: listing, decompression, encodings and filters."""

@@ -1,0 +1,1 @@
+"""From text and typed values to packed rows: the pieces that every format is built from."""

@@ -1,0 +1,105 @@
+"""The last step of parsing, which all formats share: labels, sample weights and kept text."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from oarlock.data.names import Header
+from oarlock.data.parsing.block import Block, gather
+from oarlock.data.parsing.faults import Faults, decode, quoted
+from oarlock.data.parsing.scan import Floats, Ints, Text, digest
+from oarlock.data.schema import Schema
+from oarlock.kernels.jit import jit
+from oarlock.kernels.runs import borrowed
+from oarlock.table.hashing import prefetch
+
+
+class ParsePlan:
+    """What a parser must extract from one file.
+
+    Attributes:
+        numbers: The place and width in `Block.numbers` of each numeric column.
+        texts: The columns to give as spans of text: the kept ones, the group and the labels. One may repeat.
+        absent: The target columns that the file lacks. Only a file that is being scored may lack any.
+    """
+
+    def __init__(self, schema: Schema, scoring: bool, absent: frozenset[str] = frozenset()) -> None:
+        self.schema, self.scoring, self.absent = schema, scoring, absent
+        self.numbers: dict[str, tuple[int, int]] = {}
+        place = 0
+        for name, width in (schema.dense_widths | ({schema.weight: 1} if schema.weight else {})).items():
+            if name not in absent:
+                self.numbers[name] = (place, width)
+            place += width
+        self.width = place + len(schema.label_names)
+        self.texts = (*schema.keep_names, *([schema.group] if schema.group else []), *schema.label_names)
+
+    @staticmethod
+    def for_header(schema: Schema, scoring: bool, header: Header) -> "ParsePlan":
+        """The plan for a file that names its columns."""
+        absent = frozenset(name for name in schema.target_names if scoring and name not in header)
+        return ParsePlan(schema, scoring, absent - set(schema.keep_names))
+
+    def block(
+        self,
+        numbers: Floats,
+        ids: Ints,
+        counts: NDArray[np.int32],
+        spans: tuple[Text, Ints, Ints],
+        faults: Faults,
+        weights: Floats | None = None,
+    ) -> Block:
+        """Complete and check what a parser found. `spans` has `[rows, len(texts)]` starts and ends."""
+        schema, (text, starts, ends) = self.schema, spans
+        kept = len(self.texts) - len(schema.label_names)
+        for k, name in enumerate(schema.label_names):
+            if name not in self.absent:
+                labels = self._labels(name, text, starts[:, kept + k].ravel(), ends[:, kept + k].ravel(), faults)
+                numbers[:, self.width - len(schema.label_names) + k] = labels
+        if schema.weight and not self.scoring:
+            sample = numbers[:, schema.dense_width]
+            faults.add(
+                ~(sample >= 0),
+                lambda row: f"column {schema.weight!r}: expected a weight of 0 or more, found {sample[row]:g}",
+            )
+        starts, ends = starts[:, :kept], ends[:, :kept]
+        weights = np.empty(0, np.float32) if weights is None else weights
+        lengths = (ends - starts).astype(np.int32)
+        return Block(numbers, counts, lengths, ids, weights, gather(text, starts, ends), self.absent)
+
+    def _labels(self, name: str, text: Text, starts: Ints, ends: Ints, faults: Faults) -> Floats:
+        """A column has few distinct labels, so Python can judge each spelling once."""
+
+        def spelling(row: int) -> str:
+            return decode(text[starts[row] : ends[row]].tobytes())
+
+        kinds, examples = np.empty((2, len(starts)), np.int64)
+        distinct = _classify(text, starts, ends, np.empty(2 << len(starts).bit_length(), np.int32), kinds, examples)
+        meanings = [self.schema.label_value(spelling(row)) for row in examples[:distinct].tolist()]
+        labels = np.array(meanings, np.float32)[kinds]
+        if None in meanings and not self.scoring:
+            known = [*(self.schema.positive or ()), *(self.schema.negative or ())]
+            expected = "a label" if known else "0 or 1 (or -1/1, true/false, yes/no; `positive` names other labels)"
+            expected = f"one of {', '.join(known)}" if self.schema.negative else expected
+            faults.add(
+                np.isnan(labels), lambda row: f"column {name!r}: expected {expected}, found {quoted(spelling(row))}"
+            )
+        return labels
+
+
+@jit
+def _classify(text: Text, starts: Ints, ends: Ints, index: NDArray[np.int32], kinds: Ints, examples: Ints) -> int:
+    """Number the distinct spellings, give a row of each, and return how many. `index` is room for a hash table."""
+    text, distinct, mask = borrowed(text), 0, len(index) - 1
+    for at in range(len(index)):
+        index[at] = -1
+    for row in range(len(starts)):
+        prefetch(text, starts[min(row + 16, len(starts) - 1)])
+        key = digest(text, starts[row], ends[row])
+        at = (key ^ (key >> 29)) & mask
+        while index[at] >= 0 and digest(text, starts[examples[index[at]]], ends[examples[index[at]]]) != key:
+            at = (at + 1) & mask
+        if index[at] < 0:
+            index[at], examples[distinct] = distinct, row
+            distinct += 1
+        kinds[row] = index[at]
+    return distinct
