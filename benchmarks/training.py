@@ -16,7 +16,7 @@ import clicks
 import measuring
 from measuring import show
 
-from oarlock import host
+from oarlock.runtime import tuning
 
 HIDDEN = {"wide": [], "deep": [512, 256, 128, 32]}
 ROUNDS = {"wide": 7, "deep": 3}  # A wide run is over in seconds, and so the noisier.
@@ -45,7 +45,7 @@ def race(name):
         "Paddle": lambda: measuring.paddle("train", folder, *hidden),
     }
     del contestants["two workers" if name == "wide" else "sync"]
-    if name == "wide" or not host.amd_family():
+    if name == "wide" or not tuning.amd_family():
         del contestants["TorchRec on oneDNN"]
     runs = measuring.turns(contestants, ROUNDS[name])
     found = {contestant: measuring.median(figures) for contestant, figures in runs.items()}

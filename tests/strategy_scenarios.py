@@ -14,9 +14,10 @@ from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
 
 import oarlock
-from oarlock import comm, fleet
-from oarlock.comm.world import world
+from oarlock import fleet
 from oarlock.fleet import finite
+from oarlock.runtime import comm
+from oarlock.runtime.world import world
 
 BATCH, WIDTH = 16, 256
 # Older torches are refused sharding 3.

@@ -3,8 +3,8 @@ import sys
 import pytest
 from processes import run
 
-from oarlock import cluster
 from oarlock.kernels.jit import jit
+from oarlock.runtime import environment
 
 KERNEL = """
 from oarlock.kernels.jit import jit
@@ -37,7 +37,7 @@ def test_a_cache_file_that_a_power_cut_left_short_is_written_again(tmp_path, mon
         assert kernel(1) == 2
         return sum(kernel.stats.cache_hits.values())
 
-    monkeypatch.setattr(cluster, "cache_folder", lambda: tmp_path)
+    monkeypatch.setattr(environment, "cache_folder", lambda: tmp_path)
     hits()
     (path,) = tmp_path.rglob(files)
     path.write_bytes(path.read_bytes()[:kept])

@@ -4,7 +4,7 @@ import pytest
 from processes import free_port, oarlock, running_server
 
 from oarlock.launch import doctor, fabric
-from oarlock.rpc import net
+from oarlock.transport import net
 
 
 def lines(result, level):

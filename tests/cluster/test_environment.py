@@ -3,8 +3,10 @@ import re
 
 import pytest
 
-from oarlock import ConfigError, cluster
-from oarlock.cluster import Cluster
+from oarlock import ConfigError
+from oarlock.runtime import environment
+from oarlock.runtime.environment import Cluster
+from oarlock.transport import deadlines
 
 TORCHRUN = "RANK=3 WORLD_SIZE=4 MASTER_ADDR=head MASTER_PORT=29500 LOCAL_RANK=1"
 PADDLE = "PADDLE_PSERVERS_IP_PORT_LIST=a:1,b:2 PADDLE_TRAINERS_NUM=3"
@@ -50,15 +52,15 @@ SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=2 SLURM_STEP
 def test_the_environment_gives_a_cluster_or_says_what_is_missing(monkeypatch, variables, expected):
     monkeypatch.setattr(os, "environ", dict(pair.split("=") for pair in variables.split()))
     if isinstance(expected, Cluster):
-        assert cluster.current() == expected
+        assert environment.current() == expected
     else:
         with pytest.raises(ConfigError, match=re.escape(expected)):
-            cluster.current()
+            environment.current()
 
 
 def test_a_users_choice_of_interface_is_kept(monkeypatch):
     monkeypatch.setattr(os, "environ", {"GLOO_SOCKET_IFNAME": "mine"})
-    cluster.use_interface("eth1", nccl=True)
+    environment.use_interface("eth1", nccl=True)
     assert os.environ == {"GLOO_SOCKET_IFNAME": "mine", "NCCL_SOCKET_IFNAME": "=eth1"}
 
 
@@ -66,4 +68,4 @@ def test_a_users_choice_of_interface_is_kept(monkeypatch):
 def test_a_bad_timeout_is_refused(monkeypatch, text):
     monkeypatch.setenv("OARLOCK_TIMEOUT", text)
     with pytest.raises(ConfigError, match="OARLOCK_TIMEOUT"):
-        cluster.timeout()
+        deadlines.timeout()

@@ -125,10 +125,10 @@ def test_a_script_gets_its_arguments_and_its_share_of_the_cores(tmp_path, monkey
 def test_restarts_are_bounded_and_progress_renews_them(tmp_path):
     script = """
         import os, signal, sys
-        from oarlock import cluster
-        print(cluster.launcher_restarts(), flush=True)
-        if cluster.launcher_restarts() == 2:
-            cluster.tell_launcher_of_progress()
+        from oarlock.runtime import environment
+        print(environment.launcher_restarts(), flush=True)
+        if environment.launcher_restarts() == 2:
+            environment.tell_launcher_of_progress()
         os.kill(os.getpid(), signal.SIGKILL)
     """
     result = oarlock("launch", "--max-restarts", 2, write_script(script, tmp_path), check=False)

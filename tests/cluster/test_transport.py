@@ -16,16 +16,16 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from processes import finish, free_port, oarlock, running_server, wait_for
 
 from oarlock import SGD, ConfigError, CountFilterEntry, OarlockError, PeerError
-from oarlock.rpc import caller, net, wire
-from oarlock.rpc.caller import Caller
-from oarlock.rpc.listener import Listener
-from oarlock.rpc.wire import Message
 from oarlock.table import columns
 from oarlock.table.api import Step, Update, ids_to_tensor
 from oarlock.table.remote import service
 from oarlock.table.remote.client import Client
 from oarlock.table.remote.table import RemoteGroup
 from oarlock.table.spec import TableSpec
+from oarlock.transport import caller, deadlines, wire
+from oarlock.transport.caller import Caller
+from oarlock.transport.listener import Listener
+from oarlock.transport.wire import Message
 
 IDS = np.array([3, 2**64 - 1], np.uint64)
 
@@ -156,8 +156,8 @@ def test_a_name_that_resolves_late_and_then_moves_is_followed(monkeypatch, caplo
 def test_retries_back_off_with_jitter_up_to_a_cap_and_say_whom_they_wait_for(monkeypatch, caplog):
     pauses = []
     clock = type("Clock", (), {"sleep": pauses.append, "monotonic": lambda: sum(pauses)})
-    monkeypatch.setattr(net, "time", clock)
-    retry = net.Retry("server 1 at a:1", 300)
+    monkeypatch.setattr(deadlines, "time", clock)
+    retry = deadlines.Retry("server 1 at a:1", 300)
     with pytest.raises(PeerError, match=r"gave up on server 1 at a:1 after 300 s \(OARLOCK_TIMEOUT\): refused"):
         for _ in range(1000):
             retry.back_off("refused")

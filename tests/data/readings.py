@@ -3,8 +3,9 @@
 import torch
 from data.rows import NUMBERED, numbers_of
 
-from oarlock import DataError, DistributedBatchSampler, InMemoryDataset, QueueDataset, comm
+from oarlock import DataError, DistributedBatchSampler, InMemoryDataset, QueueDataset
 from oarlock.data import distributed_loader
+from oarlock.runtime import comm
 
 FOLDERS = {"one": [103], "uneven": [50, 1, 0, 7, 200], "two": [2], "dirty": [30, 30]}
 BAD = {"dirty": {0, 7, 8, 59}}

@@ -80,7 +80,8 @@ FAILING = """
     import json, pathlib, sys
     import oarlock
     from data.rows import NUMBERED
-    from oarlock import cluster, fleet
+    from oarlock import fleet
+    from oarlock.transport import deadlines
 
     fleet.init()
     for name, dataset, folder, options in json.loads(sys.argv[1]):
@@ -93,7 +94,7 @@ FAILING = """
         except oarlock.DataError as error:
             pathlib.Path(f"{name}.{fleet.worker_index()}").write_text(str(error))
     # Leaving would end the others' waits by itself.
-    any(len(list(pathlib.Path().glob(f"{name}.*"))) == 3 for _ in cluster.polls(60))
+    any(len(list(pathlib.Path().glob(f"{name}.*"))) == 3 for _ in deadlines.polls(60))
 """
 TOO_MANY = "bad/part-0, line 3", "one of 2 bad rows, more than max_bad_rows = 1"
 

@@ -73,14 +73,15 @@ def test_two_workers_on_one_gpu_are_told_so(tmp_path):
 def test_a_worker_that_does_not_come_to_nccl_is_named_and_the_other_ends(tmp_path, before, fault, blame):
     """Started by hand, so that no launcher ends the worker that waits."""
     script = f"""{AS_TWO_HOSTS}import time, torch
-from oarlock import cluster, comm
+from oarlock.transport import deadlines
+from oarlock.runtime import comm
 fleet.init()
 for _ in range({before}):
     comm.all_reduce(torch.ones(3, device="cuda"))
 fleet.barrier_worker()
 if not fleet.is_first_worker():
     {fault}
-cluster.set_timeout(5)
+deadlines.set_timeout(5)
 comm.all_reduce(torch.ones(3, device="cuda"))
 """
     command = [sys.executable, write_script(script, tmp_path)]

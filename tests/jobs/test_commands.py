@@ -11,15 +11,16 @@ from processes import OARLOCK, finish, free_port, oarlock, run, started
 from sklearn.metrics import roc_auc_score
 from traces import Trace
 
-from oarlock import Predictor, cli, cluster, launch
+from oarlock import Predictor, cli, launch
 from oarlock.fleet import runtime
+from oarlock.runtime import environment
 
 
 @pytest.fixture
 def command(lone_worker, tmp_path, monkeypatch, capsys):
     """Runs `oarlock ARGUMENTS` in this process, as the one worker of a job that torchrun might have started."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cluster, "described", lambda: True)
+    monkeypatch.setattr(environment, "described", lambda: True)
     monkeypatch.setattr(runtime, "fail", lambda error: None)  # This process has more jobs to run.
 
     def call(*arguments, status=0):

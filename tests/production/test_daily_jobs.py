@@ -18,9 +18,10 @@ from processes import stored_bytes
 from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
-from oarlock import ConfigError, Predictor, cluster, fleet
+from oarlock import ConfigError, Predictor, fleet
 from oarlock.cli import app
 from oarlock.jobs import modules, start, training
+from oarlock.runtime import environment
 from oarlock.store import Reader
 
 JOB = """
@@ -72,7 +73,7 @@ BESIDE = "from torch import nn\nhead = lambda n, width: nn.Sequential(nn.Linear(
 def folder(tmp_path, monkeypatch, lone_worker):
     """Commands run in this process, as the one worker of a job, and draw no report."""
     monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr(cluster, "described", lambda: True)
+    monkeypatch.setattr(environment, "described", lambda: True)
     monkeypatch.setattr(start, "_conclude", lambda folder: folder.read_metrics())
     for name, text in {"job.toml": JOB, "net.py": textwrap.dedent(NET), "beside.py": BESIDE}.items():
         Path(name).write_text(text)

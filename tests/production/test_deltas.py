@@ -10,8 +10,9 @@ import xxhash
 from torch import nn
 
 import oarlock
-from oarlock import ConfigError, StoreError, comm, fleet
+from oarlock import ConfigError, StoreError, fleet
 from oarlock.cli import stored
+from oarlock.runtime import comm
 from oarlock.store import Reader
 from oarlock.store.chain import Chain
 from oarlock.table import columns

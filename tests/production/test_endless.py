@@ -13,8 +13,9 @@ import torch
 from processes import finish, free_port, started, wait_for, write_script
 
 import oarlock
-from oarlock import ConfigError, comm, fleet
+from oarlock import ConfigError, fleet
 from oarlock.fleet import arrivals
+from oarlock.runtime import comm
 
 
 @pytest.fixture(autouse=True)

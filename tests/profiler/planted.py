@@ -12,7 +12,8 @@ if os.environ["OARLOCK_INDEX"] == "1":
     time.perf_counter = lambda clock=time.perf_counter: clock() - 500
 
 import oarlock
-from oarlock import comm, fleet, profiler
+from oarlock import fleet, profiler
+from oarlock.runtime import comm
 
 PAUSE, STEPS = 0.1, 6
 

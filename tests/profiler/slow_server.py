@@ -3,9 +3,9 @@
 import time
 
 from oarlock import log
-from oarlock.rpc import listener
 from oarlock.table.remote import server
 from oarlock.table.shard import Shard
+from oarlock.transport import listener
 
 clock, pull, answer = time.perf_counter, Shard.pull, listener._answer
 

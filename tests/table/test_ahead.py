@@ -15,9 +15,10 @@ import torch
 from ahead_scenarios import assert_same
 
 import oarlock
-from oarlock import fleet, helpers
+from oarlock import fleet
 from oarlock.data.io.prefetch import Prefetcher
 from oarlock.nn import ahead
+from oarlock.runtime import helpers
 from oarlock.table.hashing import frozen, places_in
 from oarlock.table.shard import Shard
 
@@ -153,7 +154,7 @@ def test_with_no_core_to_spare_the_reader_works_only_while_the_loop_waits(monkey
 
 def test_work_can_be_started_from_an_exit_hook():
     hook = "atexit.register(lambda: (print(helpers.start(int).result()), helpers.finish()))"
-    result = processes.run([sys.executable, "-c", f"import atexit; from oarlock import helpers; {hook}"])
+    result = processes.run([sys.executable, "-c", f"import atexit; from oarlock.runtime import helpers; {hook}"])
     assert (result.stdout, result.stderr) == ("0\n", "")
 
 

@@ -6,7 +6,7 @@ from processes import run_workers
 SCRIPT = """
     import gc, os, psutil, torch, oarlock
     from oarlock import fleet
-    from oarlock.comm.world import world
+    from oarlock.runtime.world import world
     from processes import wait_for
 
     fleet.init()

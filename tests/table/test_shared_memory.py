@@ -6,9 +6,10 @@ SCRIPT = """
     import copy, os, stat, time
     from pathlib import Path
     import pytest, torch, oarlock
-    from oarlock import comm, fleet
-    from oarlock.comm.world import world
-    from oarlock.rpc.caller import Caller
+    from oarlock import fleet
+    from oarlock.runtime import comm
+    from oarlock.runtime.world import world
+    from oarlock.transport.caller import Caller
 
     fleet.init()
     me = fleet.worker_index()

@@ -4,8 +4,8 @@ from typing import Annotated
 
 import typer
 
-from oarlock import cluster
 from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Servers, Workers
+from oarlock.runtime import environment
 
 
 def launch(
@@ -23,7 +23,7 @@ def launch(
     from oarlock.launch import Layout, supervise
 
     if profile:
-        cluster.ask_for_profile()
+        environment.ask_for_profile()
     layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
     raise typer.Exit(supervise([script, *(args or [])], layout))
 

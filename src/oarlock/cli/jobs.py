@@ -9,9 +9,9 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from oarlock import cluster
 from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Servers, Workers
 from oarlock.errors import ConfigError
+from oarlock.runtime import environment
 
 if TYPE_CHECKING:
     from oarlock.jobs.config import Job
@@ -165,7 +165,7 @@ def _run(job: "Job", out: Path, layout: "Layout", *, profile: bool) -> None:
     from oarlock.jobs import start, summary
 
     if profile:
-        cluster.ask_for_profile()
+        environment.ask_for_profile()
     if (metrics := start.start(job, out, layout)) is not None:
         names = {"Model": "model", "Job file": "job.toml", "Metrics": "metrics.json", "Report": "report.html"}
         names |= {"Trace": "trace.json"} if profile and (out / "trace.json").exists() else {}

@@ -5,7 +5,6 @@ from typing import TYPE_CHECKING
 from oarlock import _lazy
 
 if TYPE_CHECKING:
-    from oarlock.cluster import Cluster
     from oarlock.data import distributed_loader
     from oarlock.fleet.arrivals import watch
     from oarlock.fleet.collectives import all_gather, all_reduce, barrier_worker, mean
@@ -25,9 +24,10 @@ if TYPE_CHECKING:
     )
     from oarlock.fleet.saving import load, save
     from oarlock.fleet.strategy import DistributedStrategy
+    from oarlock.runtime.environment import Cluster
 else:
     _HOMES = {
-        "..cluster": "Cluster",
+        "..runtime.environment": "Cluster",
         "..data": "distributed_loader",
         ".arrivals": "watch",
         ".collectives": "all_gather all_reduce barrier_worker mean",

@@ -8,9 +8,9 @@ import time
 from collections.abc import Container, Iterator
 from pathlib import Path
 
-from oarlock import comm
 from oarlock.errors import ConfigError
 from oarlock.log import logger
+from oarlock.runtime import comm
 from oarlock.table.options import check_number
 
 _REMINDER_SECONDS = 600.0

@@ -5,11 +5,11 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from oarlock import comm
 from oarlock.data.datasets.passes import LEAST_LOOKAHEAD, set_lookahead
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.profiler import phases
+from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.api import Step, Update
 from oarlock.table.copies import Copies

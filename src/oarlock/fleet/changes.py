@@ -5,10 +5,10 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
-from oarlock import cluster
 from oarlock.data.io.fingerprint import CHECKS, changed_checks
 from oarlock.data.names import listed
 from oarlock.errors import ConfigError
+from oarlock.runtime import environment
 
 UNFINISHED_PASS = "the unfinished pass"
 # Besides files' fingerprints, what mending data can change: a loader's length, and a pass that has been deleted.
@@ -21,7 +21,7 @@ def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, A
     if not (found := list(_differences((), before, now))):
         return None
     lines, only_data = indented([line for line, _ in found]), all(is_data for _, is_data in found)
-    if only_data and cluster.accepts_changed_data():
+    if only_data and environment.accepts_changed_data():
         return f"resuming from {where}, although this has changed:\n{lines}"
     advice = "Undo that, or train in another folder."
     if any(is_data for _, is_data in found):

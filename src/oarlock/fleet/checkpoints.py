@@ -9,13 +9,13 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
-from oarlock import cluster, comm
 from oarlock.errors import ConfigError, NewerFormatError, StoreError
 from oarlock.fleet import saving
 from oarlock.fleet.changes import refuse_changes
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
+from oarlock.runtime import comm, environment
 from oarlock.store import Reader, Writer, disk, manifest, tree
 
 _NAME = re.compile(r"step-(\d+)")
@@ -70,7 +70,7 @@ class Checkpoints:
                 disk.remove_folder(old)
 
         comm.lead(write, "worker 0's writing of a checkpoint")
-        cluster.tell_launcher_of_progress()
+        environment.tell_launcher_of_progress()
 
     def restore(self) -> dict[str, Any] | None:
         """Load the newest checkpoint that is whole, and return its `meta`."""

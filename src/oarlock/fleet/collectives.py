@@ -9,11 +9,11 @@ from typing import Any, TypeVar, cast
 import numpy as np
 import torch
 
-from oarlock import comm
-from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import runtime
 from oarlock.profiler import phases
+from oarlock.runtime import comm
+from oarlock.runtime.world import world
 
 T = TypeVar("T")
 

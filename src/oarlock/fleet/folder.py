@@ -11,10 +11,10 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
-from oarlock import cluster
 from oarlock.errors import ConfigError, StoreError
 from oarlock.log import logger
 from oarlock.store import disk
+from oarlock.transport import deadlines
 
 # A killed predecessor may take a moment to let go.
 _LOCK_SECONDS = 3.0
@@ -80,7 +80,7 @@ class Folder:
 
     def _lock(self, path: Path) -> None:
         file = self._stack.enter_context((path / ".lock").open("a+"))
-        for _ in cluster.polls(_LOCK_SECONDS):
+        for _ in deadlines.polls(_LOCK_SECONDS):
             with contextlib.suppress(BlockingIOError, PermissionError):
                 # Unlike flock, this kind of lock is not inherited by a loader's processes, which may outlive us.
                 fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)

@@ -13,9 +13,10 @@ from collections.abc import Callable, Iterator
 from types import FrameType
 from typing import Any, TypeVar
 
-from oarlock import cluster, comm
-from oarlock.comm.world import world
-from oarlock.rpc.wire import Message
+from oarlock.runtime import comm
+from oarlock.runtime.world import world
+from oarlock.transport import deadlines
+from oarlock.transport.wire import Message
 
 T = TypeVar("T")
 
@@ -170,7 +171,7 @@ class Gate:
             time.sleep(_HOLD_SECONDS)  # Someone is frozen. The rest can train while we wait to try again.
             return
         # A decision must reach everyone, or those that have it would wait for the rest in vain.
-        for _ in cluster.polls(cluster.timeout(), 0.2):
+        for _ in deadlines.polls(deadlines.timeout(), 0.2):
             answers = world.peers.ask(others, "release", decision)
             others = [index for index, answer in answers.items() if not isinstance(answer, Message)]
             if not others or world.peers.failure is not None:

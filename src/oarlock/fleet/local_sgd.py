@@ -5,10 +5,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from oarlock import comm
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.profiler import phases
+from oarlock.runtime import comm
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica

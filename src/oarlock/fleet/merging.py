@@ -5,8 +5,8 @@ from typing import Any
 import torch
 from numpy.typing import NDArray
 
-from oarlock.comm.world import world
 from oarlock.fleet.replica import Replica
+from oarlock.runtime.world import world
 
 
 class Merger:

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from numpy.typing import ArrayLike, NDArray
 
-from oarlock import comm
 from oarlock.errors import ConfigError, NonFiniteError
 from oarlock.kernels.jit import jit
 from oarlock.nn.plan import as_ids
+from oarlock.runtime import comm
 from oarlock.table.hashing import Ids, by_shard, frozen
 
 Floats = NDArray[np.float64]

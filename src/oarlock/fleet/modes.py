@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from oarlock import comm
-from oarlock.comm.world import world
 from oarlock.fleet import finite
 from oarlock.fleet.replica import time_backward
+from oarlock.runtime import comm
+from oarlock.runtime.world import world
 from oarlock.table import columns
 from oarlock.table.api import TableGroup
 from oarlock.table.remote.table import RemoteGroup

@@ -6,8 +6,7 @@ from typing import Any
 
 import torch
 
-from oarlock import comm, kernels
-from oarlock.comm.world import world
+from oarlock import kernels
 from oarlock.errors import ConfigError, NonFiniteError
 from oarlock.fleet import finite, sharding
 from oarlock.fleet.finite import Statistics
@@ -15,6 +14,8 @@ from oarlock.fleet.merging import Merger
 from oarlock.fleet.replica import Replica, distributed_model, replica_of
 from oarlock.log import logger
 from oarlock.profiler import phases
+from oarlock.runtime import comm
+from oarlock.runtime.world import world
 from oarlock.table.options import check_number
 
 

@@ -4,11 +4,11 @@ import dataclasses
 from collections.abc import Callable, Container
 from typing import Any
 
-from oarlock import comm
 from oarlock.errors import ConfigError
 from oarlock.fleet.changes import UNFINISHED_PASS, refuse_changes
 from oarlock.fleet.shuffles import key_of
 from oarlock.log import logger
+from oarlock.runtime import comm
 
 
 @dataclasses.dataclass

@@ -11,13 +11,13 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from oarlock import cluster, comm
-from oarlock.comm.world import world
 from oarlock.log import logger
 from oarlock.profiler import Profiler, job, trace, verdict
 from oarlock.profiler.phases import STEP
 from oarlock.profiler.record import record
-from oarlock.rpc.wire import Message
+from oarlock.runtime import comm, environment
+from oarlock.runtime.world import world
+from oarlock.transport.wire import Message
 
 if TYPE_CHECKING:
     from oarlock.fleet.worker import Worker
@@ -36,7 +36,7 @@ class Profiling(job.Job):
             world.peers.listener.add(handlers | {"trace_part": self._on_part})
         job.current = self
         self._window: Profiler | None = None
-        if (steps := cluster.profiled_steps()) is not None:
+        if (steps := environment.profiled_steps()) is not None:
             self._window = Profiler(Path("trace.json").absolute(), skip=steps.start - 1, steps=len(steps)).__enter__()
 
     def use_folder(self, folder: Path) -> None:

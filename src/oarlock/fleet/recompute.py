@@ -10,8 +10,8 @@ from typing import Any
 import torch
 from torch.utils.checkpoint import checkpoint
 
-from oarlock.comm.world import world
 from oarlock.errors import ConfigError
+from oarlock.runtime.world import world
 
 
 def named(model: torch.nn.Module, patterns: Sequence[str], key: str) -> list[torch.nn.Module]:

@@ -13,9 +13,9 @@ from typing import Any
 
 import torch
 
-from oarlock import comm
 from oarlock.fleet import finite
 from oarlock.profiler import phases
+from oarlock.runtime import comm
 
 
 class Reducer(abc.ABC):

@@ -5,14 +5,14 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import torch
 
-from oarlock import comm
-from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs as origins
-from oarlock.fleet import nested, products, recompute, runtime, standin, threads
+from oarlock.fleet import nested, recompute, runtime, standin
 from oarlock.fleet.precision import Precision
 from oarlock.nn.embedding import follow_parents, tables_of
 from oarlock.profiler import phases
+from oarlock.runtime import comm, matmul, tuning
+from oarlock.runtime.world import world
 
 if TYPE_CHECKING:
     from oarlock.fleet.modes import Mode
@@ -61,8 +61,8 @@ class Replica:
         self.parameters: dict[str, torch.Tensor] = {}
         self.paused: list[torch.nn.Module] = []
         self._check_same()
-        threads.fit(model, has_tables=bool(self.tables))
-        products.fit(model)
+        tuning.fit_threads(model, has_tables=bool(self.tables))
+        matmul.fit(model)
         group = worker.tables() if self.tables or not world.lockstep else None
         for name, table in self.tables.items():
             assert group is not None

@@ -13,8 +13,6 @@ from typing import Any, TypeVar
 
 import torch
 
-from oarlock import cluster, comm
-from oarlock.comm.world import world
 from oarlock.data.datasets.passes import Passes
 from oarlock.errors import ConfigError, PeerError
 from oarlock.fleet import arrivals, inputs, runtime, saving
@@ -28,6 +26,8 @@ from oarlock.fleet.progress import Progress
 from oarlock.fleet.shuffles import Shuffles
 from oarlock.log import logger
 from oarlock.profiler import phases
+from oarlock.runtime import comm, environment
+from oarlock.runtime.world import world
 from oarlock.table.options import check_whole
 
 T = TypeVar("T")
@@ -116,7 +116,7 @@ class Run:
         self.step: int = meta.get("step", 0)
         self.rows: int = meta.get("rows", 0)
         self.seconds_before: float = meta.get("seconds", 0.0)
-        self.restarts: int = max(cluster.launcher_restarts(), last.get("restarts", -1) + (not last.get("finished")))
+        self.restarts: int = max(environment.launcher_restarts(), last.get("restarts", -1) + (not last.get("finished")))
         goal = Place.stored(meta["place"]) if meta else None
         self._tracker = Tracker(goal, self._checkpoints.restore_again, folder)
         self._shuffles = Shuffles(self._tracker.now.epochs)

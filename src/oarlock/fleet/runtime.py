@@ -2,11 +2,11 @@
 
 from typing import TYPE_CHECKING
 
-from oarlock import cluster as clusters
 from oarlock import log
-from oarlock.cluster import Cluster
 from oarlock.errors import ConfigError
 from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.runtime import environment
+from oarlock.runtime.environment import Cluster
 
 if TYPE_CHECKING:
     from oarlock.fleet.worker import Worker
@@ -31,7 +31,7 @@ def init(strategy: DistributedStrategy | None = None, cluster: Cluster | None = 
     if not isinstance(strategy, DistributedStrategy) or not isinstance(cluster, Cluster | None):
         raise ConfigError("fleet.init takes a fleet.DistributedStrategy and a fleet.Cluster, both optional")
     log.to_stderr()
-    me = cluster or (_cluster if _cluster is not None and _cluster.workers > 1 else clusters.current())
+    me = cluster or (_cluster if _cluster is not None and _cluster.workers > 1 else environment.current())
     if me.role == "worker":
         from oarlock.fleet.worker import Worker
 
@@ -68,7 +68,7 @@ def explain(error: BaseException) -> BaseException:
 
 
 def _me() -> Cluster:
-    return _cluster or clusters.current()
+    return _cluster or environment.current()
 
 
 def worker_index() -> int:

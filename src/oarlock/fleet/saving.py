@@ -8,11 +8,11 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
-from oarlock import comm
 from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet import inputs, sharding
 from oarlock.fleet.replica import replica_of
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
+from oarlock.runtime import comm
 from oarlock.store import Reader, Writer, tree
 from oarlock.store.chain import Chain, Identity, write_delta
 from oarlock.store.manifest import StoredTable

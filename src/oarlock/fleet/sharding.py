@@ -13,12 +13,12 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
-from oarlock import comm
-from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import finite, recompute
 from oarlock.fleet.reducers import Reducer
 from oarlock.profiler import phases
+from oarlock.runtime import comm
+from oarlock.runtime.world import world
 from oarlock.store import tree
 
 if TYPE_CHECKING:

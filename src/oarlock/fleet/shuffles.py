@@ -8,8 +8,8 @@ from typing import Any
 
 import xxhash
 
-from oarlock.comm.world import world
 from oarlock.data.io.fingerprint import CHECKS
+from oarlock.runtime.world import world
 
 
 def key_of(fingerprint: dict[str, Any]) -> str:

@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 import torch
 
-from oarlock.comm.world import world
 from oarlock.data.batch import Batch
 from oarlock.data.slots import Slots
 from oarlock.fleet import nested
+from oarlock.runtime.world import world
 
 # One row would lose its dimension to `squeeze()`.
 _ROWS = 2

@@ -7,13 +7,13 @@ from typing import TYPE_CHECKING
 
 import torch
 
-from oarlock import comm
-from oarlock.comm.world import world
 from oarlock.errors import ConfigError
 from oarlock.fleet import finite, reducers, sharding
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
 from oarlock.profiler import phases
+from oarlock.runtime import comm
+from oarlock.runtime.world import world
 from oarlock.table import columns
 from oarlock.table.api import Step, TableGroup, Update
 

@@ -11,27 +11,27 @@ from types import TracebackType
 
 import torch
 
-from oarlock import cluster, comm, host
-from oarlock.cluster import Cluster
-from oarlock.comm.collectives import one_host
-from oarlock.comm.world import world
 from oarlock.errors import ConfigError, OarlockError
 from oarlock.fleet.profiling import Profiling
 from oarlock.fleet.strategy import DistributedStrategy
-from oarlock.rpc import net
+from oarlock.runtime import comm, environment, tuning
+from oarlock.runtime.collectives import one_host
+from oarlock.runtime.environment import Cluster
+from oarlock.runtime.world import world
 from oarlock.table.api import TableGroup
 from oarlock.table.remote.client import Client
 from oarlock.table.remote.service import Service
 from oarlock.table.remote.table import RemoteGroup
 from oarlock.table.stores.local import LocalGroup
 from oarlock.table.stores.shared import SharedGroup
+from oarlock.transport import net, security
 
 
 class Worker:
     def __init__(self, me: Cluster, strategy: DistributedStrategy) -> None:
         self.cluster = me
         self.strategy = strategy
-        self.servers = [*me.servers] or [*cluster.host_servers()]
+        self.servers = [*me.servers] or [*environment.host_servers()]
         self.pids = {"worker-0": os.getpid()}
         # Run in order when the script has ended well.
         self.before_exit: list[Callable[[], None]] = []
@@ -44,7 +44,7 @@ class Worker:
         self._failed = self._finished = self._ready = False
         self._table_numbers = itertools.count()
         self._guard_exit()
-        host.keep_freed_memory()
+        tuning.keep_freed_memory()
         if torch.cuda.is_available():
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
         if me.workers > 1:
@@ -78,7 +78,7 @@ class Worker:
             self._hosts_tables = self._shard is not None and not self.servers
             return self._tables
         if world.peers is not None:
-            net.require_token(world.peers.listener.host, "with no servers the workers hold the tables, which")
+            security.require_token(world.peers.listener.host, "with no servers the workers hold the tables, which")
         return LocalGroup()
 
     def table_key(self, name: str) -> str:
@@ -103,7 +103,7 @@ class Worker:
                 self.profiling.leave()
             if peers is not None:
                 # A launcher stops its host's servers when its workers have gone.
-                peers.finish(stay=self._hosts_tables or peers.index == 0 or bool(cluster.host_servers()))
+                peers.finish(stay=self._hosts_tables or peers.index == 0 or bool(environment.host_servers()))
             if comm.index() == 0:
                 self.profiling.conclude()
         if comm.index() == 0:
@@ -114,14 +114,14 @@ class Worker:
             peers.close()
 
     def _meet(self) -> None:
-        from oarlock.comm import shared
-        from oarlock.comm.peers import Peers
+        from oarlock.runtime import host_group
+        from oarlock.runtime.health import Peers
 
         world.peers = peers = Peers(self.cluster, self.strategy.model_dump(mode="json"))
-        if not self.servers and (cluster.token() is not None or net.is_loopback(peers.listener.host)):
+        if not self.servers and (security.token() is not None or net.is_loopback(peers.listener.host)):
             self._shard = Service()
         members = peers.connect(self._shard.handlers() if self._shard else {}).members
-        world.host = shared.join(peers)
+        world.host = host_group.join(peers)
         self.pids = {f"worker-{index}": member.pid for index, member in enumerate(members)}
         hosted = dict.fromkeys(address for member in members for address in member.host_servers)
         self.servers = [*self.cluster.servers] or [*hosted]
@@ -130,7 +130,7 @@ class Worker:
             self._tables = SharedGroup(everyone)
 
     def _connect(self, session: str) -> Client:
-        from oarlock.rpc.caller import Caller
+        from oarlock.transport.caller import Caller
 
         hosts: list[Caller | Service] = [Caller(f"server {k}", at, comm.check) for k, at in enumerate(self.servers)]
         if not hosts and world.peers is not None and self._shard is not None:

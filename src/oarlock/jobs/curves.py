@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from oarlock import comm
+from oarlock.runtime import comm
 
 # Bins are even in the logit, so that rare clicks are resolved as well as common ones.
 _BINS, _REACH = 4096, 16.0

@@ -8,7 +8,6 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock import comm
 from oarlock.data import Batch, InMemoryDataset, QueueDataset, Schema
 from oarlock.data.datasets.base import Dataset
 from oarlock.data.names import contract
@@ -16,6 +15,7 @@ from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.config import Data, Job
 from oarlock.log import logger
+from oarlock.runtime import comm
 
 _FITS_EASILY = 1 << 30
 _SAMPLE_ROWS = 16_384

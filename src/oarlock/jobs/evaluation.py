@@ -8,13 +8,13 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from oarlock import comm
 from oarlock.data import Batch, Schema
 from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs
 from oarlock.fleet.metrics import AUC, Calibration, GroupedAUC, LogLoss
 from oarlock.jobs.curves import Curves
+from oarlock.runtime import comm
 
 
 def logits_of(model: torch.nn.Module, batch: Batch, schema: Schema) -> torch.Tensor:

@@ -7,11 +7,12 @@ import threading
 from pathlib import Path
 from typing import Any
 
-from oarlock import cluster, host, launch
+from oarlock import launch
 from oarlock.jobs import jobfile, worker
 from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
 from oarlock.log import logger
+from oarlock.runtime import environment, tuning
 
 
 def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
@@ -21,8 +22,8 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
     """
     folder = RunFolder(out)
     # With --nnodes the user has laid the job out, and a scheduler such as srun only starts each host's launcher.
-    if cluster.described() and layout.nnodes == 1:
-        if (layout.workers > 1 or layout.servers) and cluster.current().index == 0:
+    if environment.described() and layout.nnodes == 1:
+        if (layout.workers > 1 or layout.servers) and environment.current().index == 0:
             logger.warning("--workers and --servers are ignored, because this process was started as one of a job")
         return _conclude(folder) if worker.play(job, out) else None
     # Other hosts cannot see the folder and would wait for this one, so there the workers check it together.
@@ -47,5 +48,5 @@ def _conclude(folder: RunFolder) -> dict[str, Any]:
 
 def _report_module() -> Any:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It talks of its font cache, which we do not use.
-    with host.importing():
+    with tuning.importing():
         return importlib.import_module("oarlock.jobs.report")

@@ -11,7 +11,7 @@ import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
-from oarlock import comm, fleet
+from oarlock import fleet
 from oarlock.data import Batch
 from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
@@ -27,6 +27,7 @@ from oarlock.jobs.plateau import Plateau
 from oarlock.jobs.summary import figures
 from oarlock.nn.embedding import tables_of
 from oarlock.profiler import diagnosis
+from oarlock.runtime import comm
 
 log = logging.getLogger("oarlock")
 

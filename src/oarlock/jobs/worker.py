@@ -4,19 +4,20 @@ import importlib
 import sys
 from pathlib import Path
 
-from oarlock import fleet, host
+from oarlock import fleet
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import Job
+from oarlock.runtime import tuning
 
 
 def play(job: Job, out: Path) -> bool:
     """Play the role that the environment gives this process, and say whether it was the first worker's."""
-    with host.importing():
+    with tuning.importing():
         fleet.init(job.strategy)
     if fleet.is_server():
         fleet.run_server()
         return False
-    with host.importing():
+    with tuning.importing():
         from oarlock.jobs.training import train
 
         importlib.import_module("torch._dynamo")  # The first torch optimizer would, in the midst of the job's clock.

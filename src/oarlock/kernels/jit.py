@@ -23,7 +23,8 @@ from numba.core.registry import cpu_target
 from numba.core.runtime import rtsys
 from numba.extending import register_jitable
 
-from oarlock import cluster
+from oarlock.runtime import environment
+from oarlock.transport import deadlines
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -101,7 +102,7 @@ class _Locator(caching._CacheLocator):  # type: ignore[misc]
         return cls(function)
 
     def get_cache_path(self) -> str:
-        return str(cluster.cache_folder() / f"{self._function.__module__}-{self.get_source_stamp()}")
+        return str(environment.cache_folder() / f"{self._function.__module__}-{self.get_source_stamp()}")
 
     def get_source_stamp(self) -> str:
         return _digest(self._function.__module__)
@@ -165,10 +166,10 @@ def _one_process_at_a_time(function: Callable[..., Any]) -> Iterator[None]:
     """Make other processes wait while this one compiles `function`, and then find it in the cache."""
     with global_compiler_lock, contextlib.ExitStack() as stack:
         with contextlib.suppress(OSError):
-            path = cluster.cache_folder() / f"{function.__module__}.{function.__qualname__}.lock"
+            path = environment.cache_folder() / f"{function.__module__}.{function.__qualname__}.lock"
             file = stack.enter_context(path.open("a"))
             # A frozen holder must not hang us: after a minute we compile without the lock.
-            for _ in cluster.polls(60):
+            for _ in deadlines.polls(60):
                 with contextlib.suppress(BlockingIOError):
                     fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
                     break

@@ -14,16 +14,16 @@ from typing import Any
 
 import psutil
 
-from oarlock import cluster
-from oarlock.cluster import Cluster
 from oarlock.errors import OarlockError
 from oarlock.launch import fabric
 from oarlock.launch.fabric import Finding
 from oarlock.launch.layout import Layout
 from oarlock.launch.supervisor import supervise
-from oarlock.rpc import net
-from oarlock.rpc.caller import Caller, Unreached
-from oarlock.rpc.wire import Message
+from oarlock.runtime import environment
+from oarlock.runtime.environment import Cluster
+from oarlock.transport import deadlines, net, security
+from oarlock.transport.caller import Caller, Unreached
+from oarlock.transport.wire import Message
 
 
 def examine(layout: Layout, seconds: float) -> Iterator[Finding]:
@@ -31,12 +31,12 @@ def examine(layout: Layout, seconds: float) -> Iterator[Finding]:
     packages = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("oarlock", "numba", "grpcio"))
     yield Finding("ok", f"Python {platform.python_version()}, {packages}")
     try:
-        cluster.timeout(), cluster.tls()
-        scheduled = layout.nnodes == 1 and cluster.described()
+        deadlines.timeout(), security.tls()
+        scheduled = layout.nnodes == 1 and environment.described()
         size, first = layout.nnodes * layout.workers, layout.node_rank * layout.workers
-        servers = cluster.named_servers()
+        servers = environment.named_servers()
         me = (
-            cluster.current()
+            environment.current()
             if scheduled
             else Cluster(workers=size, index=first, master=layout.master or "127.0.0.1:0", servers=servers)
         )
@@ -72,7 +72,7 @@ def _network(me: Cluster, *, several_hosts: bool) -> Iterator[Finding]:
         whom, address = (
             ("this server", me.servers[me.index]) if me.role == "server" else ("the master", me.master or "")
         )
-        host, port = cluster.split_address(address)
+        host, port = net.split_address(address)
         try:
             target, source = net.resolve(host)[0], net.source_address(host)
         except OSError as error:
@@ -84,9 +84,9 @@ def _network(me: Cluster, *, several_hosts: bool) -> Iterator[Finding]:
                 yield Finding("warn", f"{whom}, {host}, is the loopback address {target}. {advice}")
             elif port:
                 yield Finding("ok", f"{whom}, {host}, is {target}, reached from {source}")
-            if port and (me.role == "server" or (me.index == 0 and not cluster.torchrun_holds(address))):
+            if port and (me.role == "server" or (me.index == 0 and not environment.torchrun_holds(address))):
                 yield _port(whom, target, port)
-            if routed is not None and cluster.token() is None:
+            if routed is not None and security.token() is None:
                 yield Finding("warn", "OARLOCK_TOKEN is not set. A job with tables on several hosts needs it on all")
     yield from fabric.check_interfaces(up, routed)
 

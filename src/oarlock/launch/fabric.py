@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Literal, NamedTuple
 
-from oarlock import cluster
+from oarlock.runtime import environment
 
 
 class Finding(NamedTuple):
@@ -37,7 +37,7 @@ def selected(setting: str, names: Sequence[str]) -> list[str]:
 def check_interfaces(up: Sequence[str], routed: str | None) -> Iterator[Finding]:
     """`routed` is the interface that leads to the other hosts, if there are any."""
     for name in ("GLOO_SOCKET_IFNAME", "NCCL_SOCKET_IFNAME"):
-        if (setting := cluster.variable(name)) is None:
+        if (setting := environment.variable(name)) is None:
             continue
         gloo = name.startswith("GLOO")  # It takes whole names, and fails on any that is absent.
         chosen = setting.split(",") if gloo else selected(setting, up)
@@ -57,8 +57,8 @@ def check_interfaces(up: Sequence[str], routed: str | None) -> Iterator[Finding]
 def check_infiniband(ports: Mapping[str, bool]) -> Iterator[Finding]:
     active = [name for name, is_active in ports.items() if is_active]
     present = f"the active ports are {', '.join(active)}" if active else "no InfiniBand or RoCE port is active"
-    setting = cluster.variable("NCCL_IB_HCA")
-    if cluster.variable("NCCL_IB_DISABLE") not in (None, "0"):
+    setting = environment.variable("NCCL_IB_HCA")
+    if environment.variable("NCCL_IB_DISABLE") not in (None, "0"):
         if active:
             yield Finding("warn", f"NCCL_IB_DISABLE makes NCCL use TCP, though {present}. Unset it for speed")
         else:

@@ -9,10 +9,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
-from oarlock import cluster
 from oarlock.errors import ConfigError
-from oarlock.host import cores
-from oarlock.rpc import net
+from oarlock.runtime import environment
+from oarlock.runtime.tuning import cores
+from oarlock.transport import deadlines, net, security
 
 
 @dataclasses.dataclass(frozen=True)
@@ -35,7 +35,7 @@ class Layout:
                 f"--node-rank is {self.node_rank}; with --nnodes {self.nnodes} it runs from 0 to {self.nnodes - 1}"
             )
         if self.master is not None:
-            cluster.split_address(self.master)
+            net.split_address(self.master)
         elif self.nnodes > 1:
             raise ConfigError(
                 "several hosts need --master HOST:PORT: the host with --node-rank 0, and a free port on it"
@@ -51,8 +51,8 @@ class Role(NamedTuple):
 @contextlib.contextmanager
 def roles(command: Sequence[str], layout: Layout, restarts: int, progress: Path) -> Iterator[list[Role]]:
     """The processes of one attempt. Their ports stay reserved within the block."""
-    cluster.timeout()  # A bad value should be reported once, not by every process.
-    if layout.servers and (named := cluster.named_servers()):
+    deadlines.timeout()  # A bad value should be reported once, not by every process.
+    if layout.servers and (named := environment.named_servers()):
         raise ConfigError(f"OARLOCK_SERVERS names running servers ({','.join(named)}); unset it or drop --servers")
     settings = {
         "OARLOCK_WORKERS": str(layout.workers * layout.nnodes),
@@ -62,8 +62,8 @@ def roles(command: Sequence[str], layout: Layout, restarts: int, progress: Path)
     host = "127.0.0.1"
     if layout.nnodes > 1 and layout.servers and layout.master is not None:
         host = net.await_source_address("worker 0", layout.master)
-        net.require_token(host, "this host's servers")
-    elif layout.nnodes == 1 and cluster.token() is None and not cluster.named_servers():
+        security.require_token(host, "this host's servers")
+    elif layout.nnodes == 1 and security.token() is None and not environment.named_servers():
         # Loopback is open to every user of the host, and nobody outside this job needs to get in.
         settings["OARLOCK_TOKEN"] = secrets.token_hex(32)
     with contextlib.ExitStack() as stack:
@@ -75,10 +75,10 @@ def roles(command: Sequence[str], layout: Layout, restarts: int, progress: Path)
         first = layout.node_rank * layout.workers
         places = [{"OARLOCK_INDEX": str(first + k), "OARLOCK_LOCAL_INDEX": str(k)} for k in range(layout.workers)]
         yield [
-            Role(f"server-{k}", ["--server", address], cluster.child_environment(settings, defaults))
+            Role(f"server-{k}", ["--server", address], environment.child_environment(settings, defaults))
             for k, address in enumerate(servers)
         ] + [
-            Role(f"worker-{first + k}", list(command), cluster.child_environment(settings | place, defaults))
+            Role(f"worker-{first + k}", list(command), environment.child_environment(settings | place, defaults))
             for k, place in enumerate(places)
         ]
 
@@ -90,7 +90,7 @@ def _reserved(host: str) -> Iterator[str]:
     with socket.socket(net.family(host)) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
-        address = cluster.join_address(host, holder.getsockname()[1])
+        address = net.join_address(host, holder.getsockname()[1])
         if os.uname().sysname != "Linux":  # Only Linux lets the second socket in.
             holder.close()
         yield address
@@ -100,5 +100,5 @@ def _threads(layout: Layout) -> dict[str, str]:
     """Share out the cores. An OpenMP thread that spins beside another process slows both several times over."""
     threads = str(max((cores() - layout.servers) // layout.workers, 1))
     return {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"} | (
-        {"OARLOCK_THREADS": threads} if cluster.threads_are_ours() else {}
+        {"OARLOCK_THREADS": threads} if environment.threads_are_ours() else {}
     )

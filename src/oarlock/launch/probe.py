@@ -9,8 +9,10 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from oarlock import cluster, log
+from oarlock import log
 from oarlock.errors import ConfigError, OarlockError
+from oarlock.runtime import environment
+from oarlock.transport import deadlines
 
 
 def describe_torch() -> dict[str, Any]:
@@ -31,11 +33,11 @@ def describe_torch() -> dict[str, Any]:
 def try_all_reduce(versions: dict[str, Any]) -> dict[str, Any]:
     import torch
 
-    from oarlock import comm
-    from oarlock.comm.peers import Peers
-    from oarlock.comm.world import world
+    from oarlock.runtime import comm
+    from oarlock.runtime.health import Peers
+    from oarlock.runtime.world import world
 
-    me = cluster.current()
+    me = environment.current()
     world.peers = peers = Peers(me, "doctor")
     try:
         peers.connect({})
@@ -60,13 +62,13 @@ def try_all_reduce(versions: dict[str, Any]) -> dict[str, Any]:
 
 def main(report: str, seconds: str) -> None:
     log.to_stderr()
-    cluster.set_timeout(float(seconds))
+    deadlines.set_timeout(float(seconds))
     found = describe_torch()
     try:
         found |= try_all_reduce(found)
     except OarlockError as error:
         found["error"] = str(error)
-    if cluster.current().local_index == 0 or not Path(report).exists():
+    if environment.current().local_index == 0 or not Path(report).exists():
         Path(report).write_text(json.dumps(found))
 
 

@@ -11,10 +11,11 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from oarlock import cluster, log
+from oarlock import log
 from oarlock.errors import RETRY, ConfigError
 from oarlock.launch.layout import Layout, Role, roles
 from oarlock.log import logger
+from oarlock.transport import deadlines
 
 STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT)
 # How long workers get to leave by themselves after one has raised.
@@ -114,14 +115,14 @@ def _watch(processes: Sequence[_Process], signals: list[int]) -> tuple[int, str]
         time.sleep(0.02)
         if signals and deadline is None:
             logger.info("stopping; signal again to stop at once, without a checkpoint")
-            deadline = time.monotonic() + cluster.timeout()
+            deadline = time.monotonic() + deadlines.timeout()
             for worker in workers:
                 worker.signal(signal.SIGTERM)
         if len(signals) > 1 or (deadline is not None and time.monotonic() > deadline):
             break
         if any(_failed(process) for process in processes):
             # After a kill there is nothing to wait for. After an error, scripts get to clean up.
-            for _ in cluster.polls(0 if any((process.code or 0) < 0 for process in processes) else _GRACE_SECONDS):
+            for _ in deadlines.polls(0 if any((process.code or 0) < 0 for process in processes) else _GRACE_SECONDS):
                 if all(worker.code is not None for worker in workers):
                     break
             break

@@ -6,9 +6,9 @@ from typing import NamedTuple
 
 import torch
 
-from oarlock import helpers
 from oarlock.data.slots import Slots
 from oarlock.nn.plan import Plan, work_for
+from oarlock.runtime import helpers
 from oarlock.table import optimizers
 from oarlock.table.api import Pulled, Step, Table, ids_to_tensor
 from oarlock.table.columns import Columns

@@ -7,11 +7,11 @@ from typing import Any, TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import comm
 from oarlock.data.slots import Slots
 from oarlock.nn import plan
 from oarlock.nn.ahead import Ahead
 from oarlock.nn.plan import Plan
+from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.api import Table, TableGroup, ids_to_tensor
 from oarlock.table.columns import Columns

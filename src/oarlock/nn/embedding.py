@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from oarlock.comm.world import world
 from oarlock.data.slots import Slots
 from oarlock.errors import ConfigError
 from oarlock.nn import plan
@@ -19,6 +18,7 @@ from oarlock.nn.lookup import Lookup
 from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Pooling
 from oarlock.profiler import phases
+from oarlock.runtime.world import world
 from oarlock.table import columns
 from oarlock.table.hashing import frozen
 from oarlock.table.options import Entry, RowAdagrad, SparseOptimizer, check_number, check_whole

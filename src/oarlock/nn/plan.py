@@ -6,11 +6,11 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
-from oarlock import helpers
 from oarlock.data.slots import Slots, Stamp
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.nn.pooling import NO_FACTORS, Cells
+from oarlock.runtime import helpers
 from oarlock.table.hashing import Floats, Ids, Ints, distinct, frozen
 
 

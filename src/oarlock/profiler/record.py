@@ -6,7 +6,7 @@ import threading
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
-from oarlock import cluster
+from oarlock.runtime import environment
 
 # For each name: count, total, own (the total less that of timers inside it), min, max, bytes. It travels as JSON.
 Tally = dict[str, list[float]]
@@ -104,7 +104,7 @@ def _grown(tally: Tally, before: Tally, now: Tally) -> Tally:
     }
 
 
-record = Record(on=cluster.timers_on())
+record = Record(on=environment.timers_on())
 os.register_at_fork(after_in_child=lambda: setattr(record, "lock", threading.RLock()))
 
 

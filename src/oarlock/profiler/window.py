@@ -12,11 +12,12 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Self
 
-from oarlock import cluster
 from oarlock.errors import ConfigError
 from oarlock.log import logger
 from oarlock.profiler import job, phases, trace
 from oarlock.profiler.record import record
+from oarlock.runtime import environment
+from oarlock.transport import deadlines
 
 _numbers = itertools.count()
 _ERRORS_ONLY = 2
@@ -71,7 +72,7 @@ class Profiler:
     def __exit__(self, kind: type[BaseException] | None, *_: object) -> None:
         self._end(failed=kind is not None and not issubclass(kind, SystemExit))
         if kind is None:
-            self._write(cluster.timeout())
+            self._write(deadlines.timeout())
 
     def step(self) -> None:
         """Count a step. From the first call on, only these calls count."""
@@ -98,7 +99,7 @@ class Profiler:
         if self._operators:
             import torch
 
-            cluster.quiet_torch_profiler()
+            environment.quiet_torch_profiler()
             self._quiet.enter_context(_no_native_warnings(Path(torch.__file__).parent))
             self._torch = torch.profiler.profile(profile_memory=True, record_shapes=True)
             with warnings.catch_warnings(action="ignore"):  # They concern schedules, and we use none.
@@ -145,7 +146,7 @@ class Profiler:
         crew = job.current
         if self._written or crew.index:
             return
-        for _ in cluster.polls(patience or 0):
+        for _ in deadlines.polls(patience or 0):
             if len(crew.parts[self._number]) == crew.size:
                 break
             crew.check()

@@ -9,7 +9,6 @@ from typing import Any, Literal, Self
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import comm
 from oarlock.data.batch import Batch
 from oarlock.data.datasets.batching import cut, whole
 from oarlock.data.datasets.order import Part, check_count, key_of
@@ -22,6 +21,7 @@ from oarlock.data.parsing.scan import Ints
 from oarlock.data.parsing.spelling import Origin, Spelling
 from oarlock.data.schema import Schema
 from oarlock.errors import ConfigError, DataError
+from oarlock.runtime import comm
 
 _log = logging.getLogger("oarlock")
 

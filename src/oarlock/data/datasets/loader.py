@@ -14,10 +14,10 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader, IterableDataset, Sampler
 
-from oarlock import comm
 from oarlock.data.datasets.order import check_count, key_of, permute, share
 from oarlock.data.datasets.passes import Passes, Slice
 from oarlock.errors import ConfigError
+from oarlock.runtime import comm
 
 
 class DistributedBatchSampler(Sampler[list[int]]):

@@ -9,7 +9,6 @@ from typing import Any, Self
 
 import numpy as np
 
-from oarlock import comm, host
 from oarlock.data import names
 from oarlock.data.batch import Batch
 from oarlock.data.datasets.base import Dataset
@@ -25,6 +24,7 @@ from oarlock.data.parsing.block import Block, offsets_of
 from oarlock.data.parsing.scan import Ints
 from oarlock.data.schema import HASHED, Schema
 from oarlock.errors import ConfigError
+from oarlock.runtime import comm, tuning
 
 _GROUP_ROWS = 8192
 _GROUP_STEPS = 256
@@ -81,7 +81,7 @@ class InMemoryDataset(Dataset):
     def preload_into_memory(self) -> None:
         """Start reading the files on a thread, and return at once."""
         if self._loaded is None and self._preload is None:
-            host.keep_freed_memory()
+            tuning.keep_freed_memory()
             family = list(self._family) or [self]
             preload = Prefetcher(functools.partial(self._read, family, comm.index(), comm.size()))
             for dataset in family:
@@ -119,13 +119,13 @@ class InMemoryDataset(Dataset):
             dataset.skipped = sum(skipped)
             dataset._warn_of_empty(list(empties))
             dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped, loading.hash_version)
-        host.return_freed_memory()
+        tuning.return_freed_memory()
 
     def release_memory(self) -> None:
         """Drop the rows. Iterating again reads the files again."""
         self._end_preload()
         self._loaded = None
-        host.return_freed_memory()
+        tuning.return_freed_memory()
 
     def get_memory_data_size(self, *, local: bool = False) -> int:
         """How many rows are in memory: on all workers, or with `local` on this one."""

@@ -7,10 +7,10 @@ import itertools
 from collections.abc import Generator, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
-from oarlock import comm
 from oarlock.data.datasets.order import check_count
 from oarlock.errors import ConfigError, DataError
 from oarlock.profiler import phases
+from oarlock.runtime import comm
 
 T = TypeVar("T")
 

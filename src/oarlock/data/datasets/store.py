@@ -6,10 +6,10 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import comm
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.scan import Ints, Text
 from oarlock.data.schema import Schema
+from oarlock.runtime import comm
 
 _ROUND_BYTES = 32 << 20
 

@@ -11,7 +11,6 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock import comm
 from oarlock.data.datasets.base import Dataset, all_empty, note_values
 from oarlock.data.datasets.order import key_of, own_places, permute, share
 from oarlock.data.datasets.passes import Slice, deferring_errors, looking_ahead
@@ -20,6 +19,7 @@ from oarlock.data.io.prefetch import Prefetcher
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.scan import Ints
 from oarlock.errors import DataError
+from oarlock.runtime import comm
 
 _AGREED_STEPS = 16
 _GROUP_STEPS = 256

@@ -12,8 +12,9 @@ import threading
 import time
 from typing import Any, cast
 
-from oarlock import cluster
 from oarlock.errors import DataError
+from oarlock.runtime import environment
+from oarlock.transport import deadlines
 
 
 class Stopped(Exception):
@@ -54,7 +55,7 @@ class Filter(io.RawIOBase):
             self._feeder.start()
 
     def readinto(self, buffer: Any) -> int:
-        deadline = time.monotonic() + cluster.timeout()
+        deadline = time.monotonic() + deadlines.timeout()
         while not self._poll.poll(50):
             self._keep_waiting(deadline)
         if self.stop.is_set():
@@ -79,7 +80,7 @@ class Filter(io.RawIOBase):
             self._process.wait()
             self._output.close()
             if self._feeder:
-                self._feeder.join(cluster.timeout())
+                self._feeder.join(deadlines.timeout())
             self._stderr.close()
         super().close()
 
@@ -99,7 +100,7 @@ class Filter(io.RawIOBase):
         if self.stop.is_set():
             raise Stopped
         if time.monotonic() > deadline:
-            raise self._error(f"wrote nothing for {cluster.timeout():g} s (OARLOCK_TIMEOUT sets how long to wait)")
+            raise self._error(f"wrote nothing for {deadlines.timeout():g} s (OARLOCK_TIMEOUT sets how long to wait)")
 
     def _error(self, what: str) -> DataError:
         self._stderr.seek(max(self._stderr.seek(0, os.SEEK_END) - 2000, 0))
@@ -110,5 +111,5 @@ class Filter(io.RawIOBase):
 
 def _environment() -> dict[str, str]:
     """Left alone, Python gives `hash(text)` and the order of a set other values in each process."""
-    seed = cluster.variable("PYTHONHASHSEED") or ""
-    return cluster.child_environment({"PYTHONHASHSEED": seed if seed.isdigit() else "0"}, {})
+    seed = environment.variable("PYTHONHASHSEED") or ""
+    return environment.child_environment({"PYTHONHASHSEED": seed if seed.isdigit() else "0"}, {})

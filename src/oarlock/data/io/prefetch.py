@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Generic, TypeVar
 
-from oarlock import comm, helpers
+from oarlock.runtime import comm, helpers
 
 T = TypeVar("T")
 

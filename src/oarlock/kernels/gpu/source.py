@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from oarlock import cluster
 from oarlock.kernels.functors import Functor, as_dtype
+from oarlock.runtime import environment
 
 _SYMBOLS = {"add": "+", "sub": "-", "mul": "*", "div": "/", "lt": "<", "le": "<=", "eq": "==", "and_": "&", "or_": "|"}
 _TEMPLATES = {name: f"{{0}} {symbol} {{1}}" for name, symbol in _SYMBOLS.items()} | {
@@ -68,7 +68,7 @@ def function(functor: Functor, dtype: torch.dtype, **parameters: str | list[str]
 def _imported(definition: str) -> Any:
     # Triton tells the functions in one kernel apart by name.
     name = f"functor_{hashlib.sha256(definition.encode()).hexdigest()[:24]}"
-    path = cluster.cache_folder() / f"{name}.py"
+    path = environment.cache_folder() / f"{name}.py"
     draft = path.with_suffix(f".{os.getpid()}-{threading.get_ident()}")
     draft.write_text(f"import triton\nimport triton.language as tl\n\n\n@triton.jit\ndef {name}{definition}")
     draft.replace(path)

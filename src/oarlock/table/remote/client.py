@@ -9,13 +9,13 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 from oarlock.errors import OarlockError, PeerError
-from oarlock.rpc.wire import Message
 from oarlock.table.remote.link import Call, Link
 from oarlock.table.remote.service import Service
 from oarlock.table.remote.session import Session
+from oarlock.transport.wire import Message
 
 if TYPE_CHECKING:
-    from oarlock.rpc.caller import Caller
+    from oarlock.transport.caller import Caller
 
 # Waits for something that was started earlier.
 Replies = Callable[[], list[Message]]
@@ -171,7 +171,7 @@ def _tell(host: "Caller | Service", method: str, request: Message) -> None:
 
 
 def _try_once(caller: "Caller", method: str, request: Message) -> None:
-    from oarlock.rpc.caller import Unreached
+    from oarlock.transport.caller import Unreached
 
     with contextlib.suppress(Unreached):
         caller.attempt(method, request, 2)

@@ -9,13 +9,13 @@ from typing import TYPE_CHECKING
 from oarlock.errors import PeerError
 from oarlock.profiler import calls
 from oarlock.profiler.record import record
-from oarlock.rpc import wire
-from oarlock.rpc.net import Retry
-from oarlock.rpc.wire import Message, NotYet
 from oarlock.table.remote.service import Service
+from oarlock.transport import wire
+from oarlock.transport.deadlines import Retry
+from oarlock.transport.wire import Message, NotYet
 
 if TYPE_CHECKING:
-    from oarlock.rpc.caller import Caller
+    from oarlock.transport.caller import Caller
 
 # A method and its request.
 Call = tuple[str, Message]

@@ -3,16 +3,17 @@
 import signal
 import threading
 
-from oarlock import cluster, host
 from oarlock.log import logger
-from oarlock.rpc.listener import Listener
-from oarlock.rpc.net import require_token
+from oarlock.runtime import tuning
 from oarlock.table.remote.service import Service
+from oarlock.transport import deadlines
+from oarlock.transport.listener import Listener
+from oarlock.transport.security import require_token
 
 
 def serve(address: str, *, one_job: bool = False) -> None:
     """Serve until SIGTERM or Ctrl-C, or with `one_job` until a job has ended well."""
-    host.keep_freed_memory()
+    tuning.keep_freed_memory()
     service, listener = Service(), Listener(address, health=True)
     require_token(listener.host, "the server")
     listener.add(service.handlers())
@@ -30,7 +31,7 @@ def serve(address: str, *, one_job: bool = False) -> None:
     # A scheduler signals a whole job at once, and the workers need their tables for a last checkpoint.
     if service.in_use:
         logger.info("server stopping once its job has let go; signal again to stop now")
-    for _ in cluster.polls(cluster.timeout()):
+    for _ in deadlines.polls(deadlines.timeout()):
         if not service.in_use or len(signals) > 1:
             break
     listener.stop()

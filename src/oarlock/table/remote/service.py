@@ -6,8 +6,8 @@ import threading
 import time
 
 from oarlock.errors import PeerError
-from oarlock.rpc.wire import MAX_BYTES, BadMessage, Handler, Message, NotYet, bundle, unbundle
 from oarlock.table.remote.session import Session
+from oarlock.transport.wire import MAX_BYTES, BadMessage, Handler, Message, NotYet, bundle, unbundle
 
 # A job's first worker renews its claim every second. A claim this old may be taken over.
 LEASE_SECONDS = 5.0

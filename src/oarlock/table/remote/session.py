@@ -11,13 +11,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
-from oarlock.rpc.wire import MAX_BYTES, BadMessage, Message
 from oarlock.table import columns, eviction
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import BUCKETS
 from oarlock.table.rows import MAX_ROWS
 from oarlock.table.shard import Missing, Shard, Sizes
 from oarlock.table.spec import TableSpec
+from oarlock.transport.wire import MAX_BYTES, BadMessage, Message
 
 _MAX_STEP = 1 << 32
 

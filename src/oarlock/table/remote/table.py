@@ -9,7 +9,6 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from oarlock.rpc.wire import Message
 from oarlock.table import columns, eviction
 from oarlock.table.api import Pulled, Step, ids_to_array
 from oarlock.table.columns import Columns
@@ -18,6 +17,7 @@ from oarlock.table.remote.client import Client, Replies
 from oarlock.table.shard import Missing, Sizes
 from oarlock.table.sharded import ShardedTable
 from oarlock.table.spec import TableSpec
+from oarlock.transport.wire import Message
 
 
 class RemoteGroup:

@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from oarlock import helpers
+from oarlock.runtime import helpers
 from oarlock.table import columns
 from oarlock.table.api import Pulled, Step, ids_to_array
 from oarlock.table.columns import Columns

@@ -19,9 +19,9 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.comm.arena import SLOT_BYTES, Arena
-from oarlock.comm.shared import Bytes, HostGroup
 from oarlock.errors import ConfigError
+from oarlock.runtime.arena import SLOT_BYTES, Arena
+from oarlock.runtime.host_group import Bytes, HostGroup
 from oarlock.table import columns
 from oarlock.table.api import Step
 from oarlock.table.columns import Columns

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.comm.arena import HUGE_PAGE, SLOT_BYTES, Arena, Region, use_huge_pages
+from oarlock.runtime.arena import HUGE_PAGE, SLOT_BYTES, Arena, Region, use_huge_pages
 from oarlock.table.hashing import Floats, Ints, Words
 
 # A slot begins with regions of this size, for its header and its hash tables. The rest is for the rows.

@@ -8,10 +8,9 @@ from typing import Any
 
 import grpc
 
-from oarlock import cluster
 from oarlock.errors import ConfigError, OarlockError
 from oarlock.log import logger
-from oarlock.rpc import net, wire
+from oarlock.transport import net, security, wire
 
 # A call that waits for a step holds a thread, so a large job needs a few for each worker. They start on demand.
 _THREADS = 2048
@@ -21,12 +20,12 @@ class Listener:
     """Answers calls on one address. With `OARLOCK_TOKEN` set, it refuses those that lack it."""
 
     def __init__(self, address: str, *, health: bool = False) -> None:
-        host, port = cluster.split_address(address)
+        host, port = net.split_address(address)
         try:
             self.host = net.resolve(host)[0]
         except OSError as error:
             raise ConfigError(f"cannot listen on {address}: {error}") from None
-        self._token = cluster.token()
+        self._token = security.token()
         self._methods: dict[str, Any] = {}
         options = [
             ("grpc.so_reuseport", 0),  # Otherwise two servers share a port in silence.
@@ -38,7 +37,7 @@ class Listener:
             from grpc_health.v1 import health_pb2_grpc
 
             health_pb2_grpc.add_HealthServicer_to_server(checks.HealthServicer(), self._server)
-        tls, bound = cluster.tls(), cluster.join_address(self.host, port)
+        tls, bound = security.tls(), net.join_address(self.host, port)
         try:
             if tls.certificate is not None:
                 credentials = grpc.ssl_server_credentials([(tls.key, tls.certificate)])
@@ -53,7 +52,7 @@ class Listener:
 
     @property
     def address(self) -> str:
-        return cluster.join_address(self.host, self.port)
+        return net.join_address(self.host, self.port)
 
     def add(self, handlers: Mapping[str, wire.Handler]) -> None:
         for name, handler in handlers.items():

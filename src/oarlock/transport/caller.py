@@ -6,8 +6,8 @@ from typing import Any
 
 import grpc
 
-from oarlock import cluster, errors
-from oarlock.rpc import net, wire
+from oarlock import errors
+from oarlock.transport import deadlines, net, security, wire
 
 # An attempt that gets no answer in this time is repeated on a new connection, with twice the patience.
 _FIRST_PATIENCE = 5.0
@@ -28,8 +28,8 @@ class Caller:
         self.name, self.address = name, address
         self.whom = f"{name} at {address}"
         self._check = check
-        self._tls = cluster.tls()
-        self._metadata = ((wire.TOKEN_KEY, token),) if (token := cluster.token()) else None
+        self._tls = security.tls()
+        self._metadata = ((wire.TOKEN_KEY, token),) if (token := security.token()) else None
         self._lock = threading.Lock()
         self._channel: Any = None
         self._stubs: dict[str, Any] = {}
@@ -37,7 +37,7 @@ class Caller:
     def call(self, method: str, message: wire.Message, seconds: float | None = None) -> wire.Message:
         """Call until an answer comes or the deadline passes."""
         request = wire.encode(message)
-        retry, patience = net.Retry(self.whom, seconds), _FIRST_PATIENCE
+        retry, patience = deadlines.Retry(self.whom, seconds), _FIRST_PATIENCE
         while True:
             before = retry.left
             try:
@@ -90,13 +90,13 @@ class Caller:
             return self._stubs[method]
 
     def _connect(self) -> Any:
-        host, port = cluster.split_address(self.address)
+        host, port = net.split_address(self.address)
         try:
             found = net.resolve(host)
         except OSError as error:
             raise Unreached(str(error)) from None
         scheme = "ipv6" if ":" in found[0] else "ipv4"
-        target = f"{scheme}:{','.join(cluster.join_address(address, port) for address in found)}"
+        target = f"{scheme}:{','.join(net.join_address(address, port) for address in found)}"
         options: list[tuple[str, int | str]] = [
             ("grpc.enable_http_proxy", 0),
             ("grpc.enable_retries", 0),

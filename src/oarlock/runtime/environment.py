@@ -1,4 +1,4 @@
-"""Who this process is and who else is there. No other module reads the environment."""
+"""Who this process is and who else is there. Besides `transport`, no other module reads the environment."""
 
 import atexit
 import contextlib
@@ -8,12 +8,12 @@ import os
 import re
 import shutil
 import tempfile
-import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
-from typing import Literal, NamedTuple
+from typing import Literal
 
 from oarlock.errors import ConfigError
+from oarlock.transport.net import join_address, split_address
 
 _TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OURS = ("OARLOCK_WORKERS", "OARLOCK_INDEX")
@@ -56,18 +56,6 @@ class Cluster:
             raise ConfigError(f"there is no {self.role} {self.index} among {count}; numbers start at 0")
         if self.workers > 1 and self.master is None and not self.servers:
             raise ConfigError(f"{self.workers} workers need a place to meet; set master (OARLOCK_MASTER) to HOST:PORT")
-
-
-def split_address(address: str) -> tuple[str, int]:
-    """Split `host:port` or `[v6]:port`."""
-    match = re.fullmatch(r"(?:\[([0-9A-Za-z:.%]+)\]|([\w.-]+)):([0-9]{1,5})", address)
-    if match is None or int(match[3]) > 65535:
-        raise ConfigError(f"{address!r} is not an address; write HOST:PORT, such as 127.0.0.1:7100")
-    return match[1] or match[2], int(match[3])
-
-
-def join_address(host: str, port: int) -> str:
-    return f"[{host}]:{port}" if ":" in host else f"{host}:{port}"
 
 
 def described() -> bool:
@@ -277,53 +265,6 @@ def use_interface(name: str, *, nccl: bool) -> None:
 def variable(name: str) -> str | None:
     """Any variable as it stands, such as one of another program's that `oarlock doctor` checks."""
     return _get(name)
-
-
-def token() -> bytes | None:
-    text = (_get("OARLOCK_TOKEN") or "").strip()  # A Secret made from a file often ends in a newline.
-    return os.fsencode(text) or None
-
-
-class Tls(NamedTuple):
-    """PEM text. Processes that listen need `certificate` and `key`; callers trust `authority`."""
-
-    authority: bytes | None
-    certificate: bytes | None
-    key: bytes | None
-
-
-def tls() -> Tls:
-    def read(name: str) -> bytes | None:
-        try:
-            return Path(path).read_bytes() if (path := _get(name)) else None
-        except OSError as error:
-            raise ConfigError(f"cannot read {name}: {error}") from None
-
-    if _any(pair := ("OARLOCK_TLS_CERT", "OARLOCK_TLS_KEY")):
-        _require(pair, "TLS")
-    return Tls(read("OARLOCK_TLS_CA"), read("OARLOCK_TLS_CERT"), read("OARLOCK_TLS_KEY"))
-
-
-def timeout() -> float:
-    """Seconds that any wait for another process may take."""
-    text = os.environ.get("OARLOCK_TIMEOUT") or "300"
-    with contextlib.suppress(ValueError):
-        if 0 < float(text) < 1e8:
-            return float(text)
-    raise ConfigError(f"OARLOCK_TIMEOUT is {text!r}; set it to a number of seconds above 0, such as 300")
-
-
-def set_timeout(seconds: float) -> None:
-    os.environ["OARLOCK_TIMEOUT"] = str(seconds)
-
-
-def polls(seconds: float, pause: float = 0.02) -> Iterator[None]:
-    """Yield at once, and then after every `pause`, until `seconds` have passed."""
-    deadline = time.monotonic() + seconds
-    yield
-    while time.monotonic() < deadline:
-        time.sleep(pause)
-        yield
 
 
 @functools.cache

@@ -17,13 +17,13 @@ from typing import Any
 
 from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
 
-from oarlock import cluster
-from oarlock.cluster import Cluster
 from oarlock.errors import ConfigError, PeerError
-from oarlock.rpc import net
-from oarlock.rpc.caller import Caller, Unreached
-from oarlock.rpc.listener import Listener
-from oarlock.rpc.wire import Message, NotYet
+from oarlock.runtime import environment
+from oarlock.runtime.environment import Cluster
+from oarlock.transport import deadlines, net
+from oarlock.transport.caller import Caller, Unreached
+from oarlock.transport.listener import Listener
+from oarlock.transport.wire import Message, NotYet
 
 # A worker that waits asks again every second. One not heard from for this long has gone.
 _STALE_SECONDS = 3.0
@@ -50,23 +50,23 @@ def listen(me: Cluster) -> Listener:
     """Open this worker's port, on the interface that leads to the others."""
     whom, toward = ("worker 0", me.master) if me.master else ("server 0", me.servers[0])
     source = net.await_source_address(whom, toward)
-    if me.index == 0 and me.master and not cluster.torchrun_holds(me.master):
-        host, port = cluster.split_address(me.master)
+    if me.index == 0 and me.master and not environment.torchrun_holds(me.master):
+        host, port = net.split_address(me.master)
         address = net.resolve(host)[0]
         # An address that is not ours is forwarded to us, and we cannot tell through which interface.
-        return Listener(cluster.join_address(address if net.is_local(address) else "0.0.0.0", port))
-    return Listener(cluster.join_address(source, 0))
+        return Listener(net.join_address(address if net.is_local(address) else "0.0.0.0", port))
+    return Listener(net.join_address(source, 0))
 
 
-class Meeting:
-    """One worker's side of the meeting. `on_restart` is told of a worker that asks to join a job in progress."""
+class Rendezvous:
+    """One worker's side of the rendezvous. `on_restart` is told of a worker that asks to join a job in progress."""
 
     def __init__(self, me: Cluster, listener: Listener, terms: object, on_restart: Callable[[int], None]) -> None:
         self._me = me
         self._listener = listener
         self._on_restart = on_restart
         self._terms = {"workers": me.workers, "servers": len(me.servers), "strategy": terms}
-        self.member = Member(listener.address, os.getpid(), secrets.token_hex(8), list(cluster.host_servers()))
+        self.member = Member(listener.address, os.getpid(), secrets.token_hex(8), list(environment.host_servers()))
         self._changed = threading.Condition()
         self._heard: dict[int, tuple[Member, float]] = {}
         self._quarrel: str | None = None
@@ -87,7 +87,7 @@ class Meeting:
             host, port, is_master=True, timeout=_patience(), wait_for_workers=False,
             master_listen_fd=port_holder.detach(),
         )  # fmt: skip
-        retry = net.Retry("the other workers")
+        retry = deadlines.Retry("the other workers")
         while True:
             self._post_address()  # Again each time: the server that holds it may have restarted.
             with self._changed:
@@ -131,7 +131,7 @@ class Meeting:
 
     def _join(self) -> tuple[Roster, Store]:
         request = Message({"index": self._me.index, "terms": self._terms, "member": dataclasses.asdict(self.member)})
-        retry = net.Retry(f"worker 0 at {self._me.master}" if self._me.master else "worker 0")
+        retry = deadlines.Retry(f"worker 0 at {self._me.master}" if self._me.master else "worker 0")
         while True:
             try:
                 address = self._find_address()
@@ -145,7 +145,7 @@ class Meeting:
         first, *others = (Member(**member) for member in fields["members"])
         roster = Roster(fields["session"], fields["store_port"], [dataclasses.replace(first, address=address), *others])
         try:
-            return roster, TCPStore(cluster.split_address(address)[0], roster.store_port, timeout=_patience())
+            return roster, TCPStore(net.split_address(address)[0], roster.store_port, timeout=_patience())
         except RuntimeError as error:
             raise PeerError(
                 f"cannot reach worker 0's second port, {roster.store_port}, at {address}: {error}"
@@ -157,13 +157,13 @@ class Meeting:
     def _post_address(self) -> None:
         if self._me.master is None:
             self._notice_board().call("notice", Message({"address": self._listener.address}))
-        elif cluster.torchrun_holds(self._me.master):
+        elif environment.torchrun_holds(self._me.master):
             self._notice_board().set(_NOTICE, self._listener.address)
 
     def _find_address(self) -> str:
         if self._me.master is None:
             address = self._notice_board().call("notice", Message()).fields["address"]
-        elif cluster.torchrun_holds(self._me.master):
+        elif environment.torchrun_holds(self._me.master):
             store = self._notice_board()
             address = store.get(_NOTICE).decode() if store.check([_NOTICE]) else None
         else:
@@ -176,9 +176,9 @@ class Meeting:
         if self._notices is None and self._me.master is None:
             self._notices = Caller("server 0", self._me.servers[0])
         elif self._notices is None and self._me.master is not None:
-            self._notices = TCPStore(*cluster.split_address(self._me.master), timeout=_patience())
+            self._notices = TCPStore(*net.split_address(self._me.master), timeout=_patience())
         return self._notices
 
 
 def _patience() -> datetime.timedelta:
-    return datetime.timedelta(seconds=cluster.timeout())
+    return datetime.timedelta(seconds=deadlines.timeout())

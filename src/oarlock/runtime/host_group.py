@@ -18,12 +18,12 @@ import torch.distributed as dist
 import xxhash
 from numpy.typing import NDArray
 
-from oarlock import cluster, host
-from oarlock.comm.arena import SLOT_BYTES, SLOTS, Arena, Region
-from oarlock.comm.peers import Peers
-from oarlock.comm.semaphores import Barrier
 from oarlock.errors import ConfigError
 from oarlock.log import logger
+from oarlock.runtime import environment, tuning
+from oarlock.runtime.arena import SLOT_BYTES, SLOTS, Arena, Region
+from oarlock.runtime.health import Peers
+from oarlock.runtime.semaphores import Barrier
 
 Bytes = NDArray[np.uint8]
 
@@ -126,7 +126,7 @@ class HostGroup:
 
     def _new_barrier(self) -> Barrier:
         memory = self.arena.map(self.new_slot(), Barrier.bytes_for(self.size))
-        has_cores = self.size + len(cluster.host_servers()) <= host.cores()
+        has_cores = self.size + len(environment.host_servers()) <= tuning.cores()
         barrier = Barrier(memory, self.index, self.size, _SPIN_SECONDS if has_cores else 0)
         barrier.set_up()
         return barrier
@@ -144,7 +144,7 @@ def join(peers: Peers) -> HostGroup | None:
     own = None
     offer = (0, 0, 0)
     with contextlib.suppress(OSError):
-        if cluster.shares_memory():
+        if environment.shares_memory():
             own = Arena.create()
             offer = (_host_number(), os.getpid(), own.descriptor)
     offers = gather(*offer)

@@ -9,10 +9,18 @@ import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import TYPE_CHECKING
 
-from oarlock import cluster
+from oarlock.runtime import environment, helpers
+
+if TYPE_CHECKING:
+    import torch
 
 _TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# A network with this many parameters takes, on one core, as long for a row as the reader and the tables do.
+_LIGHT = 25_000
+
+_taken_from: int | None = None
 
 
 def cores() -> int:
@@ -33,12 +41,34 @@ def amd_family() -> int:
     return 0
 
 
+def fit_threads(model: "torch.nn.Module", *, has_tables: bool) -> None:
+    """OpenMP's idle threads spin, so the helpers either get a core of their own or take turns with the network.
+
+    Going from n threads to n - 1 adds 1 / (n (n - 1)) of the network's time on one, and turns add the helpers' time.
+    The choice depends on the model and not on timings, since the count can change how sums are rounded.
+    """
+    import torch
+
+    global _taken_from
+    threads = torch.get_num_threads()
+    if _taken_from == threads + 1:
+        threads, _taken_from = _taken_from, None
+    size = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
+    crowded = threads > 1 and (threads >= cores() or environment.variable("OARLOCK_THREADS") == str(threads))
+    if crowded and has_tables and size < _LIGHT * threads * (threads - 1) and environment.threads_are_ours():
+        threads, _taken_from, crowded = threads - 1, threads, False
+    if threads != torch.get_num_threads():
+        torch.set_num_threads(threads)
+    helpers.finish()  # So that nothing that is done at once overtakes it.
+    helpers.crowded = crowded and size > 0
+
+
 def keep_freed_memory() -> None:
     """Have glibc reuse the buffers of one step in the next, unless the user has tuned it.
 
     Left alone it hands them back to the system, and each step then pays for their page faults again.
     """
-    if (libc := _glibc()) is not None and not cluster.malloc_is_tuned():
+    if (libc := _glibc()) is not None and not environment.malloc_is_tuned():
         libc.mallopt(_MMAP_THRESHOLD, 32 << 20)
         libc.mallopt(_TRIM_THRESHOLD, 128 << 20)
 

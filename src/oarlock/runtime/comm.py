@@ -4,7 +4,7 @@ Collectives are called from the main thread, by every worker, in the same order.
 there is one worker and they cost nothing.
 """
 
-from oarlock.comm.collectives import (
+from oarlock.runtime.collectives import (
     all_gather_arrays,
     all_gather_json,
     all_gather_tensors,
@@ -15,7 +15,7 @@ from oarlock.comm.collectives import (
     lead,
     still_leading,
 )
-from oarlock.comm.world import abort, check, index, lockstep, note_pass, note_rows, size
+from oarlock.runtime.world import abort, check, index, lockstep, note_pass, note_rows, size
 
 __all__ = [
     "abort",

@@ -17,15 +17,15 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 
-from oarlock import cluster, errors
-from oarlock.cluster import Cluster
-from oarlock.comm import meeting
+from oarlock import errors
 from oarlock.errors import OarlockError, PeerError
 from oarlock.log import logger
-from oarlock.rpc import net
-from oarlock.rpc.caller import Caller, Refused, Unreached
-from oarlock.rpc.listener import Listener
-from oarlock.rpc.wire import Handler, Message, NotYet
+from oarlock.runtime import environment, rendezvous
+from oarlock.runtime.environment import Cluster
+from oarlock.transport import deadlines, net
+from oarlock.transport.caller import Caller, Refused, Unreached
+from oarlock.transport.listener import Listener
+from oarlock.transport.wire import Handler, Message, NotYet
 
 T = TypeVar("T")
 
@@ -45,8 +45,8 @@ class Peers:
 
     def __init__(self, me: Cluster, terms: object) -> None:
         self.index, self.size = me.index, me.workers
-        self.listener: Listener = meeting.listen(me)
-        self._meeting = meeting.Meeting(me, self.listener, terms, self._on_restart)
+        self.listener: Listener = rendezvous.listen(me)
+        self._rendezvous = rendezvous.Rendezvous(me, self.listener, terms, self._on_restart)
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
         self._groups: list[Any] = []
@@ -61,11 +61,11 @@ class Peers:
         self.idle = False
         self.listener.add({"status": self._on_status, "abort": self._on_abort, "finished": self._on_finished})
 
-    def connect(self, handlers: dict[str, Handler]) -> meeting.Roster:
+    def connect(self, handlers: dict[str, Handler]) -> rendezvous.Roster:
         """Meet the others and set up torch.distributed."""
         self.listener.add(handlers)
         self.listener.start()
-        self.roster, store = self._meeting.attend()
+        self.roster, store = self._rendezvous.attend()
         members = self.roster.members
         self._callers = {
             index: Caller(f"worker {index}", member.address, self.check)
@@ -75,15 +75,18 @@ class Peers:
         threading.Thread(target=self._watch, name="oarlock-watch", daemon=True).start()
         if dist.is_initialized():
             raise errors.ConfigError("torch.distributed is already set up; leave that to fleet.init()")
-        toward = cluster.split_address(members[-1 if self.index == 0 else 0].address)[0]
+        toward = net.split_address(members[-1 if self.index == 0 else 0].address)[0]
         nccl = torch.cuda.is_available() and dist.is_nccl_available()
         if interface := net.interface_of(net.source_address(toward)):
-            cluster.use_interface(interface, nccl=nccl)
+            environment.use_interface(interface, nccl=nccl)
         self._begun += 1
 
         def start() -> None:
             # The default group is for torch's own wrappers and for users, and needs Gloo's timeout.
-            backend, patience = "cpu:gloo,cuda:nccl" if nccl else "gloo", datetime.timedelta(seconds=cluster.timeout())
+            backend, patience = (
+                "cpu:gloo,cuda:nccl" if nccl else "gloo",
+                datetime.timedelta(seconds=deadlines.timeout()),
+            )
             dist.init_process_group(backend, store=store, rank=self.index, world_size=self.size, timeout=patience)
             self._groups = [dist.new_group(timeout=_NEVER), dist.new_group(timeout=_NEVER, backend="gloo")]
 
@@ -111,7 +114,7 @@ class Peers:
         """Say that this worker's script has ended. With `stay`, wait for the others, who may need its shard."""
         self._finished[self.index] = self._begun
         notice = Message({"index": self.index, "begun": self._begun, "session": self._session})
-        retry = net.Retry("the other workers to finish")
+        retry = deadlines.Retry("the other workers to finish")
         for caller in self._callers.values():
             _attempt(caller, "finished", notice)
         with contextlib.suppress(PeerError):
@@ -155,7 +158,7 @@ class Peers:
 
         def done_on_gpu() -> bool:
             # A wait that times out would abort NCCL's communicator.
-            return any(work.is_completed() for _ in cluster.polls(_SLICE.total_seconds(), 2e-5)) and bool(work.wait())
+            return any(work.is_completed() for _ in deadlines.polls(_SLICE.total_seconds(), 2e-5)) and bool(work.wait())
 
         self.wait_until(done_on_gpu if first.is_cuda else done, what)
 
@@ -212,7 +215,7 @@ class Peers:
                 time.sleep(0.2)  # A worker that failed is telling us why.
                 self._fail(what, self._diagnose()[0] or f"a connection between workers broke ({error})")
             self.check()
-            if (waited := time.monotonic() - start) < min(next_look, limit := cluster.timeout()):
+            if (waited := time.monotonic() - start) < min(next_look, limit := deadlines.timeout()):
                 continue
             blame, certain = self._diagnose()
             if certain and not done():
@@ -294,7 +297,7 @@ class Peers:
             self.abort(PeerError(f"{self._callers[index].whom} has died, and its successor is waiting to join"))
 
     def _on_status(self, _: Message) -> Message:
-        life = self._meeting.member.life
+        life = self._rendezvous.member.life
         return Message({"life": life, "begun": self._begun, "doing": self._doing, "idle": self.idle})
 
     def _on_finished(self, request: Message) -> Message:

@@ -1,16 +1,15 @@
 import pytest
 import torch
 
-from oarlock import helpers, host
-from oarlock.fleet import threads
+from oarlock.runtime import helpers, tuning
 
 
 @pytest.fixture
 def four_cores(monkeypatch):
     for name in ("OMP_NUM_THREADS", "MKL_NUM_THREADS"):
         monkeypatch.delenv(name, raising=False)
-    monkeypatch.setattr(host, "cores", lambda: 4)
-    monkeypatch.setattr(threads, "_taken_from", None)
+    monkeypatch.setattr(tuning, "cores", lambda: 4)
+    monkeypatch.setattr(tuning, "_taken_from", None)
     monkeypatch.setattr(helpers, "crowded", False)
     torch.set_num_threads(4)
     yield
@@ -18,7 +17,7 @@ def four_cores(monkeypatch):
 
 
 def count_for(width, has_tables=True):
-    threads.fit(torch.nn.Linear(400, width), has_tables=has_tables)
+    tuning.fit_threads(torch.nn.Linear(400, width), has_tables=has_tables)
     return torch.get_num_threads(), helpers.crowded
 
 

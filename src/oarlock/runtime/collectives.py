@@ -11,11 +11,12 @@ import torch
 import torch.distributed as dist
 from numpy.typing import NDArray
 
-from oarlock import cluster, errors
-from oarlock.comm.world import index, size, world
+from oarlock import errors
+from oarlock.runtime.world import index, size, world
+from oarlock.transport import deadlines
 
 if TYPE_CHECKING:
-    from oarlock.comm.shared import HostGroup
+    from oarlock.runtime.host_group import HostGroup
 
 T = TypeVar("T")
 
@@ -139,7 +140,7 @@ def lead(function: Callable[[], T], what: str) -> T:
 def still_leading() -> None:
     """Report progress from inside `lead`, so that long work does not run into the others' deadline."""
     global _last_word
-    if _last_word is not None and time.monotonic() - _last_word > cluster.timeout() / 10:
+    if _last_word is not None and time.monotonic() - _last_word > deadlines.timeout() / 10:
         _announce({}, "a report of progress")
         _last_word = time.monotonic()
 

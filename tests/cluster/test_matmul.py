@@ -1,15 +1,15 @@
 import pytest
 import torch
 
-from oarlock import fleet, host
-from oarlock.fleet import products
+from oarlock import fleet
+from oarlock.runtime import matmul, tuning
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
 
 
 @pytest.fixture(autouse=True)
 def zen_5(monkeypatch):
-    monkeypatch.setattr(host, "amd_family", lambda: 26)
+    monkeypatch.setattr(tuning, "amd_family", lambda: 26)
     monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX512")
     monkeypatch.setattr(torch.backends.mkl, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
@@ -28,7 +28,7 @@ def error_of(layer):
 
 @pytest.mark.parametrize(("family", "width"), [(26, 256), (25, 512)])
 def test_a_large_layer_switches_unless_this_cpu_would_then_round(family, width, monkeypatch):
-    monkeypatch.setattr(host, "amd_family", lambda: family)
+    monkeypatch.setattr(tuning, "amd_family", lambda: family)
     assert error_of(fleet.distributed_model(torch.nn.Linear(width, 256))) < 1e-5
     chosen = torch.get_float32_matmul_precision()
     torch.set_float32_matmul_precision("medium")
@@ -41,7 +41,7 @@ def test_a_large_layer_switches_unless_this_cpu_would_then_round(family, width, 
 def test_the_precision_stays_at_highest(reason, monkeypatch):
     width = {"small layers": 8, "small for Zen 4": 256}.get(reason, 512)
     if reason in ("small for Zen 4", "not AMD"):
-        monkeypatch.setattr(host, "amd_family", lambda: 0 if reason == "not AMD" else 25)
+        monkeypatch.setattr(tuning, "amd_family", lambda: 0 if reason == "not AMD" else 25)
     elif reason == "no AVX-512":
         monkeypatch.setattr(torch.backends.cpu, "get_cpu_capability", lambda: "AVX2")
     elif reason == "a GPU":
@@ -50,5 +50,5 @@ def test_the_precision_stays_at_highest(reason, monkeypatch):
         torch.set_float32_matmul_precision("highest")
     elif reason == "it rounds":
         monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.bfloat16(), b.bfloat16()).float())
-    products.fit(torch.nn.Linear(width, 256))
+    matmul.fit(torch.nn.Linear(width, 256))
     assert torch.get_float32_matmul_precision() == "highest"

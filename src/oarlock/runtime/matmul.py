@@ -2,7 +2,7 @@
 
 import torch
 
-from oarlock import host
+from oarlock.runtime import tuning
 
 _ZEN_5 = 26  # Its CPU family. Zen 4 is the only one before it with AVX-512.
 
@@ -15,10 +15,10 @@ def fit(model: torch.nn.Module) -> None:
     """
     backends = torch.backends
     # A call costs about 20 µs more in oneDNN, which takes a layer of this many weights to win back.
-    large = 1 << 14 if host.amd_family() >= _ZEN_5 else 1 << 17
+    large = 1 << 14 if tuning.amd_family() >= _ZEN_5 else 1 << 17
     if (
         any(parameter.ndim > 1 and parameter.numel() >= large for parameter in model.parameters())
-        and host.amd_family()
+        and tuning.amd_family()
         and backends.cpu.get_cpu_capability() == "AVX512"
         and backends.mkl.is_available()
         and backends.mkldnn.matmul.fp32_precision == backends.cuda.matmul.fp32_precision == "none"  # type: ignore[attr-defined]

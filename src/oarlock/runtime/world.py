@@ -6,8 +6,8 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING
 
 if TYPE_CHECKING:
-    from oarlock.comm.peers import Peers
-    from oarlock.comm.shared import HostGroup
+    from oarlock.runtime.health import Peers
+    from oarlock.runtime.host_group import HostGroup
 
 
 @dataclasses.dataclass
