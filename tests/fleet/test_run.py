@@ -1,5 +1,7 @@
 """Resuming, in one process, where a crash is an exception and so can be tried at every step."""
 
+import contextlib
+import functools
 import itertools
 import json
 import multiprocessing
@@ -15,7 +17,7 @@ import scenarios
 import torch
 import xxhash
 from processes import run as run_process
-from processes import started, wait_for, write_script
+from processes import run_workers, started, wait_for, write_script
 
 import oarlock
 from oarlock import ConfigError, StoreError, fleet
@@ -306,6 +308,105 @@ def test_a_run_that_was_left_by_an_error_is_not_finished():
             script.run._finish()  # As at the exit of a script that catches the error.
     with Script() as script:
         assert script.run.step == 0
+
+
+def passing_on(items):
+    for item in items:  # noqa: UP028 (as tqdm does it)
+        yield item
+
+
+@pytest.mark.parametrize("wrap", [iter, passing_on])
+@pytest.mark.parametrize("where", ["passes", "batches"])
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_break_finishes_a_run_and_a_caught_error_does_not(wrap, where, fails):
+    with Script() as script:
+        script.train()
+        with contextlib.suppress(Crash):
+            for _ in wrap(getattr(script.run, where)(range(3))):
+                if fails:
+                    raise Crash
+                break
+        script.run._finish()  # As at the script's exit.
+    assert json.loads(Path("run/status.json").read_text())["finished"] is not fails
+
+
+@pytest.mark.parametrize("write", ["a checkpoint", "a model"])
+@pytest.mark.parametrize("moment", ["before it", "during it"])
+def test_a_run_whose_folder_was_replaced_writes_nothing_there(write, moment, monkeypatch):
+    def replace_folder():
+        shutil.rmtree("run")
+        Path("run/checkpoints").mkdir(parents=True)
+        Path("run/.lock").touch()
+
+    def replacing_first(path, *args, **options):
+        monkeypatch.undo()
+        monkeypatch.chdir(here)
+        replace_folder()
+        path.mkdir(*args, **options)
+
+    here = Path.cwd()
+    with Script(checkpoint_every=1) as script:
+        if moment == "before it":
+            replace_folder()
+        else:  # Just after the first check, as the draft is made.
+            monkeypatch.setattr(Path, "mkdir", replacing_first)
+        with pytest.raises(StoreError, match="run was deleted or moved"):
+            script.train() if write == "a checkpoint" else fleet.save("run/model", script.model)
+    assert sorted(map(str, Path("run").rglob("*"))) == ["run/.lock", "run/checkpoints"]
+
+
+@pytest.mark.parametrize("depth", [300, 100_000])
+def test_deep_json_is_damage_and_is_never_written(depth):
+    crashed()
+    text = '{"version": 1, "kind": "model", "meta": {"a": ' + "[" * depth + "]" * depth + "}}"
+    newest = Path("run/checkpoints/step-000000004")
+    for path in (newest / "manifest.json", Path("run/status.json")):
+        path.write_text(text)
+    (newest / "manifest.xxh128").write_text(xxhash.xxh3_128_hexdigest(text.encode()))
+    with Script() as script:
+        assert script.run.step == 2
+        with pytest.raises(ConfigError, match="meta is nested"):
+            fleet.save("model", script.model, meta=functools.reduce(lambda inner, _: {"a": inner}, range(depth), {}))
+
+
+SAME_ROWS = """
+    import contextlib, json, torch
+    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+    import oarlock
+    from oarlock import fleet
+    fleet.init()
+    me = fleet.worker_index()
+    rows = TensorDataset(torch.eye(8), torch.zeros(8))
+    torch.manual_seed(me)
+    cases = {
+        "a loader": DataLoader(rows, 2),
+        "a loader that shuffles": DataLoader(rows, 2, shuffle=True),
+        "a list": list(DataLoader([{"x": k, "text": "a"} for k in range(8)], 2)),
+        "a generator that shuffles": (batch for batch in DataLoader(rows, 2, shuffle=True)),
+        "torch's sampler": DataLoader(rows, 2, sampler=DistributedSampler(rows, 2, me)),
+        "our sampler": DataLoader(torch.ones(8, 2), batch_sampler=oarlock.DistributedBatchSampler(8, 2)),
+        "a dataset each": DataLoader(TensorDataset(*rows[me::2]), 2),
+        "texts each": DataLoader([(f"text {me}", 0)] * 4, 2),
+        "step numbers": range(3),
+    }
+    model = fleet.distributed_model(torch.nn.Linear(1, 1))
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 1), model)
+    refused = {}
+    for name, data in cases.items():
+        with contextlib.closing(fleet.Run(name, model, optimizer, checkpoint_every=0)) as run:
+            try:
+                list(run.batches(data))
+            except oarlock.ConfigError as error:
+                assert "fleet.distributed_loader" in str(error)
+                refused[name] = run.step
+    if me == 0:
+        print(json.dumps(refused))
+"""
+
+
+def test_an_iterable_that_gives_two_workers_the_same_rows_is_refused(tmp_path):
+    refused_at = json.loads(run_workers(SAME_ROWS, tmp_path, workers=2).stdout)
+    assert refused_at == {"a loader": 0, "a loader that shuffles": 0, "a list": 0, "a generator that shuffles": 4}
 
 
 def test_an_optimizer_that_has_gained_a_group_resumes_only_if_the_script_adds_it_again():

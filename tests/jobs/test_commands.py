@@ -66,6 +66,7 @@ def test_three_workers_and_two_servers_train_what_one_process_does(clicks, comma
     assert (many["rows"], many["table_rows"], many["test"]["rows"]) == (1281, 55, 600)
     for key in ("auc", "logloss", "calibration", "grouped_auc"):
         assert many["test"][key] == pytest.approx(alone["test"][key], abs=1e-4)
+    assert many["test"]["unknown_ids"] == alone["test"]["unknown_ids"]
     one, other = (Predictor(tmp_path / name).predict(clicks.test.to_pydict()) for name in ("alone", "many"))
     np.testing.assert_allclose(one, other, atol=1e-5)
 
@@ -91,14 +92,14 @@ def test_training_needs_no_job_file(clicks, command, tmp_path, caplog):
     assert 100 < test["rows"] < 160
     assert f"AUC {test['auc']:.4f}" in said.out
     scores = json.loads(command("evaluate", out / "model", clicks.folder / "test.csv").out)
-    assert scores.keys() == {"rows", "auc", "logloss", "calibration"}
+    assert scores.keys() == {"rows", "auc", "logloss", "calibration", "unknown_ids"}
     assert scores["auc"] > 0.7
 
 
 def test_under_a_scheduler_a_layout_is_never_dropped_in_silence(clicks, command, monkeypatch, caplog):
     monkeypatch.setattr(launch, "supervise", lambda command, layout, folder: 40 + layout.workers)
     command("train", clicks.job, "--workers", 3, "--nnodes", 2, "--node-rank", 1, "--master", "127.0.0.1:1", status=43)
-    command("train", clicks.job, "--workers", 3, "--set", "data.train=absent.csv", status=1)
+    command("train", clicks.job, "--workers", 3, "--set", "data.label=absent", status=1)
     assert "--workers and --servers are ignored" in caplog.text
 
 

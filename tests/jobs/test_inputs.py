@@ -103,7 +103,7 @@ def test_an_unfinished_run_refuses_other_data_and_resumes_from_its_own_job_file(
 
 
 def test_the_sample_depends_on_the_rows_and_not_on_their_bytes(tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(datasets, "SAMPLE_ROWS", 100)
     table = make_clicks(2000, 0).sort_by("views")
     text = write_csv(tmp_path / "plain", table).read_bytes()
     (tmp_path / "packed").write_bytes(gzip.compress(text))

@@ -85,6 +85,10 @@ def test_table_keys_reach_the_table(read):
         (MINIMAL, "data.label.x=1", "label is not a section"),
         (MINIMAL, "table.l1=0.1", 'belong to optimizer = "ftrl"'),
         (MINIMAL, "table.shrink_decay=0.5", "without shrink_every"),
+        pytest.param(MINIMAL + "dense = " + "[" * 5000 + "]" * 5000, None, "32 levels", id="deep lists"),
+        pytest.param(MINIMAL + "[model.arguments" + ".a" * 2000 + "]", None, "32 levels", id="deep tables"),
+        pytest.param(MINIMAL, "data.dense=" + "[" * 5000, "32 levels", id="a deep value"),
+        pytest.param(MINIMAL, "model.arguments" + ".a" * 2000 + "=1", "32 levels", id="a deep key"),
     ],
 )
 def test_a_mistake_is_named(read, text, override, words):

@@ -1,5 +1,6 @@
 """Whole jobs, in this process."""
 
+import itertools
 import json
 import shutil
 import tomllib
@@ -33,6 +34,7 @@ def test_each_model_learns_from_raw_columns_and_reports_what_it_predicts(clicks,
     predicted, labels = scores(tmp_path / "model", clicks.folder / "test.csv"), clicks.test["click"].to_numpy()
     expected = {"rows": 600, "auc": roc_auc_score(labels, predicted), "logloss": log_loss(labels, predicted)}
     expected["calibration"] = predicted.sum() / labels.sum()
+    assert metrics["test"].pop("unknown_ids") == {"user": 0, "item": 0}
     assert metrics["test"] == pytest.approx(expected, abs=1e-9)
     assert expected["auc"] > 0.82
     assert (metrics["rows"], metrics["table_rows"], metrics["restarts"]) == (6 * 1281, 55, 0)
@@ -130,7 +132,7 @@ def test_a_job_that_is_cut_off_resumes_to_the_same_bits(clicks, unbroken, tmp_pa
 
 
 def test_a_job_gets_past_a_bad_row_by_an_allowance_or_by_mended_data_that_has_moved(clicks, tmp_path, monkeypatch):
-    monkeypatch.setattr(datasets, "_SAMPLE_ROWS", 100)
+    monkeypatch.setattr(datasets, "SAMPLE_ROWS", 100)
     lines = (clicks.folder / "train.csv").read_text().splitlines(keepends=True)
     (tmp_path / "train.csv").write_text("".join([*lines[:1000], "spoilt\n", *lines[1001:]]))
     settings = ["data.shuffle=false", "train.epochs=1", "train.checkpoint_every=10"]
@@ -230,6 +232,14 @@ def test_a_skipped_row_never_shifts_the_scores_silently(trained, tmp_path):
     assert [line[1:] for line in lines] == [[r"a\tb", "u1"], ["d", "u3"]]
 
 
+def test_kept_values_can_be_unescaped(trained, tmp_path):
+    notes = ["".join(letters) for letters in itertools.product("\\\t\n\rtn", repeat=3)]
+    rows = {"note": notes} | {name: [1] * len(notes) for name in ("user", "item", "views", "age")}
+    pyarrow.parquet.write_table(pyarrow.table(rows), tmp_path / "rows.parquet")
+    lines = predict(trained, tmp_path / "rows.parquet", keep=["note"])
+    assert [note.encode().decode("unicode_escape") for _, note in lines] == notes
+
+
 def test_one_class_gives_valid_json_and_a_warning(clicks, trained, tmp_path, caplog):
     pyarrow.csv.write_csv(clicks.test.filter(pyarrow.compute.field("click") == 1), tmp_path / "rows.csv")
     assert (
@@ -244,7 +254,7 @@ def test_a_filter_runs_beside_the_job_file_and_only_when_named(tmp_path):
     data = {"train": "rows", "label": "y", "sparse": ["id"], "pipe_command": "sed -f convert.sed"}
     training.train(jobfile.build({"data": data}, ["train.epochs=5"], folder=tmp_path, source="test"), tmp_path / "run")
     files = [str(tmp_path / "rows")]
-    with pytest.raises(DataError, match=r"trained through `sed -f convert\.sed`"):
+    with pytest.raises(DataError, match=r"trained through a pipe_command"):
         scoring.evaluate(tmp_path / "run", files)
     assert scoring.evaluate(tmp_path / "run", files, pipe_command=f"sed -f {tmp_path}/convert.sed")["auc"] == 1
 

@@ -18,7 +18,7 @@ from processes import stored_bytes
 from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
-from oarlock import ConfigError, Predictor, fleet
+from oarlock import ConfigError, Predictor, QueueDataset, fleet
 from oarlock.cli import app
 from oarlock.jobs import modules, start, training
 from oarlock.runtime import environment
@@ -97,7 +97,11 @@ def test_a_users_class_trains_on_two_workers_and_runs_only_when_named():
     Path("elsewhere").mkdir()
     run_command("train", "../one/job.toml", "--out", "../two", "--workers", 2, cwd="elsewhere")
     one, two = (json.loads(Path(name, "metrics.json").read_text()) for name in ("one", "two"))
-    assert one["test"]["auc"] > 0.8 and one["table_rows"] == 55 and two["test"] == pytest.approx(one["test"], abs=1e-4)
+    assert one["test"]["unknown_ids"] == two["test"].pop("unknown_ids") == {"user": 0, "item": 0, "request": 1}
+    assert one["test"]["auc"] > 0.8 and one["table_rows"] == 55
+    assert two["test"] == pytest.approx(
+        {key: one["test"][key] for key in ("rows", "auc", "logloss", "calibration")}, abs=1e-4
+    )
     tables = Reader("two/model").describe()["tables"]
     assert [(table["dim"], table["optimizer"]["kind"]) for table in tables.values()] == [(3, "adam")] * 2
 
@@ -151,13 +155,14 @@ class Killed(BaseException):
 
 
 def test_two_days_equal_one_run_over_both_even_if_the_second_is_cut_off(monkeypatch):
-    # The dense transform is fitted to the first 16,384 rows, which the first day must therefore have.
     pyarrow.csv.write_csv(make_clicks(16_384, 1), "day1.csv")
     pyarrow.csv.write_csv(make_clicks(7000, 2).drop_null(), "day2.csv")
     settings = ["train.batch_size=1024", "model.hidden=[8]", "model.dropout=0.2", "model.batch_norm=true"]
     settings += ["table.optimizer=adam", "table.admit_count=400", "table.show_click=true", "table.shrink_every=7"]
-    train("both", *settings, 'data.train=["day1.csv", "day2.csv"]')
     train("first", *settings)
+    with monkeypatch.context() as patch:  # The run over both days gets the first day's transforms.
+        patch.setattr(QueueDataset, "sample", QueueDataset.head)
+        train("both", *settings, 'data.train=["day1.csv", "day2.csv"]')
     Path("day1.csv").unlink()
     before, settings = stored_bytes(Path("first/state")), [*settings, "data.train=day2.csv"]
     train("second", *settings, after="first")
@@ -236,6 +241,8 @@ def test_a_job_starts_from_paddles_table():
     assert (len(found), rows["shows"][found[7]], rows["clicks"][found[7]]) == (9, 2 + 20, 1 + 20)
     untouched = json.loads((save / "pulled.json").read_text())["1001"]["weight"]
     torch.testing.assert_close(rows["weight"][found[1001]].tolist(), untouched, rtol=1e-5, atol=0)
+    with pytest.raises(ConfigError, match="csv hashes its ids"):
+        train("hashed", "model.name=wide_deep", "model.dim=3", after="table")
 
 
 def test_a_job_and_evaluate_report_weighted_calibration_and_grouped_auc():

@@ -160,12 +160,14 @@ def complete(*names):
 
 
 @pytest.mark.parametrize("meanwhile", ["an old folder is emptied", "a folder comes late"])
-def test_a_restart_goes_on_with_the_unfinished_folder(monkeypatch, meanwhile):
+@pytest.mark.parametrize("respelled", ["logs/*", "{here}/logs/*", "logs/../link/[0-9]/"])
+def test_a_restart_goes_on_with_the_unfinished_folder(monkeypatch, meanwhile, respelled):
     def train(crash_in=None):
+        pattern = "logs/*" if crash_in else respelled.format(here=Path.cwd())
         embed = oarlock.SparseEmbedding(2)
         optimizer = fleet.distributed_optimizer(None, embed)
         with contextlib.closing(fleet.Run("run", embed, optimizer, checkpoint_every=1)) as run:
-            for hour in run.passes(itertools.takewhile(lambda path: path.name != "9", fleet.watch("logs/*"))):
+            for hour in run.passes(itertools.takewhile(lambda path: path.name != "9", fleet.watch(pattern))):
                 for index in run.batches(range(2)):
                     if (hour.name, index) == (crash_in, 1):
                         raise Crash
@@ -173,6 +175,7 @@ def test_a_restart_goes_on_with_the_unfinished_folder(monkeypatch, meanwhile):
 
     monkeypatch.setattr(arrivals.time, "sleep", lambda _: pytest.fail("it waits"))
     complete("1", "3", "4", "9")
+    Path("link").symlink_to("logs")
     with pytest.raises(Crash):
         train(crash_in="3")
     if meanwhile == "a folder comes late":

@@ -36,6 +36,7 @@ Separator = Annotated[
 Quoting = Annotated[
     bool | None, typer.Option(help='Whether " quotes a CSV field, or is ordinary text.', show_default=False)
 ]
+Encoding = Annotated[str | None, typer.Option(metavar="NAME", help="That of the text, such as gbk or cp1252.")]
 PipeCommand = Annotated[str | None, typer.Option(metavar="COMMAND", help="A shell command to filter each file.")]
 Module = Annotated[
     str | None, typer.Option(metavar="FILE.py:CLASS", help="The code of a model that is not built in. It is run.")
@@ -63,6 +64,7 @@ def train(
     format: Annotated[str | None, _without_job("NAME", "The files' format. Left out, it is guessed.")] = None,
     separator: Separator = None,
     quoting: Quoting = None,
+    encoding: Encoding = None,
     workers: Workers = 1,
     servers: Servers = 0,
     nnodes: Nnodes = 1,
@@ -72,12 +74,12 @@ def train(
     profile: Profile = False,
 ) -> None:
     """Train, evaluate and save a model. Run again on the same folder, it resumes."""
-    from oarlock.jobs import inference, jobfile
+    from oarlock.jobs import inference, jobfile, sources
     from oarlock.launch import Layout
 
     layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
     keys: dict[str, Any] = {"label": label, "test": test, "ignore": _split(ignore), "columns": _split(columns)}
-    keys |= {"positive": positive, "format": format, "separator": separator, "quoting": quoting}
+    keys |= {"positive": positive, "format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     keys = {key: value for key, value in keys.items() if value or value is False}
     if len(source) == 1 and source[0].lower().endswith(".toml"):
         for key in [*keys, *["sparse"] * bool(sparse), *["dense"] * bool(dense)]:
@@ -90,8 +92,9 @@ def train(
         raise ConfigError("give one job file whose name ends in .toml, or data and --label NAME, the column to predict")
     if init_from is not None:
         job.train.init_from = os.path.abspath(init_from)  # noqa: PTH100 (a link such as `latest` keeps its name)
-    job = inference.name_columns(job, sparse=_split(sparse), dense=_split(dense))
-    _run(job, out or _default_folder(source[0]), layout, profile=profile)
+    out = out or _default_folder(source[0])
+    job = inference.name_columns(sources.separate(job, out), sparse=_split(sparse), dense=_split(dense))
+    _run(job, out, layout, profile=profile)
 
 
 def demo(
@@ -119,13 +122,14 @@ def evaluate(
     format: Format = None,
     separator: Separator = None,
     quoting: Quoting = None,
+    encoding: Encoding = None,
     pipe_command: PipeCommand = None,
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
     """Print a model's rows, AUC, log loss and calibration on some data, as one JSON object."""
     from oarlock.jobs import scoring
 
-    options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting}
+    options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
     print(json.dumps(scoring.evaluate(model, data, module=module, **options)))
 
@@ -138,13 +142,14 @@ def predict(
     format: Format = None,
     separator: Separator = None,
     quoting: Quoting = None,
+    encoding: Encoding = None,
     pipe_command: PipeCommand = None,
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
     """Print one probability a line, in input order. The data needs no label."""
     from oarlock.jobs import scoring
 
-    options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting}
+    options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
     for lines in scoring.predict(model, data, keep=_split(keep), module=module, **options):
         sys.stdout.write(lines)

@@ -5,8 +5,9 @@ import contextvars
 import glob
 import os
 import time
-from collections.abc import Container, Iterator
+from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 from oarlock.errors import ConfigError
 from oarlock.log import logger
@@ -14,8 +15,17 @@ from oarlock.runtime import comm
 from oarlock.table.options import check_number
 
 _REMINDER_SECONDS = 600.0
+
+
+class Past(Protocol):
+    """The passes from before a restart."""
+
+    def is_finished(self, name: object) -> bool: ...
+    def is_unfinished(self, name: object) -> bool: ...
+
+
 # A variable and not an argument, so that it reaches a watch through whatever the user has wrapped around it.
-_before: contextvars.ContextVar[tuple[Container[str], str | None]] = contextvars.ContextVar("past", default=((), None))
+_past: contextvars.ContextVar[Past | None] = contextvars.ContextVar("past", default=None)
 
 
 def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", every: float = 5.0) -> Iterator[Path]:
@@ -47,22 +57,22 @@ def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", e
 
 
 @contextlib.contextmanager
-def resuming(finished: Container[str], unfinished: str | None) -> Iterator[None]:
+def resuming(past: Past) -> Iterator[None]:
     """A watch that is asked for a name within this knows the passes from before a restart."""
-    token = _before.set((finished, unfinished))
+    token = _past.set(past)
     try:
         yield
     finally:
-        _before.reset(token)
+        _past.reset(token)
 
 
 def _candidates(pattern: str, taken: set[Path]) -> list[Path]:
     wild = [place for place, part in enumerate(reversed(Path(pattern).parts), 1) if glob.has_magic(part)]
     found = map(Path, sorted(glob.glob(pattern)))  # noqa: PTH207 (pathlib's takes no absolute pattern)
     paths = [path for path in found if path not in taken and not any(path.parts[-k].startswith("_") for k in wild)]
-    finished, unfinished = _before.get()
-    if unfinished in set(map(str, paths)):  # The checkpoint is in the middle of it, so a late folder must wait.
-        return [path for path in paths if str(path) == unfinished or str(path) in finished]
+    past = _past.get()
+    if past and any(map(past.is_unfinished, paths)):  # The checkpoint is within it, so a late folder must wait.
+        return [path for path in paths if past.is_unfinished(path) or past.is_finished(path)]
     return paths
 
 
@@ -71,11 +81,11 @@ def _watch(pattern: str, marker: str | None, every: float) -> Iterator[Path]:
     said, said_at = "", 0.0
     while True:
         ready, awaited = [], f"more of {pattern}"
-        finished, _ = _before.get()
+        past = _past.get()
         for path in _candidates(pattern, taken):
             if marker is None or (path / marker).exists():
                 ready.append(path)
-            elif path.is_dir() and str(path) not in finished:  # Deleting old files often leaves their folders.
+            elif path.is_dir() and not (past and past.is_finished(path)):  # Deleting files often leaves their folder.
                 awaited = str(path / marker)
                 break
         taken.update(ready)

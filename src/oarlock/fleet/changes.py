@@ -9,6 +9,7 @@ from oarlock.data.io.fingerprint import CHECKS, changed_checks
 from oarlock.data.names import listed
 from oarlock.errors import ConfigError
 from oarlock.runtime import environment
+from oarlock.store import redact
 
 UNFINISHED_PASS = "the unfinished pass"
 # Besides files' fingerprints, what mending data can change: a loader's length, and a pass that has been deleted.
@@ -18,14 +19,13 @@ _FINGERPRINT = {"files", "sizes", "content"}
 
 def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, Any]) -> str | None:
     """Compare JSON values. If only the data differs and the user has accepted that, return a warning to show."""
-    if not (found := list(_differences((), before, now))):
+    if not (found := list(_differences((), redact.commands(before), redact.commands(now)))):
         return None
     lines, only_data = indented([line for line, _ in found]), all(is_data for _, is_data in found)
     if only_data and environment.accepts_changed_data():
         return f"resuming from {where}, although this has changed:\n{lines}"
     advice = "Undo that, or train in another folder."
     if any(is_data for _, is_data in found):
-        # A job's defaults follow its data, so other keys can change with it.
         first = "" if only_data else "set the other keys to what they were, and "
         advice += (
             f" If you have mended the data, {first}run with OARLOCK_ACCEPT_CHANGED_DATA=1: "

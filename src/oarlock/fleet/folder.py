@@ -13,7 +13,7 @@ from typing import Any, ClassVar
 
 from oarlock.errors import ConfigError, StoreError
 from oarlock.log import logger
-from oarlock.store import disk
+from oarlock.store import disk, nesting
 from oarlock.transport import deadlines
 
 # A killed predecessor may take a moment to let go.
@@ -49,7 +49,7 @@ class Folder:
 
     def last_status(self) -> dict[str, Any]:
         with contextlib.suppress(OSError, ValueError, TypeError):
-            return dict(json.loads((self._path / "status.json").read_bytes()))
+            return dict(nesting.parse_json((self._path / "status.json").read_bytes()))
         return {}
 
     def publish(self, status: Callable[[], dict[str, Any]]) -> None:
@@ -65,7 +65,7 @@ class Folder:
 
     def write_status(self) -> None:
         # A status that cannot be written is no reason to stop training.
-        with self._writing, contextlib.suppress(OSError):
+        with self._writing, contextlib.suppress(OSError, StoreError):
             if self._status is not None:
                 disk.replace_file(self._path / "status.json", json.dumps(self._status()) + "\n", sync=False)
 
@@ -88,6 +88,7 @@ class Folder:
                 file.write(f"process {os.getpid()} on {socket.gethostname()}")
                 with contextlib.suppress(OSError):
                     file.flush()
+                self._stack.enter_context(disk.claim(self._path / ".lock", file.fileno()))
                 return
         file.seek(0)
         raise ConfigError(f"another job is using {path} ({file.read(200)}); stop it, or give this one another folder")

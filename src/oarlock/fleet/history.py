@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from oarlock.errors import ConfigError
+from oarlock.store import disk
 
 # The gap between samples is this part of the time so far, within these limits, so the file grows slowly.
 _GAP, _LEAST_SECONDS, _MOST_SECONDS = 0.01, 0.05, 60.0
@@ -69,6 +70,7 @@ class History:
             self._board.close()
 
     def _append(self, line: dict[str, Any]) -> None:
+        disk.check_claim(self._path)  # A job that has lost its folder need not train on until its next checkpoint.
         with contextlib.suppress(OSError), self._path.open("a") as file:
             file.write(json.dumps(line) + "\n")
 

@@ -1,7 +1,8 @@
 """Where a script is among its passes and loops, and its way back there after a restart."""
 
 import dataclasses
-from collections.abc import Callable, Container
+import os
+from collections.abc import Callable
 from typing import Any
 
 from oarlock.errors import ConfigError
@@ -29,6 +30,10 @@ class Place:
     outer_saves: list[str] = dataclasses.field(default_factory=list)
     # The next shuffle of each dataset that has been seen, by the digest of its fingerprint.
     epochs: dict[str, int] = dataclasses.field(default_factory=dict)
+    # The key of `data` in `epochs`. It cannot be computed from `data` as stored, which lacks a filter's command.
+    data_key: str | None = None
+    # Where the name of each pass that is a path led. Another spelling of it is the same pass.
+    real_paths: dict[str, str] = dataclasses.field(default_factory=dict)
 
     @classmethod
     def stored(cls, fields: dict[str, Any]) -> "Place":
@@ -42,14 +47,30 @@ class Tracker:
 
     def __init__(self, goal: Place | None, on_arrival: Callable[[], None], folder: object) -> None:
         self.goal, self._on_arrival, self._folder = goal, on_arrival, folder
-        self.now = Place(list(goal.passes), epochs=dict(goal.epochs)) if goal else Place()
+        self.now = (
+            Place(list(goal.passes), epochs=dict(goal.epochs), real_paths=dict(goal.real_paths)) if goal else Place()
+        )
         self._to_skip: dict[str, list[str]] = {}
         for name, ending in self.now.passes:
             self._to_skip.setdefault(name, []).append(ending)
+        self._stored_names = {*self._to_skip, *([goal.in_pass] if goal and goal.in_pass else [])}
+        # Resolved here too, since the stored paths are those of worker 0's host.
+        self._by_real_path = {_real_path(name): name for name in self._stored_names}
+        self._by_real_path |= {path: name for name, path in self.now.real_paths.items()}
 
-    def awaited(self) -> tuple[Container[str], str | None]:
-        """Of the checkpoint's passes that have not come by again: those that ended, and the one that did not."""
-        return self._to_skip, None if self.goal is None else self.goal.in_pass
+    def stored_name(self, name: object) -> str:
+        """The text by which the checkpoint knows a pass. It may have spelled a path in another way."""
+        if str(name) in self._stored_names or not _is_path(name):
+            return str(name)
+        return self._by_real_path.get(_real_path(str(name)), str(name))
+
+    def is_finished(self, name: object) -> bool:
+        """Whether this is one of the checkpoint's passes that ended, and has not come by again."""
+        return self.stored_name(name) in self._to_skip
+
+    def is_unfinished(self, name: object) -> bool:
+        """Whether the checkpoint lies within this pass."""
+        return self.goal is not None and self.goal.in_pass == self.stored_name(name)
 
     def skip_pass(self, name: str) -> str | None:
         """How the pass ended, if it did so before the checkpoint."""
@@ -73,7 +94,10 @@ class Tracker:
             self.goal = None
             self._on_arrival()
 
-    def enter_pass(self, name: str) -> None:
+    def enter_pass(self, given: object) -> None:
+        name = self.stored_name(given)
+        if _is_path(given):
+            self.now.real_paths[name] = _real_path(str(given))
         unfinished = None if self.goal is None else self.goal.in_pass
         if unfinished is not None:
             self._compare(UNFINISHED_PASS, unfinished, name)
@@ -110,10 +134,14 @@ class Tracker:
         start = 0
         if self.goal is not None and self.goal.data is not None:
             self._compare("data", self.goal.data, fingerprint)
-            if (before := key_of(self.goal.data)) in self.goal.epochs:  # Mended data keeps its shuffle.
+            if (
+                before := self.goal.data_key or key_of(self.goal.data)
+            ) in self.goal.epochs:  # Mended data keeps its shuffle.
                 self.now.epochs[key_of(fingerprint)] = self.goal.epochs[before]
             start = self.goal.batches_done
-        self.now.data, self.now.batches_done = fingerprint, start
+        self.now.data = fingerprint
+        self.now.data_key = key_of(fingerprint)
+        self.now.batches_done = start
         return start
 
     def leave_loop(self) -> None:
@@ -125,3 +153,11 @@ class Tracker:
     def _compare(self, what: str, before: object, now: object) -> None:
         if (warning := refuse_changes(self._folder, {what: before}, {what: now})) and comm.index() == 0:
             logger.warning("%s", warning)
+
+
+def _is_path(name: object) -> bool:
+    return isinstance(name, os.PathLike) or (isinstance(name, str) and os.path.exists(name))  # noqa: PTH110
+
+
+def _real_path(name: str) -> str:
+    return os.path.realpath(name.replace("\0", ""))

@@ -3,6 +3,8 @@
 import collections
 import contextlib
 import dataclasses
+import dis
+import inspect
 import itertools
 import json
 import os
@@ -15,7 +17,7 @@ import torch
 
 from oarlock.data.datasets.passes import Passes
 from oarlock.errors import ConfigError, PeerError
-from oarlock.fleet import arrivals, inputs, runtime, saving
+from oarlock.fleet import arrivals, duplicates, inputs, runtime, saving
 from oarlock.fleet.checkpoints import Checkpoints, Stateful
 from oarlock.fleet.folder import Folder
 from oarlock.fleet.gate import Gate
@@ -100,8 +102,11 @@ class Run:
         self._history: History | None = None
         self._closing = contextlib.ExitStack()
         self._own_rows = 0
-        # `_ran_out` is whether the last loop ended because its input did, and not by a break or an error.
-        self._due = self._ran_out = self._finished = False
+        self._due = False
+        # Whether the last loop ended with its input or by a break, and not by an error.
+        self._ended_well = False
+        self._finished = False
+        self._compared_all_rows = False
 
         last = comm.lead(self._open_folder, "fleet.Run")
         try:
@@ -144,18 +149,18 @@ class Run:
         source, finished = iter(names), False
         with self._gate.catching_signals():
             while (name := self._next_name(source)) is not _END:
-                self._tracker.enter_pass(str(name))
+                self._tracker.enter_pass(name)
                 finished = False
                 try:
                     yield name
                     finished = True
                 finally:
                     self._tracker.leave_pass(finished=finished)
-                    self._ran_out = False
+                    self._ended_well = not finished and _left_by_break()
                 self._end_stage(checkpoint=self._every != 0)
         if not finished and self.finished_passes and self._folder is not None:
             logger.info("these passes are done already; to train anew, remove %s or name another folder", self._path)
-        self._ran_out = True
+        self._ended_well = True
 
     @property
     def finished_passes(self) -> list[str]:
@@ -178,17 +183,21 @@ class Run:
             self._tracker.arrive_if_there()
             return
         with self._gate.catching_signals():
-            start, self._ran_out = self._tracker.enter_loop(fingerprint), False
+            start = self._tracker.enter_loop(fingerprint)
+            self._ended_well = False
             try:
                 with contextlib.closing(self._open(data, fingerprint, start)) as source:
                     yield from self._train(source, data.progress if fingerprint else None)  # type: ignore[attr-defined]
+            except GeneratorExit:
+                self._ended_well = _left_by_break()
+                raise
             finally:
                 self._shuffles.leave_loop()
                 self._tracker.leave_loop()
             # The async modes would train a pass differently a second time, so what it exports must be settled first.
             wanted = self._tracker.now.in_pass is None or not comm.lockstep()
             self._end_stage(checkpoint=wanted and self._every != 0)
-        self._ran_out = True
+        self._ended_well = True
 
     def log(self, **values: float | torch.Tensor) -> None:
         """Show figures, such as `loss=loss`, beside the progress, and keep them in `logs/history.jsonl`."""
@@ -209,6 +218,8 @@ class Run:
             self._shuffles.catch_up(data, exactly=start > 0)
             yield from data.batches(start)
             return
+        if comm.size() > 1:
+            duplicates.check_loader(data)
         if not start:
             self._tracker.arrive()
         with self._shuffles.watching(exactly=start > 0):
@@ -222,7 +233,13 @@ class Run:
                 start,
                 type(data).__name__,
             )
-        yield from itertools.chain(first, source)
+        batches: Iterable[Any] = itertools.chain(first, source)
+        if comm.size() > 1 and not self._shuffles.in_loop:  # Our own datasets and samplers share the rows out.
+            duplicates.check_first(first, data)
+            if not start and not self._compared_all_rows:  # Once, since it reads every byte.
+                self._compared_all_rows = True
+                batches = duplicates.check_all(batches, data)
+        yield from batches
 
     def _train(self, source: Iterator[T], fraction: Callable[[], float | None] | None) -> Iterator[T]:
         """`fraction` is None unless the batches come straight from one of our datasets."""
@@ -297,9 +314,9 @@ class Run:
     def _next_name(self, source: Iterator[Any]) -> Any:
         with self._gate.listening():
             while True:
-                with arrivals.resuming(*self._tracker.awaited()):
+                with arrivals.resuming(self._tracker):
                     name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
-                ending = None if name is _END else self._tracker.skip_pass(str(name))
+                ending = None if name is _END else self._tracker.skip_pass(self._tracker.stored_name(name))
                 if ending is None:
                     self._end_stage(checkpoint=False, can_wait=False)
                     _check_same_pass(name)
@@ -320,8 +337,21 @@ class Run:
         return {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}
 
     def _finish(self) -> None:
-        self._finished = self._ran_out and self.step > 0
+        self._finished = self._ended_well and self.step > 0
         self.close()
+
+
+def _left_by_break() -> bool:
+    """Called in a generator that is being closed: whether its loop ended by `break` or `return`, or by an error.
+
+    Python tells the generator nothing, and many scripts catch their errors. But a `break` drops the iterator with an
+    instruction of its own, while an error leaves the loop's frame at the instruction that raised it.
+    """
+    for caller in inspect.stack(0)[2:]:
+        instruction = dis.opname[caller.frame.f_code.co_code[caller.frame.f_lasti]]
+        if instruction not in ("YIELD_VALUE", "RESUME"):  # A generator in between, such as tqdm's, is being closed too.
+            return instruction in ("POP_TOP", "POP_ITER")
+    return False
 
 
 def _check_same_pass(name: object) -> None:

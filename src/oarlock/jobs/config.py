@@ -8,6 +8,7 @@ from pydantic_core import PydanticCustomError
 from oarlock.data import Schema
 from oarlock.data.schema import check_format
 from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.store import redact
 from oarlock.table import options
 
 # The one key of a stored model's `meta` that a job writes. The others are the user's.
@@ -65,6 +66,7 @@ class Columns(_Section):
     quoting: bool | None = None
     list_separator: Name | None = None
     pad_short_rows: bool | None = None
+    encoding: Name | None = None
 
     def to_schema(self) -> Schema:
         """The schema that these keys describe."""
@@ -123,7 +125,7 @@ class Table(_Section):
     weight_decay: Amount = 0.0
     l1: Amount | None = None
     l2: Amount | None = None
-    pooling: Literal["sum", "mean", "max"] = "sum"
+    pooling: Literal["sum", "mean", "max"] | None = None
     init_range: Amount = 0.01
     admit_count: Count | None = None
     admit_probability: Factor | None = None
@@ -150,7 +152,7 @@ class Table(_Section):
             entry.append(options.CountFilterEntry(self.admit_count))
         if self.admit_probability is not None:
             entry.append(options.ProbabilityEntry(self.admit_probability))
-        shared = self.model_dump(include={"pooling", "init_range", "max_rows"})
+        shared = self.model_dump(include={"init_range", "max_rows"}) | {"pooling": self.pooling or "sum"}
         return {"optimizer": options.OPTIMIZERS[self.optimizer](**settings), "entry": entry or None, **shared}
 
     def shrink_arguments(self) -> dict[str, Any]:
@@ -192,6 +194,15 @@ class Job(_Section):
             data.valid = 0.1
         train.lr = train.lr or (0.01 if self.model.is_shallow else 0.001)
         return self
+
+    def redacted(self) -> Self:
+        """The job as it may be handed on: a filter's command or a URL can hold a password."""
+        job = self.model_copy(deep=True)
+        job.data.pipe_command = job.data.pipe_command and redact.digest(job.data.pipe_command)
+        for key in ("train", "valid", "test"):
+            if isinstance(files := getattr(job.data, key), list):
+                setattr(job.data, key, [redact.url(file) for file in files])
+        return job
 
     def to_dict(self) -> dict[str, Any]:
         """The job as JSON or TOML values, without the keys that are None."""

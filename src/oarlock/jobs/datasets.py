@@ -8,17 +8,20 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from oarlock.data import Batch, InMemoryDataset, QueueDataset, Schema
+from oarlock.data import Batch, InMemoryDataset, QueueDataset, Schema, from_columns
 from oarlock.data.datasets.base import Dataset
 from oarlock.data.names import contract
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, DataError
+from oarlock.jobs import pooling
 from oarlock.jobs.config import Data, Job
+from oarlock.jobs.unknown import Sample
 from oarlock.log import logger
 from oarlock.runtime import comm
 
 _FITS_EASILY = 1 << 30
-_SAMPLE_ROWS = 16_384
+SAMPLE_ROWS = 16_384
+_TEXT_ROWS = 2000
 _SCORING_BATCH = 8192
 _LARGEST_BATCH = 1024
 _STEPS_AN_EPOCH = 128
@@ -44,7 +47,7 @@ class Datasets:
 
 
 def open_all(request: Job) -> tuple[Job, Datasets]:
-    """Open a job's data. Also return the job with `format`, `columns`, `shuffle`, `batch_size` and `table.lr` settled.
+    """Open a job's data. Also return the job with the defaults that follow the data settled.
 
     Held-out files are tried first, so that a mistake in one costs no training.
     """
@@ -57,18 +60,22 @@ def open_all(request: Job) -> tuple[Job, Datasets]:
         if isinstance(source, float):
             train, held_out[key] = train.split(source)
         elif source:
-            held_out[key] = files = open_to_measure(data, source, **_reading(data))
+            held_out[key] = files = open_to_measure(data, source, **reading_options(data))
             if not len(files.head(1)):
                 raise DataError(f"data.{key}: there are no rows in {', '.join(source)}")
-    sample = train.sample(_SAMPLE_ROWS) if isinstance(train, InMemoryDataset) else train.head(_SAMPLE_ROWS)
+    sample = train.sample(SAMPLE_ROWS)
     if not len(sample):
         raise DataError(f"data.train: there are no rows to train on in {', '.join(data.train)}")
     _warn_of_one_class(sample, train.schema)
+    job.table.pooling = job.table.pooling or pooling.choose(job.model.name, sample)
     if job.table.lr is None:
         rate = _TABLE_RATES[job.table.optimizer][job.model.is_shallow]
         if job.model.name not in ("dnn", "dcn"):
             # The other models add every id's step straight to the logit, and FMs every pair's.
-            rate /= max(len(sample.sparse.ids) / len(sample) / _IDS_AT_FULL_RATE, 1)
+            steps = (
+                int(sample.sparse.lengths.count_nonzero()) if job.table.pooling == "mean" else len(sample.sparse.ids)
+            )
+            rate /= max(steps / len(sample) / _IDS_AT_FULL_RATE, 1)
         job.table.lr = float(f"{rate:.2g}")
     return job, Datasets(train, held_out["valid"], held_out["test"], sample)
 
@@ -76,7 +83,7 @@ def open_all(request: Job) -> tuple[Job, Datasets]:
 def _open_training(job: Job) -> Dataset:
     """Every question is put to the dataset that will train, so that its first pass takes over their filter."""
     data = job.data
-    schema, options = _keeping(data, ()), _reading(data)
+    schema, options = _keeping(data, ()), reading_options(data)
     options.update(format=data.format, seed=job.train.seed)
     train: Dataset = QueueDataset(data.train, schema, shuffle_buffer=data.shuffle_buffer, **options)
     if data.shuffle is None:
@@ -115,11 +122,12 @@ def open_to_score(
     format: str | None = None,
     separator: str | None = None,
     quoting: bool | None = None,
+    encoding: str | None = None,
     **options: Any,
 ) -> QueueDataset:
     """Other files with the columns of `data`, in order. CSV and Parquet give the same ids, so either will do."""
-    written = {key: value for key, value in {"separator": separator, "quoting": quoting}.items() if value is not None}
-    schema = _keeping(data, keep).replace(**written)
+    written = {"separator": separator, "quoting": quoting, "encoding": encoding}
+    schema = _keeping(data, keep).replace(**{key: value for key, value in written.items() if value is not None})
     if format is None and data.format in HASHED:
         is_parquet = not options.get("pipe_command") and QueueDataset(files, schema).format == "parquet"
         format = "parquet" if is_parquet else "csv"
@@ -132,7 +140,21 @@ def open_to_score(
     return rows
 
 
-def _reading(data: Data) -> dict[str, Any]:
+def text_sample(data: Data, files: Sequence[str], slot: str, **options: Any) -> Sample | None:
+    """The first cells of a slot, as they are written. None if ids are not hashed, or a filter would run again."""
+    if data.format not in HASHED or options.get("pipe_command"):
+        return None
+    rows = open_to_score(data, files, keep=[slot], labels="optional", **options)
+    try:
+        cells = [str(cell) for cell in rows.head(_TEXT_ROWS)[slot] if cell]
+    except DataError:  # Not every type of Parquet column has a text.
+        return None
+    space = rows.schema.hash_spaces[rows.schema.slot_names.index(slot)]
+    schema = Schema(sparse=[space], list_separator=data.list_separator)
+    return Sample(cells, lambda cells: from_columns(schema, {space: cells}, "csv").sparse.ids) if cells else None
+
+
+def reading_options(data: Data) -> dict[str, Any]:
     return data.model_dump(include={"pipe_command", "pipe_folder", "max_bad_rows", "split_by"})
 
 

@@ -78,7 +78,9 @@ class Earlier:
     def lend_defaults(self, job: Job) -> Job:
         """The keys that would otherwise follow each day's data."""
         job = job.model_copy(deep=True)
-        if (before := self.job) is not None:
+        before = self.job
+        job.table.pooling = job.table.pooling or (before.table.pooling if before else "sum")
+        if before is not None:
             job.train.batch_size = job.train.batch_size or before.train.batch_size
             if job.table.optimizer == before.table.optimizer:
                 job.table.lr = job.table.lr or before.table.lr
@@ -86,6 +88,11 @@ class Earlier:
 
     def check(self, job: Job) -> None:
         """Refuse a job to which the stored weights would mean something else, even if their shapes fit."""
+        if self.kind == "tables" and job.data.format in HASHED:
+            raise ConfigError(
+                f"{self.path} holds Paddle's ids as written, and {job.data.format} hashes its ids, so no row would be "
+                "found. Train on a format that keeps them, such as multislot, or leave out --init-from"
+            )
         if (before := self.job) is None:
             return
         old, new = _meaning(before), _meaning(job)

@@ -14,6 +14,7 @@ from oarlock.errors import ConfigError
 from oarlock.fleet import inputs
 from oarlock.fleet.metrics import AUC, Calibration, GroupedAUC, LogLoss
 from oarlock.jobs.curves import Curves
+from oarlock.jobs.unknown import UnknownIds
 from oarlock.runtime import comm
 
 
@@ -39,7 +40,7 @@ def probabilities(model: torch.nn.Module, batch: Batch, schema: Schema) -> NDArr
 
 
 def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()) -> dict[str, Any]:
-    """`rows`, `auc`, `logloss`, `calibration` and with groups `grouped_auc`. Every worker must call it.
+    """`rows`, `auc`, `logloss`, `calibration`, `unknown_ids` and with groups `grouped_auc`. Every worker must call it.
 
     What is undefined is None. Several labels give their means, and each one's own figures under `labels`.
     `curves`, one for each label, are fed the same rows.
@@ -47,6 +48,7 @@ def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()
     schema, rows = data.schema, 0
     names = schema.label_names
     meters = [_Meters(grouped=schema.group is not None) for _ in names]
+    unknown = UnknownIds(model, schema.slot_names)
     was_training = model.training
     model.eval()
     inputs.follow(model, data)
@@ -55,6 +57,7 @@ def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()
         scores = probabilities(model, batch, schema).reshape(len(batch), len(names))
         labels = batch.label.reshape(len(batch), len(names))
         rows += len(batch)
+        unknown.update(batch.sparse)
         for index, meter in enumerate(meters):
             meter.update(scores[:, index], labels[:, index], batch)
         for index, curve in enumerate(curves):
@@ -65,6 +68,7 @@ def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()
     for key in each[0]:
         values = [value for figures in each if (value := figures[key]) is not None]
         result[key] = sum(values) / len(values) if values else None
+    result["unknown_ids"] = unknown.compute()
     return result | {"labels": dict(zip(names, each, strict=True))} if schema.has_label_list else result
 
 

@@ -1,6 +1,8 @@
 """The files that a job adds to its run's folder: `job.toml`, `model/`, `state/`, `metrics.json` and `report.html`."""
 
+import contextlib
 import json
+import re
 from pathlib import Path
 from typing import Any
 
@@ -12,11 +14,15 @@ from oarlock.fleet.changes import file_changes, indented
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import RECORD, Job
 from oarlock.log import logger
-from oarlock.store import disk
+from oarlock.store import disk, nesting, redact
 
 # Keys that decide nothing about the model. Bad rows keep their places in the batches, whatever the allowance.
 _FREE = ("train.checkpoint_every", "train.tensorboard", "data.max_bad_rows")
 _SOURCES = ("train", "valid", "test")
+_OWN_FILES = re.compile(
+    r"job\.toml|(metrics|status|trace)\.json|report\.html|(model|state|checkpoints|tensorboard)/.*"
+    r"|logs/(run\.log|launcher\.log|history\.jsonl|findings\.json)"
+)
 
 
 class RunFolder:
@@ -31,11 +37,23 @@ class RunFolder:
         self.findings = path / "logs" / "findings.json"
         self.report = path / "report.html"
 
+    def has_job(self) -> bool:
+        """Whether a job has begun here."""
+        try:
+            with self.job.open("rb") as file:
+                return file.readline(1000) == jobfile.HEADER.encode()
+        except OSError:
+            return False
+
+    def owns(self, file: Path) -> bool:
+        """Whether a file below this folder is one that a run writes."""
+        return bool(_OWN_FILES.fullmatch(file.relative_to(self.path).as_posix()))
+
     def holds(self, job: Job) -> bool:
         """Whether `job` has finished here. Refuses a folder where running it would overwrite other work."""
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file; give --out a folder")
-        if not (self.job.is_file() and self.job.read_bytes().startswith(jobfile.HEADER.encode())):
+        if not self.has_job():
             for path in (self.job, self.model, self.state, self.metrics, self.report):
                 if path.exists():
                     raise ConfigError(f"this run would overwrite {path}, which no job wrote; give --out another folder")
@@ -44,11 +62,14 @@ class RunFolder:
             return False
         if (record := store.Reader(self.model).meta.get(RECORD)) is None:
             raise ConfigError(f"{self.model} has been replaced since the job ended; give --out another folder")
-        before, now = identity(record["job"]), identity(job.to_dict())
+        before = identity(record["job"])
+        now = identity(job.to_dict())
+        # Records without `unknown_ids` date from when the default pooling was always "sum".
+        chosen = [*record["chosen"], *([] if "unknown_ids" in record else ["table.pooling"])]
         differences = [
             f"{key} was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
             for key in before | now
-            if before.get(key) != now.get(key) and (key in now or key not in record["chosen"])
+            if before.get(key) != now.get(key) and (key in now or key not in chosen)
         ]
         self._refuse("of a different job", differences)
         changes = {key: file_changes(key, record["files"][key], found) for key, found in fingerprints(job).items()}
@@ -57,14 +78,21 @@ class RunFolder:
         logger.info("%s has already finished this job. To train again, delete it or give another --out.", self.path)
         return True
 
+    def earlier_attempt(self) -> dict[str, Any] | None:
+        """The `job` that `fleet.Run` stored in the newest checkpoint that opens, if there is one."""
+        for path in sorted(self.path.glob("checkpoints/step-*[0-9]"), reverse=True):
+            with contextlib.suppress(StoreError):
+                return dict(store.Reader(path).meta["identity"]["job"])
+        return None
+
     def _refuse(self, what: str, differences: list[str]) -> None:
         if differences:
             advice = "Give --out another folder, or delete this one."
             raise ConfigError(f"{self.path} holds a finished run {what}:\n{indented(differences)}\n{advice}")
 
     def write_job(self, job: Job) -> None:
-        """Record the resolved job."""
-        _publish(self.job, jobfile.dumps(job))
+        """Record the resolved job. It can be run again, so it keeps any password, and is then for its owner's eyes."""
+        _publish(self.job, jobfile.dumps(job), private=job != job.redacted())
 
     def write_results(self, metrics: dict[str, Any], findings: dict[str, Any]) -> None:
         """Record what the report shows, and then the metrics, which marks the run as finished."""
@@ -78,8 +106,8 @@ class RunFolder:
     def read_metrics(self) -> dict[str, Any]:
         """The results of a finished run."""
         try:
-            return dict(json.loads(self.metrics.read_bytes()))
-        except (OSError, ValueError) as error:
+            return dict(nesting.parse_json(self.metrics.read_bytes()))
+        except (OSError, ValueError, TypeError) as error:
             raise StoreError(f"cannot read {self.metrics}: {error}. Delete it and run the job again.") from None
 
 
@@ -88,7 +116,7 @@ def identity(job: dict[str, Any]) -> dict[str, Any]:
     flat = {f"{section}.{key}": value for section, keys in job.items() for key, value in keys.items()}
     # Data may move. Its fingerprints say whether it is the same.
     flat |= {f"data.{key}": "files" for key in _SOURCES if isinstance(job["data"].get(key), list)}
-    return {key: value for key, value in flat.items() if key not in _FREE}
+    return {key: value for key, value in redact.commands(flat).items() if key not in _FREE}
 
 
 def fingerprints(job: Job) -> dict[str, Any]:
@@ -104,8 +132,8 @@ def _shown(value: object) -> str:
     return "left out" if value is None else json.dumps(value, ensure_ascii=False)
 
 
-def _publish(path: Path, text: str) -> None:
+def _publish(path: Path, text: str, *, private: bool = False) -> None:
     try:
-        disk.replace_file(path, text)
+        disk.replace_file(path, text, private=private)
     except OSError as error:
         raise StoreError(f"cannot write {path}: {error.strerror}") from None

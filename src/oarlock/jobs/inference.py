@@ -42,6 +42,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         negative=given.negative,
         separator=given.separator,
         quoting=given.quoting,
+        encoding=given.encoding,
     )
     for note in inferred.notes:
         logger.info("%s", note)

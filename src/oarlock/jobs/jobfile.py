@@ -15,8 +15,11 @@ from pydantic_core import ErrorDetails
 
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Job
+from oarlock.store import nesting
 
 HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"
+_DEPTH = 32
+_TOO_DEEP = f"lists and tables are nested more than {_DEPTH} levels deep; flatten them"
 # tomli-w gives every item of a list a line of its own.
 _LONG_LIST = re.compile(r"^(\w+ = )\[\n((?: {4}[^ \[].*,\n)+)\]", re.MULTILINE)
 
@@ -24,7 +27,7 @@ _LONG_LIST = re.compile(r"^(\w+ = )\[\n((?: {4}[^ \[].*,\n)+)\]", re.MULTILINE)
 def read(path: Path, overrides: Sequence[str] = ()) -> Job:
     """Read a job file and apply `section.key=VALUE` overrides. Paths in both are relative to the file."""
     try:
-        values = tomllib.loads(path.read_text(encoding="utf-8-sig"))
+        values = _parse(path.read_text(encoding="utf-8-sig"), str(path))
     except OSError as error:
         raise ConfigError(f"cannot read the job file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -39,6 +42,8 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Job:
 def build(values: dict[str, Any], overrides: Sequence[str] = (), *, folder: Path, source: str) -> Job:
     """Check a job's values after applying overrides, and make its paths absolute, starting from `folder`."""
     overridden = {_override(values, text) for text in overrides}
+    if overrides and nesting.too_deep(values, _DEPTH):
+        raise ConfigError(f"--set: {_TOO_DEEP}")
     try:
         job = Job.model_validate({"data": {}} | values)
     except ValidationError as error:
@@ -63,6 +68,16 @@ def dumps(job: Job) -> str:
     return f"{HEADER}\n{_LONG_LIST.sub(_on_one_line, text)}"
 
 
+def _parse(text: str, source: str) -> dict[str, Any]:
+    try:
+        values = tomllib.loads(text)
+        if not nesting.too_deep(values, _DEPTH):
+            return values
+    except RecursionError:
+        pass
+    raise ConfigError(f"{source}: {_TOO_DEEP}")
+
+
 def _on_one_line(match: re.Match[str]) -> str:
     items = match[2].strip().removesuffix(",").replace(",\n    ", ", ")
     line = f"{match[1]}[{items}]"
@@ -80,7 +95,7 @@ def _override(values: dict[str, Any], text: str) -> str:
     if not (key and equals and written):
         raise ConfigError(f"--set {text!r}: expected section.key=VALUE, such as --set train.epochs=3")
     try:
-        value = tomllib.loads(f"value = {written}")["value"]
+        value = _parse(f"value = {written}", f"--set {key}")["value"]
     except tomllib.TOMLDecodeError:
         if written[0] in "[{\"'":
             example = """--set 'data.sparse=["a", "b"]'"""

@@ -37,6 +37,10 @@ class Transforms(NamedTuple):
         dense = models.DenseTransform(schema.dense_width, record["flagged_dense"])
         return cls(dense, models.WeightTransform(record["id_weights"]["fitted"], record["id_weights"]["scale"]))
 
+    def record(self) -> dict[str, Any]:
+        """What `stored` takes."""
+        return {"flagged_dense": self.dense.flagged, "id_weights": dataclasses.asdict(self.weights)}
+
 
 class Blank(NamedTuple):
     """A stored model without its weights. `job` is None for one that a script saved."""
@@ -88,8 +92,9 @@ def named_class(job: Job) -> Maker | None:
     """The user's class, for a job that the user has given."""
     if job.model.file is None:
         return None
-    maker, usual = modules.find(job.model.name), vars(Table())
-    idle = [key for key, value in job.table if value != usual[key] and not key.startswith("shrink_")]
+    maker = modules.find(job.model.name)
+    usual = vars(Table(pooling="sum"))
+    idle = [key for key, value in job.table if value not in (None, usual[key]) and not key.startswith("shrink_")]
     if idle and not modules.asks_for(maker, "table"):
         raise ConfigError(
             f"table.{idle[0]} would do nothing, because {job.model.name} makes its own tables. Remove the key, "
@@ -104,12 +109,11 @@ def meta(job: Job, transforms: Transforms, chosen: list[str], files: dict[str, A
     `chosen` names the keys that were picked from the data, and `files` holds the data's fingerprints.
     """
     record = {
-        "job": job.to_dict(),
+        "job": job.redacted().to_dict(),
         "chosen": chosen,
         "files": files,
         "hash": HASH_NAMES[max(HASH_NAMES)],
-        "flagged_dense": transforms.dense.flagged,
-        "id_weights": dataclasses.asdict(transforms.weights),
+        **transforms.record(),
     }
     return {RECORD: record}
 

@@ -1,16 +1,18 @@
 """`report.html`: one page on a finished run, which needs no network and runs no script."""
 
 import contextlib
-import json
 import os
+import re
 from collections.abc import Iterable, Sequence
 from html import escape
 from pathlib import Path
 from typing import Any
 
-from oarlock.jobs import summary
+from oarlock.jobs import jobfile, summary
 from oarlock.jobs.charts import Charts, Line
+from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
+from oarlock.store import nesting, redact
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1080px; margin: 2em auto;
@@ -18,6 +20,7 @@ body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; m
 h1 { font-size: 1.5em } h2 { font-size: 1.1em; margin-top: 1.6em }
 th { text-align: left; padding-right: 2em; color: #5b6675; font-weight: normal; white-space: pre; vertical-align: top }
 .verdict { background: #f1f6fb; border-left: 4px solid #1f77b4; padding: .6em 1em; margin: 1.2em 0 }
+.warning { background: #fdf3e7; border-left: 4px solid #e6a23c; padding: .6em 1em }
 .verdict p { margin: .2em 0 } .verdict p:nth-child(2) { font-weight: 600 }
 .charts { display: grid; grid-template-columns: repeat(auto-fill, minmax(300px, 1fr)); gap: 1em }
 figure { margin: 0 } figure.wide { grid-column: 1 / -1 } figcaption { font-weight: 600; font-size: .9em }
@@ -28,31 +31,34 @@ _ON_RESTARTS = "Grey lines are work that was lost and done again. Phases and the
 
 
 def page(folder: RunFolder) -> str:
-    metrics, history = folder.read_metrics(), _history(folder.path / "logs" / "history.jsonl")
-    findings = json.loads(_text(folder.findings) or "{}")
+    metrics, history = folder.read_metrics(), _json_lines(folder.path / "logs" / "history.jsonl")
+    findings = next(iter(_json_lines(folder.findings)), {})
+    job = jobfile.read(folder.job)
     figures = "".join(
         f"<figure{' class=wide' * (title == 'Time by phase')}><figcaption>{escape(title)}</figcaption>{svg}</figure>"
         for title, svg in _charts(history, findings).items()
     )
     verdict = "".join(f"<p>{escape(line)}</p>" for line in findings.get("verdict", ()))
+    warnings = "".join(f'<p class="warning">{escape(line)}</p>' for line in findings.get("warnings", ()))
     restarts = [
         (f"Restart {line['restarts']}", f"from step {line['step']:,}, the red line at {line['seconds']:,.1f} s")
         for line in history
         if line.get("restarts")
     ]
-    causes = _text(folder.path / "logs" / "launcher.log")
+    causes = _redacted(_text(folder.path / "logs" / "launcher.log"), job)
     title = escape(f"Oarlock run: {Path(os.path.abspath(folder.path)).name}")  # noqa: PTH100
     return f"""<!doctype html>
 <html lang="en"><head><meta charset="utf-8"><meta name="viewport" content="width=device-width">
 <meta http-equiv="Content-Security-Policy" content="default-src 'none'; style-src 'unsafe-inline'">
 <title>{title}</title><style>{_STYLE}</style></head><body>
 <h1>{title}</h1>
-{_table([*summary.results(metrics), ("Restarts", str(metrics["restarts"]))])}
+{_table([*summary.results(metrics, most_slots=None), ("Restarts", str(metrics["restarts"]))])}
+{warnings}
 <div class="verdict">{verdict}</div>
 <div class="charts">{figures}</div>
 {f"<h2>Restarts</h2>{_table(restarts)}<p>{_ON_RESTARTS}</p>" * bool(restarts)}
 {f"<pre>{escape(causes)}</pre>" * bool(causes)}
-<h2>Job</h2><pre>{escape(_text(folder.job))}</pre>
+<h2>Job</h2><pre>{escape(jobfile.dumps(job.redacted()))}</pre>
 </body></html>
 """
 
@@ -77,12 +83,19 @@ def _table(rows: Iterable[tuple[str, str]]) -> str:
     return f"<table>{lines}</table>"
 
 
-def _history(path: Path) -> list[Line]:
+def _json_lines(path: Path) -> list[Line]:
     lines = []
     for text in _text(path).splitlines():
         with contextlib.suppress(ValueError):  # A kill can cut a line short.
-            lines.append(json.loads(text))
+            lines.append(nesting.parse_json(text))
     return lines
+
+
+def _redacted(log: str, job: Job) -> str:
+    """Errors name the filter and the files."""
+    if command := job.data.pipe_command:
+        log = log.replace(command, redact.digest(command))
+    return re.sub(r"\S+://\S+", lambda match: redact.url(match[0]), log)
 
 
 def _text(path: Path) -> str:

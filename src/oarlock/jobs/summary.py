@@ -13,7 +13,15 @@ def figures(scores: dict[str, Any]) -> str:
     return ", ".join([auc, *others, f"{scores['rows']:,} rows"])
 
 
-def results(metrics: dict[str, Any]) -> list[tuple[str, str]]:
+def unknown_shares(shares: dict[str, float | None], most: int | None = None) -> str:
+    """The slots with the largest shares first."""
+    ranked = sorted(shares, key=lambda slot: -(shares[slot] or 0))
+    words = [f"{slot} {'empty' if shares[slot] is None else format(shares[slot], '.1%')}" for slot in ranked[:most]]
+    more = f", and {len(ranked) - len(words)} more" if len(words) < len(ranked) else ""
+    return ", ".join(words) + more
+
+
+def results(metrics: dict[str, Any], most_slots: int | None = 5) -> list[tuple[str, str]]:
     """Headings and lines for the content of `metrics.json`."""
     speed = f"{metrics['rows']:,} rows in {metrics['seconds']:.1f} s ({metrics['rows_per_second']:,.0f} a second)"
     kept = f", of which epoch {metrics['best_epoch']} was the best and is kept" if "best_epoch" in metrics else ""
@@ -24,4 +32,6 @@ def results(metrics: dict[str, Any]) -> list[tuple[str, str]]:
             lines += [
                 (f"  {name}", figures(metrics[key] | own)) for name, own in metrics[key].get("labels", {}).items()
             ]
+            if shares := metrics[key].get("unknown_ids"):
+                lines.append(("Unknown ids", unknown_shares(shares, most_slots)))
     return lines

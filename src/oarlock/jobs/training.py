@@ -1,6 +1,7 @@
 """A job's training loop, as every worker runs it."""
 
 import dataclasses
+import functools
 import itertools
 import logging
 import time
@@ -17,7 +18,7 @@ from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs
 from oarlock.fleet.checkpoints import Checkpoints
-from oarlock.jobs import datasets, modules, recipe
+from oarlock.jobs import datasets, modules, recipe, sources, unknown
 from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.curves import Curves
 from oarlock.jobs.earlier import Earlier
@@ -35,6 +36,7 @@ log = logging.getLogger("oarlock")
 def train(request: Job, out: Path) -> None:
     """Train, evaluate and save a job in `out`, going on from the last checkpoint there."""
     folder = RunFolder(out)
+    request = sources.separate(request, out)
     if comm.lead(lambda: folder.holds(request), "a look at the run's folder"):
         return
     maker, files = recipe.named_class(request), fingerprints(request)
@@ -42,7 +44,9 @@ def train(request: Job, out: Path) -> None:
     _check_same_everywhere(identity(request.to_dict()), files)
     earlier = _find_earlier(request.train.init_from)
     opened = time.monotonic()
-    job, data = datasets.open_all(earlier.lend_defaults(request) if earlier else request)
+    attempt = comm.lead(folder.earlier_attempt, "a look at the last checkpoint")
+    job = earlier.lend_defaults(request) if earlier else request
+    job, data = datasets.open_all(_keep_defaults(job, attempt) if attempt else job)
     if maker is not None and not modules.asks_for(maker, "table"):
         job.table.lr = None
     schema, keys = job.data.to_schema(), identity(job.to_dict())
@@ -54,7 +58,14 @@ def train(request: Job, out: Path) -> None:
     if earlier is not None:
         earlier.check(job)
     inherited = earlier.meta if earlier else {}
-    transforms = recipe.Transforms.stored(inherited, schema) if inherited else recipe.Transforms.fit(data.sample)
+    if record := inherited or (attempt or {}).get("transforms"):
+        transforms = recipe.Transforms.stored(record, schema)
+    else:
+        # A checkpoint that holds no record of its transforms had them fitted to the first rows of a stream.
+        first_rows = attempt is not None and not job.data.shuffle
+        transforms = recipe.Transforms.fit(data.train.head(datasets.SAMPLE_ROWS) if first_rows else data.sample)
+    if attempt is None or "transforms" in attempt:
+        keys["transforms"] = transforms.record()
     model = fleet.distributed_model(recipe.build(job, transforms, maker))
     # With one seed, every worker would drop the same units in its slice.
     torch.manual_seed(int(np.random.SeedSequence([job.train.seed, fleet.worker_index()]).generate_state(1)[0]))
@@ -80,11 +91,13 @@ def train(request: Job, out: Path) -> None:
     if (restored := inputs.of(model)) is not None:
         meta[RECORD]["hash"] = restored.hash  # A model keeps the hash that it began with.
 
-    def save() -> None:
+    def save(valid: dict[str, Any] | None) -> None:
+        meta[RECORD]["unknown_ids"] = valid["unknown_ids"] if valid else {}
         state.write(folder.state, meta | {"steps": steps_before + run.step})
         fleet.save(folder.model, model, meta=meta)
 
     updated = time.monotonic()
+    scores = None
     for epoch in run.passes(itertools.islice(itertools.count(1), job.train.epochs)):
         # Stopping here, and not at the end of the pass before, lets that pass finish and be checkpointed.
         if patience and plateau.waited >= patience:
@@ -97,7 +110,7 @@ def train(request: Job, out: Path) -> None:
         _say(f"Epoch {epoch}, validation: {figures(scores)}{' (best so far)' if best else ''}")
         if best and patience:
             # Before the checkpoint that calls this epoch the best. A kill in between repeats the epoch and the save.
-            save()
+            save(scores)
         if not best and job.train.lr_decay:
             for group in optimizer.param_groups:
                 group["lr"] *= job.train.lr_decay
@@ -105,7 +118,7 @@ def train(request: Job, out: Path) -> None:
     if patience:
         fleet.load(folder.model, model)
     else:
-        save()
+        save(scores or (measure(model, data.valid) if data.valid is not None else None))
     seconds = run.seconds_before + updated - opened
     metrics: dict[str, Any] = {
         "rows": run.rows,
@@ -123,7 +136,28 @@ def train(request: Job, out: Path) -> None:
             curves = {label: Curves() for label in schema.label_names}
             metrics[name] = measure(model, rows, list(curves.values()))
             findings = {"curves_of": title, "curves": {label: curve.compute() for label, curve in curves.items()}}
+    if isinstance(job.data.test, list):
+        findings["warnings"] = comm.lead(lambda: _warn_of_unknown_ids(job, model, metrics), "a look at unknown ids")
     comm.lead(lambda: folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
+
+
+def _keep_defaults(job: Job, attempt: dict[str, Any]) -> Job:
+    """An unfinished run keeps what it chose from its data, even if the data has been mended since."""
+    job = job.model_copy(deep=True)
+    job.train.batch_size = job.train.batch_size or attempt.get("train.batch_size")
+    job.table.lr = job.table.lr or attempt.get("table.lr")
+    job.table.pooling = job.table.pooling or attempt.get("table.pooling")
+    return job
+
+
+def _warn_of_unknown_ids(job: Job, model: torch.nn.Module, metrics: dict[str, Any]) -> list[str]:
+    assert isinstance(job.data.test, list)
+    sample = functools.partial(datasets.text_sample, job.data, job.data.test, **datasets.reading_options(job.data))
+    usual = metrics["valid"]["unknown_ids"] if "valid" in metrics else {}
+    lines = unknown.warnings(model, metrics["test"]["unknown_ids"], usual, metrics["test"]["rows"], sample)
+    for line in lines:
+        log.warning("In the test data, %s", line)
+    return [f"In the test data, {line}" for line in lines]
 
 
 def _find_earlier(place: str | None) -> Earlier | None:

@@ -5,9 +5,42 @@ import ctypes
 import os
 import secrets
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
-_AT_CWD, _EXCHANGE = -100, 2
+from oarlock.errors import StoreError
+
+_AT_CWD = -100
+_EXCHANGE = 2
+# The lock file of each folder that this process has claimed, and the descriptor that holds it open.
+_claims: dict[Path, int] = {}
+
+
+@contextlib.contextmanager
+def claim(lock: Path, descriptor: int) -> Iterator[None]:
+    """Within this, nothing is published in the folder of `lock` unless `lock` is still the file that is open."""
+    _claims[lock] = descriptor
+    try:
+        yield
+    finally:
+        del _claims[lock]
+
+
+def check_claim(path: Path) -> None:
+    """Refuse a path in a claimed folder that has been deleted or moved, since another job may have its name now.
+
+    Writers check again once their draft exists. If the folder goes after that, so does the draft.
+    """
+    for lock, descriptor in list(_claims.items()):
+        if not path.resolve().is_relative_to(lock.parent):
+            continue
+        with contextlib.suppress(OSError):
+            if os.path.samestat(lock.stat(), os.fstat(descriptor)):
+                continue
+        raise StoreError(
+            f"{lock.parent} was deleted or moved while this job was running, so the job has stopped and writes "
+            "nothing more there. Start it again"
+        )
 
 
 def sibling(path: Path, role: str) -> Path:
@@ -31,11 +64,14 @@ def write_synced(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
-def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
-    """Write a text file atomically."""
-    draft = sibling(path, "new")
+def replace_file(path: Path, text: str, *, sync: bool = True, private: bool = False) -> None:
+    """Write a text file atomically. Only its owner can read a `private` one."""
+    check_claim(path)
+    draft = sibling(path, f"new-{secrets.token_hex(4)}")
     try:
+        draft.touch(0o600 if private else 0o666)
         (write_synced if sync else Path.write_bytes)(draft, text.encode())
+        check_claim(path)
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
@@ -43,6 +79,7 @@ def replace_file(path: Path, text: str, *, sync: bool = True) -> None:
 
 def replace_folder(draft: Path, path: Path) -> None:
     """Put the folder `draft` in the place of `path`, and delete what was there."""
+    check_claim(path)
     sync_folder(draft)
     old = sibling(path, "old")
     if not path.exists():
@@ -77,6 +114,7 @@ def set_aside(path: Path, reason: str) -> None:
 
 def remove_folder(path: Path) -> None:
     """Delete a folder without ever leaving half of it under its name."""
+    check_claim(path)
     shutil.rmtree(path.rename(sibling(path, f"draft-{secrets.token_hex(4)}")), ignore_errors=True)
 
 

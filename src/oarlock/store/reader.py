@@ -1,18 +1,16 @@
 """Reading a model or a checkpoint. Every byte is checked before it is used."""
 
-import json
 import os
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-import pydantic
 import safetensors.numpy
 from numpy.typing import NDArray
 
 from oarlock.errors import NewerFormatError, StoreError
 from oarlock.overlap import overlapped
-from oarlock.store import disk, manifest
+from oarlock.store import disk, manifest, nesting
 from oarlock.store.manifest import Manifest, Part
 
 
@@ -29,11 +27,11 @@ class Reader:
         self.checksum = manifest.checksum(text)
         intact = self.checksum.encode() == self._read(manifest.CHECKSUM_NAME).strip()
         try:
-            fields = json.loads(text)
+            fields = nesting.parse_json(text)
             if intact and fields["version"] > manifest.VERSION:
                 raise NewerFormatError(f"{path} has format version {fields['version']}; upgrade Oarlock to read it")
             self.manifest = Manifest.model_validate(fields)
-        except (json.JSONDecodeError, UnicodeDecodeError, pydantic.ValidationError, KeyError, TypeError):
+        except (ValueError, KeyError, TypeError):
             intact = False
         if not intact:
             raise StoreError(f"{where} is damaged, or {manifest.CHECKSUM_NAME} is; restore them from a copy")

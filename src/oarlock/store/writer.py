@@ -17,7 +17,7 @@ from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError, StoreError
 from oarlock.overlap import overlapped
-from oarlock.store import disk, manifest
+from oarlock.store import disk, manifest, nesting, redact
 from oarlock.store.manifest import Manifest, Part
 
 _OWN_FILE = re.compile(r"manifest\.(json|xxh128)|\w+(-removed)?-\d{5,}\.safetensors")
@@ -39,7 +39,10 @@ class Writer:
         target = Path(path).resolve()
         if not isinstance(meta, Mapping | None):
             raise ConfigError(f"meta is {meta!r}; it must be a dict of JSON values")
-        plain = manifest.plain(dict(meta or {}), "meta")
+        if nesting.too_deep(meta, nesting.LIMIT - 1):
+            raise ConfigError(f"meta is nested {nesting.LIMIT} levels deep or more; flatten it")
+        plain = redact.commands(manifest.plain(dict(meta or {}), "meta"))
+        disk.check_claim(target)
         draft = disk.sibling(target, f"draft-{secrets.token_hex(4)}")
         try:
             _check_replaceable(target)
@@ -48,11 +51,15 @@ class Writer:
             draft.mkdir(parents=True)
             writer = cls(draft, target, Manifest(kind=kind, meta=plain))
             yield writer
-            text = json.dumps(writer.manifest.model_dump(), indent=1).encode()
+            fields = writer.manifest.model_dump()
+            if nesting.too_deep(fields):
+                raise ConfigError(f"cannot write {path}: a state dict is nested too deeply; flatten it")
+            text = json.dumps(fields, indent=1).encode()
             disk.write_synced(draft / manifest.NAME, text)
             disk.write_synced(draft / manifest.CHECKSUM_NAME, f"{manifest.checksum(text)}\n".encode())
             disk.replace_folder(draft, target)
         except OSError as error:
+            disk.check_claim(target)
             raise StoreError(
                 f"cannot write {path}: {error.strerror or error}. What was stored before is untouched; "
                 "free some space or choose another place, and run again"
