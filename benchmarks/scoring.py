@@ -23,8 +23,8 @@ import torch
 
 import oarlock
 from oarlock import fleet
+from oarlock.checkpoint import Reader
 from oarlock.jobs import recipe
-from oarlock.store import Reader
 
 ROWS, REQUESTS, DELTAS = 100, 1000, 30
 WIDTHS = [26 * 16 + 13, 512, 256, 128, 32, 1]

@@ -19,7 +19,7 @@ import torch
 from processes import wait_for
 
 import oarlock
-from oarlock import fleet, store
+from oarlock import checkpoint, fleet
 from oarlock.fleet import runtime
 
 
@@ -60,14 +60,14 @@ def main(folder, kind="sync"):
     data = oarlock.InMemoryDataset("short", scenarios.SCHEMA, format="multislot", batch_size=32, shuffle=True)
     run = fleet.Run(folder, model, optimizer, checkpoint_every=5, state={"scheduler": scheduler}, keep=20)
 
-    add_part = store.Writer.add_part
+    add_part = checkpoint.Writer.add_part
 
     def add_part_or_die(writer, stem, data):
         if stem.startswith("table1") and planted("save", run.step):
             os.kill(os.getpid(), signal.SIGKILL)
         return add_part(writer, stem, data)
 
-    store.Writer.add_part = add_part_or_die
+    checkpoint.Writer.add_part = add_part_or_die
     for _ in run.passes(range(2)):
         if not counting:
             model.wide.shrink(decay=0.5)

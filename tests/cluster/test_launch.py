@@ -11,9 +11,9 @@ import pytest
 import torch
 from processes import OARLOCK, alive, finish, oarlock, run, run_workers, started, wait_for, write_script
 
-from oarlock import store
+from oarlock import checkpoint
+from oarlock.checkpoint import tree
 from oarlock.launch import layout
-from oarlock.store import tree
 
 EXAMPLE = Path(__file__).parents[2] / "examples" / "clicks.py"
 
@@ -35,7 +35,7 @@ def test_the_example_trains_alike_under_python_our_launcher_and_torchrun(tmp_pat
         (tmp_path / name / "clicks/multislot/train").mkdir(parents=True)
         (tmp_path / name / "clicks/multislot/train/part-0").write_text("".join(lines))
         run([*launcher, seeded], cwd=tmp_path / name)
-        reader = store.Reader(tmp_path / name / "run/model")
+        reader = checkpoint.Reader(tmp_path / name / "run/model")
         (rows,) = reader.pieces(reader.manifest.tables["embed"].parts)
         models.append([tree.read(reader, "dense"), rows["weight"]])
         assert (len(rows["ids"]), reader.manifest.tables["embed"].step) == (500, 6)

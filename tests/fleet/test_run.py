@@ -21,7 +21,7 @@ from processes import run_workers, started, wait_for, write_script
 
 import oarlock
 from oarlock import ConfigError, StoreError, fleet
-from oarlock.fleet import run as run_module
+from oarlock.run import loop as run_module
 
 
 class Crash(Exception):

@@ -13,7 +13,7 @@ from torch import nn
 
 import oarlock
 from oarlock import ConfigError, StoreError, fleet
-from oarlock.store import disk, tree
+from oarlock.checkpoint import disk, tree
 from oarlock.table import columns
 
 

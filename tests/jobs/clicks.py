@@ -7,7 +7,8 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.csv
 
-from oarlock.jobs import jobfile, scoring, training
+from oarlock.jobs import jobfile, training
+from oarlock.serving import scoring
 
 
 def make_clicks(rows, seed):

@@ -12,7 +12,9 @@ from jobs.clicks import make_clicks, predict, scores
 from sklearn.metrics import roc_auc_score
 
 from oarlock import ConfigError, DataError, Predictor
-from oarlock.jobs import datasets, inference, jobfile, scoring, training
+from oarlock.jobs import jobfile, training
+from oarlock.jobs.data import datasets, inference
+from oarlock.serving import scoring
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
 

@@ -7,8 +7,8 @@ import torch
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import ConfigError, NonFiniteError
-from oarlock.fleet import metrics
-from oarlock.fleet.metrics import AUC, LogLoss
+from oarlock.metrics import binary
+from oarlock.metrics.binary import AUC, LogLoss
 
 
 def stream(metric, *columns, size=4096):
@@ -44,8 +44,8 @@ def test_auc_stays_accurate_once_scores_are_merged(shape):
 
 
 def test_auc_memory_is_bounded(monkeypatch):
-    monkeypatch.setattr(metrics, "_BINS", 1 << 10)
-    monkeypatch.setattr(metrics, "_BUFFER_ROWS", 1 << 13)
+    monkeypatch.setattr(binary, "_BINS", 1 << 10)
+    monkeypatch.setattr(binary, "_BUFFER_ROWS", 1 << 13)
     rng = np.random.default_rng(2)
     labels = rng.random(1_000_000) < 0.3
     scores = rng.normal(size=len(labels)) + labels

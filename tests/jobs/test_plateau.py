@@ -1,6 +1,6 @@
 import pytest
 
-from oarlock.jobs.plateau import Plateau
+from oarlock.jobs.early_stopping import Plateau
 
 
 @pytest.mark.parametrize(

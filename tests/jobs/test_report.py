@@ -10,10 +10,11 @@ from jobs.clicks import make_clicks
 from sklearn.metrics import auc, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
-from oarlock.jobs import jobfile, report, training
-from oarlock.jobs.charts import Charts
-from oarlock.jobs.curves import Curves
+from oarlock.jobs import jobfile, training
 from oarlock.jobs.folder import RunFolder
+from oarlock.jobs.report.charts import Charts
+from oarlock.jobs.report.page import render
+from oarlock.metrics.curves import Curves
 
 ODD = "<script>alert(1)</script> $x_{$ 点击"
 
@@ -43,7 +44,7 @@ def test_the_report_shows_a_run_keeps_names_as_text_and_needs_no_network(lone_wo
         history.write('\n{"step": 9, "seco\n' + json.dumps({"step": 7, "seconds": 1.5, "restarts": 1}))
     (folder.path / "logs" / "launcher.log").write_text("worker 0 was killed by <SIGKILL>")
 
-    page = Page(report.page(folder))
+    page = Page(render(folder))
     assert not {"script", "img", "b", "link", "sigkill"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
     assert page.tags.count("svg") == 7

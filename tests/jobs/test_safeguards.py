@@ -11,8 +11,11 @@ import pytest
 from jobs.clicks import predict
 
 from oarlock import ConfigError
-from oarlock.jobs import datasets, jobfile, report, scoring, sources, training
+from oarlock.jobs import jobfile, training
+from oarlock.jobs.data import datasets, sources
 from oarlock.jobs.folder import RunFolder
+from oarlock.jobs.report.page import render
+from oarlock.serving import scoring
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
 
@@ -81,7 +84,7 @@ def test_the_cause_of_many_unknown_ids_is_named(tagged, tmp_path, caplog, score,
 
 
 def test_the_report_has_the_shares_and_the_cause(tagged):
-    page = report.page(RunFolder(tagged))
+    page = render(RunFolder(tagged))
     assert "user 100.0%, tags 0.0%" in page
     assert "letter case differs" in page
 
@@ -160,7 +163,7 @@ def test_only_the_owners_job_file_holds_a_password(tmp_path):
     assert "made-up" not in str(changed.value)
     assert train(tmp_path, *settings, **keys)["rows"] == 100
     (folder.path / "logs/launcher.log").write_text(f"`{command}` failed on ftp://me:made-up@host/a?key=made-up")
-    page = report.page(folder)
+    page = render(folder)
     (folder.path / "logs/launcher.log").write_text(page)
     assert hashlib.sha256(command.encode()).hexdigest() in page
     assert [file for file in folder.path.rglob("*.*") if b"made-up" in file.read_bytes()] == [folder.job]

@@ -14,9 +14,11 @@ from jobs.clicks import predict, scores
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import ConfigError, DataError, Predictor, SparseEmbedding, StoreError, fleet
-from oarlock.jobs import datasets, inference, jobfile, recipe, scoring, training
+from oarlock.checkpoint import Reader
+from oarlock.jobs import jobfile, recipe, training
+from oarlock.jobs.data import datasets, inference
 from oarlock.jobs.folder import RunFolder
-from oarlock.store import Reader
+from oarlock.serving import scoring
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
 

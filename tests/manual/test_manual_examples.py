@@ -17,7 +17,8 @@ from processes import oarlock, run
 
 from oarlock import fleet
 from oarlock.cli import app
-from oarlock.jobs import jobfile, scoring, training
+from oarlock.jobs import jobfile, training
+from oarlock.serving import scoring
 
 ROOT = Path(__file__).parents[2]
 EXAMPLES = ROOT / "examples"

@@ -19,10 +19,10 @@ from sklearn.metrics import roc_auc_score
 from typer.testing import CliRunner
 
 from oarlock import ConfigError, Predictor, QueueDataset, fleet
+from oarlock.checkpoint import Reader
 from oarlock.cli import app
 from oarlock.jobs import modules, start, training
 from oarlock.runtime import environment
-from oarlock.store import Reader
 
 JOB = """
 [data]

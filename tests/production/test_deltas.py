@@ -11,10 +11,10 @@ from torch import nn
 
 import oarlock
 from oarlock import ConfigError, StoreError, fleet
+from oarlock.checkpoint import Reader
+from oarlock.checkpoint.chain import Chain
 from oarlock.cli import stored
 from oarlock.runtime import comm
-from oarlock.store import Reader
-from oarlock.store.chain import Chain
 from oarlock.table import columns
 
 

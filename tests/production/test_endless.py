@@ -14,7 +14,7 @@ from processes import finish, free_port, started, wait_for, write_script
 
 import oarlock
 from oarlock import ConfigError, fleet
-from oarlock.fleet import arrivals
+from oarlock.run import watch
 from oarlock.runtime import comm
 
 
@@ -173,7 +173,7 @@ def test_a_restart_goes_on_with_the_unfinished_folder(monkeypatch, meanwhile, re
                         raise Crash
             return [Path(name).name for name in run.finished_passes], run.step
 
-    monkeypatch.setattr(arrivals.time, "sleep", lambda _: pytest.fail("it waits"))
+    monkeypatch.setattr(watch.time, "sleep", lambda _: pytest.fail("it waits"))
     complete("1", "3", "4", "9")
     Path("link").symlink_to("logs")
     with pytest.raises(Crash):
@@ -193,7 +193,7 @@ def test_watch_takes_complete_folders_in_order_and_late_ones_late(monkeypatch):
     Path("logs/d1/03").mkdir()
     Path("logs/d1/00.txt").touch()
     events = [lambda: None, lambda: complete("d1/03"), lambda: complete("d2/01", "d1/01")]
-    monkeypatch.setattr(arrivals.time, "sleep", lambda _: events.pop(0)())
+    monkeypatch.setattr(watch.time, "sleep", lambda _: events.pop(0)())
     seen = [(str(path), len(events)) for path in itertools.islice(fleet.watch("logs/*/*"), 5)]
     assert seen == [("logs/d1/02", 3), ("logs/d1/03", 1), ("logs/d2/00", 1), ("logs/d1/01", 0), ("logs/d2/01", 0)]
     assert next(fleet.watch("logs/d1/*.txt", marker=None)) == Path("logs/d1/00.txt")

@@ -14,7 +14,7 @@ from typer.testing import CliRunner
 import oarlock
 from oarlock import ConfigError, DataError, fleet
 from oarlock.cli import app
-from oarlock.jobs import paddle
+from oarlock.paddle import importer
 
 SAVES = Path(__file__).parent / "paddle"
 
@@ -45,8 +45,8 @@ def test_rows_are_what_paddle_itself_looks_up(save):
 
 
 def test_many_rows_in_small_reads_and_a_later_save_wins(monkeypatch):
-    monkeypatch.setattr(paddle, "_READ_BYTES", 5000)
-    monkeypatch.setattr(paddle, "PIECE_BYTES", 4000)
+    monkeypatch.setattr(importer, "_READ_BYTES", 5000)
+    monkeypatch.setattr(importer, "PIECE_BYTES", 4000)
     rng, expected = np.random.default_rng(0), {}
     ids = rng.integers(2**64, size=1500, dtype=np.uint64)
     for name, chosen in (("base", ids[:1000]), ("delta", ids[800:])):

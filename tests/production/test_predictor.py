@@ -25,7 +25,7 @@ from processes import DEADLINE, free_port, wait_for
 import oarlock
 from oarlock import ConfigError, DataError, Predictor, StoreError, fleet
 from oarlock.data import from_columns
-from oarlock.jobs import scoring
+from oarlock.serving import scoring
 
 endless = scenarios.example("endless")
 Net, HOURS = endless.Net, 6

@@ -13,8 +13,8 @@ import torch
 
 import oarlock
 from oarlock import fleet
+from oarlock.checkpoint import manifest
 from oarlock.jobs import jobfile, training
-from oarlock.store import manifest
 
 STORED = Path(__file__).with_name("stored")
 VERSIONS = range(1, manifest.VERSION + 1)

@@ -74,7 +74,8 @@ def train(
     profile: Profile = False,
 ) -> None:
     """Train, evaluate and save a model. Run again on the same folder, it resumes."""
-    from oarlock.jobs import inference, jobfile, sources
+    from oarlock.jobs import jobfile
+    from oarlock.jobs.data import inference, sources
     from oarlock.launch import Layout
 
     layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
@@ -105,7 +106,7 @@ def demo(
     profile: Profile = False,
 ) -> None:
     """Learn from real flight records which flights will arrive 30 or more minutes late."""
-    from oarlock.jobs.demo import prepare
+    from oarlock.jobs.data.demo import prepare
     from oarlock.launch import Layout
 
     layout = Layout(workers, servers)
@@ -127,7 +128,7 @@ def evaluate(
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
     """Print a model's rows, AUC, log loss and calibration on some data, as one JSON object."""
-    from oarlock.jobs import scoring
+    from oarlock.serving import scoring
 
     options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
@@ -147,7 +148,7 @@ def predict(
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
     """Print one probability a line, in input order. The data needs no label."""
-    from oarlock.jobs import scoring
+    from oarlock.serving import scoring
 
     options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
@@ -167,7 +168,8 @@ def _default_folder(source: str) -> Path:
 
 
 def _run(job: "Job", out: Path, layout: "Layout", *, profile: bool) -> None:
-    from oarlock.jobs import start, summary
+    from oarlock.jobs import start
+    from oarlock.jobs.report import summary
 
     if profile:
         environment.ask_for_profile()

@@ -9,7 +9,7 @@ import typer
 
 def inspect(path: Annotated[Path, typer.Argument(help="The folder of a model, delta or checkpoint.")]) -> None:
     """Verify every file of a model, a checkpoint or a delta's whole chain, and describe it as JSON."""
-    from oarlock.store.chain import Chain
+    from oarlock.checkpoint.chain import Chain
 
     chain = Chain(path)
     chain.verify()
@@ -33,7 +33,7 @@ def import_paddle(
     name: Annotated[str, typer.Option(help="The table's name, for a model that has several.")] = "embed",
 ) -> None:
     """Convert a sparse table that Paddle saved as text, keeping its ids, weights, shows and clicks."""
-    from oarlock.jobs import paddle, paddle_lines
+    from oarlock.paddle import importer, lines
 
-    layout = paddle_lines.Layout(dim, optimizer, vector_optimizer or optimizer, accessor)
-    print(f"{paddle.convert(sources, out, layout, name):,} rows of width {dim} are in {out}")
+    layout = lines.Layout(dim, optimizer, vector_optimizer or optimizer, accessor)
+    print(f"{importer.convert(sources, out, layout, name):,} rows of width {dim} are in {out}")

@@ -5,6 +5,7 @@ from typing import Any
 
 import torch
 
+from oarlock.checkpoint.manifest import Inputs, Manifest
 from oarlock.data import HASH_NAMES
 from oarlock.data.batch import Batch
 from oarlock.data.datasets.base import Dataset
@@ -13,7 +14,6 @@ from oarlock.data.parsing.spelling import Origin, Spelling
 from oarlock.data.schema import Schema
 from oarlock.data.slots import Slots
 from oarlock.errors import DataError
-from oarlock.store.manifest import Inputs, Manifest
 
 # The `Inputs` that the model was loaded with, and the `Origin` of the last batch that has trained it since.
 _STORED = "_oarlock_inputs"

@@ -13,13 +13,13 @@ import torch
 import torch.distributed as dist
 from torch.utils._pytree import tree_map_only
 
+from oarlock.checkpoint import tree
 from oarlock.errors import ConfigError
 from oarlock.fleet import finite, recompute
 from oarlock.fleet.reducers import Reducer
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
-from oarlock.store import tree
 
 if TYPE_CHECKING:
     from oarlock.fleet.replica import Replica

@@ -5,10 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import PydanticCustomError
 
+from oarlock.checkpoint import redact
 from oarlock.data import Schema
 from oarlock.data.schema import check_format
 from oarlock.fleet.strategy import DistributedStrategy
-from oarlock.store import redact
 from oarlock.table import options
 
 # The one key of a stored model's `meta` that a job writes. The others are the user's.

@@ -12,9 +12,9 @@ from oarlock.data import Batch, Schema
 from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs
-from oarlock.fleet.metrics import AUC, Calibration, GroupedAUC, LogLoss
-from oarlock.jobs.curves import Curves
-from oarlock.jobs.unknown import UnknownIds
+from oarlock.metrics.binary import AUC, Calibration, GroupedAUC, LogLoss
+from oarlock.metrics.curves import Curves
+from oarlock.metrics.unknown_ids import UnknownIds
 from oarlock.runtime import comm
 
 

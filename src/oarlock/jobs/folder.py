@@ -6,15 +6,15 @@ import re
 from pathlib import Path
 from typing import Any
 
-from oarlock import store
+from oarlock import checkpoint
+from oarlock.checkpoint import disk, nesting, redact
 from oarlock.data.io.files import find_files
 from oarlock.data.io.fingerprint import fingerprint, scripts_of
 from oarlock.errors import ConfigError, StoreError
-from oarlock.fleet.changes import file_changes, indented
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import RECORD, Job
 from oarlock.log import logger
-from oarlock.store import disk, nesting, redact
+from oarlock.run.changes import file_changes, indented
 
 # Keys that decide nothing about the model. Bad rows keep their places in the batches, whatever the allowance.
 _FREE = ("train.checkpoint_every", "train.tensorboard", "data.max_bad_rows")
@@ -60,7 +60,7 @@ class RunFolder:
             return False
         if not self.metrics.exists():
             return False
-        if (record := store.Reader(self.model).meta.get(RECORD)) is None:
+        if (record := checkpoint.Reader(self.model).meta.get(RECORD)) is None:
             raise ConfigError(f"{self.model} has been replaced since the job ended; give --out another folder")
         before = identity(record["job"])
         now = identity(job.to_dict())
@@ -82,7 +82,7 @@ class RunFolder:
         """The `job` that `fleet.Run` stored in the newest checkpoint that opens, if there is one."""
         for path in sorted(self.path.glob("checkpoints/step-*[0-9]"), reverse=True):
             with contextlib.suppress(StoreError):
-                return dict(store.Reader(path).meta["identity"]["job"])
+                return dict(checkpoint.Reader(path).meta["identity"]["job"])
         return None
 
     def _refuse(self, what: str, differences: list[str]) -> None:

@@ -13,9 +13,9 @@ import tomli_w
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
+from oarlock.checkpoint import nesting
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Job
-from oarlock.store import nesting
 
 HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"
 _DEPTH = 32

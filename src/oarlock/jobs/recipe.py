@@ -11,14 +11,14 @@ from typing import Any, NamedTuple
 import torch
 
 from oarlock import models
+from oarlock.checkpoint import Reader
 from oarlock.data import HASH_NAMES, Batch, Schema
 from oarlock.errors import ConfigError, NewerFormatError, StoreError
 from oarlock.jobs import modules
 from oarlock.jobs.config import RECORD, Job, Table
-from oarlock.jobs.earlier import stored_job
 from oarlock.jobs.modules import Maker
+from oarlock.jobs.warm_start import stored_job
 from oarlock.nn import SparseEmbedding
-from oarlock.store import Reader
 
 
 class Transforms(NamedTuple):

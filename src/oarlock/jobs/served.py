@@ -9,12 +9,12 @@ from typing import Any
 import numpy as np
 import torch
 
+from oarlock.checkpoint import Reader, merging
 from oarlock.data import Slots
 from oarlock.errors import StoreError
 from oarlock.nn import plan
 from oarlock.nn.backing import Backing
 from oarlock.nn.embedding import SparseEmbedding, tables_of
-from oarlock.store import Reader, merging
 from oarlock.table.columns import Columns
 from oarlock.table.stores.frozen import FrozenRows, FrozenTable
 

@@ -42,11 +42,11 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
 
 def _conclude(folder: RunFolder) -> dict[str, Any]:
     if not folder.report.exists():
-        folder.write_report(_report_module().page(folder))
+        folder.write_report(_report_module().render(folder))
     return folder.read_metrics()
 
 
 def _report_module() -> Any:
     logging.getLogger("matplotlib").setLevel(logging.ERROR)  # It talks of its font cache, which we do not use.
     with tuning.importing():
-        return importlib.import_module("oarlock.jobs.report")
+        return importlib.import_module("oarlock.jobs.report.page")

@@ -17,17 +17,19 @@ from oarlock.data import Batch
 from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
 from oarlock.fleet import inputs
-from oarlock.fleet.checkpoints import Checkpoints
-from oarlock.jobs import datasets, modules, recipe, sources, unknown
+from oarlock.jobs import modules, recipe
 from oarlock.jobs.config import RECORD, Job
-from oarlock.jobs.curves import Curves
-from oarlock.jobs.earlier import Earlier
+from oarlock.jobs.data import datasets, sources
+from oarlock.jobs.early_stopping import Plateau
 from oarlock.jobs.evaluation import logits_of, measure
 from oarlock.jobs.folder import RunFolder, fingerprints, identity
-from oarlock.jobs.plateau import Plateau
-from oarlock.jobs.summary import figures
+from oarlock.jobs.report.summary import figures
+from oarlock.jobs.warm_start import Earlier
+from oarlock.metrics import unknown_ids
+from oarlock.metrics.curves import Curves
 from oarlock.nn.embedding import tables_of
 from oarlock.profiler import diagnosis
+from oarlock.run.checkpoints import Checkpoints
 from oarlock.runtime import comm
 
 log = logging.getLogger("oarlock")
@@ -154,7 +156,7 @@ def _warn_of_unknown_ids(job: Job, model: torch.nn.Module, metrics: dict[str, An
     assert isinstance(job.data.test, list)
     sample = functools.partial(datasets.text_sample, job.data, job.data.test, **datasets.reading_options(job.data))
     usual = metrics["valid"]["unknown_ids"] if "valid" in metrics else {}
-    lines = unknown.warnings(model, metrics["test"]["unknown_ids"], usual, metrics["test"]["rows"], sample)
+    lines = unknown_ids.warnings(model, metrics["test"]["unknown_ids"], usual, metrics["test"]["rows"], sample)
     for line in lines:
         log.warning("In the test data, %s", line)
     return [f"In the test data, {line}" for line in lines]

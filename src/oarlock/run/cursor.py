@@ -6,9 +6,9 @@ from collections.abc import Callable
 from typing import Any
 
 from oarlock.errors import ConfigError
-from oarlock.fleet.changes import UNFINISHED_PASS, refuse_changes
-from oarlock.fleet.shuffles import key_of
 from oarlock.log import logger
+from oarlock.run.changes import UNFINISHED_PASS, refuse_changes
+from oarlock.run.shuffles import key_of
 from oarlock.runtime import comm
 
 

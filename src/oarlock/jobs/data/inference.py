@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.data import infer_schema
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Data, Job
-from oarlock.jobs.earlier import Earlier
+from oarlock.jobs.warm_start import Earlier
 from oarlock.log import logger
 
 

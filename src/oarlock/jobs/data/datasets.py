@@ -13,10 +13,10 @@ from oarlock.data.datasets.base import Dataset
 from oarlock.data.names import contract
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, DataError
-from oarlock.jobs import pooling
 from oarlock.jobs.config import Data, Job
-from oarlock.jobs.unknown import Sample
+from oarlock.jobs.data import pooling
 from oarlock.log import logger
+from oarlock.metrics.unknown_ids import Sample
 from oarlock.runtime import comm
 
 _FITS_EASILY = 1 << 30

@@ -13,14 +13,16 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock import fleet
+from oarlock.checkpoint import Reader
 from oarlock.errors import ConfigError, DataError
 from oarlock.fleet import inputs
-from oarlock.jobs import modules, recipe, summary, unknown
+from oarlock.jobs import modules, recipe
 from oarlock.jobs.config import RECORD, Data
-from oarlock.jobs.datasets import open_to_measure, open_to_score, text_sample
+from oarlock.jobs.data.datasets import open_to_measure, open_to_score, text_sample
 from oarlock.jobs.evaluation import measure, probabilities
+from oarlock.jobs.report import summary
 from oarlock.log import logger
-from oarlock.store import Reader
+from oarlock.metrics import unknown_ids
 
 
 def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **options: Any) -> dict[str, Any]:
@@ -29,7 +31,7 @@ def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **o
     with _recalling_filter(data, options.get("pipe_command")):
         scores = measure(model, open_to_measure(data, files, **options))
     sample = functools.partial(text_sample, data, files, **options)
-    for line in unknown.warnings(model, scores["unknown_ids"], usual, scores["rows"], sample):
+    for line in unknown_ids.warnings(model, scores["unknown_ids"], usual, scores["rows"], sample):
         logger.warning("%s", line)
     if scores["rows"] and scores["auc"] is None:
         hint = f" Labels other than {' or '.join(map(str, data.positive))} count as 0." if data.positive else ""
@@ -47,7 +49,7 @@ def predict(
         )
     data, model, usual = _load(path, module)
     schema = data.to_schema().replace(keep=keep)
-    counter = unknown.UnknownIds(model, schema.slot_names)
+    counter = unknown_ids.UnknownIds(model, schema.slot_names)
     rows = 0
     with _recalling_filter(data, options.get("pipe_command")):
         dataset = open_to_score(data, files, keep=keep, labels="optional", file_order="given", **options)
@@ -60,11 +62,11 @@ def predict(
     if shares := counter.compute():
         logger.info("Share of unknown ids: %s", summary.unknown_shares(shares))
     sample = functools.partial(text_sample, data, files, **options)
-    for line in unknown.warnings(model, shares, usual, rows, sample):
+    for line in unknown_ids.warnings(model, shares, usual, rows, sample):
         logger.warning("%s", line)
 
 
-def _load(path: Path, module: str | None) -> tuple[Data, torch.nn.Module, unknown.Shares]:
+def _load(path: Path, module: str | None) -> tuple[Data, torch.nn.Module, unknown_ids.Shares]:
     """Also returns the shares of unknown ids in the validation rows of the model's job, if it had any."""
     reader = Reader(recipe.locate(path))
     model, schema, format, job = recipe.rebuild(reader, None if module is None else modules.find(module))

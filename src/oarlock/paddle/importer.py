@@ -8,13 +8,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.checkpoint import Reader, Writer, manifest, sorting
+from oarlock.checkpoint.manifest import StoredTable
+from oarlock.checkpoint.writer import Series
 from oarlock.data.io.files import File, find_files
 from oarlock.data.io.streams import open_stream
 from oarlock.errors import ConfigError, DataError
-from oarlock.jobs.paddle_lines import Layout
-from oarlock.store import Reader, Writer, manifest, sorting
-from oarlock.store.manifest import StoredTable
-from oarlock.store.writer import Series
+from oarlock.paddle.lines import Layout
 from oarlock.table.columns import PIECE_BYTES
 from oarlock.table.options import ShowClickEntry
 from oarlock.table.spec import TableSpec

@@ -17,17 +17,18 @@ import torch
 
 from oarlock.data.datasets.passes import Passes
 from oarlock.errors import ConfigError, PeerError
-from oarlock.fleet import arrivals, duplicates, inputs, runtime, saving
-from oarlock.fleet.checkpoints import Checkpoints, Stateful
-from oarlock.fleet.folder import Folder
-from oarlock.fleet.gate import Gate
-from oarlock.fleet.history import History
+from oarlock.fleet import inputs, runtime
 from oarlock.fleet.optimizer import DistributedOptimizer
-from oarlock.fleet.place import Place, Tracker
-from oarlock.fleet.progress import Progress
-from oarlock.fleet.shuffles import Shuffles
 from oarlock.log import logger
 from oarlock.profiler import phases
+from oarlock.run import duplicates, saving, watch
+from oarlock.run.checkpoints import Checkpoints, Stateful
+from oarlock.run.cursor import Place, Tracker
+from oarlock.run.folder import Folder
+from oarlock.run.history import History
+from oarlock.run.progress import Progress
+from oarlock.run.shuffles import Shuffles
+from oarlock.run.stopping import Gate
 from oarlock.runtime import comm, environment
 from oarlock.runtime.world import world
 from oarlock.table.options import check_whole
@@ -314,7 +315,7 @@ class Run:
     def _next_name(self, source: Iterator[Any]) -> Any:
         with self._gate.listening():
             while True:
-                with arrivals.resuming(self._tracker):
+                with watch.resuming(self._tracker):
                     name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
                 ending = None if name is _END else self._tracker.skip_pass(self._tracker.stored_name(name))
                 if ending is None:

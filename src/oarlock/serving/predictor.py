@@ -9,16 +9,16 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from oarlock.checkpoint import Reader
+from oarlock.checkpoint.chain import Chain
 from oarlock.data import Schema, from_columns
 from oarlock.data.parsing.spelling import Spelling
 from oarlock.errors import ConfigError, StoreError
-from oarlock.fleet import saving
 from oarlock.jobs import modules, recipe, served
 from oarlock.jobs.evaluation import label_shape, probabilities
 from oarlock.jobs.modules import Maker
 from oarlock.jobs.served import ServedRows
-from oarlock.store import Reader
-from oarlock.store.chain import Chain
+from oarlock.run import saving
 
 
 class _Version(NamedTuple):

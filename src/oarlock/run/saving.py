@@ -8,14 +8,14 @@ from typing import Any, TypeVar
 import numpy as np
 import torch
 
+from oarlock.checkpoint import Reader, Writer, tree
+from oarlock.checkpoint.chain import Chain, Identity, write_delta
+from oarlock.checkpoint.manifest import StoredTable
 from oarlock.errors import ConfigError, StoreError
 from oarlock.fleet import inputs, sharding
 from oarlock.fleet.replica import replica_of
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
 from oarlock.runtime import comm
-from oarlock.store import Reader, Writer, tree
-from oarlock.store.chain import Chain, Identity, write_delta
-from oarlock.store.manifest import StoredTable
 from oarlock.table import columns, eviction
 from oarlock.table.api import Table
 from oarlock.table.options import ShowClickEntry, check_number

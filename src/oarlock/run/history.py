@@ -11,8 +11,8 @@ from typing import Any
 
 import torch
 
+from oarlock.checkpoint import disk
 from oarlock.errors import ConfigError
-from oarlock.store import disk
 
 # The gap between samples is this part of the time so far, within these limits, so the file grows slowly.
 _GAP, _LEAST_SECONDS, _MOST_SECONDS = 0.01, 0.05, 60.0

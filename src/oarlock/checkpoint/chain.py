@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from oarlock.checkpoint import merging
+from oarlock.checkpoint.manifest import Parent, StoredTable
+from oarlock.checkpoint.reader import Reader
+from oarlock.checkpoint.writer import Series, Writer
 from oarlock.errors import ConfigError, StoreError
-from oarlock.store import merging
-from oarlock.store.manifest import Parent, StoredTable
-from oarlock.store.reader import Reader
-from oarlock.store.writer import Series, Writer
 from oarlock.table.columns import Columns
 
 

@@ -8,10 +8,10 @@ from typing import Any
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from oarlock.checkpoint import disk, manifest, nesting
+from oarlock.checkpoint.manifest import Manifest, Part
 from oarlock.errors import NewerFormatError, StoreError
 from oarlock.overlap import overlapped
-from oarlock.store import disk, manifest, nesting
-from oarlock.store.manifest import Manifest, Part
 
 
 class Reader:

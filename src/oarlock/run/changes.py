@@ -5,11 +5,11 @@ import json
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
+from oarlock.checkpoint import redact
 from oarlock.data.io.fingerprint import CHECKS, changed_checks
 from oarlock.data.names import listed
 from oarlock.errors import ConfigError
 from oarlock.runtime import environment
-from oarlock.store import redact
 
 UNFINISHED_PASS = "the unfinished pass"
 # Besides files' fingerprints, what mending data can change: a loader's length, and a pass that has been deleted.

@@ -15,10 +15,10 @@ import numpy as np
 import safetensors.numpy
 from numpy.typing import NDArray
 
+from oarlock.checkpoint import disk, manifest, nesting, redact
+from oarlock.checkpoint.manifest import Manifest, Part
 from oarlock.errors import ConfigError, StoreError
 from oarlock.overlap import overlapped
-from oarlock.store import disk, manifest, nesting, redact
-from oarlock.store.manifest import Manifest, Part
 
 _OWN_FILE = re.compile(r"manifest\.(json|xxh128)|\w+(-removed)?-\d{5,}\.safetensors")
 

@@ -13,10 +13,10 @@ import numpy as np
 import safetensors.torch
 import torch
 
+from oarlock.checkpoint.manifest import StoredTree
+from oarlock.checkpoint.reader import Reader
+from oarlock.checkpoint.writer import Writer
 from oarlock.errors import ConfigError
-from oarlock.store.manifest import StoredTree
-from oarlock.store.reader import Reader
-from oarlock.store.writer import Writer
 
 _PART_BYTES = 256 << 20
 _CONTAINERS: dict[str, Any] = {

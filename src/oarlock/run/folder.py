@@ -11,9 +11,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ClassVar
 
+from oarlock.checkpoint import disk, nesting
 from oarlock.errors import ConfigError, StoreError
 from oarlock.log import logger
-from oarlock.store import disk, nesting
 from oarlock.transport import deadlines
 
 # A killed predecessor may take a moment to let go.

@@ -6,12 +6,12 @@ from typing import Any
 
 from pydantic import ValidationError
 
+from oarlock.checkpoint import Reader, manifest
 from oarlock.data.names import listed
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, NewerFormatError
 from oarlock.jobs.config import RECORD, Columns, Data, Job
 from oarlock.jobs.folder import RunFolder
-from oarlock.store import Reader, manifest
 
 
 def stored_job(reader: Reader) -> Job | None:

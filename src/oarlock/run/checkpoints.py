@@ -9,14 +9,14 @@ from typing import Any, Protocol
 import numpy as np
 import torch
 
+from oarlock.checkpoint import Reader, Writer, disk, manifest, tree
 from oarlock.errors import ConfigError, NewerFormatError, StoreError
-from oarlock.fleet import saving
-from oarlock.fleet.changes import refuse_changes
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
+from oarlock.run import saving
+from oarlock.run.changes import refuse_changes
 from oarlock.runtime import comm, environment
-from oarlock.store import Reader, Writer, disk, manifest, tree
 
 _NAME = re.compile(r"step-(\d+)")
 

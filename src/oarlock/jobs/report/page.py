@@ -8,11 +8,12 @@ from html import escape
 from pathlib import Path
 from typing import Any
 
-from oarlock.jobs import jobfile, summary
-from oarlock.jobs.charts import Charts, Line
+from oarlock.checkpoint import nesting, redact
+from oarlock.jobs import jobfile
 from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
-from oarlock.store import nesting, redact
+from oarlock.jobs.report import summary
+from oarlock.jobs.report.charts import Charts, Line
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1080px; margin: 2em auto;
@@ -30,7 +31,7 @@ pre { background: #f6f7f9; padding: 1em; white-space: pre-wrap }
 _ON_RESTARTS = "Grey lines are work that was lost and done again. Phases and the verdict cover the last attempt."
 
 
-def page(folder: RunFolder) -> str:
+def render(folder: RunFolder) -> str:
     metrics, history = folder.read_metrics(), _json_lines(folder.path / "logs" / "history.jsonl")
     findings = next(iter(_json_lines(folder.findings)), {})
     job = jobfile.read(folder.job)

@@ -1,0 +1,29 @@
+from . import fleet as fleet
+from . import kernels as kernels
+from . import profiler as profiler
+from .data import Batch as Batch
+from .data import DataGenerator as DataGenerator
+from .data import DistributedBatchSampler as DistributedBatchSampler
+from .data import InMemoryDataset as InMemoryDataset
+from .data import QueueDataset as QueueDataset
+from .data import Schema as Schema
+from .data import Slots as Slots
+from .data import hash_ids as hash_ids
+from .errors import ConfigError as ConfigError
+from .errors import DataError as DataError
+from .errors import NonFiniteError as NonFiniteError
+from .errors import OarlockError as OarlockError
+from .errors import PeerError as PeerError
+from .errors import StoreError as StoreError
+from .nn import SparseEmbedding as SparseEmbedding
+from .serving.predictor import Predictor as Predictor
+from .table.options import FTRL as FTRL
+from .table.options import SGD as SGD
+from .table.options import Adagrad as Adagrad
+from .table.options import Adam as Adam
+from .table.options import CountFilterEntry as CountFilterEntry
+from .table.options import ProbabilityEntry as ProbabilityEntry
+from .table.options import RowAdagrad as RowAdagrad
+from .table.options import ShowClickEntry as ShowClickEntry
+
+__version__: str

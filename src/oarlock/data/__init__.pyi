@@ -1,0 +1,13 @@
+from .batch import Batch as Batch
+from .datasets.columns import from_columns as from_columns
+from .datasets.columns import hash_ids as hash_ids
+from .datasets.loader import DistributedBatchSampler as DistributedBatchSampler
+from .datasets.loader import distributed_loader as distributed_loader
+from .datasets.memory import InMemoryDataset as InMemoryDataset
+from .datasets.streaming import QueueDataset as QueueDataset
+from .generator import DataGenerator as DataGenerator
+from .infer.schemas import Inferred as Inferred
+from .infer.schemas import infer_schema as infer_schema
+from .schema import HASH_NAMES as HASH_NAMES
+from .schema import Schema as Schema
+from .slots import Slots as Slots

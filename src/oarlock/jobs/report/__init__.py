@@ -1,0 +1,1 @@
+"""A finished job's results, in words and as a page."""

@@ -1,0 +1,1 @@
+"""Measures of a model over the rows of all workers."""

@@ -1,0 +1,1 @@
+"""A training loop that checkpoints, stops when asked and resumes; and saving and loading models."""

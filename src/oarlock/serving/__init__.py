@@ -1,0 +1,1 @@
+"""Scoring with a stored model, in one process."""
