@@ -32,9 +32,12 @@ def counter(table=None, **strategy):
     model = Counter(**table or {})
     optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 1.0), model)
 
-    def step(ids, poison=1.0):
+    def step(ids, poison=0.0):
         optimizer.zero_grad()
-        (model(ids) * poison).backward()
+        loss = model(ids)
+        if poison:
+            loss.register_hook(lambda gradient: gradient * poison)
+        loss.backward()
         optimizer.step()
 
     return model, optimizer, step
@@ -131,13 +134,28 @@ def options_hold(mode):
     assert model.embed.shrink(min_score=3) == len(rows) - 1
 
 
+def reading_a_table_in_forward_leaves_the_parameters_alone():
+    model, _, step = counter(mode="geo", k_steps=4)
+    before = []
+
+    def read(*_):
+        before.append(model.steps.tolist())
+        len(model.embed)
+        assert model.steps.tolist() == before[-1]
+
+    model.embed.register_forward_hook(read)
+    for _ in range(10):
+        step(torch.tensor([1]))
+    assert (settled(model), model.steps.tolist(), len(before)) == ({1: 20}, [20] * 3, 10)
+
+
 def bad_steps_can_be_skipped(mode):
     model, optimizer, step = counter(mode=mode, k_steps=2, on_nonfinite="skip")
     for number in range(5):
-        step(torch.tensor([1]), poison=float("nan") if (number, fleet.worker_index()) == (2, 1) else 1.0)
-    # In sync a step is the mean of the workers', and they skip it together.
-    total, skipped = (4, 1) if mode == "sync" else (9, fleet.worker_index())
-    assert (settled(model), model.steps.tolist(), optimizer.skipped) == ({1: total}, [total] * 3, skipped)
+        step(torch.tensor([1]), poison=float("nan") if (number, fleet.worker_index()) == (2, 1) else 0.0)
+    # In sync the workers make one step of both their rows, and skip it together.
+    total, steps, skipped = (8, 4, 1) if mode == "sync" else (9, 9, fleet.worker_index())
+    assert (settled(model), model.steps.tolist(), optimizer.skipped) == ({1: total}, [steps] * 3, skipped)
 
 
 def loading_a_state_dict_counts_once():
@@ -181,6 +199,7 @@ if __name__ == "__main__":
         a_validation_batch_that_waited_reads_todays_rows(mode)
     max_ahead_holds_the_faster_worker_back()
     the_next_pull_is_sent_during_this_step()
+    reading_a_table_in_forward_leaves_the_parameters_alone()
     both_modes_count_every_id_once_and_geo_needs_fewer_messages()
     for mode in ("sync", "async", "geo"):
         bad_steps_can_be_skipped(mode)

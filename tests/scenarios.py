@@ -220,7 +220,7 @@ def non_finite():
         batch = next(iter(dataset("short")))
         source = model.embed(batch.sparse) if "table" in where else model.head[2].bias
         optimizer.zero_grad()
-        (log_loss(model(batch), batch.label) + poison * source.sum()).backward()
+        (log_loss(model(batch), batch.label) + poison * source.mean()).backward()
         try:
             optimizer.step()
         except oarlock.NonFiniteError as error:

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 import oarlock
 from oarlock import fleet
-from oarlock.fleet import finite
+from oarlock.fleet import finite, reducers
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
 
@@ -63,12 +63,12 @@ def step(model, optimizer, x, y):
     optimizer.step()
 
 
-def reference(merge=1, clip=None, always_used=False):
+def reference(merge=1, clip=None):
     model, optimizer = plain()
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 1, 0.5)
     for _ in range(2):
         for x, y in zip(X.split(BATCH * merge), Y.split(BATCH * merge), strict=True):
-            optimizer.zero_grad(set_to_none=not always_used)
+            optimizer.zero_grad()
             cross_entropy(model(x), y).backward()
             if clip:
                 assert nn.utils.clip_grad_norm_(model.parameters(), clip) > clip
@@ -133,7 +133,7 @@ def exact_strategies(default, expected):
 
     merged = Effects(gradient_merge=3)
     same(merged.result, reference(merge=3))
-    assert merged.exchanges * 3 == default.exchanges and merged.sent < 0.4 * default.sent
+    assert merged.exchanges < 0.6 * default.exchanges and merged.sent < 0.4 * default.sent
 
     first = Effects(sharding=1)
     same(first.result, expected)
@@ -141,7 +141,7 @@ def exact_strategies(default, expected):
 
     for units in ([], ["blocks.*"]) if THIRD else ():
         third = Effects(sharding=3, sharding_units=units, recompute=["blocks.1"], clip_norm=0.1)
-        same(third.result, reference(clip=0.1, always_used=True))
+        same(third.result, reference(clip=0.1))
         assert max(third.state, third.weights) < 1.1 * default.weights / fleet.worker_num()
 
     same(Effects(clip_norm=0.1, sharding=1, gradient_merge=2).result, reference(merge=2, clip=0.1))
@@ -252,6 +252,7 @@ def strategies_work_with_tables():
 
 
 if __name__ == "__main__":
+    reducers.BUCKET_BYTES = 100_000  # So that some are sent during backward.
     default, expected = Effects(), reference()
     exact_strategies(default, expected)
     a_worker_may_have_no_row_in_a_whole_merged_update()

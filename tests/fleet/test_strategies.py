@@ -37,7 +37,8 @@ def test_the_strategy_scenarios(tmp_path, workers, servers):
     scenarios.write_all(tmp_path)
     (tmp_path / "expected.json").write_text(json.dumps(clipped_and_merged_in_plain_torch().tolist()))
     layout = ["--workers", workers, "--servers", servers]
-    result = command("launch", *layout, strategy_scenarios.__file__, cwd=tmp_path, check=False)
+    over_sockets = {"OARLOCK_SHARED_MEMORY": 0}  # Where the bytes that are sent can be counted.
+    result = command("launch", *layout, strategy_scenarios.__file__, cwd=tmp_path, env=over_sockets, check=False)
     assert result.stdout.count("checked") == workers, result.stderr
     assert "named" in result.stdout or not strategy_scenarios.THIRD, result.stderr
     assert "Warning" not in result.stderr
@@ -87,18 +88,17 @@ class Boxed(nn.Linear):
         return self.box(value=result)
 
 
-def test_loss_scaling_finds_outputs_in_dataclasses_and_attributes_and_refuses_hidden_ones():
-    gradients, calls = [], []
+def test_loss_scaling_covers_every_way_that_a_tensor_leaves_the_model():
+    gradients, calls, hooked = [], [], []
     for model, _ in (plain(Boxed), distributed(Boxed, amp="fp16")):
+        model.box = types.SimpleNamespace
+        model.register_forward_pre_hook(lambda model, _: hooked.append((X.flatten(1) @ model.weight.T).float().mean()))
         for _ in range(2):
             model.zero_grad()
-            (0.1 * (model({"x": Box(X)}, calls).value.mean() + model.penalty)).backward()
+            (0.1 * (model({"x": Box(X)}, calls).value.mean() + model.penalty + hooked.pop())).backward()
         gradients.append(model.weight.grad)
     torch.testing.assert_close(*gradients, rtol=0, atol=2e-4)
     assert len(calls) == 4
-    model.box = types.SimpleNamespace
-    with pytest.raises(ConfigError, match="cannot scale this loss"):
-        model({"x": Box(X)}, calls).value.mean().backward()
 
 
 def test_an_empty_slice_is_found_in_a_tokenizers_dict_and_in_dataclasses():

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 from oarlock import Batch, Slots, SparseEmbedding, models
+from oarlock.nn.handle import dense_only
 
 DIM, SLOTS, DENSE = 3, 3, 2
 HIDDEN = models.Hidden([5, 4])
@@ -102,7 +103,7 @@ def test_model_scores_no_rows(name):
 
 def test_no_hidden_layer_leaves_one_linear_layer():
     model = models.DNN(models.Inputs(26, models.DenseTransform(13)), 16, models.Hidden([], 0.5, True))
-    assert sum(parameter.numel() for parameter in model.parameters()) == 26 * 16 + 13 + 1
+    assert sum(parameter.numel() for parameter in dense_only(model.parameters())) == 26 * 16 + 13 + 1
 
 
 def test_batch_norm_uses_running_statistics_for_one_row():

@@ -22,4 +22,5 @@ from ._training import distributed_optimizer as distributed_optimizer
 from ._training import load as load
 from ._training import mean as mean
 from ._training import save as save
+from ._training import sum as sum
 from ._training import watch as watch

@@ -1,7 +1,7 @@
 """The names that only workers use."""
 
 from oarlock.data import distributed_loader
-from oarlock.fleet.collectives import all_gather, all_reduce, barrier_worker, mean
+from oarlock.fleet.collectives import all_gather, all_reduce, barrier_worker, mean, sum
 from oarlock.fleet.optimizer import distributed_optimizer
 from oarlock.fleet.replica import distributed_model
 from oarlock.metrics.binary import AUC, Calibration, GroupedAUC, LogLoss
@@ -24,5 +24,6 @@ __all__ = [
     "load",
     "mean",
     "save",
+    "sum",
     "watch",
 ]

@@ -1,5 +1,6 @@
 """The async and geo modes: a worker steps by itself, and servers add up the differences that workers make."""
 
+import weakref
 from collections.abc import Callable, Mapping
 from typing import TYPE_CHECKING
 
@@ -35,6 +36,8 @@ class Asynchronous(Mode):
         self._base = torch.empty(0)
         self._steps: list[Step] = []
         self._stepped = False
+        # Steps since the last exchange of the dense weights, and since that of the tables.
+        self._apart = 0
         self._unsent = 0
         self._pushed: Callable[[], Mapping[str, Sizes]] | None = None
         self._added: Callable[[], torch.Tensor | None] | None = None
@@ -42,7 +45,10 @@ class Asynchronous(Mode):
         for backing in self.backings.values():
             backing.flush = self.flush
             backing.copies = Copies(backing.table, self._period) if self._geo else None
-        worker.before_exit.append(self.flush)
+        group.drop_with(self, self._key)
+        # A strong reference would keep the model and its tables alive until the process ends.
+        leave = weakref.WeakMethod(self._leave)
+        worker.before_exit.append(lambda: (leave() or _nothing)())
 
     def adopt(self, parameters: list[torch.Tensor]) -> None:
         super().adopt(parameters)
@@ -53,8 +59,10 @@ class Asynchronous(Mode):
     def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
         self._stepped = True
         for name, backing in self.backings.items():
-            update = columns.scaled(backing.take_update(), scale)
+            update = columns.scaled(self.updates.get(name) or backing.no_update(), scale)
             if backing.copies is not None:
+                # A flush since the lookups, as for `len`, has dropped the copies to be trained.
+                backing.copies.pull(update["ids"], lambda _: [])
                 backing.copies.train(update, rates[name])
             else:
                 self._steps.append(Step(backing.table, Update.of(update), rates[name]))
@@ -67,20 +75,29 @@ class Asynchronous(Mode):
         for backing in self.backings.values():
             backing.table.step += 1
         self._unsent += 1
-        if self._unsent == self._period:
+        self._apart += 1
+        if self._apart == self._period:
             with phases.during(phases.PUSH):
                 self._exchange()
                 if self._geo or self.replica.strategy.max_ahead is not None or self.bounded:
                     self._collect()
 
     def flush(self) -> None:
-        """Send what is unsent and wait for the servers, though not for other workers."""
+        """Bring the servers' tables up to date. It may be called in mid-forward, so it leaves the parameters alone."""
+        self._collect(dense=False)
         if self._unsent:
+            with self._group.together():
+                self._send_tables()
+            self._collect(dense=False)
+
+    def _leave(self) -> None:
+        """Send what is unsent and wait for the servers, though not for other workers."""
+        if self._apart:
             self._exchange()
         self._collect(dense=False)
 
     def settle(self) -> None:
-        self.flush()
+        self._leave()
         self._collect()
         comm.barrier("waiting for every worker's last step")
         self._added = self._group.add_dense(self._key, torch.zeros_like(self._base))
@@ -95,21 +112,29 @@ class Asynchronous(Mode):
 
     def _exchange(self) -> None:
         """Send first and only then wait for the last replies, so that the servers need not wait for us."""
-        for backing in self.backings.values():
-            if backing.copies is not None:
-                self._steps.append(Step(backing.table, Update.of(backing.copies.drain()), 0.0))
-        pushed, added, now = self._pushed, self._added, self._flat()
-        difference, self._base = now - self._base, now
+        pushed = self._pushed
+        added = self._added
+        now = self._flat()
+        difference = now - self._base
+        self._base = now
+        self._apart = 0
         with self._group.together():
-            self._pushed = self._group.apply(self._steps, covered=self._unsent)
+            self._send_tables()
             self._added = self._group.add_dense(self._key, difference)
-            for backing in self.backings.values():
-                backing.ahead.follow()
-        self._steps, self._unsent = [], 0
         self._bound(pushed)
         if added is not None and (served := added()) is not None:
             self._base = served.add_(difference)
             self._assign(self._base)
+
+    def _send_tables(self) -> None:
+        for backing in self.backings.values():
+            if backing.copies is not None:
+                self._steps.append(Step(backing.table, Update.of(backing.copies.drain()), 0.0))
+        self._pushed = self._group.apply(self._steps, covered=self._unsent)
+        for backing in self.backings.values():
+            backing.ahead.follow()
+        self._steps = []
+        self._unsent = 0
 
     def _collect(self, *, dense: bool = True) -> None:
         """Take the replies to the last exchange. `dense` rewrites the parameters, so never in mid-forward."""
@@ -135,3 +160,7 @@ class Asynchronous(Mode):
     def _assign(self, flat: torch.Tensor) -> None:
         for parameter, values in zip(self._parameters, flat.split([p.numel() for p in self._parameters]), strict=True):
             parameter.copy_(values.view_as(parameter))
+
+
+def _nothing() -> None:
+    pass

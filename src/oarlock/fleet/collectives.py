@@ -1,23 +1,20 @@
-"""Collectives for users' code. Every worker calls each, in the same order.
+"""Collectives for users' code. Every worker calls each, in the same order."""
 
-A worker's gradient is later multiplied by its share of the batch's rows. The gradients made here
-allow for that, so that the sum over workers is the gradient that one process would get.
-"""
-
+import builtins
 from typing import Any, TypeVar, cast
 
 import numpy as np
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.fleet import runtime
+from oarlock.fleet import runtime, summing
+from oarlock.nn import context
 from oarlock.profiler import phases
 from oarlock.runtime import comm
-from oarlock.runtime.world import world
 
 T = TypeVar("T")
 
-_FOLDS: dict[str, Any] = {"sum": sum, "max": max, "min": min}
+_FOLDS: dict[str, Any] = {"sum": builtins.sum, "max": max, "min": min}
 
 
 def barrier_worker() -> None:
@@ -61,17 +58,21 @@ def _describe(tensor: torch.Tensor, *shape: object) -> str:
     return f"{tensor.device.type} {str(tensor.dtype).removeprefix('torch.')}[{', '.join(map(str, shape))}]"
 
 
+@context.never_compiled
 def all_gather(tensor: torch.Tensor) -> torch.Tensor:
     """Join the workers' tensors along their first dimension, which may differ. Gradients flow back to each."""
     runtime.worker()
     tensor = torch.atleast_1d(tensor)
-    return cast(torch.Tensor, _Gather.apply(_real(tensor))) if comm.size() > 1 else tensor  # type: ignore[no-untyped-call]
+    if comm.size() == 1:
+        return tensor
+    return summing.gather(_real(tensor), f"fleet.all_gather of {_describe(tensor, ':', *tensor.shape[1:])}")
 
 
+@context.never_compiled
 def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tensor:
     """The weighted mean of every worker's `values`, with the gradient that it has in one process.
 
-    Use it for a loss that is not a plain mean over rows: sample weights, tokens, or only some rows.
+    Use it for a figure to log, and for a loss that is reduced by hand: sample weights, tokens, or only some rows.
     Values of weight 0 are ignored, even NaN, and a mean of nothing is 0. In the async and geo modes no
     step waits, so a mean that needs a gradient is this worker's alone.
 
@@ -81,46 +82,50 @@ def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tens
         tensor(2.)
     """
     runtime.worker()
-    values = values if values.dtype in (torch.float32, torch.float64) else values.float()
+    values = _widened(values)
     if weight is None:
         values = _real(values)
-        total, count = values.sum(), values.new_tensor(values.numel())
+        total = values.sum()
+        count = values.new_tensor(values.numel())
     else:
         # Weights of shape [rows] weigh the rows of [rows, n], where broadcasting would match them to n.
         if weight.ndim > values.ndim or any(w not in (1, v) for w, v in zip(weight.shape, values.shape, strict=False)):
             raise ConfigError(f"fleet.mean: weights {list(weight.shape)} do not fit values {list(values.shape)}")
         weight = weight.detach().to(values).reshape(*weight.shape, *[1] * (values.ndim - weight.ndim)).expand_as(values)
-        total, count = _real(values.where(weight != 0, 0) * weight).sum(), _real(weight).sum()
-    if comm.size() == 1 or (not comm.lockstep() and values.requires_grad):
-        return total / count.where(count != 0, 1)
-    sums = torch.tensor([total.item(), count.item(), world.rows], dtype=torch.float64)
+        total = _real(values.where(weight != 0, 0) * weight).sum()
+        count = _real(weight).sum()
+    all_total, all_count = _over_workers(torch.stack([total, count]), "fleet.mean")
+    all_count = all_count.detach()
+    result = all_total / all_count.where(all_count != 0, 1)
+    return summing.mark_global(result.to(values.dtype), count)
+
+
+@context.never_compiled
+def sum(values: torch.Tensor) -> torch.Tensor:
+    """The sum of every worker's `values`, with the gradient that it has in one process.
+
+    In the async and geo modes no step waits, so a sum that needs a gradient is this worker's alone.
+
+    Examples:
+        >>> fleet.sum(torch.tensor([1.0, 9.0, 3.0]))
+        tensor(13.)
+    """
+    runtime.worker()
+    values = _widened(values)
+    return summing.mark_global(_over_workers(_real(values).sum(), "fleet.sum").to(values.dtype))
+
+
+def _over_workers(own: torch.Tensor, what: str) -> torch.Tensor:
+    if comm.size() == 1 or (not comm.lockstep() and own.requires_grad):
+        return own
     with phases.during(phases.PEERS):
-        comm.all_reduce(sums, what="fleet.mean")
-    all_total, all_count, all_rows = sums.tolist()
-    all_count = all_count or 1
-    slope: float = all_rows / max(world.rows, 1) / all_count
-    return (total - total.detach()) * slope + float(all_total / all_count)
+        comm.barrier(what)
+    return summing.total(own.to("cpu", torch.float64), what).to(own.device)
+
+
+def _widened(values: torch.Tensor) -> torch.Tensor:
+    return values if values.dtype in (torch.float32, torch.float64) else values.float()
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
-    return torch.atleast_1d(tensor)[:0] if world.standing_in else tensor
-
-
-class _Gather(torch.autograd.Function):
-    @staticmethod
-    def forward(context: Any, tensor: torch.Tensor) -> torch.Tensor:
-        with phases.during(phases.PEERS):
-            pieces = comm.all_gather_tensors(tensor, f"fleet.all_gather of {_describe(tensor, ':', *tensor.shape[1:])}")
-        start = sum(map(len, pieces[: comm.index()]))
-        context.own = slice(start, start + len(tensor))
-        return torch.cat(pieces)
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> torch.Tensor:
-        # An empty worker's loss may be NaN, which multiplying by zero would keep.
-        weighted = (
-            (gradients[0] * world.rows).contiguous() if world.rows else gradients[0].new_zeros(gradients[0].shape)
-        )
-        with phases.during(phases.PEERS):
-            comm.all_reduce(weighted, what="the gradient of fleet.all_gather")
-        return cast(torch.Tensor, weighted[context.own] / max(world.rows, 1))
+    return torch.atleast_1d(tensor)[:0] if context.on_blank_rows() else tensor

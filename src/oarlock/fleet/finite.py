@@ -5,11 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
-from oarlock.nn.backing import Backing
-from oarlock.table.columns import all_below
-
-# Optimizers square gradients, and the square of anything larger is infinite in float32.
-_LARGEST = 1e18
+from oarlock.nn.stepping import LARGEST_GRADIENT
+from oarlock.table.columns import Columns, all_below
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -17,11 +14,10 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def bad_table(backings: Mapping[str, Backing]) -> str | None:
-    for name, backing in backings.items():
-        for update in backing.gradients:
-            if not all_below(update["gradient"], _LARGEST):
-                return f"table {name!r}"
+def bad_table(updates: Mapping[str, Columns | None]) -> str | None:
+    for name, update in updates.items():
+        if update is not None and not all_below(update["gradient"], LARGEST_GRADIENT):
+            return f"table {name!r}"
     return None
 
 

@@ -1,52 +1,122 @@
 """Gradient merging: several batches, one exchange and one update."""
 
-from typing import Any
+from typing import TYPE_CHECKING
 
 import torch
-from numpy.typing import NDArray
 
-from oarlock.fleet.replica import Replica
-from oarlock.runtime.world import world
+from oarlock.errors import ConfigError
+from oarlock.fleet import weighting
+from oarlock.fleet.losses import Loss
+from oarlock.nn.context import Backward
+from oarlock.runtime import comm
+from oarlock.table import columns
+from oarlock.table.columns import Columns
+
+if TYPE_CHECKING:
+    from oarlock.fleet.replica import Replica
+
+# The weight of a slice in which the loss counts nothing. Through batch norm its rows still have a gradient.
+_NEXT_TO_NOTHING = 1e-9
+_SUMS = "sums"
 
 
 class Merger:
-    """Sums batches weighted by their rows, so that the update is the one for all their rows as one batch.
+    """Adds up batches so that the update is the one for all their rows as one batch.
+
+    A batch's gradient has one weight, and the totals are not known until the last batch. So the terms of a loss
+    must all be sums, or all be means whose counts keep in proportion.
 
     The sums are kept apart from `.grad`, which the user's loop zeroes after every batch.
     """
 
-    def __init__(self, replica: Replica) -> None:
+    def __init__(self, replica: "Replica") -> None:
         self._replica = replica
-        self.clear()
+        self._batch_weight: float | None = None
+        self._clear()
 
-    def clear(self) -> None:
-        self.batches = self._rows = 0
-        self._dense: dict[torch.Tensor, torch.Tensor] = {}
-        self._sparse: dict[str, list[dict[str, NDArray[Any]]]] = {name: [] for name in self._replica.tables}
+    def weigh(self, loss: Loss, rows: int) -> tuple[Backward, list[float]]:
+        if not rows:
+            # A `fleet.sum` expects every worker to weigh the same, even one with no rows.
+            return Backward(0, 1.0 if None in loss.global_counts else 0.0), [1.0] * len(loss.terms)
+        counts = [*self._replica.weighting.counts_of(loss, rows), *loss.global_counts]
+        counts += [rows] if loss.has_unknown else []
+        means = [count for count in counts if count is not None]
+        if loss.bends_global or (len(means) < len(counts) and (means or loss.has_penalty)):
+            self._proportions.add(None)
+        if len(means) < len(counts):
+            self._proportions.add(_SUMS)
+            self._batch_weight = 1.0
+            # The update is the mean over workers, and a sum must come through that whole.
+            factor = comm.size() if self._replica.in_step else 1
+            return Backward(rows, 1.0), [factor] * len(loss.terms)
+        if self._batch_weight is None:
+            self._batch_weight = (means[0] or _NEXT_TO_NOTHING) if means else rows
+        if any(means):
+            self._proportions.add(tuple(sorted({round(count / self._batch_weight, 4) for count in means})))
+        return Backward(rows, self._batch_weight), [1.0 if count else 0.0 for count in means[: len(loss.terms)]]
 
     @torch.no_grad()
     def take(self) -> None:
-        rows = world.rows
-        self.batches, self._rows = self.batches + 1, self._rows + rows
+        """Add one batch's gradients to the sums."""
+        weight = self._batch_weight
+        if weight is None:  # There was no backward pass, or the slice is empty.
+            has_gradients = any(parameter.grad is not None for parameter in self._replica.parameters.values())
+            weight = self._replica.last_rows() if has_gradients else 0
+        self._batch_weight = None
+        self._weight += weight
+        self.batches += 1
         for parameter in self._replica.parameters.values():
-            gradient, parameter.grad = parameter.grad, None
-            if rows and gradient is not None and parameter in self._dense:
-                self._dense[parameter].add_(gradient, alpha=rows)
-            elif rows and gradient is not None:
-                self._dense[parameter] = gradient * rows
-        for name, backing in self._replica.mode.backings.items():
-            self._sparse[name] += [
-                update | {"gradient": update["gradient"] * rows} for update in backing.gradients if rows
-            ]
-            backing.gradients = []
+            gradient = parameter.grad
+            parameter.grad = None
+            if weight and gradient is not None and parameter in self._dense:
+                self._dense[parameter].add_(gradient, alpha=weight)
+            elif weight and gradient is not None:
+                self._dense[parameter] = gradient * weight
+        for name, table in self._replica.tables.items():
+            update = table.handle.take_gradient()
+            if weight and update is not None:
+                self._sparse.setdefault(name, []).append(columns.scaled(update, weight))
 
     @torch.no_grad()
-    def give(self) -> int:
-        """Put the mean of the batches where a backward pass would have left it, and return their rows."""
-        rows = self._rows
-        for parameter in self._replica.parameters.values():
-            parameter.grad = self._dense[parameter].div_(rows) if parameter in self._dense else None
-        for name, backing in self._replica.mode.backings.items():
-            backing.gradients = [update | {"gradient": update["gradient"] / rows} for update in self._sparse[name]]
-        self.clear()
-        return rows
+    def give(self) -> Backward:
+        """Put the merged gradients where a backward pass would have left them, and say how they count."""
+        try:
+            adds_up = self._proportions == {_SUMS}
+            divisor = 1.0 if adds_up else self._weight or 1.0
+            share = self._share()
+            for parameter in self._replica.parameters.values():
+                parameter.grad = self._dense[parameter].div_(divisor) if parameter in self._dense else None
+            for name, updates in self._sparse.items():
+                self._replica.tables[name].handle.set_gradient(columns.scaled(columns.merge(updates), share / divisor))
+            return Backward(int(self._weight > 0), self._weight, share)
+        finally:
+            self._clear()
+
+    def _share(self) -> float:
+        agree = len(self._proportions) <= 1 and None not in self._proportions
+        signature = weighting.signature_of(self._proportions) if agree else weighting.IRREGULAR
+        weights = [self._weight]
+        signatures = {signature}
+        if self._replica.in_step:
+            weights, signatures = weighting.exchange(self._weight if self._proportions else 0, signature)
+            if not any(weights):  # No loss has counted anything, so there are only the batches' own weights.
+                weights, _ = weighting.exchange(self._weight, signature)
+        if len(signatures) > 1 or weighting.IRREGULAR in signatures:
+            raise ConfigError(
+                "gradient_merge cannot give this loss the update of one large batch, since its terms count different "
+                "things or are combined in a way that is not linear. Use a larger batch in place of gradient_merge"
+            )
+        if not self._replica.in_step:
+            return 1.0
+        if self._proportions == {_SUMS}:
+            return 1 / comm.size()
+        return self._weight / (sum(weights) or 1)
+
+    def _clear(self) -> None:
+        self.batches = 0
+        self._weight = 0.0
+        self._batch_weight = None
+        # How the counts of each batch's terms stand to each other. None is a loss that cannot be merged.
+        self._proportions: set[tuple[float, ...] | str | None] = set()
+        self._dense: dict[torch.Tensor, torch.Tensor] = {}
+        self._sparse: dict[str, list[Columns]] = {}

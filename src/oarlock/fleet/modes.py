@@ -9,10 +9,11 @@ import torch
 
 from oarlock.fleet import finite
 from oarlock.fleet.replica import time_backward
+from oarlock.nn.context import Backward
 from oarlock.runtime import comm
-from oarlock.runtime.world import world
 from oarlock.table import columns
 from oarlock.table.api import TableGroup
+from oarlock.table.columns import Columns
 from oarlock.table.remote.table import RemoteGroup
 
 if TYPE_CHECKING:
@@ -28,9 +29,13 @@ class Mode(abc.ABC):
         self.replica = replica
         self.backings = {name: table._backing for name, table in replica.tables.items()}
         self.bounded = [backing.table for backing in self.backings.values() if backing.spec.max_rows is not None]
+        self.handles = {name: table.handle for name, table in replica.tables.items()}
+        # The tables' gradients and counts, from the start of a step to its end.
+        self.updates: dict[str, Columns] = {}
         self._has_gradients = False
         for backing in self.backings.values():
-            backing.on_gradient, backing.on_discard = self.on_gradient, self.discard
+            backing.is_distributed = True
+            backing.on_gradient = self.on_gradient
 
     @property
     def accumulating(self) -> bool:
@@ -59,20 +64,25 @@ class Mode(abc.ABC):
             time_backward()
         self._has_gradients = True
 
-    def review(self) -> str | None:
-        """Finish the gradients. If some are not finite, say which worker's and where."""
-        if world.rows == 0:  # There is no mean to follow.
+    def review(self, merged: Backward | None) -> str | None:
+        """Finish the gradients, which may be `merged` ones. If some are not finite, say which worker's and where."""
+        rows = self.replica.last_rows() if merged is None else merged.rows
+        if not rows:  # There is no mean to follow.
             self.discard()
             for parameter in self.replica.parameters.values():
                 parameter.grad = None
-        fault = finite.bad_table(self.backings) or finite.bad_parameter(self.replica.parameters)
+        self.take_updates()
+        fault = finite.bad_table(self.updates) or finite.bad_parameter(self.replica.parameters)
         return fault and f"{fault} on worker {comm.index()}"
+
+    def take_updates(self) -> None:
+        """Move the tables' gradients from their handles, where the dense optimizer must not find them."""
+        for name, handle in self.handles.items():
+            self.updates[name] = handle.take_gradient() or self.backings[name].no_update()
 
     def sparse_squares(self, rates: Mapping[str, float]) -> float:
         """The squared norm of the tables' gradients, each summed by id. `push` must follow."""
-        for backing in self.backings.values():
-            backing.gradients = [dict(backing.take_update())]
-        return sum(columns.squares(backing.gradients[0]) for backing in self.backings.values())
+        return sum(map(columns.squares, self.updates.values()))
 
     @abc.abstractmethod
     def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
@@ -93,8 +103,9 @@ class Mode(abc.ABC):
     def discard(self) -> None:
         """Forget the gradients that have not been applied."""
         self._has_gradients = False
-        for backing in self.backings.values():
-            backing.gradients = []
+        self.updates = {}
+        for handle in self.handles.values():
+            handle.clear_gradient()
 
 
 def choose(replica: "Replica", group: TableGroup | None, worker: "Worker") -> Mode:

@@ -8,21 +8,22 @@ import torch
 
 from oarlock import kernels
 from oarlock.errors import ConfigError, NonFiniteError
-from oarlock.fleet import finite, sharding
+from oarlock.fleet import finite
 from oarlock.fleet.finite import Statistics
-from oarlock.fleet.merging import Merger
+from oarlock.fleet.groups import Groups
 from oarlock.fleet.replica import Replica, distributed_model, replica_of
 from oarlock.log import logger
+from oarlock.nn import stepping
+from oarlock.nn.context import Backward
 from oarlock.profiler import phases
 from oarlock.runtime import comm
-from oarlock.runtime.world import world
 from oarlock.table.options import check_number
 
 
 def distributed_optimizer(optimizer: torch.optim.Optimizer | None, model: torch.nn.Module) -> "DistributedOptimizer":
     """Wrap `optimizer` so that `step()` also steps the model's tables. Every worker calls this.
 
-    Pass None for a model that has nothing but tables. Give schedulers the optimizer that this returns.
+    None will do for a model that has nothing but tables. A scheduler may be given either optimizer.
 
     Examples:
         >>> model = fleet.distributed_model(torch.nn.Sequential(oarlock.SparseEmbedding(8), torch.nn.Linear(8, 1)))
@@ -50,19 +51,15 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def __init__(self, inner: torch.optim.Optimizer, replica: Replica) -> None:
         super().__init__([{"params": []}], inner.defaults)
-        self._kind, self._replica = type(inner).__name__, replica
-        for group in inner.param_groups:
-            group["params"] = [replica.replaced.get(parameter, parameter) for parameter in group["params"]]
-        splits = replica.strategy.sharding == 1 and comm.size() > 1 and inner.param_groups[0]["params"]
-        self._inner = sharding.split_optimizer(inner) if splits else inner
-        self._merger = Merger(replica) if replica.strategy.gradient_merge > 1 else None
-        replica.flush = self._flush
+        self._replica = replica
+        self._groups = Groups(inner, replica)
+        # Stored with a checkpoint. Without dense parameters, which optimizer was given makes no difference.
+        self._kind = type(inner).__name__ if self._groups.dense else "SGD"
         self.grad_norm: float | None = None
-        self.steps = self.skipped = 0
-        self._table_groups: list[dict[str, Any]] = [
-            inner.defaults | {"params": [], "table": name, "lr": table._backing.spec.optimizer.lr}
-            for name, table in replica.tables.items()
-        ]
+        self.steps = 0
+        self.skipped = 0
+        replica.flush = self._flush
+        replica.rates = self._groups.rates
         self._link()
         # This makes a GradScaler show itself, by setting `found_inf` before it calls `step`.
         self._step_supports_amp_scaling = bool(replica.tables)
@@ -74,33 +71,44 @@ class DistributedOptimizer(torch.optim.Optimizer):
         )
         for table in replica.tables.values():
             table._backing.has_optimizer = True
+            stepping.unwatch(table)
         phases.claim()
 
+    @property
+    def param_groups(self) -> list[dict[str, Any]]:
+        if not hasattr(self, "_groups"):  # The base class is setting itself up.
+            return []
+        self._groups.reconcile()
+        return self._groups.dense + self._groups.tables
+
+    @param_groups.setter
+    def param_groups(self, _: object) -> None:
+        """Only the base class assigns to it."""
+
     def _link(self) -> None:
-        self._dense_groups = [group for group in self._inner.param_groups if group["params"]]
-        self.param_groups = self._dense_groups + self._table_groups
-        self.state = getattr(self._inner, "optim", self._inner).state
+        self.state = self._groups.state
         # A learned loss scale, say, may be the optimizer's and not the model's.
         self._replica.adopt(
             (f"param_groups[{g}][{p}] of the optimizer", parameter)
-            for g, group in enumerate(self._dense_groups)
+            for g, group in enumerate(self._groups.dense)
             for p, parameter in enumerate(group["params"])
         )
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        if hasattr(self, "_inner"):  # The base class calls this before we have one.
-            self._inner.add_param_group(param_group)
+        if hasattr(self, "_groups"):
+            self._groups.add(param_group)
             self._link()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        if set_to_none and type(self._inner).zero_grad is torch.optim.Optimizer.zero_grad:
+        self._replica.mode.discard()
+        inner = self._groups.optimizer
+        if set_to_none and type(inner).zero_grad is torch.optim.Optimizer.zero_grad:
             # All that torch's would do, without the profiler's record, which costs a small model 3% of a step.
-            for group in self._inner.param_groups:
+            for group in inner.param_groups:
                 for parameter in group["params"]:
                     parameter.grad = None
         else:
-            self._inner.zero_grad(set_to_none)
-        self._replica.mode.discard()
+            inner.zero_grad(set_to_none)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         """Update dense parameters and tables, or neither if a gradient is not finite."""
@@ -119,12 +127,16 @@ class DistributedOptimizer(torch.optim.Optimizer):
         comm.check()
         if hasattr(self, "found_inf"):
             raise ConfigError('a GradScaler cannot unscale tables; drop it, and set the strategy\'s amp to "fp16"')
-        if self._merger is None:
-            self._update()
+        if not self._replica.model.training:  # A table in eval() within a model that trains is frozen on purpose.
+            for table in self._replica.tables.values():
+                stepping.refuse_eval(table)
+        merger = self._replica.merger
+        if merger is None:
+            self._update(None)
         else:
-            self._merger.take()
+            merger.take()
             self._replica.mode.discard()
-            if self._merger.batches == self._replica.strategy.gradient_merge:
+            if merger.batches == self._replica.strategy.gradient_merge:
                 self._flush()
         phases.note_step()
         return loss
@@ -134,21 +146,17 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
         The rows' own state is in the model's tables.
         """
-        own = {
-            "table_groups": [dict(group) for group in self._table_groups],
-            "steps": self.steps,
-            "skipped": self.skipped,
-        }
+        state = self._groups.state_dict()
+        own: dict[str, Any] = {"steps": self.steps, "skipped": self.skipped}
         if (precision := self._replica.precision) is not None:
             own["loss_scale"] = {self._replica.strategy.amp: [precision.scale, precision.good_steps]}
-        return sharding.optimizer_state(self._inner) | own
+        return state | own
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        sharding.load_optimizer_state(self._inner, state_dict)
-        stored = {group["table"]: group for group in state_dict.get("table_groups", ())}
-        for group in self._table_groups:
-            group.update(stored.get(group["table"], {}))
-        self.steps, self.skipped = state_dict.get("steps", 0), state_dict.get("skipped", 0)
+        self._groups.load_state_dict(state_dict)
+        self.steps = state_dict.get("steps", 0)
+        self.skipped = state_dict.get("skipped", 0)
+        self._replica.end_step(self.steps)
         scaling = state_dict.get("loss_scale", {}).get(self._replica.strategy.amp)
         if scaling and self._replica.precision is not None:
             self._replica.precision.scale, self._replica.precision.good_steps = scaling
@@ -158,56 +166,71 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def _accumulating(self) -> bool:
         """Whether some training is not yet in the model that all workers share."""
-        return self._replica.mode.accumulating or bool(self._merger and self._merger.batches)
+        merger = self._replica.merger
+        return self._replica.mode.accumulating or bool(merger and merger.batches)
 
     def _refuse_bypass(self, *_: object) -> None:
         if not self._stepping:
             raise ConfigError("step the optimizer that fleet.distributed_optimizer returned, or the tables never train")
 
     def _flush(self) -> None:
-        if self._merger is not None and self._merger.batches:
-            rows, world.rows = world.rows, self._merger.give()
+        merger = self._replica.merger
+        if merger is not None and merger.batches:
             try:
-                self._update()
+                self._update(merger.give())
             finally:
-                world.rows = rows
-                self._inner.zero_grad()  # Or the next batch would be added to the mean of these.
+                self.zero_grad()  # Or the next batch would be added to the mean of these.
 
-    def _update(self) -> None:
-        mode, strategy, precision = self._replica.mode, self._replica.strategy, self._replica.precision
+    def _update(self, merged: Backward | None) -> None:
+        mode = self._replica.mode
+        precision = self._replica.precision
         self.steps += 1
-        exchange = phases.PUSH if self._replica.tables or strategy.mode != "sync" else phases.DENSE
         with phases.during(phases.DENSE):
-            fault = mode.review()
-            overflowed = precision is not None and precision.excuses(finite=fault is None)
-            if fault is None:
-                rates = {group["table"]: _rate(group) for group in self._table_groups}
-                scale = 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates)
-                with phases.during(exchange):
-                    mode.push(rates, scale)
-                if self._dense_groups:
-                    self._stepping = True
-                    self._inner.step()
-                    self._stepping = False
-            elif overflowed or strategy.on_nonfinite == "skip":
-                self.skipped += 1
-                self._statistics.roll_back()
-                if not overflowed and (comm.index() == 0 or not mode.one_optimizer):
-                    logger.warning("skipped step %d: the gradient of %s is not finite", self.steps, fault)
-            else:
+            try:
+                fault = mode.review(merged)
+                overflowed = precision is not None and precision.excuses(finite=fault is None)
+                if fault is None:
+                    self._commit()
+                else:
+                    self._skip(fault, overflowed=overflowed)
+            except BaseException:
                 mode.discard()
-                raise NonFiniteError(
-                    f"step {self.steps}: the gradient of {fault} is not finite, so nothing was updated. "
-                    "Look for NaN in the data (an empty cell is NaN in batch.dense) or lower the learning rate, "
-                    'or set the strategy\'s on_nonfinite to "skip"'
-                )
+                raise
             mode.end_step()
+        self._replica.end_step(self.steps)
         self._statistics.keep()
+
+    def _commit(self) -> None:
+        strategy = self._replica.strategy
+        self._groups.reconcile()
+        rates = {group["table"]: _rate(group) for group in self._groups.tables}
+        scale = 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates)
+        # The user's optimizer goes first: if it raises, no row has moved.
+        if self._groups.dense:
+            self._stepping = True
+            try:
+                self._groups.optimizer.step()
+            finally:
+                self._stepping = False
+        with phases.during(phases.PUSH if self._replica.tables or strategy.mode != "sync" else phases.DENSE):
+            self._replica.mode.push(rates, scale)
+
+    def _skip(self, fault: str, *, overflowed: bool) -> None:
+        if not overflowed and self._replica.strategy.on_nonfinite != "skip":
+            raise NonFiniteError(
+                f"step {self.steps}: the gradient of {fault} is not finite, so nothing was updated. "
+                "Look for NaN in the data (an empty cell is NaN in batch.dense) or lower the learning rate, "
+                'or set the strategy\'s on_nonfinite to "skip"'
+            )
+        self.skipped += 1
+        self._statistics.roll_back()
+        if not overflowed and (comm.index() == 0 or not self._replica.mode.one_optimizer):
+            logger.warning("skipped step %d: the gradient of %s is not finite", self.steps, fault)
 
     @torch.no_grad()
     def _clip(self, limit: float, rates: dict[str, float]) -> float:
         """Clip the dense gradients, and return the factor, for the tables to use too."""
-        parameters = [parameter for group in self._dense_groups for parameter in group["params"]]
+        parameters = [parameter for group in self._groups.dense for parameter in group["params"]]
         gradients = [finite.local(parameter.grad) for parameter in parameters if parameter.grad is not None]
         squares = _squared_norm(gradients)
         if self._replica.replaced:

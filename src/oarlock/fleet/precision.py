@@ -1,59 +1,41 @@
 """Mixed precision around a model's forward, so that the user's loss and `backward()` stay as they are."""
 
-import contextlib
-from collections.abc import Callable
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import torch
 
-from oarlock.errors import ConfigError
 from oarlock.fleet import nested
-from oarlock.nn.embedding import tables_of
+from oarlock.nn import context
 
-# The schedule of `torch.amp.GradScaler`. That class itself needs the loss, which we never see.
+# The schedule of `torch.amp.GradScaler`, which itself cannot skip a step on all workers together.
 _FIRST_SCALE = 2.0**16
 _GROWTH_STEPS = 2000
 
 
 class Precision:
-    """For fp16, gradients are multiplied by `scale` where they enter the model and divided where they leave it.
+    """For fp16, the loss is multiplied by `scale`, and each gradient is divided by it before it reaches `.grad`."""
 
-    So `.grad` always holds true gradients, and a term of the loss that bypasses the model is unaffected.
-    """
-
-    def __init__(self, kind: str, model: torch.nn.Module) -> None:
+    def __init__(self, kind: str) -> None:
         self._dtype = torch.float16 if kind == "fp16" else torch.bfloat16
-        self._model = model
-        self._backings = [table._backing for table in tables_of(model).values()]
-        self._stacks: list[contextlib.ExitStack] = []
-        self._scaling: _Scaling | None = None
         self.scale = _FIRST_SCALE if kind == "fp16" else 1.0
         self.good_steps = 0
 
-    def enter(self, inputs: Any) -> Any:
-        self._stacks.append(stack := contextlib.ExitStack())
-        device = next((tensor.device.type for tensor in self._model.parameters()), "cpu")
-        stack.enter_context(torch.autocast(device, self._dtype))
-        if self.scale == 1 or not torch.is_grad_enabled() or len(self._stacks) > 1:
-            return inputs
-        self._scaling = scaling = _Scaling(self.scale, self._model)
-        for module in self._model.modules():
-            stack.callback(module._parameters.update, dict(module._parameters))
-            module._parameters.update(scaling.on_inputs(module._parameters))
-        for backing in self._backings:
-            stack.callback(setattr, backing, "loss_scale", 1.0)
-            backing.loss_scale = self.scale
-        return scaling.on_inputs(inputs)
+    def adopt(self, parameters: Iterable[torch.Tensor]) -> None:
+        if self._dtype != torch.float16:
+            return
+        for parameter in parameters:
+            if parameter.is_floating_point():
+                # A frozen parameter takes no hook, and may be thawed later.
+                frozen = not parameter.requires_grad
+                parameter.requires_grad_(True).register_hook(unscale)
+                parameter.requires_grad_(not frozen)
 
-    def leave(self, outputs: Any) -> Any:
-        if not self._stacks:  # A hook before ours has raised.
-            return outputs
-        self._stacks.pop().close()
-        outputs = nested.replace_tensors(lambda x: x.float() if x.dtype == self._dtype else x, outputs)
-        if self._stacks or self._scaling is None:
-            return outputs
-        scaling, self._scaling = self._scaling, None
-        return scaling.on_outputs(outputs, self._model)
+    def autocast(self, device: torch.device) -> torch.autocast:
+        return torch.autocast(device.type, self._dtype)
+
+    def widen(self, outputs: Any) -> Any:
+        return nested.replace_tensors(lambda x: x.float() if x.dtype == self._dtype else x, outputs)
 
     def excuses(self, *, finite: bool) -> bool:
         """Adjust the scale after a step, and say whether it may explain gradients that are not finite."""
@@ -63,64 +45,23 @@ class Precision:
         if finite:
             self.scale *= 1 if self.good_steps else 2
             return False
-        excused, self.scale = self.scale > 1, max(self.scale / 2, 1.0)
+        excused = self.scale > 1
+        self.scale = max(self.scale / 2, 1.0)
         return excused
 
 
-class _Scaling:
-    """The loss scaling of one forward pass."""
-
-    def __init__(self, scale: float, model: torch.nn.Module) -> None:
-        self._scale, self._raised = scale, False
-        self._older = {tensor for _, _, tensor in _kept(model)}
-
-    def on_inputs(self, values: Any) -> Any:
-        return _hooked(values, self._lower)
-
-    def on_outputs(self, values: Any, model: torch.nn.Module) -> Any:
-        """A tensor that the pass left in an attribute, such as an auxiliary loss, is an output too."""
-        for module, name, tensor in _kept(model):
-            if tensor not in self._older:
-                vars(module)[name] = _hooked(tensor.float() if tensor.dtype == torch.float16 else tensor, self._raise)
-        self._older.clear()  # The graph holds this object, and must not hold the graphs before it.
-        return _hooked(values, self._raise)
-
-    def _raise(self, gradient: torch.Tensor) -> torch.Tensor:
-        self._raised = True
-        return gradient * self._scale
-
-    def _lower(self, gradient: torch.Tensor) -> torch.Tensor:
-        if not self._raised:
-            raise ConfigError(
-                'amp "fp16" cannot scale this loss, which uses none of the tensors that the model returned. '
-                'Return them alone or in a tuple, list, dict or dataclass, or use amp "bf16"'
-            )
-        return gradient * (1 / self._scale)
+def scaled(roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None] | None, scale: float) -> list[Any]:
+    """The gradients with which to start a backward pass."""
+    result = []
+    for root, gradient in zip(roots, gradients or [None] * len(roots), strict=True):
+        if gradient is None and root.numel() == 1:
+            gradient = torch.ones_like(root)
+        result.append(None if gradient is None else gradient * scale)
+    return result
 
 
-def _kept(model: torch.nn.Module) -> list[tuple[torch.nn.Module, str, torch.Tensor]]:
-    return [
-        (module, name, value)
-        for module in model.modules()
-        for name, value in vars(module).items()
-        if isinstance(value, torch.Tensor) and value.grad_fn is not None
-    ]
-
-
-def _hooked(values: Any, change: Callable[[torch.Tensor], torch.Tensor]) -> Any:
-    return nested.replace_tensors(lambda x: _Hook.apply(x, change) if x.requires_grad else x, values)  # type: ignore[no-untyped-call]
-
-
-class _Hook(torch.autograd.Function):
-    """The identity, with a change to its gradient."""
-
-    @staticmethod
-    def forward(context: Any, tensor: torch.Tensor, change: Callable[[torch.Tensor], torch.Tensor]) -> torch.Tensor:
-        context.change = change
-        context.set_materialize_grads(False)
-        # Not a view, which could not be changed in place afterwards.
-        return tensor.detach()
-
-    @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[Any, None]:
-        return None if gradients[0] is None else context.change(gradients[0]), None
+def unscale(gradient: torch.Tensor | None) -> torch.Tensor | None:
+    current = context.backward()
+    if gradient is None or current is None or current.loss_scale == 1:
+        return None
+    return gradient * (1 / current.loss_scale)

@@ -4,14 +4,14 @@ import contextlib
 import fnmatch
 import functools
 import itertools
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch.utils.checkpoint import checkpoint
 
 from oarlock.errors import ConfigError
-from oarlock.runtime.world import world
+from oarlock.nn import context
 
 
 def named(model: torch.nn.Module, patterns: Sequence[str], key: str) -> list[torch.nn.Module]:
@@ -43,24 +43,32 @@ def apply(model: torch.nn.Module, patterns: Sequence[str]) -> None:
 
 
 def _forward(module: torch.nn.Module, forward: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if world.standing_in or not torch.is_grad_enabled():
+    if not torch.is_grad_enabled():
         return forward(*args, **kwargs)
     # Torch replays dropout only on the devices of the tensors that it is passed, and sees none in a `Batch`.
     own = next(itertools.chain(module.parameters(), module.buffers()), None)
+    call = context.forward()
     return checkpoint(
         lambda _, kwargs, *args: forward(*args, **kwargs),
         None if own is None else torch.empty(0, device=own.device),
         kwargs,
         *args,
         use_reentrant=False,
-        context_fn=lambda: (contextlib.nullcontext(), _statistics_kept(module)),
+        context_fn=lambda: (contextlib.nullcontext(), _again(module, call)),
     )
 
 
 @contextlib.contextmanager
-def _statistics_kept(root: torch.nn.Module) -> Iterator[None]:
-    """Batch norm must not count a batch a second time, so the recomputation gets copies of its buffers."""
-    norms = [module for module in root.modules() if getattr(module, "track_running_stats", False)]
+def _again(module: torch.nn.Module, call: context.Forward | None) -> Iterator[None]:
+    """Batch norm must not count a batch a second time."""
+    with context.in_forward(call), statistics_kept(module.modules()):
+        yield
+
+
+@contextlib.contextmanager
+def statistics_kept(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Within this, the modules that keep running statistics change only copies of them."""
+    norms = [module for module in modules if getattr(module, "track_running_stats", False)]
     kept = [(module, name, buffer) for module in norms for name, buffer in module.named_buffers(recurse=False)]
     for module, name, buffer in kept:
         setattr(module, name, buffer.clone())

@@ -1,189 +1,189 @@
-"""Ways to replace each dense gradient by its mean over workers, weighted by their rows.
+"""Replacing each dense gradient by its mean over workers, each with its weight.
 
 What an earlier backward left in `.grad` is equal on all workers, and a weighted mean leaves it so. An empty
 slice's loss is NaN, so its gradients are dropped and never multiplied by zero.
 """
 
 import abc
-import functools
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any
+from typing import NamedTuple
 
 import torch
 
-from oarlock.fleet import finite
+from oarlock.nn.context import Backward
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 
+# Large enough to fill a link, and small enough that the last one, which overlaps nothing, is soon done.
+BUCKET_BYTES = 8 << 20
+
+_WHAT = "the exchange of gradients"
+
+
+class Notes(NamedTuple):
+    """What a worker tells the others along with its gradients. A float32 holds each exactly."""
+
+    table_fault: bool
+    buffers_changed: bool
+    fingerprint: int
+    # Whether its own dense gradients were not finite, before they were mixed with the others'.
+    dense_fault: bool = False
+
 
 class Reducer(abc.ABC):
-    """For each backward pass: `begin`, `note` for each gradient, `flush`, and after torch's own callbacks, `finish`."""
+    """For each backward pass: `begin`, `note` for each gradient, and `finish`."""
 
     def __init__(self, parameters: Callable[[], Mapping[str, torch.Tensor]]) -> None:
         self._parameters = parameters
-        self.rows = self.total = 0
+        self._pass = Backward(0, 0)
 
-    def trainable(self) -> dict[str, torch.Tensor]:
-        return {name: parameter for name, parameter in self._parameters().items() if parameter.requires_grad}
+    def trainable(self) -> list[torch.Tensor]:
+        return [parameter for parameter in self._parameters().values() if parameter.requires_grad]
 
-    def begin(self, rows: int, changed: bool) -> None:
-        """`changed` is a flag that `finish` returns if any worker has set it."""
-        counts = torch.tensor([rows, changed])
-        with phases.during(phases.PEERS):
-            comm.all_reduce(counts, what="the exchange of gradients")
-        self.rows, (self.total, self._changed) = rows, counts.tolist()
+    def begin(self, current: Backward) -> None:
+        self._pass = current
 
-    def note(self, parameter: torch.Tensor) -> None:  # noqa: B027
-        """This parameter's gradient is complete."""
-
-    def flush(self) -> None:  # noqa: B027
-        """No more gradients will come."""
-
-    def finish(self, fault: bool | None) -> tuple[bool, bool]:
-        """Set `total`, and say whether any worker has a fault and whether any has changed. None is nobody's fault."""
-        faults = torch.tensor([bool(fault)], dtype=torch.int64)
-        if fault is not None:
-            comm.all_reduce(faults, what="a check for NaN")
-        return bool(faults), bool(self._changed)
+    def note(self, parameter: torch.Tensor, *, may_send: bool) -> None:  # noqa: B027
+        """This parameter's gradient has come. With `may_send`, the rest of the pass holds no other collective."""
 
     @abc.abstractmethod
-    def own_fault(self) -> str | None:
-        """Where this worker's own gradients were not finite, before they were mixed with the others'."""
+    def finish(self, own: Notes) -> list[Notes]:
+        """Complete the gradients, and return every worker's notes."""
 
 
-class Flat(Reducer):
-    """One all-reduce, in a fixed layout, that carries the row counts and flags too.
+class Buckets(Reducer):
+    """Sends the parameters in buckets, last first, each as soon as backward has passed it.
 
-    It is for models with tables. Their dense part is small, and on Gloo each of the three further collectives
-    that `Bucketed` needs would cost a good part of their step.
-    """
-
-    _fault: str | None = None
-    _left: float | None = None
-
-    def begin(self, rows: int, changed: bool) -> None:
-        self.rows, self._changed = rows, changed
-
-    def own_fault(self) -> str | None:
-        return self._fault
-
-    @torch.no_grad()
-    def finish(self, fault: bool | None) -> tuple[bool, bool]:
-        parameters = list(self.trainable().values())
-        sizes = [parameter.numel() for parameter in parameters]
-        dtype = functools.reduce(torch.promote_types, {parameter.dtype for parameter in parameters}, torch.float32)
-        extra = len(sizes) + 3 + comm.size()
-        flat = torch.empty(sum(sizes) + extra, dtype=dtype, device=parameters[0].device if sizes else "cpu")
-        *pieces, tail = flat.split([*sizes, extra])
-        used = [self.rows > 0 and parameter.grad is not None for parameter in parameters]
-        for parameter, piece in zip(parameters, pieces, strict=True):
-            if self.rows and parameter.grad is not None:
-                piece.view_as(parameter).copy_(parameter.grad).mul_(self.rows)
-            else:
-                piece.zero_()
-        self._fault = None if math.isfinite(flat[: sum(sizes)].sum()) else finite.bad_parameter(self._parameters())
-        # Workers leave an all-reduce together, so the times since the last one tell who waits for whom in this one.
-        away = [0.0] * comm.size()
-        away[comm.index()] = 0.0 if self._left is None else time.perf_counter() - self._left
-        tail.copy_(torch.tensor([*used, self.rows, bool(fault), self._changed, *away], dtype=dtype))
-
-        comm.all_reduce(flat, what="the exchange of gradients")
-
-        summed, self._left = tail.tolist(), time.perf_counter()
-        (*used_anywhere, total, faults, changed), away = summed[: -comm.size()], summed[-comm.size() :]
-        phases.note_wait(max(away) - away[comm.index()])
-        self.total = int(total)
-        for parameter, piece, is_used in zip(parameters, pieces, used_anywhere, strict=True):
-            if not is_used:  # As in one process, the optimizer then leaves the parameter alone.
-                parameter.grad = None
-                continue
-            if parameter.grad is None:
-                parameter.grad = torch.empty_like(parameter)
-            parameter.grad.copy_(piece.view_as(parameter).div_(total))
-        return bool(faults), bool(changed)
-
-
-class Bucketed(Reducer):
-    """DistributedDataParallel, which overlaps its all-reduces with backward.
-
-    DDP wraps a stand-in that holds the parameters, and is armed when the first gradient comes. The model
-    can then be called in any way and any number of times, and a parameter can be used outside it.
-    `find_unused_parameters` also keeps DDP from rebuilding its buckets, which would change the rounding on a resume.
+    The buckets never change, so a resumed run rounds as an unbroken one does. The last carries the notes too,
+    and so a small model needs one all-reduce in all.
     """
 
     def __init__(self, parameters: Callable[[], Mapping[str, torch.Tensor]], *, compress: bool) -> None:
         super().__init__(parameters)
         self._compress = compress
-        self._ddp: Any = None
-        self._held: list[int] = []
-        self._waiting: dict[torch.Tensor, str] = {}
-        self._sums: dict[str, torch.Tensor] = {}
+        self._unsent: list[list[torch.Tensor]] = []
+        self._sent: list[_Bucket] = []
+        self._arrived: set[torch.Tensor] = set()
+        self._left: float | None = None
 
-    def begin(self, rows: int, changed: bool) -> None:
-        super().begin(rows, changed)
-        self._waiting, self._sums = {parameter: name for name, parameter in self.trainable().items()}, {}
-        if (held := list(map(id, self._waiting))) != self._held:
-            self._held = held
-            self._wrap(list(self._waiting))
-        if self._waiting:
-            with torch.enable_grad():
-                self._ddp()
+    def begin(self, current: Backward) -> None:
+        super().begin(current)
+        self._unsent = _split(self.trainable()[::-1])
+        self._sent = []
+        self._arrived = set()
 
-    def note(self, parameter: torch.Tensor) -> None:
-        if (name := self._waiting.pop(parameter, None)) is None or parameter.grad is None:
-            return
-        if not self.rows:
+    def note(self, parameter: torch.Tensor, *, may_send: bool) -> None:
+        # Before this one counts, because the user's own hooks have yet to see its gradient.
+        while may_send and len(self._unsent) > 1 and self._is_complete(self._unsent[0], but_for=parameter):
+            self._send(self._unsent.pop(0))
+        self._arrived.add(parameter)
+
+    def finish(self, own: Notes) -> list[Notes]:
+        while len(self._unsent) > 1:
+            self._send(self._unsent.pop(0))
+        # A parameter that reentrant checkpoints share may get more gradient after its bucket has gone.
+        early = [parameter for bucket in self._sent for parameter in bucket.parameters]
+        late = [parameter.grad for parameter in early]
+        has_late = any(gradient is not None for gradient in late)
+        # Workers leave an all-reduce together, so the times since the last one tell who waits for whom in this one.
+        away = 0.0 if self._left is None else time.perf_counter() - self._left
+
+        width = len(own) + 2
+        last = _Bucket(self._unsent.pop(), self._pass, spare=width * comm.size())
+        self._sent.append(last)
+        own = own._replace(dense_fault=not all(math.isfinite(abs(bucket.total)) for bucket in self._sent))
+        table = last.spare.view(-1, width)
+        table[comm.index()] = torch.tensor([*own, has_late, away])
+        last.send(compress=self._compress)
+        for bucket in self._sent:
+            bucket.receive()
+        self._sent = []
+
+        self._left = time.perf_counter()
+        rows = table.real.tolist()
+        phases.note_wait(max(row[-1] for row in rows) - away)
+        if any(row[-2] for row in rows):
+            self._add_late(early, late)
+        return [Notes(*row[:-2]) for row in rows]
+
+    def _is_complete(self, parameters: Sequence[torch.Tensor], but_for: torch.Tensor) -> bool:
+        return all(parameter in self._arrived and parameter is not but_for for parameter in reversed(parameters))
+
+    def _send(self, parameters: list[torch.Tensor]) -> None:
+        bucket = _Bucket(parameters, self._pass)
+        bucket.send(compress=self._compress)
+        self._sent.append(bucket)
+
+    def _add_late(self, parameters: list[torch.Tensor], late: Sequence[torch.Tensor | None]) -> None:
+        reduced = [parameter.grad for parameter in parameters]
+        for parameter, gradient in zip(parameters, late, strict=True):
+            parameter.grad = gradient
+        bucket = _Bucket(parameters, self._pass)
+        bucket.send(compress=self._compress)
+        bucket.receive()
+        for parameter, gradient in zip(parameters, reduced, strict=True):
+            if gradient is not None:
+                parameter.grad = gradient if parameter.grad is None else gradient + parameter.grad
+
+
+class _Bucket:
+    """Takes some parameters' gradients into one tensor, followed by which of them were used, and `spare` zeros."""
+
+    @torch.no_grad()
+    def __init__(self, parameters: list[torch.Tensor], current: Backward, spare: int = 0) -> None:
+        self.parameters = parameters
+        device = parameters[0].device if parameters else "cpu"
+        pieces = []
+        used = []
+        for parameter in parameters:
+            gradient = parameter.grad if current.rows else None
+            used.append(gradient is not None)
+            pieces.append(parameter.new_zeros(parameter.numel()) if gradient is None else gradient.reshape(-1))
             parameter.grad = None
-            return
-        self._sums[name] = parameter.grad.sum()
-        if self.rows * comm.size() != self.total:  # DDP takes the plain mean.
-            parameter.grad.mul_(self.rows * comm.size() / self.total)
+        tail = torch.tensor(used + [0] * spare, dtype=torch.float32, device=device)
+        self._flat = torch.cat([*pieces, tail])
+        self._gradients = self._flat[: len(self._flat) - len(tail)].mul_(current.share)
+        self._tail = self._flat[len(self._gradients) :]
+        self.spare = self._tail[len(used) :]
+        self.total = self._gradients.sum()
+        self._halves: torch.Tensor | None = None
+        self._waits: list[Callable[[], None]] = []
 
-    def flush(self) -> None:
-        if unused := list(self._waiting):
-            for parameter in unused:
-                self.note(parameter)
-            with torch.enable_grad():
-                _Touch.apply(*unused).backward()  # type: ignore[no-untyped-call]
+    def send(self, *, compress: bool) -> None:
+        self._halves = self._gradients.half() if compress else None
+        tensors = [self._flat] if self._halves is None else [self._halves, self._tail]
+        self._waits = [comm.start_all_reduce(tensor, _WHAT) for tensor in tensors]
 
-    def own_fault(self) -> str | None:
-        return next((f"parameter {name!r}" for name, total in self._sums.items() if not total.isfinite()), None)
-
-    def _wrap(self, parameters: Sequence[torch.Tensor]) -> None:
-        from torch.distributed.algorithms.ddp_comm_hooks.default_hooks import fp16_compress_hook
-
-        self._ddp = None
-        if parameters:
-            self._ddp = torch.nn.parallel.DistributedDataParallel(
-                _Holder(parameters), find_unused_parameters=True, init_sync=False, gradient_as_bucket_view=True
-            )
-            if self._compress:
-                self._ddp.register_comm_hook(None, fp16_compress_hook)
+    def receive(self) -> None:
+        for wait in self._waits:
+            wait()
+        if self._halves is not None:
+            self._gradients.copy_(self._halves)
+        pieces = self._gradients.split([parameter.numel() for parameter in self.parameters])
+        for parameter, piece, used in zip(self.parameters, pieces, self._tail.tolist(), strict=False):
+            # As in one process, the optimizer leaves alone a parameter that has no gradient.
+            parameter.grad = _shaped_as(parameter, piece) if used else None
 
 
-class _Holder(torch.nn.Module):
-    def __init__(self, parameters: Sequence[torch.Tensor]) -> None:
-        super().__init__()
-        self._real = parameters
-        # Directly, because registering would refuse a plain tensor that an optimizer holds.
-        self._parameters.update({str(index): parameter for index, parameter in enumerate(parameters)})  # type: ignore[misc]
-        # DDP warns the user, who has not chosen it, if `find_unused_parameters` finds none.
-        self.unused = torch.nn.Parameter(parameters[0].new_zeros(1))
+def _split(parameters: Sequence[torch.Tensor]) -> list[list[torch.Tensor]]:
+    buckets: list[list[torch.Tensor]] = [[]]
+    size = 0
+    kind = None
+    for parameter in parameters:
+        its_kind = (parameter.device, parameter.is_complex())
+        if buckets[-1] and (size >= BUCKET_BYTES or its_kind != kind):
+            buckets.append([])
+            size = 0
+        buckets[-1].append(parameter)
+        size += parameter.nbytes
+        kind = its_kind
+    return buckets
 
-    def forward(self) -> Any:
-        return _Touch.apply(*self._real)  # type: ignore[no-untyped-call]
 
-
-class _Touch(torch.autograd.Function):
-    """A zero that depends on its inputs and gives them no gradient. Its backward makes DDP's hooks run."""
-
-    @staticmethod
-    def forward(context: Any, *inputs: torch.Tensor) -> torch.Tensor:
-        context.count = len(inputs)
-        return torch.zeros(())
-
-    @staticmethod
-    def backward(context: Any, *_: Any) -> Any:
-        return (None,) * context.count
+def _shaped_as(parameter: torch.Tensor, piece: torch.Tensor) -> torch.Tensor:
+    piece = piece.view(parameter.shape)
+    if piece.dtype == parameter.dtype and parameter.is_contiguous():
+        return piece
+    return torch.empty_like(parameter).copy_(piece)

@@ -15,8 +15,9 @@ from torch.utils._pytree import tree_map_only
 
 from oarlock.checkpoint import tree
 from oarlock.errors import ConfigError
-from oarlock.fleet import finite, recompute
-from oarlock.fleet.reducers import Reducer
+from oarlock.fleet import recompute
+from oarlock.fleet.reducers import Notes, Reducer
+from oarlock.nn.context import Backward
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
@@ -103,7 +104,10 @@ class Scattered(Reducer):
         if scalars := [name for name, parameter in before.items() if not parameter.ndim]:
             raise ConfigError(f"sharding 3 cannot split {scalars[0]}, which has no dimensions; give it the shape [1]")
         self.on_gradient: Callable[[], None] = lambda: None
-        self._fault: str | None = None
+        self._fault = False
+        self._used: set[str] = set()
+        self._watched: set[str] = set()
+        self._earlier: set[str] = set()
         units = recompute.named(model, replica.strategy.sharding_units, "sharding_units")
         _check_ties(model, units)
         mesh = init_device_mesh(next((p.device.type for p in before.values()), "cpu"), (comm.size(),))
@@ -114,19 +118,42 @@ class Scattered(Reducer):
             unit.set_gradient_divide_factor(1.0)
             unit.set_force_sum_reduction_for_comms(True)
             unit.set_reduce_scatter_unused_params(True, recurse=False)
+            module.register_forward_pre_hook(self._watch_use)
+        self._model = model
         model.register_forward_pre_hook(_all_present, prepend=True)
         replica.replaced = {before[name]: parameter for name, parameter in model.named_parameters()}
 
-    def begin(self, rows: int, changed: bool) -> None:
-        super().begin(rows, changed)
-        self._fault = None
+    def begin(self, current: Backward) -> None:
+        super().begin(current)
+        self._fault = False
+        # A gradient from an earlier backward pass stays.
+        self._earlier = {name for name, parameter in self._parameters().items() if parameter.grad is not None}
 
-    def finish(self, fault: bool | None) -> tuple[bool, bool]:
-        # A worker sees only its part of each gradient.
-        return super().finish(finite.bad_parameter(self._parameters()) is not None)
+    def finish(self, own: Notes) -> list[Notes]:
+        parameters = self._parameters()
+        used = torch.tensor([self._pass.rows > 0 and name in self._used for name in parameters], dtype=torch.float32)
+        self._used = set()
+        comm.all_reduce(used, what="the exchange of gradients")
+        for (name, parameter), is_used in zip(parameters.items(), used.tolist(), strict=True):
+            # FSDP has given it zeros, on which momentum and weight decay would act.
+            if not is_used and name not in self._earlier:
+                parameter.grad = None
+        table = torch.zeros(comm.size(), len(own))
+        table[comm.index()] = torch.tensor(own._replace(dense_fault=self._fault))
+        comm.all_reduce(table, what="a check for NaN")
+        return [Notes(*row) for row in table.tolist()]
 
-    def own_fault(self) -> str | None:
-        return self._fault
+    def _watch_use(self, *_: object) -> None:
+        """Called when a unit's parameters are whole. FSDP keeps one tensor for each, which autograd then sees."""
+        if len(self._watched) == len(self._parameters()):
+            return
+        for name, parameter in self._model.named_parameters():
+            if name not in self._watched and parameter.requires_grad and not is_sharded(parameter):
+                self._watched.add(name)
+                parameter.register_post_accumulate_grad_hook(functools.partial(self._note_use, name))
+
+    def _note_use(self, name: str, _: torch.Tensor) -> None:
+        self._used.add(name)
 
     def _gather(self, output: torch.Tensor, own: torch.Tensor) -> None:
         assert world.peers is not None
@@ -137,9 +164,12 @@ class Scattered(Reducer):
     def _scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
         assert world.peers is not None
         self.on_gradient()
-        gradients.mul_(self.rows / self.total) if self.rows else gradients.zero_()
+        if self._pass.rows:
+            gradients.mul_(self._pass.share)
+        else:
+            gradients.zero_()
         if not gradients.sum().isfinite():
-            self._fault = "a sharded parameter"
+            self._fault = True
         # Gloo's own reduce-scatter is a whole all-reduce, which sends twice the bytes.
         received = torch.empty_like(gradients)
         with phases.during(phases.ALL_REDUCE):

@@ -26,12 +26,13 @@ def count_rows(inputs: tuple[Any, ...], named: dict[str, Any]) -> int | None:
     leaves = nested.leaves((inputs, named))
     if ours := [leaf for leaf in leaves if isinstance(leaf, Batch | Slots)]:
         return len(ours[0])
-    lengths = [len(leaf) for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim]
-    if not world.noted or not lengths:
-        return lengths[0] if lengths else None
-    # Rows need not be the first dimension, so the dataset's word counts. But under a prefetcher, or
-    # with two datasets, its last word is about another slice, and an earlier one is about this.
-    return lengths[0] if world.noted[-1] not in lengths and lengths[0] in world.noted else world.noted[-1]
+    tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim]
+    if not tensors:
+        return world.handed_out
+    # Rows need not be the first dimension of the first tensor, so the dataset's word counts if it fits. If it does
+    # not, it is about another slice, as under a prefetcher.
+    sizes = [*tensors[0].shape[:2], *(len(tensor) for tensor in tensors if len(tensor))]
+    return world.handed_out if world.handed_out in sizes else len(tensors[0])
 
 
 def fill(inputs: Any) -> Any:

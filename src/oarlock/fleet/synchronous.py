@@ -8,12 +8,14 @@ from typing import TYPE_CHECKING
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.fleet import finite, reducers, sharding
+from oarlock.fleet import backward, drift, finite, reducers, sharding, summing
+from oarlock.fleet.losses import Loss
 from oarlock.fleet.modes import Mode
 from oarlock.fleet.replica import share
+from oarlock.nn import context
+from oarlock.nn.context import Backward
 from oarlock.profiler import phases
 from oarlock.runtime import comm
-from oarlock.runtime.world import world
 from oarlock.table import columns
 from oarlock.table.api import Step, TableGroup, Update
 
@@ -29,35 +31,52 @@ class Synchronous(Mode):
     def __init__(self, replica: "Replica") -> None:
         super().__init__(replica)
         self._reducer = self._choose_reducer() if comm.size() > 1 else None
-        self._in_backward = self._reduced = self._staged = False
+        self._reduced = False
+        self._staged = False
         # With a model on a GPU, its parameters' gradients and its tables' come on different threads.
-        self._starting = threading.Lock()
-        # How many of each table's pending gradients already carry their weight.
-        self._weighed = dict.fromkeys(self.backings, 0)
-        self._any_fault = self._buffers_changed = False
+        self._lock = threading.Lock()
+        self._table_fault = False
+        # The workers whose own dense gradients were not finite.
+        self._dense_faults: set[int] = set()
+        self._drifted = False
+        self._buffers_changed = False
         self._buffer_versions = self._versions()
+        for handle in self.handles.values():
+            handle.partial = self._reducer is not None and replica.merger is None
 
     def adopt(self, parameters: list[torch.Tensor]) -> None:
         if self.replica.replaced and not all(map(sharding.is_sharded, parameters)):
             raise ConfigError("with sharding 3, every parameter of the optimizer must belong to the model")
         super().adopt(parameters)
 
-    def review(self) -> str | None:
+    def review(self, merged: Backward | None) -> str | None:
         if self._reducer is None:
-            return super().review()
+            return super().review(merged)
         if not self._reduced:
-            with phases.during(phases.ALL_REDUCE):
-                self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
-                self._reducer.flush()
-                self._finish()
-        # These tests give every worker the same answer, so all or none go on to compare notes.
-        dense = None if self.replica.replaced else finite.bad_parameter(self.replica.parameters)
-        if not dense and not self._any_fault:
+            self._reducer.begin(merged or self._weigh_without_backward())
+            self._finish()
+        self.take_updates()
+        if self._drifted:
+            self._drifted = False
+            self.replica.check_drift()
+        # With sharding 3 a worker sees only its part of each gradient, so the others might not agree on a fault.
+        sharded = bool(self.replica.replaced)
+        dense = None if sharded else finite.bad_parameter(self.replica.parameters)
+        if sharded and self._dense_faults:
+            dense = "a sharded parameter"
+        if not dense and not self._table_fault:
             return None
-        own = self._reducer.own_fault() if dense or self.replica.replaced else None
-        faults = comm.all_gather_json(finite.bad_table(self.backings) or own, "a check for NaN")
-        named = [f"{fault} on worker {index}" for index, fault in enumerate(faults) if fault]
-        return "; ".join(named) or f"{dense or 'a parameter'}, summed over the workers,"
+        own = dense if comm.index() in self._dense_faults else None
+        faults = comm.all_gather_json(finite.bad_table(self.updates) or own, "a check for NaN")
+        if named := [f"{fault} on worker {index}" for index, fault in enumerate(faults) if fault]:
+            return "; ".join(named)
+        # Without `dense`, the fault was in a table's gradient that has been cleared since.
+        return dense and f"{dense}, summed over the workers,"
+
+    def _weigh_without_backward(self) -> Backward:
+        """This worker has skipped backward, or has set `.grad` itself."""
+        has_gradients = any(parameter.grad is not None for parameter in self.replica.parameters.values())
+        return self.replica.weigh(Loss(), self.replica.last_rows() if has_gradients else 0)[0]
 
     def sparse_squares(self, rates: Mapping[str, float]) -> float:
         if self._reducer is None or not self.backings:
@@ -87,7 +106,8 @@ class Synchronous(Mode):
         if self._buffers_changed:
             with phases.during(phases.ALL_REDUCE):
                 share(list(self.replica.model.buffers()))
-            self._buffer_versions, self._buffers_changed = self._versions(), False
+            self._buffer_versions = self._versions()
+            self._buffers_changed = False
         if self.bounded:
             # The others wait, so that none reads a row that is about to go.
             with phases.during(phases.PUSH):
@@ -95,8 +115,10 @@ class Synchronous(Mode):
 
     def discard(self) -> None:
         super().discard()
-        self._weighed = dict.fromkeys(self.backings, 0)
-        self._in_backward = self._reduced = self._staged = self._any_fault = False
+        self._reduced = False
+        self._staged = False
+        self._table_fault = False
+        self._dense_faults = set()
 
     def settle(self) -> None:
         """Every step has already left the workers equal."""
@@ -110,9 +132,7 @@ class Synchronous(Mode):
             scattered = sharding.Scattered(replica)
             scattered.on_gradient = self.on_gradient
             return scattered
-        if self.backings and not replica.strategy.compression:
-            return reducers.Flat(lambda: replica.parameters)
-        return reducers.Bucketed(lambda: replica.parameters, compress=bool(replica.strategy.compression))
+        return reducers.Buckets(lambda: replica.parameters, compress=bool(replica.strategy.compression))
 
     @property
     def _group(self) -> TableGroup:
@@ -122,7 +142,7 @@ class Synchronous(Mode):
         for backing in self.backings.values():
             backing.table.step += 1
         return [
-            Step(each.table, Update.of(columns.scaled(each.take_update(), scale)), rates[name])
+            Step(each.table, Update.of(columns.scaled(self.updates[name], scale)), rates[name])
             for name, each in self.backings.items()
         ]
 
@@ -131,40 +151,43 @@ class Synchronous(Mode):
             table.evict(table.sizes())
 
     def _versions(self) -> list[tuple[int, int]]:
-        return [(id(buffer), buffer._version) for buffer in self.replica.model.buffers()]
+        equal = {id(buffer) for norm in self.replica.global_norms for buffer in norm.buffers(recurse=False)}
+        return [(id(buffer), buffer._version) for buffer in self.replica.model.buffers() if id(buffer) not in equal]
 
     def on_gradient(self, parameter: torch.Tensor | None = None) -> None:
         super().on_gradient()
-        if self._reducer is None or self.replica.strategy.gradient_merge > 1:  # Merged ones are reduced at the step.
-            if parameter is not None and not world.rows:  # DDP would note it, and then miss it at the exchange.
-                parameter.grad = None
+        current = context.backward()
+        if current is None and self.replica.watches_backward:
+            raise ConfigError("this backward pass began out of Oarlock's sight; call loss.backward()")
+        # Merged gradients are reduced at the step.
+        if self._reducer is None or current is None or self.replica.merger is not None:
             return
-        with self._starting:
-            if not self._in_backward:
-                self._in_backward = True
-                self._reducer.begin(world.rows, self._versions() != self._buffer_versions)
-                torch.autograd.Variable._execution_engine.queue_callback(self._end_backward)
-        if parameter is not None:
-            self._reducer.note(parameter)
-
-    def _end_backward(self) -> None:
-        assert self._reducer is not None
-        phases.switch(phases.ALL_REDUCE)
-        self._reducer.flush()
-        # Behind the callbacks in which DDP and FSDP complete the gradients.
-        torch.autograd.Variable._execution_engine.queue_callback(self._finish)
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: phases.switch(phases.OTHER))
+        with self._lock:
+            if self._finish not in current.afterwards:
+                self._reducer.begin(current)
+                current.afterwards.append(self._finish)
+            if parameter is not None:
+                # Workers must start their collectives in one order, whichever parameters each has used.
+                alone = backward.watches_one() and not self.replica.global_norms
+                self._reducer.note(parameter, may_send=alone and not summing.is_pending())
 
     def _finish(self) -> None:
         assert self._reducer is not None
-        self._in_backward, self._reduced, rows = False, True, self._reducer.rows
-        if not rows:
-            for name, backing in self.backings.items():
-                del backing.gradients[self._weighed[name] :]
-        fault, changed = self._reducer.finish(finite.bad_table(self.backings) is not None if self.backings else None)
-        self._any_fault |= fault
-        self._buffers_changed |= changed
-        for name, backing in self.backings.items():
-            for update in backing.gradients[self._weighed[name] :]:
-                update["gradient"] *= rows / self._reducer.total
-            self._weighed[name] = len(backing.gradients)
+        self._reduced = True
+        for name, handle in self.handles.items():
+            # Clipping reads the gradient on all workers together, so each must have one.
+            if handle.partial and handle.requires_grad and handle.own_gradient() is None:
+                handle.set_gradient(self.backings[name].no_update())
+        fault = finite.bad_table({name: handle.own_gradient() for name, handle in self.handles.items()})
+        weights = [] if self.replica.replaced else self._reducer.trainable()
+        own = reducers.Notes(
+            table_fault=fault is not None,
+            buffers_changed=self._versions() != self._buffer_versions,
+            fingerprint=drift.fingerprint(weights, self.replica.rates()),
+        )
+        with phases.during(phases.ALL_REDUCE):
+            notes = self._reducer.finish(own)
+        self._table_fault |= any(note.table_fault for note in notes)
+        self._dense_faults |= {worker for worker, note in enumerate(notes) if note.dense_fault}
+        self._buffers_changed |= any(note.buffers_changed for note in notes)
+        self._drifted = len({note.fingerprint for note in notes}) > 1

@@ -44,7 +44,7 @@ def copy_with(model: torch.nn.Module, tables: Mapping[str, ServedRows]) -> torch
         replacements[id(module._backing)] = Backing(spec, FrozenTable(spec, tables[name]) if name in tables else None)
     model = copy.deepcopy(model, replacements).cpu().eval()
     for name, module in tables_of(model).items():
-        plain = type(module) is SparseEmbedding and module._like.dtype == torch.float32
+        plain = type(module) is SparseEmbedding and module.handle.dtype == torch.float32
         if name in tables and plain and module.pooling == "sum" and not _holds(tables[name], module.padding_id):
             vars(module)["forward"] = functools.partial(_forward, module, weakref.proxy(tables[name]))
     return model

@@ -8,7 +8,6 @@ import time
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
@@ -28,6 +27,7 @@ from oarlock.jobs.warm_start import Earlier
 from oarlock.metrics import unknown_ids
 from oarlock.metrics.curves import Curves
 from oarlock.nn.embedding import tables_of
+from oarlock.nn.handle import dense_only
 from oarlock.profiler import diagnosis
 from oarlock.run.checkpoints import Checkpoints
 from oarlock.runtime import comm
@@ -69,10 +69,8 @@ def train(request: Job, out: Path) -> None:
     if attempt is None or "transforms" in attempt:
         keys["transforms"] = transforms.record()
     model = fleet.distributed_model(recipe.build(job, transforms, maker))
-    # With one seed, every worker would drop the same units in its slice.
-    torch.manual_seed(int(np.random.SeedSequence([job.train.seed, fleet.worker_index()]).generate_state(1)[0]))
     assert job.train.lr is not None
-    dense = list(model.parameters())
+    dense = dense_only(model.parameters())
     optimizer = fleet.distributed_optimizer(torch.optim.Adam(dense, job.train.lr, fused=True) if dense else None, model)
     plateau, meta = Plateau(), recipe.meta(job, transforms, list(chosen), files)
     every, patience = job.train.checkpoint_every, job.train.patience

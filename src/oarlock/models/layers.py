@@ -7,6 +7,9 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from oarlock.fleet.layers import spans_workers
+from oarlock.nn.dropout import RowDropout
+
 
 @dataclasses.dataclass(frozen=True)
 class Hidden:
@@ -19,7 +22,7 @@ class Hidden:
     def after(self, width: int) -> list[torch.nn.Module]:
         """What follows a linear layer of this width."""
         norm: list[torch.nn.Module] = [_BatchNorm(width)] if self.batch_norm else []
-        drop: list[torch.nn.Module] = [torch.nn.Dropout(self.dropout)] if self.dropout else []
+        drop: list[torch.nn.Module] = [RowDropout(self.dropout)] if self.dropout else []
         return [*norm, torch.nn.ReLU(inplace=True), *drop]
 
 
@@ -70,9 +73,9 @@ class Linear(torch.nn.Module):
 
 
 class _BatchNorm(torch.nn.BatchNorm1d):
-    """Batch norm that uses its running statistics for a worker's slice of one row, which has no variance."""
+    """Batch norm that uses its running statistics for a batch of one row, which has no variance."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if len(input) > 1:
+        if len(input) > 1 or spans_workers(self):
             return super().forward(input)
         return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)

@@ -1,4 +1,4 @@
-"""The table behind a `SparseEmbedding`: fetching rows for it, and holding its gradients until the step."""
+"""The table behind a `SparseEmbedding`: fetching rows for it, and changing them."""
 
 import dataclasses
 from collections.abc import Callable, Mapping
@@ -13,7 +13,7 @@ from oarlock.nn.ahead import Ahead
 from oarlock.nn.plan import Plan
 from oarlock.runtime import comm
 from oarlock.table import columns
-from oarlock.table.api import Table, TableGroup, ids_to_tensor
+from oarlock.table.api import Step, Table, TableGroup, Update, ids_to_tensor
 from oarlock.table.columns import Columns
 from oarlock.table.copies import Copies
 from oarlock.table.hashing import Floats, Ids
@@ -33,13 +33,10 @@ class Backing:
         self.table = table or LocalGroup().create(spec)
         # Set by the wrappers.
         self.copies: Copies | None = None
+        self.is_distributed = False
         self.has_optimizer = False
-        # What loss scaling multiplies the gradients of lookups by, while the model's forward runs.
-        self.loss_scale = 1.0
         self.on_gradient: Callable[[], None] = lambda: None
-        self.on_discard: Callable[[], None] = lambda: self.gradients.clear()
         self.flush: Callable[[], None] = lambda: None
-        self.gradients: list[dict[str, NDArray[Any]]] = []
         self.ahead = Ahead(self.table)
         # Counts the changes made outside steps.
         self.changes = 0
@@ -62,16 +59,26 @@ class Backing:
             return self.table.pull(ids_to_tensor(wanted.ids), missing)().weight.numpy()
         return self.ahead.rows(slots, wanted.ids, missing, upcoming)
 
-    def take_update(self) -> Columns:
-        """This step's gradients and counts, summed by id."""
-        gradients, self.gradients = self.gradients, []
+    @property
+    def steps_alone(self) -> bool:
+        """Whether no other process has a part in a step."""
+        return self.table.group.workers == 1 and self.table.group.lockstep
+
+    def step(self, update: Columns, lr: float) -> None:
+        """Apply one step, for a table that `steps_alone`."""
+        self.has_optimizer = True
+        self.table.step += 1
+        step = Step(self.table, Update.of(update), lr)
+        with self.table.group.together():
+            self.table.group.apply([step])
+            self.ahead.follow(step)
+        if self.spec.max_rows is not None:
+            self.table.evict(self.table.sizes())
+
+    def no_update(self) -> Columns:
+        """The gradients and counts of a step that looked nothing up."""
         counted = ("shows", "clicks") if self.spec.counts_clicks else ()
-        update = (
-            columns.merge(gradients) if gradients else columns.empty(self.spec, ("ids", "counts", "gradient", *counted))
-        )
-        if self.copies is not None:  # A flush since the lookups, as for `len`, has dropped the copies to be trained.
-            self.copies.pull(update["ids"], lambda _: [])
-        return update
+        return columns.empty(self.spec, ("ids", "counts", "gradient", *counted))
 
     def note_change(self) -> None:
         """The table changes outside a step, so all that was fetched is outdated. Call `flush` first."""

@@ -2,9 +2,8 @@
 
 import contextlib
 import contextvars
-import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, Self, TypeVar, cast, get_args
+from typing import Any, Self, cast, get_args
 
 import numpy as np
 import torch
@@ -12,38 +11,27 @@ from numpy.typing import NDArray
 
 from oarlock.data.slots import Slots
 from oarlock.errors import ConfigError
-from oarlock.nn import plan
+from oarlock.nn import context, plan, stepping
 from oarlock.nn.backing import Backing
-from oarlock.nn.lookup import Lookup
+from oarlock.nn.handle import Handle
+from oarlock.nn.lookup import Lookup, blank
 from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Pooling
 from oarlock.profiler import phases
-from oarlock.runtime.world import world
 from oarlock.table import columns
 from oarlock.table.hashing import frozen
 from oarlock.table.options import Entry, RowAdagrad, SparseOptimizer, check_number, check_whole
 from oarlock.table.spec import TableSpec
 
-F = TypeVar("F", bound=Callable[..., Any])
-
 _OWNER = "SparseEmbedding"
 _tables_left_out = contextvars.ContextVar("tables_left_out", default=False)
-
-
-def _never_compiled(method: F) -> F:
-    """`torch.compiler.disable`, without the second that importing the compiler costs those who never use it."""
-
-    @functools.wraps(method)
-    def call(*args: Any, **kwargs: Any) -> Any:
-        return (torch.compiler.disable(method) if torch.compiler.is_compiling() else method)(*args, **kwargs)
-
-    return cast(F, call)
 
 
 class SparseEmbedding(torch.nn.Module):
     """An embedding table with a row for any 64-bit id. It grows as ids come, and its optimizer runs on its shards.
 
     `len()` is its number of rows. In `eval()` mode it changes nothing, and an unknown id reads as zeros.
+    One small parameter stands for the rows in `parameters()`, so that optimizers, clipping and freezing reach them.
 
     `state_dict()` holds every row with its optimizer state and counts, and `copy.deepcopy` gives an
     independent table in this process. Both gather the whole table in memory; `fleet.save` streams it.
@@ -77,8 +65,6 @@ class SparseEmbedding(torch.nn.Module):
         (torch.Size([4, 50, 16]), tensor([2, 0, 1, 3]))
     """
 
-    _like: torch.Tensor
-
     def __init__(
         self,
         dim: int,
@@ -105,10 +91,13 @@ class SparseEmbedding(torch.nn.Module):
         self.padding_id = padding_id
         self._given_name = name
         self._backing = Backing(spec)
-        # Autograd calls our backward only if some input needs a gradient.
-        self._anchor = torch.empty(0, requires_grad=True)
-        # Results take this buffer's device and type, which follow `model.to(...)`.
-        self.register_buffer("_like", torch.empty(0), persistent=False)
+        # Results take its device and type, which follow `model.to(...)`.
+        self.handle = Handle()
+        stepping.watch(self)
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
+        stepping.watch(self)
 
     @property
     def name(self) -> str:
@@ -125,16 +114,7 @@ class SparseEmbedding(torch.nn.Module):
     def extra_repr(self) -> str:
         return f"{self.dim}, name={self.name!r}, optimizer={self._backing.spec.optimizer}, pooling={self.pooling!r}"
 
-    def requires_grad_(self, requires_grad: bool = True) -> Self:
-        """Freeze the table, or thaw it. A frozen table reads as it does in `eval()` mode."""
-        self._anchor.requires_grad_(requires_grad)
-        return self
-
-    def zero_grad(self, set_to_none: bool = True) -> None:
-        """Forget the gradients of the rows that were looked up."""
-        self._backing.on_discard()
-
-    @_never_compiled
+    @context.never_compiled
     def forward(
         self, ids: Slots | torch.Tensor, *, clicks: torch.Tensor | None = None, shows: torch.Tensor | None = None
     ) -> torch.Tensor:
@@ -148,7 +128,7 @@ class SparseEmbedding(torch.nn.Module):
             raise ConfigError(f"{_OWNER} looks up batch.sparse or an int64 tensor, not a {type(ids).__name__}")
         return self._look_up(plan.of_tensor(ids, self.padding_id), None, ids.shape, "sum", clicks, shows)
 
-    @_never_compiled
+    @context.never_compiled
     def sequence(
         self,
         slot: Slots,
@@ -228,14 +208,24 @@ class SparseEmbedding(torch.nn.Module):
         clicks: torch.Tensor | None,
         shows: torch.Tensor | None,
     ) -> torch.Tensor:
-        training = self.training and self._anchor.requires_grad
-        if world.standing_in:
-            return self._like.new_zeros((*shape, self.dim), requires_grad=training and torch.is_grad_enabled())
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise ConfigError(
+                f"table {self.name!r} cannot be traced, since the trace would hold this batch's rows as constants. "
+                "Trace the dense layers alone, or score with oarlock.Predictor"
+            )
+        handle = self.handle
+        handle.refuse_writes(self.name)
+        training = self.training and handle.requires_grad
+        if torch.is_grad_enabled():
+            handle.read_in_eval = not self.training
+        if context.on_blank_rows():
+            zeros = blank(self._backing, handle, (*shape, self.dim))
+            return zeros if training else zeros.detach()
         tally = self._tally(wanted, shape, clicks, shows)
         with phases.during(phases.PULL):
             rows = self._backing.fetch(wanted, slots, self.padding_id, training=training)
-        lookup = Lookup(self._backing, rows, wanted.cells.pooled_by(how), how, (*shape, self.dim), tally)
-        return (lookup.tracked(self._anchor) if training else lookup.forward()).to(self._like)
+        lookup = Lookup(self._backing, handle, rows, wanted.cells.pooled_by(how), how, (*shape, self.dim), tally)
+        return (lookup.tracked() if training else lookup.forward()).to(handle.device, handle.dtype)
 
     def _tally(
         self, wanted: Plan, shape: Sequence[int], clicks: torch.Tensor | None, shows: torch.Tensor | None
@@ -256,7 +246,15 @@ class SparseEmbedding(torch.nn.Module):
             tally[name] = wanted.totals(each_cell.reshape(-1).numpy())
         return tally
 
+    def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
+        super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
+        if not isinstance(self.handle, Handle):  # Torch makes a plain parameter on the way to or from "meta".
+            self.handle = Handle(torch.zeros_like(self.handle), self.handle.requires_grad)
+            stepping.watch(self)
+        return self
+
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
+        self.handle.refuse_writes(self.name)
         if not _tables_left_out.get():
             for name, array in self._backing.snapshot().items():
                 destination[prefix + name] = torch.from_numpy(array.view(_SIGNED.get(array.dtype.type, array.dtype)))
@@ -271,6 +269,7 @@ class SparseEmbedding(torch.nn.Module):
         unexpected_keys: list[str],
         error_msgs: list[str],
     ) -> None:
+        self.handle.forget_writes()
         if _tables_left_out.get():
             return
         keys = {prefix + name: name for name in self._backing.snapshot_names()}
@@ -297,21 +296,6 @@ def tables_left_out() -> Iterator[None]:
         yield
     finally:
         _tables_left_out.reset(token)
-
-
-def follow_parents(model: torch.nn.Module) -> None:
-    """Make `zero_grad` and `requires_grad_` reach the tables below a module. Torch's own reach only parameters."""
-    for module in model.modules():
-        if not isinstance(module, SparseEmbedding) and any(isinstance(m, SparseEmbedding) for m in module.modules()):
-            for name in ("zero_grad", "requires_grad_"):
-                setattr(module, name, functools.partial(_with_tables, module, name))
-
-
-def _with_tables(module: torch.nn.Module, name: str, *args: Any, **kwargs: Any) -> Any:
-    for table in module.modules():
-        if isinstance(table, SparseEmbedding):
-            getattr(table, name)(*args, **kwargs)
-    return getattr(type(module), name)(module, *args, **kwargs)
 
 
 def tables_of(model: torch.nn.Module) -> dict[str, SparseEmbedding]:

@@ -7,8 +7,9 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
-from oarlock.nn import pooling
+from oarlock.nn import context, pooling
 from oarlock.nn.backing import Backing
+from oarlock.nn.handle import Handle
 from oarlock.table.hashing import Floats
 
 _MOST_UNCLAIMED = 200
@@ -19,40 +20,72 @@ class Lookup:
     """Gradients and counts reach the table in backward, so a forward that is recomputed or dropped counts nothing."""
 
     backing: Backing
+    handle: Handle
     rows: Floats
     cells: pooling.Cells
     how: pooling.Pooling
     shape: tuple[int, ...]
     tally: dict[str, NDArray[Any]]
 
-    def __post_init__(self) -> None:
-        self._loss_scale = self.backing.loss_scale
-
     def forward(self) -> torch.Tensor:
         return torch.from_numpy(pooling.pool(self.rows, self.cells, self.how).reshape(self.shape))
 
     def backward(self, gradient: torch.Tensor) -> None:
-        totals = pooling.unpool(self.rows, self.cells, self.how, torch.atleast_2d(gradient.detach()))
-        if not self.backing.has_optimizer and len(self.backing.gradients) >= _MOST_UNCLAIMED:
-            raise ConfigError(
-                "a table's gradients are piling up: step it through fleet.distributed_optimizer, or freeze it"
-            )
-        if self._loss_scale != 1:
-            totals /= self._loss_scale
+        self._check_pass()
         self.backing.on_gradient()
-        self.backing.gradients.append(self.tally | {"gradient": totals})
+        factor = 1.0
+        if (current := context.backward()) is not None:
+            if not current.rows and self.backing.is_distributed:
+                return
+            factor = (current.share if self.handle.partial else 1.0) / current.loss_scale
+        totals = pooling.unpool(self.rows, self.cells, self.how, torch.atleast_2d(gradient.detach()))
+        if factor != 1:
+            totals *= factor
+        self.handle.add_gradient(self.tally | {"gradient": totals})
 
-    def tracked(self, anchor: torch.Tensor) -> torch.Tensor:
-        return cast(torch.Tensor, _Tracked.apply(anchor, self))  # type: ignore[no-untyped-call]
+    def tracked(self) -> torch.Tensor:
+        return cast(torch.Tensor, _Lookup.apply(self.handle, self))  # type: ignore[no-untyped-call]
+
+    def _check_pass(self) -> None:
+        name = self.backing.spec.name
+        if not self.backing.has_optimizer and self.handle.backward_passes >= _MOST_UNCLAIMED:
+            raise ConfigError(
+                f"the gradients of table {name!r} are piling up: give its parameters to an optimizer, or freeze it"
+            )
+        if not torch.autograd._is_checkpoint_valid():  # The pass is for chosen inputs.
+            try:
+                torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(self.handle).node)
+            except RuntimeError:  # Which is how torch answers within `torch.autograd.grad`.
+                raise ConfigError(
+                    f"torch.autograd.grad cannot return the gradient of table {name!r}; call backward(), "
+                    "or ask only for the dense modules' parameters"
+                ) from None
 
 
-class _Tracked(torch.autograd.Function):
+class _Lookup(torch.autograd.Function):
     @staticmethod
-    def forward(context: Any, _: torch.Tensor, lookup: Lookup) -> torch.Tensor:
-        context.lookup = lookup
+    def forward(node: Any, _: Handle, lookup: Lookup) -> torch.Tensor:
+        node.lookup = lookup
         return lookup.forward()
 
     @staticmethod
-    def backward(context: Any, *gradients: Any) -> tuple[None, None]:
-        context.lookup.backward(gradients[0])
+    def backward(node: Any, *gradients: Any) -> tuple[None, None]:
+        node.lookup.backward(gradients[0])
         return None, None
+
+
+def blank(backing: Backing, handle: Handle, shape: tuple[int, ...]) -> torch.Tensor:
+    """Zeros that touch no row. Their backward still tells the table's model that a pass has reached it."""
+    return cast(torch.Tensor, _Blank.apply(handle, backing, shape))  # type: ignore[no-untyped-call]
+
+
+class _Blank(torch.autograd.Function):
+    @staticmethod
+    def forward(node: Any, handle: Handle, backing: Backing, shape: tuple[int, ...]) -> torch.Tensor:
+        node.backing = backing
+        return handle.new_zeros(shape)
+
+    @staticmethod
+    def backward(node: Any, *_: Any) -> tuple[None, None, None]:
+        node.backing.on_gradient()
+        return None, None, None

@@ -153,6 +153,8 @@ def to_first(value: object, what: str) -> list[Any]:
 
 def gather_dense(model: torch.nn.Module) -> Any:
     """The dense state, whole. Every worker calls this, since each may hold a part."""
+    if (replica := replica_of(model)) is not None:
+        replica.check_drift()
     return sharding.whole(_dense(model))
 
 

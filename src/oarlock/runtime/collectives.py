@@ -41,6 +41,14 @@ def all_reduce(tensor: torch.Tensor, op: str = "sum", what: str = "an all-reduce
         world.peers.run(partial(dist.all_reduce, tensor, _OPS[op]), what)
 
 
+def start_all_reduce(tensor: torch.Tensor, what: str) -> Callable[[], None]:
+    """Start to sum `tensor` over the workers, in place. The result waits for that."""
+    if not world.peers or (one_host() and tensor.is_cpu):
+        # Through shared memory the work is all this thread's own, so there is nothing to overlap.
+        return partial(all_reduce, tensor, "sum", what)
+    return world.peers.start(partial(dist.all_reduce, tensor), what)
+
+
 def broadcast(tensor: torch.Tensor, what: str) -> None:
     """Overwrite `tensor` with worker 0's."""
     if (host := one_host()) and tensor.is_cpu:
@@ -50,10 +58,10 @@ def broadcast(tensor: torch.Tensor, what: str) -> None:
 
 
 def barrier(what: str) -> None:
-    _roll_call(0, what)
+    roll_call(0, what)
 
 
-def _roll_call(number: int, what: str) -> list[int]:
+def roll_call(number: int, what: str) -> list[int]:
     """Every worker's `number`, once all are known to be here for the same reason."""
     if not (peers := world.peers):
         return [number]
@@ -72,7 +80,7 @@ def all_gather_tensors(tensor: torch.Tensor, what: str) -> list[torch.Tensor]:
     """Every worker's tensor. They may differ in their first dimension."""
     if not (peers := world.peers):
         return [tensor]
-    counts = _roll_call(len(tensor), what)
+    counts = roll_call(len(tensor), what)
     padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
     padded[: len(tensor)] = tensor
     gathered = [torch.empty_like(padded) for _ in range(size())]

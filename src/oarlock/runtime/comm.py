@@ -13,6 +13,8 @@ from oarlock.runtime.collectives import (
     barrier,
     broadcast,
     lead,
+    roll_call,
+    start_all_reduce,
     still_leading,
 )
 from oarlock.runtime.world import abort, check, index, lockstep, note_pass, note_rows, size
@@ -32,6 +34,8 @@ __all__ = [
     "lockstep",
     "note_pass",
     "note_rows",
+    "roll_call",
     "size",
+    "start_all_reduce",
     "still_leading",
 ]

@@ -139,7 +139,10 @@ class Peers:
         self._doing = (what, roll_call, self._begun)
 
     def run(self, collective: "functools.partial[Any]", what: str, *, roll_call: bool = False) -> None:
-        """Run one of torch's collectives, whose first argument is a tensor or a list of them.
+        self.start(collective, what, roll_call=roll_call)()
+
+    def start(self, collective: "functools.partial[Any]", what: str, *, roll_call: bool = False) -> Callable[[], None]:
+        """Start one of torch's collectives, whose first argument is a tensor or a list of them. The result waits.
 
         Gloo aborts the process when workers call different collectives. Roll calls are all alike and have a
         group of their own, so a worker that makes one alone only waits, and can say what the others are doing.
@@ -160,7 +163,7 @@ class Peers:
             # A wait that times out would abort NCCL's communicator.
             return any(work.is_completed() for _ in deadlines.polls(_SLICE.total_seconds(), 2e-5)) and bool(work.wait())
 
-        self.wait_until(done_on_gpu if first.is_cuda else done, what)
+        return lambda: self.wait_until(done_on_gpu if first.is_cuda else done, what)
 
     def _connect_nccl(self, device: torch.device, what: str) -> None:
         """NCCL connects within its first collective, and that call blocks until every worker has made it."""

@@ -1,6 +1,5 @@
 """What this process knows about the job that it is part of."""
 
-import collections
 import dataclasses
 from collections.abc import Callable
 from typing import TYPE_CHECKING
@@ -15,14 +14,12 @@ class World:
     peers: "Peers | None" = None  # None for a lone worker.
     host: "HostGroup | None" = None  # The workers that share memory with this one.
     lockstep: bool = True
-    # Rows in the slice being trained, which weigh this worker's gradient.
+    # The size of the last slice that a dataset handed out or a model was called on, for counting a run's rows.
     rows: int = 1
-    # The sizes of the last slices that datasets have handed out, newest last, while a pass lasts.
-    noted: collections.deque[int] = dataclasses.field(default_factory=lambda: collections.deque(maxlen=32))
+    # The size of the last slice that a dataset handed out, while its pass lasts.
+    handed_out: int | None = None
     # Told of a dataset or sampler that is about to begin a pass.
     on_pass: Callable[[object], None] | None = None
-    # True while a model runs on made-up rows because its slice is empty. They must leave no trace.
-    standing_in: bool = False
 
 
 world = World()
@@ -43,12 +40,8 @@ def lockstep() -> bool:
 
 def note_rows(rows: int | None) -> None:
     """Tell the wrappers the size of the slice that a dataset hands out, or None at the end of its pass."""
-    if rows is not None:
-        world.rows = rows
-        world.noted.append(rows)
-    else:
-        world.rows = 1
-        world.noted.clear()
+    world.handed_out = rows
+    world.rows = 1 if rows is None else rows
 
 
 def note_pass(data: object) -> None:

@@ -1,0 +1,138 @@
+"""The parameter groups of a distributed optimizer, and those of the optimizer that it wraps."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from oarlock.fleet import sharding
+from oarlock.fleet.replica import Replica
+from oarlock.nn import stepping
+from oarlock.nn.handle import dense_only
+from oarlock.runtime import comm
+
+Group = dict[str, Any]
+
+
+class Groups:
+    """The wrapper has groups of its own, so that we can tell through which optimizer a setting was changed.
+
+    In the wrapped optimizer a table shares a group with dense parameters, and follows that group's rate. In
+    the wrapper it has its own group and rate.
+
+    Attributes:
+        optimizer: The one that steps the dense parameters. With sharding 1 it is not the one that was given.
+        dense: The wrapper's groups of dense parameters.
+        tables: The wrapper's group for each table.
+    """
+
+    def __init__(self, given: torch.optim.Optimizer, replica: Replica) -> None:
+        self._given = given
+        self._table_rates = {name: table._backing.spec.optimizer.lr for name, table in replica.tables.items()}
+        self._handles = {id(table.handle): name for name, table in replica.tables.items()}
+        self.tables: list[Group] = [
+            given.defaults | {"params": [], "table": name, "lr": lr} for name, lr in self._table_rates.items()
+        ]
+        for group in given.param_groups:
+            group["params"] = [replica.replaced.get(parameter, parameter) for parameter in group["params"]]
+        for table in replica.tables.values():
+            given.state.pop(table.handle, None)  # Adagrad makes its state at once.
+        self.optimizer = given
+        with self._without_handles():
+            if replica.strategy.sharding == 1 and comm.size() > 1 and given.param_groups[0]["params"]:
+                self.optimizer = sharding.split_optimizer(given)
+        self._base_rates: list[float] = []
+        self._copy()
+        for index, group in enumerate(given.param_groups):
+            if stepping.scheduled_from(group, given.defaults) is not None:
+                self._follow(index)
+
+    @property
+    def state(self) -> Any:
+        return getattr(self.optimizer, "optim", self.optimizer).state
+
+    def rates(self) -> list[float]:
+        self.reconcile()
+        return [_rate(group) for group in self.dense + self.tables]
+
+    def reconcile(self) -> None:
+        """Carry each setting that has changed in one optimizer over to the other."""
+        for index, (given, own, seen) in enumerate(zip(self._given.param_groups, self._own, self._seen, strict=False)):
+            rate = _rate(given)  # Its value, because a rate that is a tensor changes in place.
+            through_given = _changes(given, seen)
+            changes = _changes(own, seen) | through_given
+            if changes:
+                for group in (given, own, seen, self.optimizer.param_groups[index]):
+                    group.update(changes)
+            if rate != self._seen_rates[index] and ("lr" in through_given or not self._scheduled_directly):
+                self._follow(index)
+            self._seen_rates[index] = _rate(given)
+
+    def add(self, group: Group) -> None:
+        self.reconcile()
+        self._given.add_param_group(group)
+        if self.optimizer is not self._given:
+            self.optimizer.add_param_group(group | {"params": dense_only(group["params"])})
+        self._copy()
+
+    def state_dict(self) -> dict[str, Any]:
+        self.reconcile()
+        with self._without_handles():
+            state = sharding.optimizer_state(self.optimizer)
+        return state | {"table_groups": [dict(group) for group in self.tables]}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        with self._without_handles():
+            sharding.load_optimizer_state(self.optimizer, state)
+        for given, loaded in zip(self._given.param_groups, self.optimizer.param_groups, strict=True):
+            given.update(_settings(loaded))
+        stored = {group["table"]: group for group in state.get("table_groups", ())}
+        for group in self.tables:
+            group.update(stored.get(group["table"], {}))
+        self._copy()
+
+    @property
+    def _scheduled_directly(self) -> bool:
+        return any("initial_lr" in group for group in self.tables)
+
+    def _copy(self) -> None:
+        groups = self._given.param_groups
+        self._own = [group | {"params": dense_only(group["params"])} for group in groups]
+        self._seen = [_settings(group) for group in groups]
+        self._seen_rates = [_rate(group) for group in groups]
+        self.dense = [group for group in self._own if group["params"]]
+        for index in range(len(self._base_rates), len(groups)):
+            scheduled = stepping.scheduled_from(groups[index], self._given.defaults)
+            self._base_rates.append(scheduled or self._seen_rates[index])
+
+    def _follow(self, index: int) -> None:
+        given = self._given.param_groups[index]
+        names = {self._handles.get(id(parameter)) for parameter in given["params"]}
+        for group in self.tables:
+            if group["table"] in names:
+                group["lr"] = stepping.followed(self._table_rates[group["table"]], given["lr"], self._base_rates[index])
+
+    @contextlib.contextmanager
+    def _without_handles(self) -> Iterator[None]:
+        """Stored state numbers the parameters, and counts only the dense ones."""
+        whole = [group["params"] for group in self._given.param_groups]
+        for group in self._given.param_groups:
+            group["params"] = dense_only(group["params"])
+        try:
+            yield
+        finally:
+            for group, parameters in zip(self._given.param_groups, whole, strict=True):
+                group["params"] = parameters
+
+
+def _rate(group: Group) -> float:
+    return float(group.get("lr") or 0)
+
+
+def _settings(group: Group) -> Group:
+    return {key: value for key, value in group.items() if key != "params"}
+
+
+def _changes(group: Group, seen: Group) -> Group:
+    return {key: value for key, value in group.items() if key != "params" and value is not seen.get(key, seen)}

@@ -1,0 +1,197 @@
+"""The parameter that stands for a table in `model.parameters()`, so that PyTorch's usual calls reach the table."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, Self
+
+import numpy as np
+import torch
+from torch.utils._pytree import tree_leaves
+
+from oarlock.errors import ConfigError
+from oarlock.runtime import comm
+from oarlock.table import columns
+from oarlock.table.columns import Columns
+
+# A loop that initialises every parameter writes to each a few times. Averaging writes at every step.
+_INITIAL_WRITES = 16
+
+
+class Handle(torch.nn.Parameter):
+    """One zero. Its `requires_grad` is the table's, and its `grad` is that of the rows that were looked up.
+
+    The gradient has a row for each distinct id, and is the very memory that the step applies. So whatever
+    clips, scales or clears `grad` does so to the table's gradient.
+
+    Attributes:
+        partial: Whether each worker has only its part of the gradient.
+        backward_passes: How many have added to the gradient since it was last taken or cleared.
+        read_in_eval: Whether the last lookup that could have had a gradient was in `eval()` mode.
+    """
+
+    def __new__(cls, data: torch.Tensor | None = None, requires_grad: bool = True) -> Self:
+        handle = super().__new__(cls, torch.zeros(1) if data is None else data)
+        handle.register_hook(_refuse_penalty)  # type: ignore[no-untyped-call]
+        return handle.requires_grad_(requires_grad)  # type: ignore[return-value]
+
+    def __init__(self, data: torch.Tensor | None = None, requires_grad: bool = True) -> None:
+        self.partial = False
+        self.backward_passes = 0
+        self.read_in_eval = False
+        self._unmerged: list[Columns] = []
+        # The backward pass that last added to the gradient.
+        self._task = -1
+        # The ids and counts that go with `grad`.
+        self._tally: Columns | None = None
+        self._whole = False
+        self._allowed_version = _INITIAL_WRITES if data is None else self._version
+
+    def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
+        return Handle, (self.detach(), self.requires_grad)
+
+    @property
+    def data(self) -> torch.Tensor:
+        """Unlike torch's own, this counts writes, as a hand-written moving average makes them."""
+        return self.detach()
+
+    @data.setter
+    def data(self, value: torch.Tensor) -> None:
+        torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
+
+    @property
+    def grad(self) -> torch.Tensor | None:
+        return super().grad
+
+    @grad.setter
+    def grad(self, value: torch.Tensor | None) -> None:
+        if value is not None and value is self.grad:  # As `grad /= 2` assigns it.
+            return
+        # Assigning to `grad` insists on the parameter's own shape, and replacing the data afterwards does not.
+        holder = None if value is None else torch.zeros_like(self)
+        torch.Tensor.grad.__set__(self, holder)  # type: ignore[union-attr]
+        if holder is not None and value is not None:
+            holder.data = value
+
+    def refuse_writes(self, table: str) -> None:
+        """Raise if something has tried to change the rows by writing to this parameter."""
+        if self._version > self._allowed_version:
+            raise ConfigError(
+                f"the parameter that stands for table {table!r} was written to, as AveragedModel and moving averages "
+                "do, and that cannot reach its rows. Average only the dense modules, or set rows with write_rows"
+            )
+        self.forget_writes()
+
+    def forget_writes(self) -> None:
+        self._allowed_version = self._version
+
+    def add_gradient(self, update: Columns) -> None:
+        """Called in backward with one lookup's gradient."""
+        task = torch._C._current_graph_task_id()
+        if task != self._task and self.own_gradient() is None:
+            self.clear_gradient()
+        if task != self._task:
+            self.backward_passes += 1
+        if self._tally is None:
+            self.set_gradient(update)
+        else:
+            # Merging each at once would take time quadratic in the number of lookups.
+            self._unmerged.append(update)
+            torch.autograd.Variable._execution_engine.queue_callback(self._merge)
+        self._task = task
+
+    def set_gradient(self, update: Columns) -> None:
+        """Make `update` the gradient."""
+        self.grad = torch.from_numpy(update["gradient"]).to(self.device)
+        self._tally = update
+        self._whole = False
+        if self.partial:
+            _Part.convert(self.grad, self._gather)
+
+    def own_gradient(self) -> Columns | None:
+        """This worker's part of the gradient, as the user's code has left it."""
+        if self.grad is None or self._tally is None:
+            return None
+        with torch._C.DisableTorchFunctionSubclass():
+            gradient = self.grad.detach()
+        fits = gradient.shape == self._tally["gradient"].shape
+        if (gradient._version or not fits) and not gradient.any():  # As by zero_grad(set_to_none=False).
+            return None
+        if not fits:
+            raise ConfigError("a table's gradient has a row for each id, and was replaced by one of another shape")
+        update = {**self._tally, "gradient": gradient.to("cpu", torch.float32).numpy()}
+        if self._whole:
+            return columns.take(update, np.arange(comm.index(), len(gradient), comm.size()))
+        return update
+
+    def take_gradient(self) -> Columns | None:
+        update = self.own_gradient()
+        self.clear_gradient()
+        return update
+
+    def clear_gradient(self) -> None:
+        self.grad = None
+        self.backward_passes = 0
+        self._tally = None
+        self._unmerged = []
+
+    def _merge(self) -> None:
+        updates = self._unmerged
+        self._unmerged = []
+        if updates:
+            earlier = self.own_gradient()
+            self.set_gradient(columns.merge(updates if earlier is None else [earlier, *updates]))
+
+    def _gather(self) -> None:
+        """Give every worker the whole gradient, as one process would have it. Each later applies a part of it."""
+        if self._tally is None or self.grad is None:
+            return
+        with torch._C.DisableTorchFunctionSubclass():
+            own = {**self._tally, "gradient": self.grad.detach().cpu().numpy()}
+        what = "reading a table's gradient, which all workers must do"
+        pieces = {name: comm.all_gather_arrays(array.reshape(-1), what) for name, array in own.items()}
+        parts = [
+            {name: pieces[name][worker].reshape(-1, *array.shape[1:]) for name, array in own.items()}
+            for worker in range(comm.size())
+        ]
+        self._tally = columns.merge(parts)
+        self._whole = True
+        with torch._C.DisableTorchFunctionSubclass():
+            self.grad.data = torch.from_numpy(self._tally["gradient"]).to(self.device)
+
+
+def dense_only(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
+    return [parameter for parameter in parameters if not isinstance(parameter, Handle)]
+
+
+def _refuse_penalty(gradient: torch.Tensor | None) -> None:
+    if gradient is not None:
+        raise ConfigError(
+            "this loss uses the parameter that stands for a table, and a penalty on it cannot reach the rows. Take "
+            "the penalty over the dense modules' parameters, and give the table's own optimizer a weight_decay"
+        )
+
+
+# What `zero_grad` does to a gradient, and whatever else does not look at its values.
+_BLIND_METHODS = {"zero_", "_foreach_zero_", "detach_", "requires_grad_", "__hash__"}
+_BLIND_ATTRIBUTES = {"grad_fn", "requires_grad", "device", "dtype", "layout", "is_sparse", "is_cuda", "is_cpu"}
+
+
+class _Part(torch.Tensor):
+    """A worker's part of a gradient, which becomes the whole when something reads it. Most steps never pay for that."""
+
+    @classmethod
+    def convert(cls, gradient: torch.Tensor, gather: Callable[[], None]) -> None:
+        gradient.__class__ = cls
+        vars(gradient)["gather"] = gather
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function.__name__ == "__get__":
+            blind = function.__self__.__name__ in _BLIND_ATTRIBUTES
+        else:
+            blind = function.__name__ in _BLIND_METHODS
+        if not blind:
+            for leaf in tree_leaves((args, kwargs)):
+                if isinstance(leaf, _Part) and "gather" in vars(leaf):
+                    vars(leaf).pop("gather")()
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **(kwargs or {}))

@@ -1,0 +1,61 @@
+import pytest
+import torch
+import update_cases
+from processes import oarlock
+from update_cases import EXACT, REFUSED, in_oarlock, in_plain_torch
+
+# Workers, servers, and whether they share memory.
+LAYOUTS = [(3, 0, 1), pytest.param((2, 1, 0), marks=pytest.mark.slow)]
+
+
+@pytest.fixture(scope="module", params=LAYOUTS, ids=str)
+def folder(request, tmp_path_factory):
+    """Where one job has run every case."""
+    workers, servers, shared = request.param
+    path = tmp_path_factory.mktemp("updates")
+    layout = ["--workers", workers, "--servers", servers]
+    oarlock("launch", *layout, update_cases.__file__, cwd=path, env={"OARLOCK_SHARED_MEMORY": shared})
+    return path
+
+
+@pytest.fixture(scope="module")
+def results(folder):
+    return torch.load(folder / "results.pt")
+
+
+def assert_as_in_plain_torch(weights, case):
+    assert not isinstance(weights, str), weights
+    torch.testing.assert_close(weights, dict(in_plain_torch(case)), rtol=0, atol=case.tolerance)
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_workers_make_the_update_of_plain_torch(results, name):
+    assert_as_in_plain_torch(results[name], EXACT[name])
+
+
+@pytest.mark.parametrize("name", EXACT)
+def test_one_process_makes_the_update_of_plain_torch(lone_worker, name):
+    assert_as_in_plain_torch(in_oarlock(EXACT[name]), EXACT[name])
+
+
+@pytest.mark.parametrize("name", REFUSED)
+def test_a_loss_that_cannot_be_split_is_refused(results, name):
+    assert REFUSED[name][1] in results[name]
+
+
+@pytest.mark.parametrize(("name", "named"), [("rates drift", "learning rates"), ("weights drift", "last.bias")])
+def test_workers_that_drift_apart_stop_at_the_next_step(results, name, named):
+    step, message = results[name]
+    assert step == 2
+    assert named in message
+
+
+def test_workers_that_have_drifted_apart_are_not_saved(results, folder):
+    assert "last.bias" in results["saving after drift"]
+    assert not (folder / "drifted").exists()
+
+
+def test_workers_with_one_seed_drop_different_units_and_keep_their_other_numbers_equal(results):
+    masks, drawn_afterwards = results["dropout"]
+    assert len(masks.unique(dim=0)) == len(masks)
+    assert len(drawn_afterwards.unique()) == 1
