@@ -26,7 +26,9 @@ def expand(key: str, entries: object) -> tuple[str, ...]:
         if not match:
             names.append(entry)
             continue
-        stem, first, last = match[1], int(match[2]), int(match[4])
+        stem = match[1]
+        first = int(match[2])
+        last = int(match[4])
         if match[3] not in ("", stem) or not 0 <= last - first < MAX_COLUMNS:
             raise ConfigError(f"{key} holds {entry!r}; a range counts up, as C1..C26 does, to {MAX_COLUMNS:,} names")
         names += [f"{stem}{number:0{len(match[2])}}" for number in range(first, last + 1)]

@@ -3,6 +3,7 @@
 import collections
 import copy
 import difflib
+import inspect
 from collections.abc import Iterable, Sequence
 from typing import Any
 
@@ -83,15 +84,22 @@ class Schema:
                 raise ConfigError(f"{key} must be True, False or None, not {flag!r}")
         self.encoding = _check_encoding(encoding)
         self.label = label if label is None or isinstance(label, str) else _entries(label)
-        self.dense, self.sparse, self.keep, self.ignore = map(_entries, (dense, sparse, keep, ignore))
+        self.dense = _entries(dense)
+        self.sparse = _entries(sparse)
+        self.keep = _entries(keep)
+        self.ignore = _entries(ignore)
         self.columns = _entries(columns) or None
-        self.positive, self.negative = (list(map(str, _entries(each))) or None for each in (positive, negative))
-        self.weight, self.group = weight, group
+        self.positive = list(map(str, _entries(positive))) or None
+        self.negative = list(map(str, _entries(negative))) or None
+        self.weight = weight
+        self.group = group
         if any(isinstance(space, str) for space in _entries(shared)):
             raise ConfigError('shared is a list of lists, such as [["item", "history"]]')
         self.shared = [_entries(space) for space in _entries(shared)]
-        self.separator, self.quoting = separator, quoting
-        self.list_separator, self.pad_short_rows = list_separator, pad_short_rows
+        self.separator = separator
+        self.quoting = quoting
+        self.list_separator = list_separator
+        self.pad_short_rows = pad_short_rows
 
         self.label_names = names.expand("label", _entries(self.label))
         self.has_label_list = not isinstance(label, str) or len(self.label_names) > 1
@@ -115,9 +123,9 @@ class Schema:
 
     def replace(self, **changes: Any) -> "Schema":
         """A copy with some arguments changed."""
-        for key in changes.keys() - set(_KEYS):
-            near = difflib.get_close_matches(key, _KEYS, n=1, cutoff=0)
-            raise ConfigError(f"a schema has no key {key!r}. Did you mean {near[0]!r}?")
+        if unknown := sorted(changes.keys() - set(_KEYS)):
+            near = difflib.get_close_matches(unknown[0], _KEYS, n=1, cutoff=0)
+            raise ConfigError(f"a schema has no key {unknown[0]!r}. Did you mean {near[0]!r}?")
         return Schema(**self.to_dict() | changes)
 
     def __eq__(self, other: object) -> bool:
@@ -195,10 +203,7 @@ class Schema:
             raise ConfigError("a label value is in both positive and negative")
 
 
-_KEYS = (
-    *("label", "dense", "sparse", "columns", "positive", "negative", "weight", "group"),
-    *("keep", "ignore", "shared", "separator", "quoting", "list_separator", "pad_short_rows", "encoding"),
-)
+_KEYS = tuple(inspect.signature(Schema).parameters)
 
 
 def check_format(name: str | None) -> str | None:

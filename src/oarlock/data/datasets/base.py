@@ -59,11 +59,13 @@ class Dataset(Passes[Batch]):
             raise ConfigError(f'file_order must be "sorted" or "given", not {file_order!r}')
         if pipe_folder is not None and not Path(pipe_folder).is_dir():
             raise ConfigError(f"pipe_folder is {pipe_folder}, and there is no such folder")
-        self.schema, self.split_by = schema, split_by
+        self.schema = schema
+        self.split_by = split_by
         self.max_bad_rows = check_count("max_bad_rows", max_bad_rows, 0)
         self.shuffle_buffer = check_count("shuffle_buffer", shuffle_buffer, 0)
         self.skipped = 0
-        found, folder = find_files(files, file_order == "given"), pipe_folder and os.fspath(pipe_folder)
+        found = find_files(files, file_order == "given")
+        folder = pipe_folder and os.fspath(pipe_folder)
         self._source = Source(found, schema, format, pipe_command, folder or None, labels == "optional", hash_version)
         self._warned_of_empty = False
         self._parts: tuple[Part, ...] = ()
@@ -99,10 +101,12 @@ class Dataset(Passes[Batch]):
         """
         if not 0 < fraction < 1:
             raise ConfigError(f"the fraction to hold out must be between 0 and 1, not {fraction!r}")
-        rest, held_out = copy.copy(self), copy.copy(self)
+        rest = copy.copy(self)
+        held_out = copy.copy(self)
         key = key_of("split", self.seed, len(self._parts))
         rest._parts = (*self._parts, Part(fraction, False, key))
-        held_out._parts, held_out.shuffle_buffer = (*self._parts, Part(fraction, True, key)), 0
+        held_out._parts = (*self._parts, Part(fraction, True, key))
+        held_out.shuffle_buffer = 0
         held_out._warned_of_empty = True  # A small part may well lack a rare slot.
         return rest, held_out
 

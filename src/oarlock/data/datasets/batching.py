@@ -22,7 +22,9 @@ def cut(block: Block, bounds: Ints, schema: Schema, weighted: bool) -> list[Batc
 
     The batches are views, so the work is done once for all of them. They take over the block's ids.
     """
-    slots, width, labels = len(schema.slot_names), schema.dense_width, len(schema.label_names)
+    slots = len(schema.slot_names)
+    width = schema.dense_width
+    labels = len(schema.label_names)
     offsets = np.empty(len(block) * slots + len(bounds) - 1, np.int64)
     id_bounds = np.zeros(len(bounds), np.int64)
     _offsets(block.counts.ravel(), bounds * slots, offsets, id_bounds)
@@ -35,7 +37,8 @@ def cut(block: Block, bounds: Ints, schema: Schema, weighted: bool) -> list[Batc
     kept: dict[str, NDArray[Any]] = {}
     if block.lengths.shape[1]:
         edges = offsets_of(block.lengths)
-        starts, ends = edges[:-1].reshape(block.lengths.shape), edges[1:].reshape(block.lengths.shape)
+        starts = edges[:-1].reshape(block.lengths.shape)
+        ends = edges[1:].reshape(block.lengths.shape)
         text = block.text.tobytes()
         for k, name in enumerate(schema.keep_names):
             pieces = map(text.__getitem__, map(slice, starts[:, k].tolist(), ends[:, k].tolist()))
@@ -57,7 +60,8 @@ def cut(block: Block, bounds: Ints, schema: Schema, weighted: bool) -> list[Batc
             rows=end - start,
         )
         keep = {name: column[start:end] for name, column in kept.items()}
-        label_part, weight_part = part(label, start, end), part(weight, start, end)
+        label_part = part(label, start, end)
+        weight_part = part(weight, start, end)
         batches.append(Batch(label_part, part(dense, start, end), sparse, weight_part, part(group, start, end), keep))
     return batches
 

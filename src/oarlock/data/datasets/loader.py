@@ -40,7 +40,9 @@ class DistributedBatchSampler(Sampler[list[int]]):
             raise ConfigError(f"expected a map-style dataset, with a length; found a {type(dataset).__name__}")
         self._dataset = check_count("the length of the dataset", dataset, 0) if isinstance(dataset, int) else dataset
         self.batch_size = check_count("batch_size", batch_size, 1)
-        self.shuffle, self.seed, self.epoch = shuffle, check_count("seed", seed, 0), 0
+        self.shuffle = shuffle
+        self.seed = check_count("seed", seed, 0)
+        self.epoch = 0
 
     @property
     def rows(self) -> int:
@@ -78,8 +80,8 @@ class Loader(Passes[Any]):
 
     def __init__(self, dataset: Any, batch_size: int, shuffle: bool, seed: int, options: dict[str, Any]) -> None:
         super().__init__(batch_size, seed)
-        for name in options.keys() & {"sampler", "batch_sampler", "drop_last", "generator", "in_order"}:
-            raise ConfigError(f"distributed_loader decides which rows make a batch, so it takes no {name}")
+        if ours := options.keys() & {"sampler", "batch_sampler", "drop_last", "generator", "in_order"}:
+            raise ConfigError(f"distributed_loader decides which rows make a batch, so it takes no {min(ours)}")
         self.dataset = dataset
         self._sampler = DistributedBatchSampler(dataset, batch_size, shuffle=shuffle, seed=seed)
         self._start = 0
@@ -99,7 +101,8 @@ class Loader(Passes[Any]):
         return self._sampler.fingerprint()
 
     def _steps(self, start: int) -> Generator[Slice, None, None]:
-        self._start, self._sampler.epoch = start, self.epoch
+        self._start = start
+        self._sampler.epoch = self.epoch
         self._generator.manual_seed(int(key_of("loader", self.seed, self.epoch, comm.index())))
         loaded = iter(self._loader)
         for batch in range(start, len(self)):

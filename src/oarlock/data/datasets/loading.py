@@ -26,22 +26,27 @@ class Loading:
     """
 
     def __init__(self, source: Source, parts: Sequence[Part]) -> None:
-        self.parts, self.counts, self.skipped = parts, [0] * len(source.files), 0
+        self.parts = parts
+        self.counts = [0] * len(source.files)
+        self.skipped = 0
         self.hash_version = source.spelling.version
-        self.builder, self.empty = Builder(source.schema), all_empty(source.schema)
+        self.builder = Builder(source.schema)
+        self.empty = all_empty(source.schema)
 
     def add(self, block: Block, numbers: Ints, bad: list[int], progress: float) -> None:
         """Keep the rows that are not `bad`."""
         if bad:
             good = np.delete(np.arange(len(block)), bad)
-            block, numbers = block.take(good), numbers[good]
+            block = block.take(good)
+            numbers = numbers[good]
         self.skipped += len(bad)
         note_values(self.empty, block)
         self.builder.add(block, numbers, progress)
 
     def finish(self, starts: Ints, absent: frozenset[str]) -> Store:
         """The rows, numbered through all files. `starts` has the number of each file's first, and the total."""
-        store, firsts = self.builder.finish(absent), np.arange(len(starts)) << FILE_SHIFT
+        store = self.builder.finish(absent)
+        firsts = np.arange(len(starts)) << FILE_SHIFT
         for file, (first, end) in enumerate(itertools.pairwise(store.numbers.searchsorted(firsts))):
             store.numbers[first:end] += starts[file] - firsts[file]
         return store
@@ -68,7 +73,8 @@ def load(pieces: Iterator[Piece], loadings: Sequence[Loading], bad_rows: BadRows
         for piece in pieces:
             work = _Work(piece, [], turn, threading.Event())
             for loading in loadings:
-                rows, before = piece.rows(loading.parts), loading.counts[piece.file]
+                rows = piece.rows(loading.parts)
+                before = loading.counts[piece.file]
                 loading.counts[piece.file] += len(rows)
                 mine = np.arange((worker - before - piece.file) % workers, len(rows), workers)
                 work.shares.append((loading, rows[mine], mine + (before + (piece.file << FILE_SHIFT))))

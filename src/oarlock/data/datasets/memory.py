@@ -138,7 +138,8 @@ class InMemoryDataset(Dataset):
         check_count("rows", rows, 0)
         self.load_into_memory()
         assert self._loaded is not None
-        store, places = self._loaded.store, self._loaded.places
+        store = self._loaded.store
+        places = self._loaded.places
         drawn = permute(np.arange(min(rows, places)), places, key_of("sample", self.seed))
         block = store.gather(np.flatnonzero(np.isin(store.numbers, drawn, kind="table")), self.schema)
         return whole(block, self.schema, self._source.weighted)
@@ -160,8 +161,9 @@ class InMemoryDataset(Dataset):
         Each call replaces the one before, so `slots_shuffle([])` restores the data.
         """
         chosen = names.expand("slots", slots)
-        for name in set(chosen) - set(self.schema.feature_names):
-            raise ConfigError(f"there is no feature {name!r}; there are {names.listed(self.schema.feature_names)}")
+        features = self.schema.feature_names
+        if unknown := sorted(set(chosen) - set(features)):
+            raise ConfigError(f"there is no feature {unknown[0]!r}; there are {names.listed(features)}")
         self._swapped = chosen
 
     def split(self, fraction: float) -> tuple[Self, Self]:
@@ -170,10 +172,13 @@ class InMemoryDataset(Dataset):
         held_out.shuffle = held_out._local_shuffle = False
         family: list[InMemoryDataset] = []
         if self._preload is None:
-            family, self._family = self._family, []
+            family = self._family
+            self._family = []
         family[:] = [*(member for member in family if member is not self), rest, held_out]
         for dataset in (rest, held_out):
-            dataset._loaded, dataset._preload, dataset._family = None, None, family
+            dataset._loaded = None
+            dataset._preload = None
+            dataset._family = family
         return rest, held_out
 
     def fingerprint(self) -> dict[str, Any]:
@@ -191,16 +196,20 @@ class InMemoryDataset(Dataset):
         if self._preload is not None:
             self._preload.close()
             for dataset in list(self._family) or [self]:
-                dataset._preload, dataset._family = None, []
+                dataset._preload = None
+                dataset._family = []
 
     def _read(
         self, family: list["InMemoryDataset"], worker: int, workers: int, stop: threading.Event
     ) -> Generator[tuple[list[Loading], BadRows], None, None]:
         """Parse any fair share of the rows. `_arrange` moves them to where they belong."""
-        files, bad_rows = list(range(len(self._source.files))), BadRows(self.max_bad_rows)
+        files = list(range(len(self._source.files)))
+        bad_rows = BadRows(self.max_bad_rows)
         loadings = [Loading(self._source, dataset._parts) for dataset in family]
         if self.split_by == "files":
-            files, worker, workers = self._source.deal(worker, workers), 0, 1
+            files = self._source.deal(worker, workers)
+            worker = 0
+            workers = 1
         with contextlib.closing(self._source.pieces(files, stop)) as pieces:
             load(pieces, loadings, bad_rows, worker, workers)
         yield loadings, bad_rows
@@ -228,7 +237,9 @@ class InMemoryDataset(Dataset):
 
     def _steps(self, start: int) -> Generator[Slice, None, None]:
         loaded, order, places = self._arrange()
-        block, count, donors = loaded.store.block, -(-loaded.places // self.batch_size), None
+        block = loaded.store.block
+        count = -(-loaded.places // self.batch_size)
+        donors = None
         if self._local_shuffle:
             key = key_of("local", self.seed, self.epoch, comm.index())
             order = order[permute(np.arange(len(order)), len(order), key)]
@@ -259,7 +270,8 @@ def _swap(block: Block, donor: Block, schema: Schema, swapped: Sequence[str]) ->
 
     def merged(own: Any, other: Any) -> Any:
         values = np.empty(len(into), own.dtype)
-        values[into], values[~into] = other[out_of] if len(other) else other, own[~replaced] if len(own) else own
+        values[into] = other[out_of] if len(other) else other
+        values[~into] = own[~replaced] if len(own) else own
         return values
 
     weights = merged(block.weights, donor.weights) if len(block.weights) or len(donor.weights) else block.weights

@@ -32,7 +32,8 @@ def share(rows: int, worker: int, workers: int) -> range:
 def own_places(rows: int, batch_size: int, worker: int, workers: int) -> Ints:
     """A worker's places among `rows` that are cut into global batches."""
     full, last = divmod(rows, batch_size)
-    mine, tail = share(batch_size, worker, workers), share(last, worker, workers)
+    mine = share(batch_size, worker, workers)
+    tail = share(last, worker, workers)
     places = np.arange(full)[:, None] * batch_size + np.arange(mine.start, mine.stop if full else 0)
     return np.concatenate([places.ravel(), full * batch_size + np.arange(tail.start, tail.stop)])
 
@@ -44,7 +45,8 @@ def owners(places: Ints, rows: int, batch_size: int, workers: int) -> Ints:
     def among(size: int, offsets: Ints) -> Ints:
         return np.searchsorted([share(size, worker, workers).stop for worker in range(workers)], offsets, "right")
 
-    result, in_last = among(batch_size, places % batch_size), places >= full * batch_size
+    result = among(batch_size, places % batch_size)
+    in_last = places >= full * batch_size
     result[in_last] = among(last, places[in_last] % batch_size)
     return result
 
@@ -90,12 +92,16 @@ def _draw(positions: Ints, key: np.uint64, draws: Any) -> None:
 @jit
 def _permute(numbers: Ints, size: int, bits: int, key: np.uint64, result: Ints) -> None:
     """A Feistel network over `bits` bits, applied again until the value is below `size`."""
-    low_bits, one = np.uint64(bits // 2), np.uint64(1)
-    low_mask, high_mask = (one << low_bits) - one, (one << np.uint64(bits - bits // 2)) - one
+    low_bits = np.uint64(bits // 2)
+    one = np.uint64(1)
+    low_mask = (one << low_bits) - one
+    high_mask = (one << np.uint64(bits - bits // 2)) - one
     for k in range(len(numbers)):
         value = np.uint64(numbers[k])
         while True:
-            low, high, step = value & low_mask, value >> low_bits, key
+            low = value & low_mask
+            high = value >> low_bits
+            step = key
             for _ in range(4):
                 step += GOLDEN
                 low = (low + mix(step ^ high)) & low_mask

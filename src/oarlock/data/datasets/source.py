@@ -112,7 +112,9 @@ class Source:
     ) -> None:
         if not isinstance(schema, Schema):
             raise ConfigError(f"expected an oarlock.Schema, not {schema!r}")
-        self.schema, self.command, self.scoring = schema, command, scoring
+        self.schema = schema
+        self.command = command
+        self.scoring = scoring
         self._format = check_format(format)
         self.files = files
         self.spelling = Spelling.of(schema, hash_version)
@@ -156,9 +158,12 @@ class Source:
         Pieces tend to end where batches of `batch_size` do.
         """
         reader = lines.LineReader(batch_size)
-        total, done = max(sum(self.files[number].size for number in numbers), 1), 0
+        total = max(sum(self.files[number].size for number in numbers), 1)
+        done = 0
         for number in numbers:
-            file, first, end = self.files[number], 0, done / total
+            file = self.files[number]
+            first = 0
+            end = done / total
             with (
                 self._open(file, stop, peek) as stream,
                 contextlib.closing(self._read(reader, file, stream)) as chunks,
@@ -166,14 +171,16 @@ class Source:
                 for chunk in chunks:
                     if stop is not None and stop.is_set():
                         raise Stopped
-                    start, end = end, (done + chunk.fraction * file.size) / total
+                    start = end
+                    end = (done + chunk.fraction * file.size) / total
                     yield Piece(chunk, number, first, (start, end))
                     first += chunk.rows
             done += file.size
 
     def deal(self, worker: int, workers: int) -> list[int]:
         """A worker's files when each has its own: the largest go first, each to whoever has least."""
-        loads, mine = [0] * workers, []
+        loads = [0] * workers
+        mine = []
         for number in sorted(range(len(self.files)), key=lambda number: -self.files[number].size):
             taker = loads.index(min(loads))
             loads[taker] += self.files[number].size + 1

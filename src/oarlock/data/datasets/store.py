@@ -24,7 +24,8 @@ class Store:
     def exchange(self, owners: Ints, schema: Schema) -> "Store":
         """Send each row to its owner, in rounds of bounded size. Every worker must call this."""
         sizes = comm.all_gather_json(self.block.nbytes, "the size of each worker's rows")
-        rounds, builder = max(sizes) // _ROUND_BYTES + 1, Builder(schema)
+        rounds = max(sizes) // _ROUND_BYTES + 1
+        builder = Builder(schema)
         for done, rows in enumerate(np.array_split(np.arange(len(self.block)), rounds)):
             shares = (rows[owners[rows] == worker] for worker in range(comm.size()))
             parcels = [_pack((*self.block.take(mine).arrays, self.numbers[mine])) for mine in shares]
@@ -60,11 +61,14 @@ class Builder:
         self.absent |= block.absent
         arrays: Any = block.numbers, block.lengths, block.ids, block.weights, block.text, numbers
         for k, raw in enumerate(map(_raw, arrays)):
-            start, end, old = self._sizes[k], self._sizes[k] + len(raw), self._buffers[k]
+            start = self._sizes[k]
+            end = self._sizes[k] + len(raw)
+            old = self._buffers[k]
             if end > len(old):
                 self._buffers[k] = np.empty(int(1.25 * end / max(progress, 1e-3)), np.uint8)
                 self._buffers[k][:start] = old[:start]
-            self._buffers[k][start:end], self._sizes[k] = raw, end
+            self._buffers[k][start:end] = raw
+            self._sizes[k] = end
         # Most data has one id in every cell, and then the counts take no memory.
         most = int(block.counts.max(initial=0))
         uniform = most <= 1 and len(block.ids) == block.counts.size
@@ -73,7 +77,8 @@ class Builder:
 
     def finish(self, absent: frozenset[str]) -> Store:
         """All that was added."""
-        like, rows = self._empty, sum(map(len, self._counts))
+        like = self._empty
+        rows = sum(map(len, self._counts))
         for buffer, size in zip(self._buffers, self._sizes, strict=True):
             buffer.resize(size, refcheck=False)
         kinds: Any = like.numbers, like.lengths, like.ids, like.weights, like.text, like.ids

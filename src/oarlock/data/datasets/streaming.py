@@ -79,7 +79,8 @@ class QueueDataset(Dataset):
         return super().fingerprint() | {"shuffle_buffer": self.shuffle_buffer, "split_by": self.split_by} | by_file
 
     def _steps(self, start: int) -> Generator[Slice, None, None]:
-        reading, self._bad_rows = self._reading(), BadRows(self.max_bad_rows)
+        reading = self._reading()
+        self._bad_rows = BadRows(self.max_bad_rows)
         self._empty = None if start else all_empty(self.schema)
         by_file = self.split_by == "files" and comm.size() > 1
         length = self._longest_share(reading) if by_file and not comm.lockstep() else None
@@ -103,7 +104,8 @@ class QueueDataset(Dataset):
         self._warn_of_empty(list(empties))
 
     def _reading(self) -> _Reading:
-        worker, workers = comm.index(), comm.size()
+        worker = comm.index()
+        workers = comm.size()
         reading = _Reading(list(range(len(self._source.files))), self.batch_size, worker, workers, None)
         if self.split_by == "files":
             # A worker whose slice of a batch has no rows must get no files.
@@ -138,14 +140,18 @@ class QueueDataset(Dataset):
         self, reading: _Reading, start: int, bad_rows: BadRows, stop: threading.Event
     ) -> Generator[list[Slice], None, None]:
         """The reader thread's work: this worker's steps from number `start` on, a group at a time."""
-        size, done, progress = reading.batch_size, 0, 0.0
+        size = reading.batch_size
+        done = 0
+        progress = 0.0
         aligned = 1 if self._parts else size
         with contextlib.closing(self._source.pieces(reading.files, stop, batch_size=aligned)) as pieces:
             for window in self._windows(pieces, reading):
                 rows = sum(len(chosen) for _, chosen in window)
-                count, skip = -(-rows // size), max(start - done, 0)
+                count = -(-rows // size)
+                skip = max(start - done, 0)
                 last, chosen = window[-1]
-                before, progress = progress, last.progress_at(int(chosen[-1]) + 1)
+                before = progress
+                progress = last.progress_at(int(chosen[-1]) + 1)
                 # Batches before `start` are parsed only if their bad rows count against an allowance.
                 places = own_places(rows, size, reading.worker, reading.workers)
                 if skip and not self.max_bad_rows:
@@ -157,17 +163,20 @@ class QueueDataset(Dataset):
                         )
                     else:
                         block, bad = _parse(window, places)
-                    good, failure = count, None
+                    good = count
+                    failure = None
                     for place in sorted(bad):
                         try:
                             bad_rows.add(bad[place])
                         except DataError as error:
-                            good, failure = int(places[place]) // size, error
+                            good = int(places[place]) // size
+                            failure = error
                             break
                     if bad or skip:
                         wanted = (places >= skip * size) & (places < good * size)
                         wanted[list(bad)] = False
-                        block, places = block.take(np.flatnonzero(wanted)), places[wanted]
+                        block = block.take(np.flatnonzero(wanted))
+                        places = places[wanted]
                     if self._empty is not None:
                         note_values(self._empty, block)
                     if skip < good:
@@ -189,7 +198,8 @@ class QueueDataset(Dataset):
                 waiting.append((piece, rows))
                 held += len(rows)
             while held >= least:
-                window, wanted = [], least if reading.shuffle else min(held // size, _GROUP_STEPS) * size
+                window = []
+                wanted = least if reading.shuffle else min(held // size, _GROUP_STEPS) * size
                 held -= wanted
                 while wanted:
                     first, rows = waiting.popleft()
@@ -204,14 +214,17 @@ class QueueDataset(Dataset):
 
 def _parse(window: _Window, wanted: Ints) -> tuple[Block, Bad]:
     """Parse the rows of a window that have these ascending numbers."""
-    blocks, first, done = [], 0, 0
+    blocks = []
+    first = 0
+    done = 0
     bad: Bad = {}
     for piece, rows in window:
         end = int(wanted.searchsorted(first + len(rows)))
         block, found = piece.parse(rows if end - done == len(rows) else rows[wanted[done:end] - first])
         blocks.append(block)
         bad |= {done + place: describe for place, describe in found.items()}
-        first, done = first + len(rows), end
+        first = first + len(rows)
+        done = end
     return Block.join(blocks), bad
 
 

@@ -65,7 +65,8 @@ class _Parser:
     ) -> None:
         self._spelling = spelling
         self.plan = plan = ParsePlan.for_header(schema, scoring, header)
-        self._names, self.quote = header.names, -1 if schema.quoting is False else 34
+        self._names = header.names
+        self.quote = -1 if schema.quoting is False else 34
         self.written = np.frombuffer(bytearray(table.separator.encode()), np.uint8)
         self.separator = int(self.written[0]) if len(self.written) == 1 else LONG_SEPARATOR
         self._number_names: list[str] = []
@@ -98,8 +99,11 @@ class _Parser:
         return parse
 
     def __call__(self, text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
-        schema, faults, width = self.plan.schema, Faults(len(starts)), len(self._names)
-        spans, table = np.zeros((2, len(starts), width + 1), np.int64), faults.table()
+        schema = self.plan.schema
+        faults = Faults(len(starts))
+        width = len(self._names)
+        spans = np.zeros((2, len(starts), width + 1), np.int64)
+        table = faults.table()
         least = 1 if self._pad else width
         _split_fields(text, starts, ends, self.separator, self.written, self.quote, least, self._most, spans, table)
         faults.add_table(table, text, self._names)
@@ -140,9 +144,14 @@ def _split_fields(
     table: Ints,
 ) -> None:
     """Find each field's text, without padding or quotes. Within quotes, `""` and `written` are restored in place."""
-    text, written, width = borrowed(text), borrowed(written), spans.shape[2] - 1
+    text = borrowed(text)
+    written = borrowed(written)
+    width = spans.shape[2] - 1
     for row in range(len(starts)):
-        at, end, field, overflow = starts[row], ends[row], 0, False
+        at = starts[row]
+        end = ends[row]
+        field = 0
+        overflow = False
         while at <= end:
             if separator == 32:
                 at = skip_spaces(text, at, end)
@@ -173,7 +182,8 @@ def _split_fields(
                 while stop > start and is_padding(byte(text, stop - 1), separator):
                     stop -= 1
             if field < width:
-                spans[0, row, field], spans[1, row, field] = start, stop
+                spans[0, row, field] = start
+                spans[1, row, field] = stop
             else:
                 overflow |= start < stop
             field += 1

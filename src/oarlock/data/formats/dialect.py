@@ -71,7 +71,8 @@ def split(sample: str, separator: str, most: int, quoting: bool | None) -> Previ
     text = io.StringIO(sample.replace(separator, delimiter).replace("\r", " "), newline="\n")
     quotes: Any = csv.QUOTE_NONE if quoting is False else csv.QUOTE_MINIMAL
     reader = csv.reader(text, delimiter=delimiter, skipinitialspace=True, quoting=quotes)
-    rows, lines = [], []
+    rows = []
+    lines = []
     try:
         for row in itertools.islice(reader, most):
             if any(fields := [field.replace(delimiter, separator).strip() for field in row]):

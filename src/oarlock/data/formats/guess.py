@@ -15,7 +15,8 @@ def token_rows(sample: str, most: int) -> list[list[str]]:
 
 def count_groups(tokens: list[str]) -> list[list[str]] | None:
     """The values of each column of a multislot row, or None if it is not one."""
-    groups, at = [], 0
+    groups = []
+    at = 0
     while at < len(tokens):
         if not (tokens[at].isdecimal() and len(tokens[at]) < 8):
             return None

@@ -60,7 +60,8 @@ def as_columns(header: Header, schema: Schema) -> list[str]:
         # Numbers that are scattered have no place in `columns`, so files without a header are then refused.
         if places and places == list(range(places[0], places[0] + len(fields))):
             spelled |= dict.fromkeys(places) | {places[0]: name}
-    columns, taken = [], set(spelled.values()) | set(wanted_names(schema))
+    columns = []
+    taken = set(spelled.values()) | set(wanted_names(schema))
     for place, name in enumerate(header.names):
         if place not in spelled:
             spare = (f"column{place + 1}{'_' * k}" for k in itertools.count())
@@ -92,7 +93,8 @@ def find_named(file: str, table: Preview, schema: Schema) -> Layout | None:
 def find_unnamed(file: str, table: Preview, schema: Schema, scoring: bool, first_header: Header | None) -> Layout:
     """The fields of a file without a header. `first_header` is that of the dataset's first file, if it has one."""
     first = table.first_row()
-    where, rows = f"{file}, line {table.lines[first]}", table.rows[first:]
+    where = f"{file}, line {table.lines[first]}"
+    rows = table.rows[first:]
     found = f"found {quoted(table.separator.join(rows[0]))}"
     hint = f". {SEPARATOR_HINT}" if table.width == 1 and not schema.separator else ""
     # A row with a label in it is data, however odd it looks. One letter, such as `y`, may be a name.
@@ -170,7 +172,8 @@ def _is_renamed_header(rows: list[list[str]], names: Sequence[str]) -> bool:
     def without_digits(word: str) -> str:
         return re.sub(r"[\d.,+-]", "", word)
 
-    chance, like_names = 1.0, 0
+    chance = 1.0
+    like_names = 0
     for word, cells in zip(top, columns, strict=True):
         if _stands_out(word, cells, _is_number, 1) or _stands_out(word, cells, without_digits, 3):
             return True

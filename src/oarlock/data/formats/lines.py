@@ -44,22 +44,28 @@ class LineReader:
     """
 
     def __init__(self, batch_size: int = 1) -> None:
-        self._batch_size, self._rows = batch_size, 0
+        self._batch_size = batch_size
+        self._rows = 0
         self._spare: list[mmap.mmap] = []
 
     def chunks(
         self, stream: Stream, parser: Parser, rules: Rules, long_separator: Text | None = None
     ) -> Iterator[Chunk]:
         """Read a whole stream."""
-        rest, line, ended, done = np.empty(0, np.uint8), 1, False, 0.0
+        rest = np.empty(0, np.uint8)
+        line = 1
+        ended = False
+        done = 0.0
         while not ended:
-            size, room = PADDING + len(rest), PADDING + max(CHUNK_BYTES, 2 * len(rest))
+            size = PADDING + len(rest)
+            room = PADDING + max(CHUNK_BYTES, 2 * len(rest))
             text = self._buffer(room + 1 + PADDING)
             text[PADDING:size] = rest
             try:
                 while size < room and not ended:
                     count = stream.readinto(text.data[size:room])
-                    size, ended = size + count, count == 0
+                    size = size + count
+                    ended = count == 0
             except Undecodable as error:
                 line += int(np.count_nonzero(text[PADDING:size] == 10)) + error.lines
                 raise DataError(f"{stream.name}, line {line}: {error}") from None
@@ -70,11 +76,15 @@ class LineReader:
             if long_separator is not None:
                 _shorten(text, size, long_separator)
             size += ended
-            at, before, done, full = PADDING, done, stream.fraction(), True
+            at = PADDING
+            before = done
+            done = stream.fraction()
+            full = True
             while full:
                 found = np.empty((3, CHUNK_ROWS), np.int64)
                 count, at, line, too_long = _split(text, at, size, line, ended, *rules, MAX_LINE_BYTES, found)
-                full, extra = count == CHUNK_ROWS, (self._rows + count) % self._batch_size
+                full = count == CHUNK_ROWS
+                extra = (self._rows + count) % self._batch_size
                 if 0 < extra <= count // 3 and (full or not (ended or too_long)):
                     count -= extra
                     at, _, line = found[:, count].tolist()
@@ -164,7 +174,8 @@ def _record_end(text: Text, at: int, first_break: int, end: int, separator: int,
         while at < end and is_padding(byte(text, at), separator):
             at += 1
         if at < end and byte(text, at) == 34:
-            opening, at = at, closing_quote(text, at, end) + 1
+            opening = at
+            at = closing_quote(text, at, end) + 1
             if width and first_break < at < end and _holds_rows(text, opening, at, separator, width):
                 return -1
             while at < end and is_padding(byte(text, at), separator):
@@ -203,7 +214,8 @@ def _split(
             return count, at, line, limit - at > most
         for ahead in range(at + AHEAD, end + AHEAD, 64):
             prefetch(text, ahead)
-        lines, solid = 1, -1
+        lines = 1
+        solid = -1
         if separator is not None:  # Numba compiles this branch only for CSV.
             solid = -1 if (separator == 32) | (separator == filler) else separator  # A row of tabs is not white space.
             # A quote that never closes must cost one row, not swallow those after it.
@@ -221,7 +233,10 @@ def _split(
             first += 1
         comment = separator is None and byte(text, first) == 35 and is_space(byte(text, first + 1))
         if first < end and line > skip and not comment:
-            found[0, count], found[1, count], found[2, count] = at, end, line
+            found[0, count] = at
+            found[1, count] = end
+            found[2, count] = line
             count += 1
-        at, line = end + 1, line + lines
+        at = end + 1
+        line = line + lines
     return count, at, line, False

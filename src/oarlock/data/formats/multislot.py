@@ -47,7 +47,8 @@ def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bo
 
     def parse(text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
         faults = Faults(len(starts))
-        sizes, table = ends - starts, faults.table()
+        sizes = ends - starts
+        table = faults.table()
         numbers, counts, ids, spans = roles.outputs(sizes)
         edges = room_for_ends(int(sizes.max(initial=0)))
         total = _parse(text, starts, ends, roles.table, runs, edges, numbers, counts, ids, spans, table)
@@ -84,7 +85,8 @@ def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
 
 def _runs(roles: Ints) -> Ints:
     """For each column, how many in a row from it on may be single ids, or single numbers that are stored in order."""
-    runs, follows = np.zeros(len(roles) + 1, np.int64), None
+    runs = np.zeros(len(roles) + 1, np.int64)
+    follows = None
     for column, (slot, place, width, span, _) in reversed(list(enumerate(roles.tolist()))):
         if span < 0 and (slot >= 0 or (place >= 0 and width == 1)):
             runs[column] = 1 + (runs[column + 1] if follows == (place + 1 if place >= 0 else -1) else 0)
@@ -107,15 +109,28 @@ def _parse(
     table: Ints,
 ) -> int:
     """Vectors read what they can of each column, and the rest is read token by token. `token` counts those done."""
-    text, edges, numbers, ids, total = borrowed(text), borrowed(edges), borrowed(numbers), borrowed(ids), 0
+    text = borrowed(text)
+    edges = borrowed(edges)
+    numbers = borrowed(numbers)
+    ids = borrowed(ids)
+    total = 0
     for row in range(len(starts)):
-        end, before = ends[row], total
+        end = ends[row]
+        before = total
         find_ends(text, starts[row], end, edges)
-        code, column, start, count, token = 0, 0, 0, 0, 0
+        code = 0
+        column = 0
+        start = 0
+        count = 0
+        token = 0
         while column < len(roles):
-            slot, place, span = roles[column, SLOT], roles[column, PLACE], roles[column, SPAN]
-            at, stop = end_of(edges, token), end_of(edges, token + 1)
-            count, first_number = byte(text, stop - 1) - 48, row * numbers.shape[1] + place
+            slot = roles[column, SLOT]
+            place = roles[column, PLACE]
+            span = roles[column, SPAN]
+            at = end_of(edges, token)
+            stop = end_of(edges, token + 1)
+            count = byte(text, stop - 1) - 48
+            first_number = row * numbers.shape[1] + place
             # One branch on two counts, since each count alone may be hard to predict.
             if runs[column] > 1 and (count ^ 1) | (byte(text, end_of(edges, token + 3) - 1) ^ 49) == 0:
                 done = 0
@@ -127,7 +142,8 @@ def _parse(
                 elif end_of(edges, token + 2) - stop <= 2 + NUMBER_LETTERS:
                     done = read_singles(text, edges, token, runs[column], numbers, first_number)
                 if done:
-                    column, token = column + done, token + 2 * done
+                    column = column + done
+                    token = token + 2 * done
                     continue
             if not (stop == at + 2 and 0 <= count <= 9):
                 start = skip_spaces(text, at + 1 if at < stop else end, end)
@@ -138,7 +154,8 @@ def _parse(
             if (place >= 0 or roles[column, ONLY_ONE]) and count != 0 and count != roles[column, WIDTH]:
                 code = fault.WIDTH
                 break
-            token, done = token + 1, 0
+            token = token + 1
+            done = 0
             if slot >= 0:
                 counts[row, slot] = count
                 done = read_list(text, edges, token, count, ids, total)
@@ -151,7 +168,8 @@ def _parse(
                     code = fault.ID if slot >= 0 else fault.NUMBER if place >= 0 else fault.CUT
                 elif slot >= 0:
                     id_bits, at, valid = read_id(text, start)
-                    ids[np.uint64(total + k)], code = id_bits, 0 if valid and at == stop else fault.ID
+                    ids[np.uint64(total + k)] = id_bits
+                    code = 0 if valid and at == stop else fault.ID
                 elif place >= 0:
                     number, at, valid = read_number(text, start, end, POINT)
                     if valid and at == stop:
@@ -166,9 +184,12 @@ def _parse(
                 stop = end_of(edges, token + count)
                 spans[0, row, span] = skip_spaces(text, end_of(edges, token), stop)
                 spans[1, row, span] = stop
-            column, token, total = column + 1, token + count, total + (count if slot >= 0 else 0)
+            column = column + 1
+            token = token + count
+            total = total + (count if slot >= 0 else 0)
         if code == 0:
-            column, start = column - 1, skip_spaces(text, end_of(edges, token), end)
+            column = column - 1
+            start = skip_spaces(text, end_of(edges, token), end)
             code = fault.LEFTOVER if start < end else fault.TOO_MANY if total - before > MAX_ROW_IDS else 0
         if code:
             wrong_width = code == fault.WIDTH

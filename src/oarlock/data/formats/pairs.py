@@ -40,28 +40,34 @@ _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:va
 
 def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
     """Read a file in one of the four formats."""
-    kind, sample = list(_SHAPES).index(format), token_rows(stream.sample(), 50)
+    kind = list(_SHAPES).index(format)
+    sample = token_rows(stream.sample(), 50)
     wanted = list(dict.fromkeys((*schema.feature_names, *schema.target_names, *schema.keep_names)))
     if format in WEIGHTED:
         leading, keys, strict = _numbered_columns(schema, wanted, format)
         present = {*keys.values()} - {"qid"} | {*leading[: max(map(_plain_tokens, sample), default=0)]}
         present |= {"qid"} if any(token.startswith("qid:") for row in sample for token in row[:4]) else set()
     else:
-        leading, keys, strict = [], {name: name for name in wanted}, False
+        leading = []
+        keys = {name: name for name in wanted}
+        strict = False
         present = {
             token.partition(":")[0] if kind == _NAMED else token.rpartition(":")[2] for r in sample for token in r
         }
         _check_names(stream.name, schema, present, _SHAPES[format])
     plan = ParsePlan(schema, scoring, frozenset(schema.target_names) - present if scoring else frozenset())
     columns = [*leading, *keys.values()]
-    roles, index = Roles(plan, columns), _index(list(keys), len(leading))
+    roles = Roles(plan, columns)
+    index = _index(list(keys), len(leading))
     zeros = schema.dense_width if format in WEIGHTED else 0  # These formats leave zeros out.
 
     def parse(text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
-        faults, sizes = Faults(len(starts)), ends - starts
+        faults = Faults(len(starts))
+        sizes = ends - starts
         numbers, counts, ids, spans = roles.outputs(sizes)
         numbers[:, :zeros] = 0
-        table, longest = faults.table(), int(sizes.max(initial=0)) // 2 + 1
+        table = faults.table()
+        longest = int(sizes.max(initial=0)) // 2 + 1
         weights = np.empty(len(ids) if format in WEIGHTED else 0, np.float32)
         scratch = np.empty((2, longest), np.int64), np.empty(longest, np.float32), np.empty(len(columns), np.int64)
         outputs = numbers, counts, ids, weights, spans, table
@@ -125,7 +131,8 @@ def _probe(index: Ints, key: int) -> int:
 def _insert(index: Ints, text: Text, size: int, column: int) -> None:
     key = digest(text, size - size, size)  # A constant 0 would compile the helper again.
     at = _probe(index, key)
-    index[at, 0], index[at, 1] = key, column
+    index[at, 0] = key
+    index[at, 1] = column
 
 
 @helper
@@ -166,32 +173,53 @@ def _parse(
 ) -> int:
     found, found_weights, seen = scratch
     numbers, counts, ids, weights, spans, table = outputs
-    text, index, total, slots = borrowed(text), borrowed(index), 0, counts.shape[1]
+    text = borrowed(text)
+    index = borrowed(index)
+    total = 0
+    slots = counts.shape[1]
     for row in range(len(starts)):
-        end, size, plain, code, column, first, second = ends[row], 0, 0, 0, -1, 0, 0
+        end = ends[row]
+        size = 0
+        plain = 0
+        code = 0
+        column = -1
+        first = 0
+        second = 0
         for k in range(len(seen)):
             seen[k] = 0
         start = skip_spaces(text, starts[row], end)
         while start < end and not (kind >= _SVM and byte(text, start) == 35):
             stop = token_end(text, start)
             colon = _colon(text, start, stop)
-            id_start, id_end, first, second = start, stop, start, stop
+            id_start = start
+            id_end = stop
+            first = start
+            second = stop
             if colon < stop:
                 key, key_end, id_start, id_end, first, second = _parts(text, start, stop, colon, kind)
-                column, plain = index[_probe(index, digest(text, key, key_end)), 1], leading
+                column = index[_probe(index, digest(text, key, key_end)), 1]
+                plain = leading
             elif plain < leading:
-                column, plain = plain, plain + 1
+                column = plain
+                plain = plain + 1
             else:
-                code, column = fault.PAIR, -1
+                code = fault.PAIR
+                column = -1
                 break
-            slot, place, span = -1, -1, -1
+            slot = -1
+            place = -1
+            span = -1
             if column >= 0:
-                slot, place, span = roles[column, SLOT], roles[column, PLACE], roles[column, SPAN]
+                slot = roles[column, SLOT]
+                place = roles[column, PLACE]
+                span = roles[column, SPAN]
                 seen[column] += 1
             elif kind == _SVM and slots:
                 slot = min(size, slots - 1)
             elif kind == _FFM and (strict or first == second):
-                code, first, second = fault.FIELD if strict else fault.PAIR, start, stop
+                code = fault.FIELD if strict else fault.PAIR
+                first = start
+                second = stop
                 break
             if span >= 0:
                 spans[0, row, span] = id_start if kind == _FFM else first
@@ -209,19 +237,30 @@ def _parse(
             if slot >= 0 and (id_start < id_end or kind >= _SVM):
                 value, after, valid = read_id(text, id_start)
                 if not valid or after != id_end:
-                    code, first, second = fault.ID, id_start, id_end
+                    code = fault.ID
+                    first = id_start
+                    second = id_end
                     break
-                found[0, size], found[1, size], found_weights[size] = value, slot, number
+                found[0, size] = value
+                found[1, size] = slot
+                found_weights[size] = number
                 size += 1
             start = skip_spaces(text, stop, end)
         for k in range(len(seen)):
             fixed = roles[k, PLACE] >= 0 or roles[k, SPAN] >= 0
             if code == 0 and fixed and seen[k] != 0 and seen[k] != roles[k, WIDTH]:
-                code, column, first, second = fault.WIDTH, k, roles[k, WIDTH], seen[k]
+                code = fault.WIDTH
+                column = k
+                first = roles[k, WIDTH]
+                second = seen[k]
         if code == 0 and kind == _SVM and slots > 1 and size != slots:
-            code, column, first, second = fault.ID_COUNT, -1, slots, size
+            code = fault.ID_COUNT
+            column = -1
+            first = slots
+            second = size
         if code == 0 and size > MAX_ROW_IDS:
-            code, column = fault.TOO_MANY, -1
+            code = fault.TOO_MANY
+            column = -1
         if code:
             report(table, row, code, column, first, second)
         else:
@@ -246,7 +285,9 @@ def _sort_by_slot(
         counts[row, found[1, k]] += 1
     before = 0
     for slot in range(counts.shape[1]):
-        counts[row, slot], before = before, before + counts[row, slot]
+        count = counts[row, slot]
+        counts[row, slot] = before
+        before += count
     for k in range(size):
         place = at + counts[row, found[1, k]]
         counts[row, found[1, k]] += 1

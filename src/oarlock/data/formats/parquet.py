@@ -65,7 +65,8 @@ def chunks(file: File, schema: Schema, scoring: bool, spelling: Spelling, share:
         header = Header(parquet.schema_arrow.names, file.name)
         plan = ParsePlan.for_header(schema, scoring, header)
         stored = {name: header.names[place] for name, place in needed_columns(plan, header).items()}
-        done, total = 0, parquet.metadata.num_rows
+        done = 0
+        total = parquet.metadata.num_rows
 
         columns = list(dict.fromkeys(stored.values()))
         # Decoding takes about as long as parsing, so each has a thread.

@@ -55,11 +55,13 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
                 return "dense", "numbers"
             return as_id, "unique to each row" if unique else "text"
         rows = [row for row in rows if cells[row] not in others]
-        present, distinct = [cells[row] for row in rows], distinct - others
+        present = [cells[row] for row in rows]
+        distinct = distinct - others
     if not all(_WHOLE.fullmatch(cell) for cell in distinct):
         return "dense", "numbers"
     numbers = np.array([float(cell.replace(",", ".")) for cell in present])
-    low, high = numbers.min(), numbers.max()
+    low = numbers.min()
+    high = numbers.max()
     one_length = low > 0 and len(f"{low:.0f}") == len(f"{high:.0f}")
     measured = not named_id and bool(measure_word or re.fullmatch(r"I\d+", name))
     if unique:
@@ -81,8 +83,10 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
 def _is_jagged(numbers: NDArray[np.float64], clicks: NDArray[np.bool_]) -> bool:
     """Whether neighbouring values differ in click rate well beyond chance, and about as much as any two do."""
     _, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
-    rates, mean = np.bincount(which, clicks) / counts, clicks.mean()
-    rates, counts = rates[counts >= 3], counts[counts >= 3]
+    rates = np.bincount(which, clicks) / counts
+    mean = clicks.mean()
+    rates = rates[counts >= 3]
+    counts = counts[counts >= 3]
     if len(counts) < 12 or not counts.max() < len(numbers) / 2 < counts.sum() or not 0 < mean < 1:
         return False
     variance = mean * (1 - mean)

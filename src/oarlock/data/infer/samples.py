@@ -48,11 +48,16 @@ def from_csv(file: str, text: str, label: str, columns: Sequence[str], written: 
     top, hits = table.header_row(columns or [label])
     first = table.first_row()
     if hits and 2 * hits > len(columns) and (not label.isdigit() or _is_header(table.rows[top:])):
-        names, rows, unnamed = table.rows[top], table.rows[top + 1 :], False
+        names = table.rows[top]
+        rows = table.rows[top + 1 :]
+        unnamed = False
     elif not columns and _is_header(table.rows[first:]):
-        names, rows, unnamed = table.rows[first], table.rows[first + 1 :], False
+        names = table.rows[first]
+        rows = table.rows[first + 1 :]
+        unnamed = False
     else:
-        rows, unnamed = table.rows[first:], True
+        rows = table.rows[first:]
+        unnamed = True
         width = max(map(len, rows)) if table.separator == "\t" else table.width
         width = table.used if len(columns) == table.used else width
         names = _names(file, width, columns)
@@ -70,7 +75,8 @@ def from_csv(file: str, text: str, label: str, columns: Sequence[str], written: 
 
 def _is_header(rows: list[list[str]]) -> bool:
     """Whether the first row has distinct words that no later row repeats, above at least one column of numbers."""
-    names, body = [name for name in rows[0] if name], rows[1:200]
+    names = [name for name in rows[0] if name]
+    body = rows[1:200]
     repeated = any(a == b != "" for row in body for a, b in zip(rows[0], row, strict=False))
     numeric = sum(bool(re.fullmatch(r"[+-]?[\d.,]+", name)) for name in names)
     counting = names == [str(k) for k in range(len(names))] and len(names) > 2
@@ -108,7 +114,8 @@ def from_parquet(file: File) -> Sample:
         elif not pa.types.is_floating(kind.value_type):
             sample.kinds[name] = "sparse", "lists"
         elif len(widths := set(array.value_lengths().to_pylist()) - {None, 0}) == 1:
-            sample.kinds[name], sample.widths[name] = ("dense", "lists of numbers"), widths.pop()
+            sample.kinds[name] = ("dense", "lists of numbers")
+            sample.widths[name] = widths.pop()
         else:
             sample.kinds[name] = "ignore", "lists of numbers that differ in length"
     return sample
@@ -125,7 +132,8 @@ def from_multislot(file: str, text: str, label: str, columns: Sequence[str]) -> 
         raise DataError(f"{file}, line 1: expected multislot rows of `count value...`, found none")
     [(width, _)] = collections.Counter(map(len, rows)).most_common(1)
     groups: list[Any] = list(zip(*(row for row in rows if len(row) == width), strict=True))
-    names, notes = _names(file, width, columns), []
+    names = _names(file, width, columns)
+    notes = []
     if not columns and fold(label) not in names and not label.isdigit():
         for k, cells in enumerate(groups):
             if {" ".join(cell) for cell in cells} in ({"0", "1"}, {"-1", "1"}):
@@ -153,7 +161,8 @@ def _from_lists(lists: dict[str, Sequence[list[str]]], sample: Sample) -> Sample
     """In these formats a whole number is an id, unless some value in its column has a fraction."""
     for name, cells in lists.items():
         sample.cells[name] = texts = [" ".join(cell) for cell in cells]
-        every, sizes = {value for cell in cells for value in cell}, set(map(len, cells))
+        every = {value for cell in cells for value in cell}
+        sizes = set(map(len, cells))
         others = {value for value in every if not re.fullmatch(r"[+-]?\d+", value)}
         if not others:
             # Real ids may all differ within the few rows of a sample, so only a row counter is dropped.
@@ -166,7 +175,8 @@ def _from_lists(lists: dict[str, Sequence[list[str]]], sample: Sample) -> Sample
         ):
             sample.kinds[name] = "ignore", "text, which this format cannot take as ids"
         elif len(sizes - {0}) == 1:
-            sample.kinds[name], sample.widths[name] = ("dense", "numbers"), max(sizes)
+            sample.kinds[name] = ("dense", "numbers")
+            sample.widths[name] = max(sizes)
         else:
             sample.kinds[name] = "ignore", "lists of numbers that differ in length"
     return sample

@@ -52,7 +52,8 @@ def infer_schema(
     order = [names.split_width(name)[0] for name in names.expand("columns", columns or ())]
     given = Schema(positive=positive, negative=negative, separator=separator, quoting=quoting, encoding=encoding)
     file, format, sample = _sample(files, label, check_format(format), order, given)
-    header, notes = Header(list(sample.cells), file.name), [f"The format is {format}.", *sample.notes]
+    header = Header(list(sample.cells), file.name)
+    notes = [f"The format is {format}.", *sample.notes]
     if sample.unnamed and not order:
         generated = f"{file.name} has no header, so its columns are called {listed(header.names)}"
         label = f"column{label}" if label.isdigit() else label
@@ -126,12 +127,14 @@ def _sample(
 
 def _label_keys(file: str, label: str, cells: Sequence[str], given: Schema, notes: list[str]) -> Schema:
     """`given`, with the label and what its values mean."""
-    schema, counts = given.replace(label=label, sparse=[f"not {label}"]), collections.Counter[str]()
+    schema = given.replace(label=label, sparse=[f"not {label}"])
+    counts = collections.Counter[str]()
     spellings: dict[str, str] = {}
     for text, count in collections.Counter(cells).most_common():
         if text.casefold() not in MISSING:
             counts[spellings.setdefault(label_word(text), text)] += count
-    seen, meanings = listed(map(repr, counts), 8) or "nothing", [schema.label_value(text) for text in counts]
+    seen = listed(map(repr, counts), 8) or "nothing"
+    meanings = [schema.label_value(text) for text in counts]
     # A stray value beside two common ones is a bad row, which the reader will place.
     common = [text for text, count in counts.most_common() if count > len(cells) / 100 or len(counts) <= 2]
     if len(counts) == 1 and meanings[0] is not None:
@@ -151,9 +154,12 @@ def _label_keys(file: str, label: str, cells: Sequence[str], given: Schema, note
             f"{file}, column {label!r}: expected a label with two values, found {seen}; "
             "list those that mean 1 with `positive` (--positive)"
         )
-    one, zero, why = common[1], common[0], "being rarer than"
+    one = common[1]
+    zero = common[0]
+    why = "being rarer than"
     if meanings[0] != 0 and label_word(one) in ("0", "false", "no"):
-        one, zero, why = zero, one, "being the value other than"
+        one, zero = common
+        why = "being the value other than"
     notes.append(f"The label {one!r} means 1, {why} {zero!r}; `positive` (--positive) changes that.")
     return schema.replace(positive=[one], negative=[zero])
 

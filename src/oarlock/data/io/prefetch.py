@@ -20,7 +20,8 @@ class Prefetcher(Generic[T]):
     """
 
     def __init__(self, produce: Callable[[threading.Event], Generator[T, None, None]]) -> None:
-        self._stop, self._wanted = threading.Event(), threading.Event()
+        self._stop = threading.Event()
+        self._wanted = threading.Event()
         self._queue: queue.Queue[tuple[T] | BaseException | None] = queue.Queue(maxsize=2)
         self._thread = threading.Thread(target=self._run, args=(produce,), name="oarlock-reader", daemon=True)
         self._thread.start()
@@ -57,7 +58,8 @@ class Prefetcher(Generic[T]):
         # After `close` has emptied the queue, at most two more messages are put, so no `put` blocks for ever.
         try:
             with contextlib.closing(produce(self._stop)) as items:
-                clock, work = time.perf_counter(), time.thread_time()
+                clock = time.perf_counter()
+                work = time.thread_time()
                 for item in items:
                     # Waiting for a disk or a filter takes no core, so that is always done ahead.
                     computes = time.perf_counter() - clock < 2 * (time.thread_time() - work)
@@ -67,7 +69,8 @@ class Prefetcher(Generic[T]):
                         self._wanted.wait()
                     if self._stop.is_set():
                         break
-                    clock, work = time.perf_counter(), time.thread_time()
+                    clock = time.perf_counter()
+                    work = time.thread_time()
         except BaseException as error:
             self._queue.put(error)
         else:

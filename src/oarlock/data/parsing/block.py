@@ -107,7 +107,8 @@ def offsets_of(sizes: NDArray[Any]) -> Ints:
 
 def gather(values: NDArray[Any], starts: Ints, ends: Ints) -> NDArray[Any]:
     """The runs `values[start:end]`, end to end."""
-    starts, ends = starts.ravel(), ends.ravel()
+    starts = starts.ravel()
+    ends = ends.ravel()
     result = np.empty(int((ends - starts).sum()), values.dtype)
     if len(result):
         _gather(values, starts, ends, result)
@@ -118,7 +119,8 @@ def gather(values: NDArray[Any], starts: Ints, ends: Ints) -> NDArray[Any]:
 def _gather(values: NDArray[Any], starts: Ints, ends: Ints, result: NDArray[Any]) -> None:
     done = 0
     for run in range(len(starts)):
-        start, size = starts[run], ends[run] - starts[run]
+        start = starts[run]
+        size = ends[run] - starts[run]
         for k in range(size):
             result[np.uint64(done + k)] = values[np.uint64(start + k)]
         done += size
@@ -127,7 +129,8 @@ def _gather(values: NDArray[Any], starts: Ints, ends: Ints, result: NDArray[Any]
 def by_row(items: NDArray[Any], sizes: NDArray[Any], rows: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
     """From slot by slot to row by row."""
     by_slot = sizes.astype(np.int32, copy=False).reshape(-1, rows)
-    result, counts = np.empty_like(items), np.empty(by_slot.shape[::-1], np.int32)
+    result = np.empty_like(items)
+    counts = np.empty(by_slot.shape[::-1], np.int32)
     _interleave(items, by_slot, offsets_of(by_slot.sum(axis=1)), result, counts)
     return result, counts
 

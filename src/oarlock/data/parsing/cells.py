@@ -86,7 +86,8 @@ class Cells(NamedTuple):
         self, names: Sequence[str], widths: Sequence[int], separator: str | None, point: str, faults: Faults
     ) -> Floats:
         """The numbers, `[rows, sum(widths)]`, with NaN for missing ones. An empty `point` allows `.` and `,`."""
-        numbers, table = np.full((len(self.first), sum(widths)), np.nan, np.float32), faults.table()
+        numbers = np.full((len(self.first), sum(widths)), np.nan, np.float32)
+        table = faults.table()
         if numbers.size:
             _read_cells(*self, _bytes(separator), np.array(widths, np.int64), ord(point or "\0"), numbers, table)
             faults.add_table(table, self.text, names)
@@ -116,7 +117,8 @@ def _piece(text: Text, at: int, end: int, mark: Text, size: int) -> tuple[int, i
             if matched == size:
                 stop = place
                 break
-    start, after = skip_spaces(text, at, stop), stop + size
+    start = skip_spaces(text, at, stop)
+    after = stop + size
     while stop > start and is_space(byte(text, stop - 1)):
         stop -= 1
     return start, stop, after
@@ -176,13 +178,17 @@ def _read_cells(
     numbers: Floats,
     table: Ints,
 ) -> None:
-    text, mark = borrowed(text), borrowed(mark)
+    text = borrowed(text)
+    mark = borrowed(mark)
     for row in range(first.shape[0]):
         place = 0
         for column in range(first.shape[1]):
-            width, found, present = widths[column], 0, False
+            width = widths[column]
+            found = 0
+            present = False
             for item in range(first[row, column], last[row, column]):
-                at, end = starts[item], ends[item]
+                at = starts[item]
+                end = ends[item]
                 while True:
                     # A single number is never divided: the separator could be its sign or its decimal mark.
                     start, stop, at = _piece(text, at, end, mark, len(mark) if width > 1 else 0)

@@ -35,7 +35,10 @@ _MESSAGES = {
 @helper
 def report(table: Ints, row: int, code: int, column: int, first: int, second: int) -> None:
     """Record a row's fault. `first` and `second` are the span of the text at fault, or the counts wanted and found."""
-    table[row, 0], table[row, 1], table[row, 2], table[row, 3] = code, column, first, second
+    table[row, 0] = code
+    table[row, 1] = column
+    table[row, 2] = first
+    table[row, 3] = second
 
 
 def decode(data: bytes) -> str:

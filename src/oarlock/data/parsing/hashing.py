@@ -59,13 +59,19 @@ def _round(state: Any, lane: Any) -> Any:
 @helper
 def _xxh64(text: Text, at: int, end: int, seed: Any) -> Any:
     """XXH64, from its specification. The xxhash package cannot be called without the GIL."""
-    size, zero = np.uint64(end - at), np.uint64(0)
+    size = np.uint64(end - at)
+    zero = np.uint64(0)
     state = seed + _P5
     if end - at >= 32:
-        a, b, c, d = seed + _P1 + _P2, seed + _P2, seed, seed - _P1
+        a = seed + _P1 + _P2
+        b = seed + _P2
+        c = seed
+        d = seed - _P1
         while at + 32 <= end:
-            a, b = _round(a, word(text, at)), _round(b, word(text, at + 8))
-            c, d = _round(c, word(text, at + 16)), _round(d, word(text, at + 24))
+            a = _round(a, word(text, at))
+            b = _round(b, word(text, at + 8))
+            c = _round(c, word(text, at + 16))
+            d = _round(d, word(text, at + 24))
             at += 32
         state = _rotate(a, np.uint64(1)) + _rotate(b, np.uint64(7))
         state += _rotate(c, np.uint64(12)) + _rotate(d, np.uint64(18))

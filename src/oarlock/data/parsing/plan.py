@@ -23,7 +23,9 @@ class ParsePlan:
     """
 
     def __init__(self, schema: Schema, scoring: bool, absent: frozenset[str] = frozenset()) -> None:
-        self.schema, self.scoring, self.absent = schema, scoring, absent
+        self.schema = schema
+        self.scoring = scoring
+        self.absent = absent
         self.numbers: dict[str, tuple[int, int]] = {}
         place = 0
         for name, width in (schema.dense_widths | ({schema.weight: 1} if schema.weight else {})).items():
@@ -49,7 +51,8 @@ class ParsePlan:
         weights: Floats | None = None,
     ) -> Block:
         """Complete and check what a parser found. `spans` has `[rows, len(texts)]` starts and ends."""
-        schema, (text, starts, ends) = self.schema, spans
+        schema = self.schema
+        (text, starts, ends) = spans
         kept = len(self.texts) - len(schema.label_names)
         for k, name in enumerate(schema.label_names):
             if name not in self.absent:
@@ -61,7 +64,8 @@ class ParsePlan:
                 ~(sample >= 0),
                 lambda row: f"column {schema.weight!r}: expected a weight of 0 or more, found {sample[row]:g}",
             )
-        starts, ends = starts[:, :kept], ends[:, :kept]
+        starts = starts[:, :kept]
+        ends = ends[:, :kept]
         weights = np.empty(0, np.float32) if weights is None else weights
         lengths = (ends - starts).astype(np.int32)
         return Block(numbers, counts, lengths, ids, weights, gather(text, starts, ends), self.absent)
@@ -89,7 +93,9 @@ class ParsePlan:
 @jit
 def _classify(text: Text, starts: Ints, ends: Ints, index: NDArray[np.int32], kinds: Ints, examples: Ints) -> int:
     """Number the distinct spellings, give a row of each, and return how many. `index` is room for a hash table."""
-    text, distinct, mask = borrowed(text), 0, len(index) - 1
+    text = borrowed(text)
+    distinct = 0
+    mask = len(index) - 1
     for at in range(len(index)):
         index[at] = -1
     for row in range(len(starts)):
@@ -99,7 +105,8 @@ def _classify(text: Text, starts: Ints, ends: Ints, index: NDArray[np.int32], ki
         while index[at] >= 0 and digest(text, starts[examples[index[at]]], ends[examples[index[at]]]) != key:
             at = (at + 1) & mask
         if index[at] < 0:
-            index[at], examples[distinct] = distinct, row
+            index[at] = distinct
+            examples[distinct] = row
             distinct += 1
         kinds[row] = index[at]
     return distinct

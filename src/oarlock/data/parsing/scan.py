@@ -176,7 +176,8 @@ def _digits_value(text: Text, at: int, run: int) -> tuple[Any, bool]:
 @helper
 def read_id(text: Text, at: int) -> tuple[Any, int, bool]:
     """Read an integer from -2^63 to 2^64-1. Return its bits, its end, and success."""
-    run, sign = digit_run(text, at), 0
+    run = digit_run(text, at)
+    sign = 0
     if run == 0 or run > 20:  # Looking for a sign only now keeps it off the path from one id to the next.
         sign = byte(text, at)
         at += (sign == 45) | (sign == 43)
@@ -199,11 +200,15 @@ def read_id(text: Text, at: int) -> tuple[Any, int, bool]:
 @helper
 def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, bool]:
     """Read a decimal that fits a float32. Return it, its end, and success. `point` 0 allows `.` and `,`."""
-    run, sign = digit_run(text, at), byte(text, at)
+    run = digit_run(text, at)
+    sign = byte(text, at)
     if run == 0 and at < end and (sign == 45 or sign == 43):
         at += 1
         run = digit_run(text, at)
-    mantissa, scale, digits, fraction = 0.0, 0, 0, 0
+    mantissa = 0.0
+    scale = 0
+    digits = 0
+    fraction = 0
     while True:
         run = min(run, min(end - at, 8))
         if mantissa < 1e30:
@@ -211,18 +216,22 @@ def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, 
             scale -= run * fraction
         else:
             scale += run * (1 - fraction)
-        at, digits = at + run, digits + run
+        at = at + run
+        digits = digits + run
         if run < 8:
             if fraction or at == end or (byte(text, at) != point if point else byte(text, at) | 2 != 46):
                 break
-            at, fraction = at + 1, 1
+            at = at + 1
+            fraction = 1
         run = digit_run(text, at)
     if at + 1 < end and byte(text, at) | 32 == 101:
         direction = byte(text, at + 1)
         at += 2 if direction == 45 or direction == 43 else 1
         run = min(digit_run(text, at), min(end - at, 8))
         exponent: Any = np.int64(_decimal(word(text, at), run))
-        at, digits, scale = at + run, digits * run, scale + (-exponent if direction == 45 else exponent)
+        at = at + run
+        digits = digits * run
+        scale = scale + (-exponent if direction == 45 else exponent)
     power = _POWERS[np.uint64(min(abs(scale), 308))]
     value = mantissa / power if scale < 0 else mantissa * power
     return -value if sign == 45 else value, at, digits > 0 and value < _FLOAT32_LIMIT
@@ -231,7 +240,8 @@ def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, 
 @helper
 def is_missing(text: Text, start: int, end: int) -> bool:
     """Whether this is one of the usual ways to write that a number is missing."""
-    spelling, found = lowered(text, start, end), False
+    spelling = lowered(text, start, end)
+    found = False
     for k in range(len(_MISSING)):
         found |= spelling == _MISSING[k]
     return found

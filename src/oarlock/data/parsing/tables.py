@@ -35,7 +35,8 @@ def parse_table(
     plan: ParsePlan, columns: Mapping[str, Any], rows: int, format: str, spelling: Spelling
 ) -> tuple[Block, Faults]:
     """Parse the `needed_columns`, each of `rows` values, to what a file of this format would give."""
-    schema, faults = plan.schema, Faults(rows)
+    schema = plan.schema
+    faults = Faults(rows)
     numbers = np.full((rows, plan.width), np.nan, np.float32)
     remaining = {} if _plain_numbers(plan, columns, rows, numbers) else plan.numbers
     for name, (place, width) in remaining.items():
@@ -44,7 +45,8 @@ def parse_table(
             with _naming([field]):
                 column = to_column(columns[field], exact=False)
                 numbers[:, place + k : place + k + size] = _numbers(column, field, size, schema.list_separator, faults)
-    slots, weights = [columns[name] for name in schema.slot_names], None
+    slots = [columns[name] for name in schema.slot_names]
+    weights = None
     if format in HASHED and rows:
         ids, counts = hashed_ids(slots, rows, spelling, faults)
     else:
@@ -88,7 +90,8 @@ def _fit(numbers: NDArray[Any]) -> bool:
 
 
 def _numbers(column: Column, name: str, width: int, separator: str | None, faults: Faults) -> Floats:
-    rows, items = len(faults.bad), column.items
+    rows = len(faults.bad)
+    items = column.items
     if isinstance(items, np.ndarray) and len(items) == rows * width:
         even = column.bounds is None or (np.diff(column.bounds) == width).all()
         if even and _fit(items):
@@ -151,7 +154,9 @@ def _written_id(item: object) -> int | None:
 
 def _without_weights(slots: list[Any], rows: int) -> tuple[list[Any], Floats]:
     """Take apart cells that map ids to weights or list `(id, weight)` pairs. A plain id weighs 1."""
-    columns, weights, sizes = [], [], list[int]()
+    columns = []
+    weights = []
+    sizes = list[int]()
     for slot in slots:
         cells = [_pairs(cell) for cell in (slot.to_pylist() if hasattr(slot, "to_pylist") else slot)]
         columns.append([[pair[0] for pair in cell] for cell in cells])

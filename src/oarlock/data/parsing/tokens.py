@@ -40,11 +40,17 @@ class _Vector:
     """
 
     def __init__(self, builder: Any, value: Any) -> None:
-        self.builder, self.value = builder, value
+        self.builder = builder
+        self.value = value
 
-    __add__, __sub__, __mul__ = _operator("add"), _operator("sub"), _operator("mul")
-    __and__, __or__, __xor__ = _operator("and_"), _operator("or_"), _operator("xor")
-    __lshift__, __rshift__ = _operator("shl"), _operator("lshr")
+    __add__ = _operator("add")
+    __sub__ = _operator("sub")
+    __mul__ = _operator("mul")
+    __and__ = _operator("and_")
+    __or__ = _operator("or_")
+    __xor__ = _operator("xor")
+    __lshift__ = _operator("shl")
+    __rshift__ = _operator("lshr")
 
     def __invert__(self) -> "_Vector":
         return self ^ -1
@@ -130,7 +136,8 @@ class _Tokens:
             places = [15 - 8 * k - lane % 8 for lane in range(8 * _LANES)]
             return ((letters ^ 48) & sizes.exceeds(places)).view(_I64)
 
-        self.high, self.low = word(0), word(1)
+        self.high = word(0)
+        self.low = word(1)
 
     def checked(self, digits: _Vector) -> _Vector:
         """Note the lanes that have any other letter than a digit."""
@@ -150,7 +157,8 @@ def _eights(digits: _Vector) -> _Vector:
 
 def _ids(tokens: _Tokens) -> _Vector:
     """Up to 20 digits, from -2^63 to 2^64-1."""
-    size, negative = tokens.size, tokens.negative
+    size = tokens.size
+    negative = tokens.negative
     top = ((tokens.first ^ 0x30303030) << (size * -8 & 63)) & size.exceeds(16)  # The digits before the last sixteen.
     top, high, low = map(tokens.checked, (top, tokens.high, tokens.low))
     top = _fours(top) >> 32
@@ -162,9 +170,11 @@ def _ids(tokens: _Tokens) -> _Vector:
 
 def _numbers(tokens: _Tokens) -> _Vector:
     """Digits and perhaps a point. One division of exact doubles rounds as Python does."""
-    high, low = tokens.high, tokens.low
+    high = tokens.high
+    low = tokens.low
     high_point, low_point = ((word.view(_I8).equals(ord(".") ^ 48) & 1).view(_I64) for word in (high, low))
-    early, whole = low_point.equals(0), (high_point | low_point).equals(0)
+    early = low_point.equals(0)
+    whole = (high_point | low_point).equals(0)
     tokens.wrong |= tokens.size.exceeds(NUMBER_LETTERS) | (tokens.size.equals(1) & low_point)
 
     def closed(word: _Vector, point: _Vector, stays: _Vector, before: Any) -> _Vector:
@@ -256,15 +266,19 @@ def room_for_ends(longest: int) -> Ends:
 @helper
 def find_ends(text: Text, start: int, end: int, ends: Ends) -> None:
     """Write `start - 1`, and then where each token of a line ends. The last end is repeated, as empty tokens."""
-    one, found = np.uint64(1), 1
-    ends[0], carry = start - 1, one
+    one = np.uint64(1)
+    found = 1
+    ends[0] = start - 1
+    carry = one
     for at in range(start, end + 1, 64):
         prefetch(text, at + AHEAD)
         spaces = _spaces(text, at)
-        bits, carry = spaces & ~(spaces << one | carry), spaces >> np.uint64(63)
+        bits = spaces & ~(spaces << one | carry)
+        carry = spaces >> np.uint64(63)
         if end - at < 63:
             bits &= (np.uint64(2) << np.uint64(end - at)) - one
-        into, found = found, found + _count_ones(bits)
+        into = found
+        found = found + _count_ones(bits)
         while into < found:  # Eight at a time, since the end of a loop over each could not be predicted.
             for k in range(8):
                 ends[np.uint64(into + k)] = at + np.int64(trailing_zeros(bits))

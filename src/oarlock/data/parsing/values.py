@@ -77,7 +77,8 @@ def to_column(values: Any, exact: bool = True) -> Column:
             distinct, which = np.unique(array.reshape(-1), return_inverse=True)
             return Column(Coded(list(distinct), which), bounds)
         values = array.tolist()
-    kinds, bounds = set(map(type, values)), None
+    kinds = set(map(type, values))
+    bounds = None
     if any(issubclass(kind, _LISTS) for kind in kinds):
         cells = [cell if isinstance(cell, _LISTS) else () if is_absent(cell) else (cell,) for cell in values]
         bounds = offsets_of(np.fromiter(map(len, cells), np.int64, len(cells)))
@@ -143,7 +144,10 @@ def to_cells(columns: Sequence[Column], rows: int) -> Cells:
     if len(columns) == 1 and columns[0].bounds is None and columns[0].size == rows:
         data, *span = to_strings(columns[0].items)
         return Cells.single(padded(data), span[0][:, None], span[1][:, None])
-    texts, starts, ends, edges = [], [], [], []
+    texts = []
+    starts = []
+    ends = []
+    edges = []
     size = items = 0
     for column in columns:
         strings = to_strings(column.items)
@@ -151,8 +155,10 @@ def to_cells(columns: Sequence[Column], rows: int) -> Cells:
         starts.append(strings.starts + size)
         ends.append(strings.ends + size)
         edges.append(column.edges[:-1] + items)
-        size, items = size + len(strings.data), items + len(strings.starts)
-    bounds, none = np.concatenate([*edges, np.array([items])]), np.empty(0, np.int64)
+        size = size + len(strings.data)
+        items = items + len(strings.starts)
+    bounds = np.concatenate([*edges, np.array([items])])
+    none = np.empty(0, np.int64)
     shape = ((len(bounds) - 1) // rows, rows) if rows else (len(columns), 0)
     first, last = (np.ascontiguousarray(edge.reshape(shape).T) for edge in (bounds[:-1], bounds[1:]))
     return Cells(padded(*texts), np.concatenate([none, *starts]), np.concatenate([none, *ends]), first, last)
@@ -253,8 +259,10 @@ def _from_arrow(array: Any, exact: bool) -> Column:
         _, offsets, text = array.buffers()
         large = isinstance(array, pa.LargeStringArray | pa.LargeBinaryArray)
         edges = np.frombuffer(offsets, np.int64 if large else np.int32, array.offset + len(array) + 1)[array.offset :]
-        data, edges = memoryview(text or b"")[edges[0] : edges[-1]], edges.astype(np.int64) - int(edges[0])
-        starts, ends = edges[:-1], edges[1:]
+        data = memoryview(text or b"")[edges[0] : edges[-1]]
+        edges = edges.astype(np.int64) - int(edges[0])
+        starts = edges[:-1]
+        ends = edges[1:]
     else:
         return _from_distinct(array, _python_value)
     if array.null_count:
@@ -283,7 +291,8 @@ def _python_value(scalar: Any) -> object:
 
 
 def _from_integers(values: NDArray[Any]) -> Strings:
-    text, starts = np.empty(len(values) * _INTEGER_BYTES, np.uint8), np.empty(len(values), np.int64)
+    text = np.empty(len(values) * _INTEGER_BYTES, np.uint8)
+    starts = np.empty(len(values), np.int64)
     _spell(values.astype(np.int64), values.dtype.kind == "i", text, starts)
     return Strings(text.data, starts, np.arange(1, len(values) + 1) * _INTEGER_BYTES)
 
@@ -293,7 +302,8 @@ def _spell(values: Ints, signed: bool, text: Text, starts: Ints) -> None:
     """Write each integer in decimal at the right of its own stretch of `text`."""
     for k in range(len(values)):
         negative = signed and values[k] < 0
-        at, rest = (k + 1) * _INTEGER_BYTES, np.uint64(-values[k] if negative else values[k])
+        at = (k + 1) * _INTEGER_BYTES
+        rest = np.uint64(-values[k] if negative else values[k])
         while True:
             at -= 1
             text[np.uint64(at)] = np.uint64(48) + rest % np.uint64(10)
