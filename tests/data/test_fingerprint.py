@@ -9,8 +9,8 @@ from data.rows import NUMBERED, write, write_numbered
 
 from oarlock import ConfigError, QueueDataset
 from oarlock.data.io import fingerprint
+from oarlock.run.batches import key_of
 from oarlock.run.changes import refuse_changes
-from oarlock.run.shuffles import key_of
 
 
 def recorded(files, **options):

@@ -6,18 +6,22 @@ import itertools
 import json
 import multiprocessing
 import os
+import random
 import shutil
 import signal
 import sys
-import time
+import threading
 from pathlib import Path
 
+import numpy as np
 import pytest
 import scenarios
 import torch
 import xxhash
 from processes import run as run_process
 from processes import run_workers, started, wait_for, write_script
+from torch.optim import lr_scheduler as schedulers
+from torch.utils.data import DataLoader
 
 import oarlock
 from oarlock import ConfigError, StoreError, fleet
@@ -39,6 +43,8 @@ class Script:
 
     def __init__(self, folder="run", crash_at=None, batch_size=8, table=None, **options):
         self.model, self.optimizer = scenarios.wrap(lambda: scenarios.Net(**table or {}))
+        random.seed(0)
+        np.random.seed(0)
         self.scheduler = torch.optim.lr_scheduler.ExponentialLR(self.optimizer, 0.9)
         self.data = oarlock.QueueDataset("data", scenarios.SCHEMA, batch_size=batch_size, shuffle_buffer=16)
         options = {"checkpoint_every": 2, "state": {"scheduler": self.scheduler}} | options
@@ -127,8 +133,16 @@ def wrapped_datasets(script):
         script.train(batches[index] for (index,) in sampler)
 
 
+def shuffled_by_the_script(script):
+    batches = list(script.data)
+    for _ in script.run.passes(range(2)):
+        script.train([batches[index] for index in np.random.permutation(len(batches))])
+        script.train(random.sample(batches, 3))
+        script.train(DataLoader(batches[:3], batch_size=None, shuffle=True))
+
+
 LOOPS = [passes, two_loops_in_a_pass, no_passes, two_phases_with_accumulation]
-LOOPS += [early_stop_then_another_phase, accumulation_across_passes, wrapped_datasets]
+LOOPS += [early_stop_then_another_phase, accumulation_across_passes, wrapped_datasets, shuffled_by_the_script]
 
 
 @pytest.mark.filterwarnings("ignore:Detected call of `lr_scheduler")
@@ -145,6 +159,67 @@ def test_a_crash_anywhere_ends_where_an_unbroken_run_ends(loop):
             assert script.run.restarts == 1
             torch.testing.assert_close(script.result(), expected, rtol=0, atol=0, msg=f"at {crash_at}: {{}}".format)
     assert script.ticks < unbroken.ticks / 2
+
+
+def test_an_order_that_cannot_be_drawn_again_is_refused(monkeypatch):
+    def attempt(order, crash_at=None):
+        with Script(crash_at=crash_at) as script:
+            script.train(list(script.data)[::order])
+            return script.run.step
+
+    with pytest.raises(Crash):
+        attempt(1, crash_at=4)
+    with pytest.raises(ConfigError, match="begins with other rows"):
+        attempt(-1)
+    monkeypatch.setenv("OARLOCK_ACCEPT_CHANGED_DATA", "1")
+    assert attempt(-1) == 5
+
+
+def test_a_loader_with_a_generator_of_its_own_goes_on_in_the_same_order():
+    def attempt(folder, crash_at=None):
+        loader = DataLoader(range(8), shuffle=True, generator=torch.Generator().manual_seed(1))
+        with Script(folder, crash_at, checkpoint_every=1) as script:
+            for _ in script.run.passes(range(3)):
+                for row in script.run.batches(loader):
+                    script.tick()
+                    yield row.item()
+
+    with pytest.raises(Crash):
+        list(attempt("run", crash_at=12))
+    assert list(attempt("run")) == list(attempt("unbroken"))[11:]
+
+
+def warm_up_then_cosine(optimizer):
+    parts = [schedulers.LinearLR(optimizer, 0.1, total_iters=3), schedulers.CosineAnnealingLR(optimizer, 9)]
+    return schedulers.SequentialLR(optimizer, parts, [3])
+
+
+@pytest.mark.parametrize(
+    "make",
+    [
+        lambda optimizer: schedulers.StepLR(optimizer, 3),
+        lambda optimizer: schedulers.LambdaLR(optimizer, lambda step: 1 / (step + 1)),
+        lambda optimizer: schedulers.ReduceLROnPlateau(optimizer, patience=2),
+        warm_up_then_cosine,
+    ],
+)
+def test_a_scheduler_that_the_run_was_not_given_goes_on_as_in_plain_torch(make):
+    def rates(optimizer, steps):
+        scheduler = make(optimizer)
+        for _ in steps:
+            optimizer.step()
+            scheduler.step(*[1.0] * isinstance(scheduler, schedulers.ReduceLROnPlateau))
+            yield optimizer.param_groups[0]["lr"]
+
+    def attempt(steps):
+        model = torch.nn.Linear(1, 1)
+        optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 1.0), model)
+        with contextlib.closing(fleet.Run("run", model, optimizer, checkpoint_every=4)) as run:
+            return list(itertools.islice(rates(optimizer, run.batches(range(10))), steps))
+
+    expected = list(rates(torch.optim.SGD([torch.zeros(1)], 1.0), range(10)))
+    attempt(6)
+    assert attempt(10) == expected[4:]
 
 
 def crashed(**options):
@@ -443,12 +518,14 @@ def test_sigterm_ends_a_forked_child_but_not_a_loaders_process():
 def test_a_signal_ends_a_wait_for_the_next_pass():
     def hours():
         yield 0
-        signal.raise_signal(signal.SIGTERM)
-        time.sleep(200)
+        os.kill(os.getpid(), signal.SIGTERM)
+        over.wait(200)
 
+    over = threading.Event()
     with Script(checkpoint_every=0) as script, pytest.raises(SystemExit, match="143"):
         for _ in script.run.passes(hours()):
             script.train()
+    over.set()
     with Script() as script:
         assert list(script.run.passes(range(2))) == [1]
 

@@ -1,12 +1,10 @@
 """A run's checkpoints: everything that training depends on, as of one step."""
 
-import random
 import re
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any, Protocol
 
-import numpy as np
 import torch
 
 from oarlock.checkpoint import Reader, Writer, disk, manifest, tree
@@ -16,6 +14,7 @@ from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
 from oarlock.run import saving
 from oarlock.run.changes import refuse_changes
+from oarlock.run.state import random_state, set_random_state
 from oarlock.runtime import comm, environment
 
 _NAME = re.compile(r"step-(\d+)")
@@ -50,12 +49,12 @@ class Checkpoints:
         self._restored: dict[str, Any] | None = None
         self._changes: list[int] = []
 
-    def save(self, step: int, meta: Mapping[str, Any]) -> None:
-        self.write(self._folder / f"step-{step:09}", meta)
+    def save(self, step: int, meta: Mapping[str, Any], own_state: Mapping[str, Any]) -> None:
+        self.write(self._folder / f"step-{step:09}", meta, own_state)
 
-    def write(self, path: Path, meta: Mapping[str, Any]) -> None:
+    def write(self, path: Path, meta: Mapping[str, Any], own_state: Mapping[str, Any] | None = None) -> None:
         saving.settle(self._model, "a checkpoint")
-        own = {"random": _random_state(), "optimizer": self._optimizer.state_dict()}
+        own = {"random": random_state(), "optimizer": self._optimizer.state_dict(), "run": own_state or {}}
         if self._one_optimizer and comm.index():
             del own["optimizer"]
         dense = saving.gather_dense(self._model)
@@ -80,6 +79,13 @@ class Checkpoints:
             return None
         self._apply(self._restored)
         return dict(self._restored["meta"])
+
+    def own_state(self) -> dict[str, Any]:
+        """What this worker gave to `save` for the checkpoint that has just been restored."""
+        if self._restored is None:
+            return {}
+        workers = self._restored["workers"]
+        return dict(workers[comm.index() % len(workers)].get("run", {}))
 
     def start_from(self, path: Path) -> None:
         """Take over what another job wrote with `write`. The learning rates stay this job's."""
@@ -115,7 +121,7 @@ class Checkpoints:
         for name, thing in self._state.items():
             thing.load_state_dict(restored["state"][name])
         if comm.index() < len(workers):  # A new worker keeps its own, and so differs from the others.
-            _set_random_state(own["random"])
+            set_random_state(own["random"])
         self._changes = self._count_changes()
 
     def _count_changes(self) -> list[int]:
@@ -156,19 +162,3 @@ class Checkpoints:
         saving.read_tables(reader, self._model)
         trees = {name: tree.read(reader, name) for name in ("workers", "state")}
         return {"path": str(reader.path), "meta": reader.meta, "dense": dense, **trees}
-
-
-def _random_state() -> dict[str, Any]:
-    state = {"python": random.getstate(), "numpy": np.random.get_state(), "torch": torch.get_rng_state()}
-    # As an array, Python's 625 numbers stay out of the manifest.
-    state["python"] = (state["python"][0], np.array(state["python"][1], np.int64), state["python"][2])  # type: ignore[index]
-    return state | ({"cuda": torch.cuda.get_rng_state()} if torch.cuda.is_initialized() else {})
-
-
-def _set_random_state(state: Mapping[str, Any]) -> None:
-    version, numbers, gauss = state["python"]
-    random.setstate((version, tuple(numbers.tolist()), gauss))
-    np.random.set_state(state["numpy"])
-    torch.set_rng_state(state["torch"])
-    if "cuda" in state and torch.cuda.is_available():
-        torch.cuda.set_rng_state(state["cuda"])

@@ -1,158 +1,180 @@
-"""Where a script is among its passes and loops, and its way back there after a restart."""
+"""Where a script is among its passes and loops, and its way back there after a restart.
 
-import dataclasses
+A pass is one turn of `Run.passes`, and a loop is one call of `Run.batches`. A restarted script runs from its top.
+Until it reaches the checkpoint's cursor it is replaying: what was finished is skipped, and nothing is saved.
+"""
+
+import enum
 import os
 from collections.abc import Callable
-from typing import Any
+from typing import Any, Literal
 
-from oarlock.errors import ConfigError
+import pydantic
+
 from oarlock.log import logger
 from oarlock.run.changes import UNFINISHED_PASS, refuse_changes
-from oarlock.run.shuffles import key_of
 from oarlock.runtime import comm
 
+# A pass is "left" by a break, which ends its `Run.passes` too.
+Ending = Literal["done", "left"]
 
-@dataclasses.dataclass
-class Place:
-    """Stored in checkpoints. A loop is one call of `Run.batches`."""
 
-    # Each pass that has ended, and how: "done", or "left" by a break, which ended its `Run.passes` too.
-    passes: list[list[str]] = dataclasses.field(default_factory=list)
+class Cursor(pydantic.BaseModel):
+    """A position in a script. A checkpoint stores it as `place`."""
+
+    # The passes that have ended, oldest first.
+    passes: list[tuple[str, Ending]] = []
     in_pass: str | None = None
-    # Loops finished in this pass, and loops finished outside any pass.
+    # Where each pass that is named by a path led. Another spelling of that path is the same pass.
+    real_paths: dict[str, str] = {}
+
+    # Loops that have ended in this pass, and outside any pass.
     inner_loops: int = 0
     outer_loops: int = 0
-    # Of the loop in progress, if there is one: its data's fingerprint, and how many batches are done.
-    data: dict[str, Any] | None = None
-    batches_done: int = 0
-    # The paths that `fleet.save` has written outside any loop: in this pass, and outside any pass.
-    inner_saves: list[str] = dataclasses.field(default_factory=list)
-    outer_saves: list[str] = dataclasses.field(default_factory=list)
-    # The next shuffle of each dataset that has been seen, by the digest of its fingerprint.
-    epochs: dict[str, int] = dataclasses.field(default_factory=dict)
-    # The key of `data` in `epochs`. It cannot be computed from `data` as stored, which lacks a filter's command.
-    data_key: str | None = None
-    # Where the name of each pass that is a path led. Another spelling of it is the same pass.
-    real_paths: dict[str, str] = dataclasses.field(default_factory=dict)
+    # The paths that `fleet.save` has written between loops: in this pass, and outside any pass.
+    inner_saves: list[str] = []
+    outer_saves: list[str] = []
 
-    @classmethod
-    def stored(cls, fields: dict[str, Any]) -> "Place":
-        """Keys that a later release has added are ignored, as the format promises."""
-        return cls(**{field.name: fields[field.name] for field in dataclasses.fields(cls) if field.name in fields})
+    # The fingerprint of the current loop's data. It is empty for an iterable of the user's, and None between loops.
+    data: dict[str, Any] | None = None
+    # The key of `data` in `epochs`. The stored `data` cannot give it, since that lacks a filter's command.
+    data_key: str | None = None
+    # For an iterable of the user's, the digest of its first batch over all workers.
+    first_batch: int | None = None
+    batches_done: int = 0
+    # The next shuffle of each dataset that has been seen, or the current one of a dataset in the loop.
+    epochs: dict[str, int] = {}
+
+    @property
+    def loops(self) -> int:
+        """The loops that have ended at this level: in this pass, or outside any."""
+        return self.outer_loops if self.in_pass is None else self.inner_loops
+
+
+class State(enum.Enum):
+    REPLAYING = "on the way back to the checkpoint"
+    LIVE = "doing work that no earlier attempt has stored"
 
 
 class Tracker:
-    """Follows the script in `now`. `goal` is the checkpoint's place until the script is back there, when
-    `on_arrival` is called."""
+    """Moves `cursor` along with the script. `on_arrival` is called when that catches up with `checkpoint`."""
 
-    def __init__(self, goal: Place | None, on_arrival: Callable[[], None], folder: object) -> None:
-        self.goal, self._on_arrival, self._folder = goal, on_arrival, folder
-        self.now = (
-            Place(list(goal.passes), epochs=dict(goal.epochs), real_paths=dict(goal.real_paths)) if goal else Place()
-        )
-        self._to_skip: dict[str, list[str]] = {}
-        for name, ending in self.now.passes:
+    def __init__(self, checkpoint: Cursor | None, on_arrival: Callable[[], None], folder: object) -> None:
+        self.state = State.LIVE if checkpoint is None else State.REPLAYING
+        self.checkpoint = checkpoint or Cursor()
+        self.cursor = Cursor(**self.checkpoint.model_dump(include={"passes", "real_paths", "epochs"}))
+        self._on_arrival = on_arrival
+        self._folder = folder
+        # A name may occur more than once, so each has a list of endings.
+        self._to_skip: dict[str, list[Ending]] = {}
+        for name, ending in self.checkpoint.passes:
             self._to_skip.setdefault(name, []).append(ending)
-        self._stored_names = {*self._to_skip, *([goal.in_pass] if goal and goal.in_pass else [])}
+        self._stored_names = set(self._to_skip)
+        if self.checkpoint.in_pass is not None:
+            self._stored_names.add(self.checkpoint.in_pass)
         # Resolved here too, since the stored paths are those of worker 0's host.
         self._by_real_path = {_real_path(name): name for name in self._stored_names}
-        self._by_real_path |= {path: name for name, path in self.now.real_paths.items()}
+        self._by_real_path |= {path: name for name, path in self.checkpoint.real_paths.items()}
 
-    def stored_name(self, name: object) -> str:
+    @property
+    def replaying(self) -> bool:
+        return self.state is State.REPLAYING
+
+    def arrive(self) -> None:
+        """The script is back at the checkpoint."""
+        if self.replaying:
+            self.state = State.LIVE
+            self._on_arrival()
+
+    def refuse_change(self, what: str, before: object, now: object) -> None:
+        warning = refuse_changes(self._folder, {what: before}, {what: now})
+        if warning and comm.index() == 0:
+            logger.warning("%s", warning)
+
+    def is_finished(self, name: object) -> bool:
+        """Whether this is one of the checkpoint's passes that ended, and has not come by again."""
+        return self._stored_name(name) in self._to_skip
+
+    def is_unfinished(self, name: object) -> bool:
+        """Whether the script has yet to reach the checkpoint, which lies within this pass."""
+        return self.replaying and self.checkpoint.in_pass == self._stored_name(name)
+
+    def skip_pass(self, name: object) -> Ending | None:
+        """If the pass ended before the checkpoint, move past it and say how it ended."""
+        stored = self._stored_name(name)
+        if stored not in self._to_skip:
+            return None
+        ending = self._to_skip[stored].pop(0)
+        if not self._to_skip[stored]:
+            del self._to_skip[stored]
+        if ending == "done":
+            self._arrive_if_there()
+        return ending
+
+    def enter_pass(self, name: object) -> None:
+        stored = self._stored_name(name)
+        if _is_path(name):
+            self.cursor.real_paths[stored] = _real_path(str(name))
+        if self.replaying and self.checkpoint.in_pass is not None:
+            self.refuse_change(UNFINISHED_PASS, self.checkpoint.in_pass, stored)
+        # Finished passes need not be listed any more, so we may not have seen the last of them go by.
+        if not self.is_unfinished(name):
+            self.arrive()
+        self.cursor.in_pass = stored
+
+    def leave_pass(self, ending: Ending) -> None:
+        if ending == "done":
+            self.arrive()
+        if self.cursor.in_pass is not None:
+            self.cursor.passes.append((self.cursor.in_pass, ending))
+        self.cursor.in_pass = None
+        self.cursor.inner_loops = 0
+        self.cursor.inner_saves = []
+
+    def skip_loop(self) -> bool:
+        """If the next loop ended before the checkpoint, move past it."""
+        stored = self.checkpoint.outer_loops if self.cursor.in_pass is None else self.checkpoint.inner_loops
+        if not self.replaying or self.cursor.loops >= stored:
+            return False
+        self.leave_loop()
+        self._arrive_if_there()
+        return True
+
+    def leave_loop(self) -> None:
+        self.cursor.data = None
+        self.cursor.data_key = None
+        self.cursor.first_batch = None
+        self.cursor.batches_done = 0
+        if self.cursor.in_pass is None:
+            self.cursor.outer_loops += 1
+        else:
+            self.cursor.inner_loops += 1
+
+    def save_once(self, path: str, write: Callable[[], None]) -> None:
+        """While replaying, the model is the checkpoint's, and must not overwrite what was saved before that."""
+        outer = self.cursor.in_pass is None
+        saved = self.cursor.outer_saves if outer else self.cursor.inner_saves
+        stored = self.checkpoint.outer_saves if outer else self.checkpoint.inner_saves
+        if not self.replaying or saved.count(path) >= stored.count(path):
+            write()
+        if self.cursor.data is None:  # The body of a loop is never replayed.
+            saved.append(path)
+
+    def _arrive_if_there(self) -> None:
+        """A checkpoint may have been taken just after the pass or loop that has been skipped."""
+        if self.checkpoint.data is not None:
+            return
+        if self._to_skip and self.cursor.in_pass is None:
+            return
+        position = ("in_pass", "inner_loops", "outer_loops")
+        if all(getattr(self.cursor, key) == getattr(self.checkpoint, key) for key in position):
+            self.arrive()
+
+    def _stored_name(self, name: object) -> str:
         """The text by which the checkpoint knows a pass. It may have spelled a path in another way."""
         if str(name) in self._stored_names or not _is_path(name):
             return str(name)
         return self._by_real_path.get(_real_path(str(name)), str(name))
-
-    def is_finished(self, name: object) -> bool:
-        """Whether this is one of the checkpoint's passes that ended, and has not come by again."""
-        return self.stored_name(name) in self._to_skip
-
-    def is_unfinished(self, name: object) -> bool:
-        """Whether the checkpoint lies within this pass."""
-        return self.goal is not None and self.goal.in_pass == self.stored_name(name)
-
-    def skip_pass(self, name: str) -> str | None:
-        """How the pass ended, if it did so before the checkpoint."""
-        if name not in self._to_skip:
-            return None
-        ending = self._to_skip[name].pop(0)
-        if not self._to_skip[name]:
-            del self._to_skip[name]
-        return ending
-
-    def arrive_if_there(self) -> None:
-        """Call after skipping a pass or a loop, since a checkpoint may have been taken just after it."""
-        goal, now = self.goal, self.now
-        if goal is None or goal.data is not None or (self._to_skip and now.in_pass is None):
-            return
-        if (goal.in_pass, goal.inner_loops, goal.outer_loops) == (now.in_pass, now.inner_loops, now.outer_loops):
-            self.arrive()
-
-    def arrive(self) -> None:
-        if self.goal is not None:
-            self.goal = None
-            self._on_arrival()
-
-    def enter_pass(self, given: object) -> None:
-        name = self.stored_name(given)
-        if _is_path(given):
-            self.now.real_paths[name] = _real_path(str(given))
-        unfinished = None if self.goal is None else self.goal.in_pass
-        if unfinished is not None:
-            self._compare(UNFINISHED_PASS, unfinished, name)
-        if unfinished != name:  # Finished passes need not be listed any more, so we may not have seen the last go by.
-            self.arrive()
-        self.now.in_pass = name
-
-    def leave_pass(self, *, finished: bool) -> None:
-        if finished:
-            self.arrive()
-        if self.now.in_pass is not None:
-            self.now.passes.append([self.now.in_pass, "done" if finished else "left"])
-        self.now.in_pass, self.now.inner_loops, self.now.inner_saves = None, 0, []
-
-    def save_once(self, path: str, write: Callable[[], None]) -> None:
-        """On the way back the model is the checkpoint's, and must not overwrite what was saved before that."""
-        goal, now = self.goal or Place(), self.now
-        done, due = (now.outer_saves, goal.outer_saves) if now.in_pass is None else (now.inner_saves, goal.inner_saves)
-        if done.count(path) >= due.count(path):
-            write()
-        if now.data is None:  # The body of a loop is never replayed.
-            done.append(path)
-
-    def skips_loop(self) -> bool:
-        goal, now = self.goal, self.now
-        if goal is None:
-            return False
-        return now.outer_loops < goal.outer_loops if now.in_pass is None else now.inner_loops < goal.inner_loops
-
-    def enter_loop(self, fingerprint: dict[str, Any]) -> int:
-        """Return the batch to start at."""
-        if self.now.data is not None:
-            raise ConfigError("run.batches is already in a loop; iterate a validation set directly, without the run")
-        start = 0
-        if self.goal is not None and self.goal.data is not None:
-            self._compare("data", self.goal.data, fingerprint)
-            if (
-                before := self.goal.data_key or key_of(self.goal.data)
-            ) in self.goal.epochs:  # Mended data keeps its shuffle.
-                self.now.epochs[key_of(fingerprint)] = self.goal.epochs[before]
-            start = self.goal.batches_done
-        self.now.data = fingerprint
-        self.now.data_key = key_of(fingerprint)
-        self.now.batches_done = start
-        return start
-
-    def leave_loop(self) -> None:
-        now = self.now
-        now.data, now.batches_done = None, 0
-        now.inner_loops += now.in_pass is not None
-        now.outer_loops += now.in_pass is None
-
-    def _compare(self, what: str, before: object, now: object) -> None:
-        if (warning := refuse_changes(self._folder, {what: before}, {what: now})) and comm.index() == 0:
-            logger.warning("%s", warning)
 
 
 def _is_path(name: object) -> bool:

@@ -28,9 +28,10 @@ def check_loader(data: object) -> None:
     _refuse_equal(digest, data)
 
 
-def check_first(batches: list[Any], data: object) -> None:
-    """Compare the workers' first batches."""
-    _refuse_equal(_digest_rows(batches[0]) if batches else None, data)
+def check_first(batches: list[Any], data: object) -> int | None:
+    """Compare the workers' first batches. Return a digest of all their rows, however those are shared out."""
+    digests = _refuse_equal(_digest_rows(batches[0]) if batches else None, data)
+    return sum(filter(None, digests)) % 2**64 or None
 
 
 def check_all(batches: Iterable[T], data: object) -> Iterator[T]:
@@ -43,7 +44,7 @@ def check_all(batches: Iterable[T], data: object) -> Iterator[T]:
     _refuse_equal(total, data)
 
 
-def _refuse_equal(digest: object, data: object) -> None:
+def _refuse_equal(digest: object, data: object) -> list[Any]:
     digests = comm.all_gather_json(digest, "comparing the workers' rows")
     for worker, theirs in enumerate(digests):
         if theirs is not None and (twin := digests.index(theirs)) < worker:
@@ -52,6 +53,7 @@ def _refuse_equal(digest: object, data: object) -> None:
                 "so each row would be trained more than once. Use fleet.distributed_loader(dataset, batch_size), "
                 "or yield only this worker's rows"
             )
+    return digests
 
 
 def _digest_dataset(dataset: Any) -> list[int] | None:

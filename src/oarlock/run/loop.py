@@ -1,15 +1,12 @@
 """`fleet.Run`: a training loop that resumes by itself."""
 
-import collections
 import contextlib
-import dataclasses
 import dis
+import functools
 import inspect
-import itertools
-import json
 import os
 import time
-from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
 from pathlib import Path
 from typing import Any, TypeVar
 
@@ -21,14 +18,15 @@ from oarlock.fleet import inputs, runtime
 from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.log import logger
 from oarlock.profiler import phases
-from oarlock.run import duplicates, saving, watch
+from oarlock.run import saving, watch
+from oarlock.run.agreement import StepAgreement
+from oarlock.run.batches import Batches
 from oarlock.run.checkpoints import Checkpoints, Stateful
-from oarlock.run.cursor import Place, Tracker
+from oarlock.run.cursor import Cursor, Tracker
 from oarlock.run.folder import Folder
-from oarlock.run.history import History
-from oarlock.run.progress import Progress
-from oarlock.run.shuffles import Shuffles
-from oarlock.run.stopping import Gate
+from oarlock.run.reporting import History, Progress
+from oarlock.run.state import Schedulers
+from oarlock.run.stopping import DaemonThread, StopRequest
 from oarlock.runtime import comm, environment
 from oarlock.runtime.world import world
 from oarlock.table.options import check_whole
@@ -48,8 +46,8 @@ class Run:
     Args:
         checkpoint_every: Steps between checkpoints; each pass ends with one too. None is every five
             minutes. 0 is only when asked to stop.
-        state: More objects to checkpoint, such as a scheduler. Each has `state_dict` and `load_state_dict`,
-            and is the same on all workers.
+        state: More objects to checkpoint. Each has `state_dict` and `load_state_dict`, and is the same on all
+            workers. If none is a scheduler, the optimizer's schedulers are found and checkpointed too.
         job: JSON that describes the job. Resuming is refused if it has changed.
         keep: How many checkpoints to keep.
         tensorboard: Also write what `log` is given, the speed and the tables' size as TensorBoard scalars.
@@ -93,80 +91,83 @@ class Run:
     ) -> None:
         if not isinstance(optimizer, DistributedOptimizer):
             raise ConfigError("fleet.Run takes the optimizer that fleet.distributed_optimizer returns")
-        self._every = checkpoint_every and check_whole("fleet.Run", "checkpoint_every", checkpoint_every, 0)
-        self._path, self._optimizer = Path(folder), optimizer
         keep = check_whole("fleet.Run", "keep", keep, 1)
-        self._checkpoints = Checkpoints(self._path / "checkpoints", model, optimizer, state or {}, job or {}, keep)
+        self._every = checkpoint_every and check_whole("fleet.Run", "checkpoint_every", checkpoint_every, 0)
+        self._path = Path(folder)
         self._model = model
-        self._worker, self._gate = runtime.worker(), Gate()
+        self._optimizer = optimizer
+        self._worker = runtime.worker()
+        self._checkpoints = Checkpoints(self._path / "checkpoints", model, optimizer, state or {}, job or {}, keep)
+        self._schedulers = Schedulers(optimizer, state or {})
+        self._stop = StopRequest()
+        self._agreement = StepAgreement(self._stop)
+        self._closing = contextlib.ExitStack()
+        # Only worker 0 has these two.
         self._folder: Folder | None = None
         self._history: History | None = None
-        self._closing = contextlib.ExitStack()
+        # This worker's rows that `rows` does not count yet.
         self._own_rows = 0
-        self._due = False
+        self._checkpoint_due = False
         # Whether the last loop ended with its input or by a break, and not by an error.
         self._ended_well = False
         self._finished = False
-        self._compared_all_rows = False
 
-        last = comm.lead(self._open_folder, "fleet.Run")
-        try:
+        with contextlib.ExitStack() as on_error:
+            on_error.callback(self.close)
+            status = comm.lead(self._open_folder, "fleet.Run")
             meta = self._checkpoints.restore() or {}
-            if last.get("finished") and not meta:
+            if status.get("finished") and not meta:
                 raise ConfigError(f"{folder} holds a finished run. To train again, delete it or choose another folder")
             if self._folder is not None:
                 self._history = History(self._path, self._shard_rows, tensorboard=tensorboard)
-        except BaseException:
-            self.close()
-            raise
+                self._closing.callback(self._history.close)
+            on_error.pop_all()
         self.step: int = meta.get("step", 0)
         self.rows: int = meta.get("rows", 0)
         self.seconds_before: float = meta.get("seconds", 0.0)
-        self.restarts: int = max(environment.launcher_restarts(), last.get("restarts", -1) + (not last.get("finished")))
-        goal = Place.stored(meta["place"]) if meta else None
-        self._tracker = Tracker(goal, self._checkpoints.restore_again, folder)
-        self._shuffles = Shuffles(self._tracker.now.epochs)
-        self._started = self._saved = time.monotonic()
+        self.restarts: int = max(environment.launcher_restarts(), _restarts_after(status))
+        self._stored = self._checkpoints.own_state()
+        self._tracker = Tracker(Cursor(**meta["place"]) if meta else None, self._on_arrival, folder)
+        self._batches = Batches(self._tracker, self._stored.get("batches", {}))
+        self._started = time.monotonic()
+        self._saved = self._started
         self._closing.enter_context(saving.guarded_by(self._tracker.save_once))
         self._worker.profiling.use_folder(self._path)
-        if self._folder is not None and self._history is not None:
-            self._folder.publish(self._status)
-            self._history.begin(self.step, self.seconds_before, self.restarts)
-            if meta:
-                logger.info("resuming %s from step %d", folder, self.step)
-            elif last.get("step"):
-                logger.warning(
-                    "%s reached step %s but has no checkpoint; training from the start", folder, last["step"]
-                )
+        self._announce(status)
         self._worker.before_exit.append(self._finish)
+        self._batches.hand_over()
 
     def passes(self, names: Iterable[T]) -> Iterator[T]:
         """Yield those of `names` whose passes have not finished. They are compared as text.
 
-        They may be endless, as `fleet.watch` is, and the wait for the next has no deadline.
+        They may be endless, as `fleet.watch` is, and the wait for the next has no deadline. Names that have no
+        `len` are therefore read on a thread of their own.
         """
         if isinstance(names, int):
             raise ConfigError(f"run.passes takes a name for each pass: write run.passes(range({names}))")
-        source, finished = iter(names), False
-        with self._gate.catching_signals():
-            while (name := self._next_name(source)) is not _END:
+        done_before = len(self.finished_passes)
+        with self._stop.catching_signals(), contextlib.closing(self._names(names)) as source:
+            for name in source:
                 self._tracker.enter_pass(name)
-                finished = False
+                self._batches.hand_over()
                 try:
                     yield name
-                    finished = True
-                finally:
-                    self._tracker.leave_pass(finished=finished)
-                    self._ended_well = not finished and _left_by_break()
-                self._end_stage(checkpoint=self._every != 0)
-        if not finished and self.finished_passes and self._folder is not None:
+                except BaseException:
+                    self._tracker.leave_pass("left")
+                    self._ended_well = _left_by_break()
+                    raise
+                self._tracker.leave_pass("done")
+                self._ended_well = False
+                self._pause(checkpoint=self._every != 0)
+        if done_before and done_before == len(self.finished_passes) and comm.index() == 0:
             logger.info("these passes are done already; to train anew, remove %s or name another folder", self._path)
+        self._batches.hand_over()
         self._ended_well = True
 
     @property
     def finished_passes(self) -> list[str]:
         """The names, as text, of the passes that have finished, oldest first. Those before a restart count."""
-        return [name for name, ending in self._tracker.now.passes if ending == "done"]
+        return [name for name, ending in self._tracker.cursor.passes if ending == "done"]
 
     def batches(self, data: Iterable[T]) -> Iterator[T]:
         """Yield the batches of `data` that have not been trained on, and checkpoint between them.
@@ -175,117 +176,104 @@ class Run:
         reading past what is done.
         """
         inputs.follow(self._model, data)
-        fingerprint = json.loads(json.dumps(data.fingerprint())) if isinstance(data, Passes) else {}
-        if self._tracker.skips_loop():
-            if fingerprint:
-                self._shuffles.catch_up(data)
-                self._shuffles.leave_loop()
-            self._tracker.leave_loop()
-            self._tracker.arrive_if_there()
+        if self._batches.skip(data):
+            self._batches.hand_over()
             return
-        with self._gate.catching_signals():
-            start = self._tracker.enter_loop(fingerprint)
-            self._ended_well = False
+        self._ended_well = False
+        with self._stop.catching_signals():
             try:
-                with contextlib.closing(self._open(data, fingerprint, start)) as source:
-                    yield from self._train(source, data.progress if fingerprint else None)  # type: ignore[attr-defined]
+                with self._batches.loop(data) as source:
+                    yield from self._train(source, data if isinstance(data, Passes) else None)
             except GeneratorExit:
                 self._ended_well = _left_by_break()
+                self._batches.hand_over()
                 raise
-            finally:
-                self._shuffles.leave_loop()
-                self._tracker.leave_loop()
             # The async modes would train a pass differently a second time, so what it exports must be settled first.
-            wanted = self._tracker.now.in_pass is None or not comm.lockstep()
-            self._end_stage(checkpoint=wanted and self._every != 0)
+            wanted = self._tracker.cursor.in_pass is None or not comm.lockstep()
+            self._pause(checkpoint=wanted and self._every != 0)
+        self._batches.hand_over()
         self._ended_well = True
 
     def log(self, **values: float | torch.Tensor) -> None:
         """Show figures, such as `loss=loss`, beside the progress, and keep them in `logs/history.jsonl`."""
         if self._history is not None:
-            self._history.record(values)
+            self._history.log(values)
 
     def close(self) -> None:
         """Let go of the folder before the process ends."""
-        if self._folder is not None:
-            self._folder.close()
-        if self._history is not None:
-            self._history.close()
         self._closing.close()
 
-    def _open(self, data: Any, fingerprint: dict[str, Any], start: int) -> Generator[Any, None, None]:
-        if fingerprint:
-            self._tracker.arrive()
-            self._shuffles.catch_up(data, exactly=start > 0)
-            yield from data.batches(start)
-            return
-        if comm.size() > 1:
-            duplicates.check_loader(data)
-        if not start:
-            self._tracker.arrive()
-        with self._shuffles.watching(exactly=start > 0):
-            source = iter(data)
-            collections.deque(itertools.islice(source, start), maxlen=0)
-            self._tracker.arrive()  # Only now, because reading past those batches may draw random numbers.
-            first = list(itertools.islice(source, 1))
-        if start and not self._shuffles.in_loop and not isinstance(data, Sequence) and comm.index() == 0:
-            logger.warning(
-                "skipped %d batches of a %s. If it shuffles, rows may repeat; use fleet.distributed_loader",
-                start,
-                type(data).__name__,
-            )
-        batches: Iterable[Any] = itertools.chain(first, source)
-        if comm.size() > 1 and not self._shuffles.in_loop:  # Our own datasets and samplers share the rows out.
-            duplicates.check_first(first, data)
-            if not start and not self._compared_all_rows:  # Once, since it reads every byte.
-                self._compared_all_rows = True
-                batches = duplicates.check_all(batches, data)
-        yield from batches
+    def _names(self, names: Iterable[Any]) -> Generator[Any, None, None]:
+        """The names that are still to do. All workers agree on each, or stop together."""
+        fetch = functools.partial(next, iter(names), _END)
+        with contextlib.closing(DaemonThread()) as thread:
 
-    def _train(self, source: Iterator[T], fraction: Callable[[], float | None] | None) -> Iterator[T]:
-        """`fraction` is None unless the batches come straight from one of our datasets."""
-        place, rows_before = self._tracker.now, self.rows
-        title = "training" if place.in_pass is None else f"pass {place.in_pass}"
-        progress = Progress(title, fraction or (lambda: None)) if comm.index() == 0 else None
+            def wait() -> Any:
+                with watch.resuming(self._tracker):
+                    name = thread.submit(fetch)
+                return name.result() if self._stop.wait_for(name) else _END
+
+            while True:
+                with self._stop.telling_all():
+                    name = self._skip_finished(fetch if isinstance(names, Sized) else wait)
+                    self._pause(checkpoint=False, can_wait=False)
+                _check_same_pass(name)
+                if name is _END:
+                    return
+                yield name
+
+    def _skip_finished(self, fetch: Callable[[], object]) -> object:
+        while (name := fetch()) is not _END:
+            ending = self._tracker.skip_pass(name)
+            if ending is None:
+                return name
+            if ending == "left":
+                break
+        return _END
+
+    def _train(self, source: Iterator[T], dataset: Passes[T] | None) -> Iterator[T]:
+        """`dataset` is None unless the batches come straight from one of ours."""
+        cursor = self._tracker.cursor
+        progress = None
         if self._history is not None:
-            self._history.resume(self.step, self.rows)
+            title = "training" if cursor.in_pass is None else f"pass {cursor.in_pass}"
+            fraction = (lambda: None) if dataset is None else dataset.progress
+            progress = Progress(self._history, title, fraction, self.step, self.rows)
         try:
-            for batch in source if fraction is not None else phases.fetching(source):
-                noted = world.rows if fraction is not None else None
+            for batch in phases.fetching(source) if dataset is None else source:
+                noted = None if dataset is None else world.rows
                 yield batch
                 self._own_rows += world.rows if noted is None else noted
                 self.step += 1
-                place.batches_done += 1
+                cursor.batches_done += 1
                 self._after_step()
-                if progress is not None and self._history is not None:
-                    rows = self.rows + self._own_rows * comm.size()
-                    progress.record(self._history.update(self.step, rows) or {})
-                    progress.update(self.step, rows - rows_before)
+                if progress is not None:
+                    progress.update(self.step, self.rows + self._own_rows * comm.size())
         finally:
             phases.pause()
             if progress is not None:
-                progress.close()
+                progress.remove_bar()
         self._optimizer._replica.settle()
         self._confer()
-        if progress is not None and self._history is not None:
-            progress.record(self._history.update(self.step, self.rows, last=True) or {})
-            progress.finish(self.step, self.rows - rows_before)
+        if progress is not None:
+            progress.finish(self.step, self.rows)
 
     def _after_step(self) -> None:
         overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
-        self._due |= self._gate.arrive(self.step, wanted=overdue) or bool(self._every and not self.step % self._every)
-        if self._due:
-            self._end_stage(checkpoint=True)
+        agreed = self._agreement.finish_step(self.step, wanted=overdue)
+        if agreed or self._checkpoint_due or (self._every and self.step % self._every == 0):
+            self._pause(checkpoint=True)
 
-    def _end_stage(self, *, checkpoint: bool, can_wait: bool = True) -> None:
-        """All workers are here. Checkpoint if asked, or if one of them has been told to stop, and then stop."""
+    def _pause(self, *, checkpoint: bool, can_wait: bool = True) -> None:
+        """All workers are here. Checkpoint if asked. If one of them has had a signal, checkpoint and exit."""
         signal, accumulating = self._confer()
         if not checkpoint and not signal:
             return
-        if accumulating and can_wait:  # A gradient that has not been applied is in no checkpoint.
-            self._due = True
+        if accumulating and can_wait:  # A gradient that has not been applied would be in no checkpoint.
+            self._checkpoint_due = True
             return
-        self._save()
+        if not self._tracker.replaying:  # Otherwise nothing has been trained since the checkpoint that is there.
+            self._save()
         if signal:
             if comm.index() == 0:
                 logger.info("stopped at step %d with a checkpoint; run the same command to go on", self.step)
@@ -296,39 +284,43 @@ class Run:
 
     def _confer(self) -> tuple[int | None, bool]:
         """Add up the workers' rows. Return the signal that any has had, and whether any is accumulating."""
-        own = [self._own_rows, self._gate.signal, self._optimizer._accumulating]
+        own = [self._own_rows, self._stop.signal, self._optimizer._accumulating]
         rows, signals, accumulating = zip(*comm.all_gather_json(own, "fleet.Run"), strict=True)
-        self.rows, self._own_rows = self.rows + sum(rows), 0
+        self.rows += sum(rows)
+        self._own_rows = 0
         return next(filter(None, signals), None), any(accumulating)
 
     def _save(self) -> None:
-        if self._tracker.goal is not None:  # Nothing has been trained since the checkpoint that is there.
-            return
-        place = self._tracker.now
-        self._shuffles.record()
-        seconds = self.seconds_before + time.monotonic() - self._started
-        meta = {"step": self.step, "rows": self.rows, "seconds": seconds, "place": dataclasses.asdict(place)}
         with phases.checkpoint():
-            self._checkpoints.save(self.step, meta)
-        self._due, self._saved = False, time.monotonic()
+            own = {"batches": self._batches.state_dict(), "schedulers": self._schedulers.state_dict()}
+            meta = {
+                "step": self.step,
+                "rows": self.rows,
+                "seconds": self.seconds_before + time.monotonic() - self._started,
+                "place": self._tracker.cursor.model_dump(),
+            }
+            self._checkpoints.save(self.step, meta, own)
+        self._checkpoint_due = False
+        self._saved = time.monotonic()
 
-    def _next_name(self, source: Iterator[Any]) -> Any:
-        with self._gate.listening():
-            while True:
-                with watch.resuming(self._tracker):
-                    name = self._gate.wait_for(lambda: next(source, _END), instead=_END)
-                ending = None if name is _END else self._tracker.skip_pass(self._tracker.stored_name(name))
-                if ending is None:
-                    self._end_stage(checkpoint=False, can_wait=False)
-                    _check_same_pass(name)
-                    return name
-                if ending == "left":
-                    return _END
-                self._tracker.arrive_if_there()
+    def _on_arrival(self) -> None:
+        self._checkpoints.restore_again()
+        self._schedulers.load_state_dict(self._stored.get("schedulers", {}))
 
     def _open_folder(self) -> dict[str, Any]:
         self._folder = Folder(self._path)
+        self._closing.callback(self._folder.close)
         return self._folder.last_status()
+
+    def _announce(self, last_status: Mapping[str, Any]) -> None:
+        if self._folder is None or self._history is None:
+            return
+        self._folder.publish(self._status)
+        self._history.begin_attempt(self.step, self.seconds_before, self.restarts)
+        if self._tracker.replaying:
+            logger.info("resuming %s from step %d", self._path, self.step)
+        elif step := last_status.get("step"):
+            logger.warning("%s reached step %s but has no checkpoint; training from the start", self._path, step)
 
     def _shard_rows(self) -> list[int]:
         tables = [backing.table for backing in self._optimizer._replica.mode.backings.values()]
@@ -340,6 +332,13 @@ class Run:
     def _finish(self) -> None:
         self._finished = self._ended_well and self.step > 0
         self.close()
+
+
+def _restarts_after(status: Mapping[str, Any]) -> int:
+    """Going on from a finished run is no restart."""
+    if "restarts" not in status:
+        return 0
+    return int(status["restarts"]) + (0 if status.get("finished") else 1)
 
 
 def _left_by_break() -> bool:

@@ -1,199 +1,141 @@
-"""Agreeing on a step at which all workers stop to checkpoint, without any wait in an ordinary step.
-
-A thread on worker 0 asks every worker for the first step that it has not finished, and tells all the
-latest of the answers. Between the two messages, a few milliseconds, workers do not finish that step.
-"""
+"""Turns SIGTERM and Ctrl-C into a request to stop, which the run acts on between steps or while it waits for data."""
 
 import contextlib
+import contextvars
 import os
+import queue
 import signal
 import threading
-import time
 from collections.abc import Callable, Iterator
+from concurrent import futures
 from types import FrameType
 from typing import Any, TypeVar
 
+import torch
+
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
-from oarlock.transport import deadlines
 from oarlock.transport.wire import Message
 
 T = TypeVar("T")
 
-# A worker goes on if the second message has not come by then.
-_HOLD_SECONDS = 30.0
+_POLL_SECONDS = 0.2
+# The handlers that ours stand in for.
+_replaced: dict[int, Any] = {}
 
 
-# The handlers that ours stand in for. A forked child, such as a pool's, gets them back, or SIGTERM could not end it.
-_replaced: dict[signal.Signals, Any] = {}
-
-
-def _restore_in_child() -> None:
+def _restore_handlers() -> None:
     while _replaced:
-        number, handler = _replaced.popitem()
-        signal.signal(number, handler or signal.SIG_DFL)
+        signal.signal(*_replaced.popitem())
 
 
-os.register_at_fork(after_in_child=_restore_in_child)
+# SIGTERM must still end a forked child, such as a pool's.
+os.register_at_fork(after_in_child=_restore_handlers)
 
 
-class _Woken(BaseException):
-    """A signal has interrupted a wait for the next pass."""
+class StopRequest:
+    """`signal` is the one that this worker has had, or that another has told it of."""
 
-
-class Gate:
     def __init__(self) -> None:
-        self._changed = threading.Condition()
-        self._next_step = 0
-        self._held_until = 0.0
-        self._target: int | None = None
-        self._asking = threading.Lock()
-        # The signal that asked this worker, or one that told us of it, to stop.
         self.signal: int | None = None
-        self._told = False
-        self._idle = False
         if world.peers is not None:
-            world.peers.listener.add({"hold": self._on_hold, "release": self._on_release, "stop": self._on_stop})
-
-    def arrive(self, step: int, *, wanted: bool) -> bool:
-        """Report a finished step, and say whether all workers meet at it. `wanted` counts on worker 0."""
-        if world.peers is None:
-            return wanted or self.signal is not None
-        with self._changed:
-            while (left := self._held_until - time.monotonic()) > 0:
-                self._changed.wait(left)
-            self._next_step = step + 1
-            if self._target is not None:
-                if due := step >= self._target:
-                    self._target = None
-                return due
-        if comm.index() == 0 and (wanted or self.signal is not None):
-            self._in_background(self._agree)
-        elif self.signal is not None and not self._told:
-            self._in_background(self._tell_first)
-        return False
+            world.peers.listener.add({"stop": self._on_message})
 
     @contextlib.contextmanager
     def catching_signals(self) -> Iterator[None]:
-        """Turn SIGTERM and Ctrl-C into a request to stop."""
-        numbers = [
-            number
-            for number in (signal.SIGTERM, signal.SIGINT)
-            if _on_main_thread() and signal.getsignal(number) not in (signal.SIG_IGN, self._on_signal)
-        ]
-        previous = {number: signal.signal(number, self._on_signal) for number in numbers}
-        _replaced.update(previous)
+        if _replaced or not _on_main_thread():  # An outer loop is catching them already, or nothing can.
+            yield
+            return
+        for number in (signal.SIGTERM, signal.SIGINT):
+            if signal.getsignal(number) != signal.SIG_IGN:
+                _replaced[number] = signal.signal(number, self._on_signal) or signal.SIG_DFL
         try:
             yield
         finally:
-            for number, handler in previous.items():
-                _replaced.pop(number, None)
-                if _on_main_thread():  # An abandoned generator can be collected on any thread.
-                    signal.signal(number, handler or signal.SIG_DFL)
+            if _on_main_thread():  # An abandoned generator can be collected on any thread.
+                _restore_handlers()
 
-    def wait_for(self, function: Callable[[], T], instead: T) -> T:
-        """Call `function`, which may wait for hours, unless a signal or, when `listening`, a failure comes first."""
-        with contextlib.suppress(_Woken):
-            try:
-                self._set_idle(True)
-                if self.signal is None:
-                    return function()
-            finally:
-                self._set_idle(False)
-        comm.check()
-        return instead
+    def tell(self, workers: list[int]) -> bool:
+        """Pass the request on, and say whether all of them have it."""
+        assert world.peers is not None
+        answers = world.peers.ask(workers, "stop", Message({"signal": self.signal}))
+        return all(isinstance(answer, Message) for answer in answers.values())
 
     @contextlib.contextmanager
-    def listening(self) -> Iterator[None]:
-        """Make any worker's signal or failure end every worker's `wait_for`.
+    def telling_all(self) -> Iterator[None]:
+        """Within this, a signal to this worker reaches all others, who may be waiting for data without a deadline."""
+        others = [index for index in range(comm.size()) if index != comm.index()]
+        over = threading.Event()
 
-        That wait is in the user's code, which only a signal can interrupt. SIGURG is otherwise ignored.
-        """
-        if (peers := world.peers) is None or not _on_main_thread():
-            yield
-            return
-        over, main = threading.Event(), threading.get_ident()
+        def pass_on() -> None:
+            while not over.wait(_POLL_SECONDS):
+                if self.signal is not None and self.tell(others):
+                    return
 
-        def listen() -> None:
-            while not over.wait(0.2):
-                if self.signal is not None:
-                    peers.ask(set(range(peers.size)) - {peers.index}, "stop", Message({"signal": self.signal}))
-                if self._idle and (self.signal is not None or peers.failure is not None):
-                    signal.pthread_kill(main, signal.SIGURG)
-
-        previous = signal.signal(signal.SIGURG, self._wake)
-        threading.Thread(target=listen, name="oarlock-idle", daemon=True).start()
+        if others:
+            threading.Thread(target=pass_on, name="oarlock-stop", daemon=True).start()
         try:
             yield
         finally:
             over.set()
-            signal.signal(signal.SIGURG, previous or signal.SIG_DFL)
 
-    def _set_idle(self, idle: bool) -> None:
-        self._idle = idle
-        if world.peers is not None:
-            world.peers.idle = idle
+    def wait_for(self, work: "futures.Future[Any]") -> bool:
+        """Wait for as long as `work` takes, and say whether it is done. A signal or a lost worker ends the wait."""
+        _set_idle(True)
+        try:
+            while self.signal is None and not futures.wait([work], _POLL_SECONDS).done:
+                comm.check()
+        finally:
+            _set_idle(False)
+        return work.done()
 
     def _on_signal(self, number: int, _: FrameType | None) -> None:
-        if number == signal.SIGINT and self.signal is not None:
-            raise KeyboardInterrupt
         self.signal = number
-        self._wake()
+        if signal.SIGINT in _replaced:  # From now on, Ctrl-C does what it usually does.
+            signal.signal(signal.SIGINT, _replaced[signal.SIGINT])
 
-    def _wake(self, *_: object) -> None:
-        if self._idle and (self.signal is not None or (world.peers and world.peers.failure)):
-            self._set_idle(False)
-            raise _Woken
-
-    def _in_background(self, function: Callable[[], None]) -> None:
-        def run() -> None:
-            try:
-                function()
-            finally:
-                self._asking.release()
-
-        if self._asking.acquire(blocking=False):
-            threading.Thread(target=run, name="oarlock-gate", daemon=True).start()
-
-    def _tell_first(self) -> None:
-        assert world.peers is not None
-        self._told = isinstance(world.peers.ask([0], "stop", Message({"signal": self.signal}))[0], Message)
-
-    def _agree(self) -> None:
-        assert world.peers is not None
-        others = list(range(1, comm.size()))
-        held = [self._on_hold(Message()), *world.peers.ask(others, "hold", Message()).values()]
-        steps = [answer.fields["step"] for answer in held if isinstance(answer, Message)]
-        decision = Message({"step": max(steps) if len(steps) == len(held) else None})
-        self._on_release(decision)
-        if decision.fields["step"] is None:
-            world.peers.ask(others, "release", decision)
-            time.sleep(_HOLD_SECONDS)  # Someone is frozen. The rest can train while we wait to try again.
-            return
-        # A decision must reach everyone, or those that have it would wait for the rest in vain.
-        for _ in deadlines.polls(deadlines.timeout(), 0.2):
-            answers = world.peers.ask(others, "release", decision)
-            others = [index for index, answer in answers.items() if not isinstance(answer, Message)]
-            if not others or world.peers.failure is not None:
-                return
-
-    def _on_hold(self, _: Message) -> Message:
-        with self._changed:
-            self._held_until = time.monotonic() + _HOLD_SECONDS
-            return Message({"step": self._next_step})
-
-    def _on_release(self, request: Message) -> Message:
-        with self._changed:
-            self._held_until = 0.0
-            # A repeat of a decision that we have acted on must not count again.
-            if request.fields.get("step") is not None and request.field("step", int) >= self._next_step:
-                self._target = request.fields["step"]
-            self._changed.notify_all()
-        return Message()
-
-    def _on_stop(self, request: Message) -> Message:
+    def _on_message(self, request: Message) -> Message:
         self.signal = self.signal or request.number("signal", signal.NSIG)
         return Message()
+
+
+class DaemonThread:
+    """Runs calls that may never return. An executor would wait for them when the process exits."""
+
+    def __init__(self) -> None:
+        self._calls: queue.SimpleQueue[Callable[[], None] | None] = queue.SimpleQueue()
+        self._gpu = torch.cuda.current_device() if torch.cuda.is_initialized() else None
+        self._thread = threading.Thread(target=self._serve, name="oarlock-passes", daemon=True)
+
+    def submit(self, function: Callable[[], T]) -> "futures.Future[T]":
+        result: futures.Future[T] = futures.Future()
+        context = contextvars.copy_context()
+
+        def call() -> None:
+            try:
+                result.set_result(context.run(function))
+            except BaseException as error:
+                result.set_exception(error)
+
+        if not self._thread.is_alive():
+            self._thread.start()
+        self._calls.put(call)
+        return result
+
+    def close(self) -> None:
+        self._calls.put(None)
+
+    def _serve(self) -> None:
+        if self._gpu is not None:  # Each thread has a current device of its own.
+            torch.cuda.set_device(self._gpu)
+        for call in iter(self._calls.get, None):
+            call()
+
+
+def _set_idle(idle: bool) -> None:
+    """The others wait for an idle worker without a deadline."""
+    if world.peers is not None:
+        world.peers.idle = idle
 
 
 def _on_main_thread() -> bool:

@@ -1,0 +1,75 @@
+"""State that training depends on, though a script does not hand it to its run: random numbers and schedulers."""
+
+import gc
+import random
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from oarlock.errors import ConfigError
+
+
+def random_state() -> dict[str, Any]:
+    version, numbers, gauss = random.getstate()
+    state = {
+        # As an array, Python's 625 numbers stay out of the manifest.
+        "python": (version, np.array(numbers, np.int64), gauss),
+        "numpy": np.random.get_state(),
+        "torch": torch.get_rng_state(),
+    }
+    if torch.cuda.is_initialized():
+        state["cuda"] = torch.cuda.get_rng_state()
+    return state
+
+
+def set_random_state(state: Mapping[str, Any]) -> None:
+    version, numbers, gauss = state["python"]
+    random.setstate((version, tuple(numbers.tolist()), gauss))
+    np.random.set_state(state["numpy"])
+    torch.set_rng_state(state["torch"])
+    if "cuda" in state and torch.cuda.is_available():
+        torch.cuda.set_rng_state(state["cuda"])
+
+
+class Schedulers:
+    """The schedulers of an optimizer that the run was not given. Left out, each would begin anew at every restart."""
+
+    def __init__(self, optimizer: torch.optim.Optimizer, given: Mapping[str, object]) -> None:
+        self._optimizer = optimizer
+        self._were_given = any(isinstance(thing, LRScheduler) for thing in given.values())
+        self._found_none = False
+
+    def state_dict(self) -> dict[str, Any]:
+        return {name: scheduler.state_dict() for name, scheduler in self._find().items()}
+
+    def load_state_dict(self, state: Mapping[str, Any]) -> None:
+        if not state:
+            return
+        for name, scheduler in self._find().items():
+            if name in state:
+                scheduler.load_state_dict(state[name])
+
+    def _find(self) -> dict[str, LRScheduler]:
+        """By the names of their classes. An optimizer keeps no list of them, so this looks through all objects."""
+        groups = self._optimizer.param_groups
+        # A look takes tens of milliseconds. A scheduler that is made after the first shows itself by this key.
+        if self._were_given or (self._found_none and not any("initial_lr" in group for group in groups)):
+            return {}
+        ours = {id(group) for group in groups}
+        every = [thing for thing in gc.get_objects() if issubclass(type(thing), LRScheduler)]
+        every = [each for each in every if hasattr(each, "optimizer")]
+        attached = [each for each in every if ours & {id(group) for group in each.optimizer.param_groups}]
+        # SequentialLR and ChainedScheduler store their parts themselves.
+        parts = [part for each in attached for part in getattr(each, "_schedulers", ())]
+        whole = [each for each in attached if each not in parts]
+        found = {type(each).__name__: each for each in whole}
+        if len(found) < len(whole):
+            raise ConfigError(
+                "this optimizer has two schedulers of one class, which a checkpoint cannot tell apart; "
+                'name them, as in fleet.Run(..., state={"first": first, "second": second})'
+            )
+        self._found_none = not found
+        return found
