@@ -17,12 +17,12 @@ import clicks
 
 def work(job_file, mode, out):
     from oarlock import fleet
-    from oarlock.fleet import runtime
     from oarlock.jobs import jobfile, training
+    from oarlock.parallel.job import roles
 
     job = jobfile.read(Path(job_file), [f'strategy.mode="{mode}"'])
     fleet.init(job.strategy)
-    client, batches, counts = runtime.worker().tables().client, fleet.Run.batches, []
+    client, batches, counts = roles.worker().tables().client, fleet.Run.batches, []
 
     def counted(run, data):
         before = client.messages

@@ -24,12 +24,12 @@ def work():
 
     import oarlock
     from oarlock import fleet, profiler
-    from oarlock.fleet import runtime
+    from oarlock.parallel.job import roles
 
     fleet.init()
     size, trainer = 1024 * fleet.worker_num(), wide.Trainer()
     batches = iter(oarlock.QueueDataset(clicks.DATA / "train", wide.SCHEMA, batch_size=size))
-    servers = [psutil.Process(pid) for role, pid in runtime.worker().pids.items() if role.startswith("server")]
+    servers = [psutil.Process(pid) for role, pid in roles.worker().pids.items() if role.startswith("server")]
 
     def after(steps):
         for batch in itertools.islice(batches, steps):

@@ -12,7 +12,7 @@ from torch import nn
 
 import oarlock
 from oarlock import fleet
-from oarlock.fleet import runtime
+from oarlock.parallel.job import roles
 
 
 class Counter(nn.Module):
@@ -50,7 +50,7 @@ def settled(model):
 
 def a_frozen_worker_does_not_stop_the_other(mode):
     model, _, step = counter(mode=mode, k_steps=4)
-    other = runtime.worker().pids["worker-1"]
+    other = roles.worker().pids["worker-1"]
     if fleet.is_first_worker():
         os.kill(other, signal.SIGSTOP)
         for _ in range(50):
@@ -116,7 +116,7 @@ def both_modes_count_every_id_once_and_geo_needs_fewer_messages():
         backing = model.embed._backing
         for batch in scenarios.dataset("long"):
             step(batch.sparse)
-            most_copies = max(most_copies, len(backing.copies or ()))
+            most_copies = max(most_copies, sum(map(len, backing.engine._copies.values())))
         messages[mode] = backing.table.group.client.messages
         assert settled(model) == expected
         assert model.steps.tolist() == [399] * 3  # Worker 1's last slice is empty.

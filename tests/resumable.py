@@ -20,7 +20,7 @@ from processes import wait_for
 
 import oarlock
 from oarlock import checkpoint, fleet
-from oarlock.fleet import runtime
+from oarlock.parallel.job import roles
 
 
 def planted(kind, step, worker=0):
@@ -35,7 +35,7 @@ def suffer(step):
     if planted("worker", step, fleet.worker_num() - 1):
         os.kill(os.getpid(), signal.SIGKILL)
     if planted("server", step):
-        os.kill(runtime.worker().pids["server-0"], signal.SIGKILL)
+        os.kill(roles.worker().pids["server-0"], signal.SIGKILL)
     if planted("job", step):
         os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(100)

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 import oarlock
 from oarlock import fleet
-from oarlock.fleet import finite, reducers
+from oarlock.parallel.exchange import finite, reducers
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
 

@@ -15,7 +15,7 @@ from torch.utils.data import TensorDataset
 
 import oarlock
 from oarlock import fleet
-from oarlock.fleet import reducers
+from oarlock.parallel.exchange import reducers
 
 IDS = 12
 BATCH = 16

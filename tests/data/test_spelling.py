@@ -18,7 +18,7 @@ import oarlock
 from oarlock import DataError, InMemoryDataset, QueueDataset, Schema, fleet, hash_ids
 from oarlock.data import from_columns
 from oarlock.data.parsing.spelling import Spelling
-from oarlock.fleet import inputs
+from oarlock.parallel import inputs
 
 SCHEMA = Schema("y", sparse=["other", "c"])
 TIMES = pd.date_range("2025-01-05", periods=30, freq="25h")

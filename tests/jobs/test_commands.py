@@ -12,7 +12,7 @@ from sklearn.metrics import roc_auc_score
 from traces import Trace
 
 from oarlock import Predictor, cli, launch
-from oarlock.fleet import runtime
+from oarlock.parallel.job import roles
 from oarlock.runtime import environment
 
 
@@ -21,7 +21,7 @@ def command(lone_worker, tmp_path, monkeypatch, capsys):
     """Runs `oarlock ARGUMENTS` in this process, as the one worker of a job that torchrun might have started."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(environment, "described", lambda: True)
-    monkeypatch.setattr(runtime, "fail", lambda error: None)  # This process has more jobs to run.
+    monkeypatch.setattr(roles, "fail", lambda error: None)  # This process has more jobs to run.
 
     def call(*arguments, status=0):
         monkeypatch.setattr(sys, "argv", ["oarlock", *map(str, arguments)])

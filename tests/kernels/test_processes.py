@@ -10,7 +10,7 @@ from oarlock import kernels
 
 THREADS_AND_FORKS = """
 import os, sys, torch
-import oarlock.fleet.optimizer, oarlock.nn.embedding
+import oarlock.parallel.optimizer, oarlock.nn.embedding
 assert "oarlock.kernels.operators" not in sys.modules, "training that needs no operator pays for them"
 from oarlock import kernels
 

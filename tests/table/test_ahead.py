@@ -17,7 +17,7 @@ from ahead_scenarios import assert_same
 import oarlock
 from oarlock import fleet
 from oarlock.data.io.prefetch import Prefetcher
-from oarlock.nn import ahead
+from oarlock.nn import prefetch
 from oarlock.runtime import helpers
 from oarlock.table.hashing import frozen, places_in
 from oarlock.table.shard import Shard
@@ -31,7 +31,7 @@ def rows(tmp_path, lone_worker):
 @pytest.fixture
 def replays(monkeypatch):
     calls = []
-    monkeypatch.setattr(ahead, "places_in", lambda *ids: (calls.append(ids), places_in(*ids))[1])
+    monkeypatch.setattr(prefetch, "places_in", lambda *ids: (calls.append(ids), places_in(*ids))[1])
     return calls
 
 

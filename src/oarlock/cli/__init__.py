@@ -37,7 +37,7 @@ def main() -> None:
     try:
         app(prog_name="oarlock")
     except OarlockError as error:
-        if (runtime := sys.modules.get("oarlock.fleet.runtime")) is not None:
+        if (runtime := sys.modules.get("oarlock.parallel.job.roles")) is not None:
             runtime.fail(error)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(RETRY if isinstance(error, PeerError) else 1)

@@ -1,6 +1,6 @@
 """The names that a server uses too, and which therefore need no torch."""
 
-from oarlock.fleet.runtime import (
+from oarlock.parallel.job.roles import (
     init,
     is_first_worker,
     is_server,
@@ -10,7 +10,7 @@ from oarlock.fleet.runtime import (
     worker_index,
     worker_num,
 )
-from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.runtime.environment import Cluster
 
 __all__ = [

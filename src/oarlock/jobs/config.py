@@ -8,7 +8,7 @@ from pydantic_core import PydanticCustomError
 from oarlock.checkpoint import redact
 from oarlock.data import Schema
 from oarlock.data.schema import check_format
-from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.table import options
 
 # The one key of a stored model's `meta` that a job writes. The others are the user's.

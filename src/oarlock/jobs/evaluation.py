@@ -11,10 +11,10 @@ from numpy.typing import NDArray
 from oarlock.data import Batch, Schema
 from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
-from oarlock.fleet import inputs
 from oarlock.metrics.binary import AUC, Calibration, GroupedAUC, LogLoss
 from oarlock.metrics.curves import Curves
 from oarlock.metrics.unknown_ids import UnknownIds
+from oarlock.parallel import inputs
 from oarlock.runtime import comm
 
 

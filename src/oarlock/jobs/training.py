@@ -15,7 +15,6 @@ from oarlock import fleet
 from oarlock.data import Batch
 from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
-from oarlock.fleet import inputs
 from oarlock.jobs import modules, recipe
 from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.data import datasets, sources
@@ -28,6 +27,7 @@ from oarlock.metrics import unknown_ids
 from oarlock.metrics.curves import Curves
 from oarlock.nn.embedding import tables_of
 from oarlock.nn.handle import dense_only
+from oarlock.parallel import inputs
 from oarlock.profiler import diagnosis
 from oarlock.run.checkpoints import Checkpoints
 from oarlock.runtime import comm

@@ -27,7 +27,7 @@ def main(lifeline: str, report: str, *command: str) -> None:
         try:
             _run(command)
         except RuntimeError as error:
-            runtime = sys.modules.get("oarlock.fleet.runtime")
+            runtime = sys.modules.get("oarlock.parallel.job.roles")
             if runtime is None or (cause := runtime.explain(error)) is error:
                 raise
             raise cause from error
@@ -75,7 +75,7 @@ def _fail(error: BaseException, report: str, text: str, code: int) -> None:
         Path(report).write_text(text, errors="backslashreplace")
     except OSError:
         print(text, file=sys.stderr)
-    if (runtime := sys.modules.get("oarlock.fleet.runtime")) is not None:
+    if (runtime := sys.modules.get("oarlock.parallel.job.roles")) is not None:
         runtime.fail(error)
     sys.exit(code)
 

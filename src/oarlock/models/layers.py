@@ -7,8 +7,8 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
-from oarlock.fleet.layers import spans_workers
 from oarlock.nn.dropout import RowDropout
+from oarlock.parallel.layers import spans_workers
 
 
 @dataclasses.dataclass(frozen=True)

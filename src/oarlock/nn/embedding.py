@@ -105,7 +105,7 @@ class SparseEmbedding(torch.nn.Module):
         return self._backing.spec.name
 
     def __len__(self) -> int:
-        self._backing.flush()
+        self._backing.engine.flush()
         return self._backing.table.sizes().rows
 
     def __bool__(self) -> bool:
@@ -223,7 +223,7 @@ class SparseEmbedding(torch.nn.Module):
             return zeros if training else zeros.detach()
         tally = self._tally(wanted, shape, clicks, shows)
         with phases.during(phases.PULL):
-            rows = self._backing.fetch(wanted, slots, self.padding_id, training=training)
+            rows = self._backing.engine.fetch(self._backing.table, wanted, slots, self.padding_id, training=training)
         lookup = Lookup(self._backing, handle, rows, wanted.cells.pooled_by(how), how, (*shape, self.dim), tally)
         return (lookup.tracked() if training else lookup.forward()).to(handle.device, handle.dtype)
 

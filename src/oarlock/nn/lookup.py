@@ -32,10 +32,10 @@ class Lookup:
 
     def backward(self, gradient: torch.Tensor) -> None:
         self._check_pass()
-        self.backing.on_gradient()
+        self.backing.engine.on_gradient()
         factor = 1.0
         if (current := context.backward()) is not None:
-            if not current.rows and self.backing.is_distributed:
+            if not current.rows and self.backing.engine.is_distributed:
                 return
             factor = (current.share if self.handle.partial else 1.0) / current.loss_scale
         totals = pooling.unpool(self.rows, self.cells, self.how, torch.atleast_2d(gradient.detach()))
@@ -48,7 +48,7 @@ class Lookup:
 
     def _check_pass(self) -> None:
         name = self.backing.spec.name
-        if not self.backing.has_optimizer and self.handle.backward_passes >= _MOST_UNCLAIMED:
+        if not self.backing.engine.has_optimizer and self.handle.backward_passes >= _MOST_UNCLAIMED:
             raise ConfigError(
                 f"the gradients of table {name!r} are piling up: give its parameters to an optimizer, or freeze it"
             )
@@ -87,5 +87,5 @@ class _Blank(torch.autograd.Function):
 
     @staticmethod
     def backward(node: Any, *_: Any) -> tuple[None, None, None]:
-        node.backing.on_gradient()
+        node.backing.engine.on_gradient()
         return None, None, None

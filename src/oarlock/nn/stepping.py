@@ -3,17 +3,16 @@
 import functools
 import weakref
 from collections.abc import Callable, Mapping
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from oarlock.errors import ConfigError, NonFiniteError
+from oarlock.nn.backing import Backing
+from oarlock.nn.handle import Handle
 from oarlock.table import columns
 from oarlock.table.columns import Columns
-
-if TYPE_CHECKING:
-    from oarlock.nn.embedding import SparseEmbedding
 
 # Optimizers square gradients, and the square of anything larger is infinite in float32.
 LARGEST_GRADIENT = 1e18
@@ -21,23 +20,33 @@ LARGEST_GRADIENT = 1e18
 _BASE_RATE = "lr_at_full_table_rate"
 
 
+class Layer(Protocol):
+    """What this module needs of a `SparseEmbedding`."""
+
+    handle: Handle
+    _backing: Backing
+
+    @property
+    def name(self) -> str: ...
+
+
 class _Step(NamedTuple):
-    table: "SparseEmbedding"
+    table: Layer
     update: Columns
     lr: float
 
 
 # The tables that no wrapper steps, by the `id` of their handles.
-_watched: "weakref.WeakValueDictionary[int, SparseEmbedding]" = weakref.WeakValueDictionary()
+_watched: "weakref.WeakValueDictionary[int, Layer]" = weakref.WeakValueDictionary()
 _taken: "weakref.WeakKeyDictionary[torch.optim.Optimizer, list[_Step]]" = weakref.WeakKeyDictionary()
 
 
-def watch(table: "SparseEmbedding") -> None:
+def watch(table: Layer) -> None:
     _register_hooks()
     _watched[id(table.handle)] = table
 
 
-def unwatch(table: "SparseEmbedding") -> None:
+def unwatch(table: Layer) -> None:
     _watched.pop(id(table.handle), None)
 
 
@@ -53,7 +62,7 @@ def followed(table_rate: float, rate: float, base: float) -> float:
     return table_rate * float(rate) / base if base else table_rate
 
 
-def refuse_eval(table: "SparseEmbedding") -> None:
+def refuse_eval(table: Layer) -> None:
     if table.handle.read_in_eval and table.handle.requires_grad and table.handle.grad is None:
         raise ConfigError(
             f"table {table.name!r} was looked up in eval() mode, so this step would not train it. "
@@ -116,16 +125,17 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
     _taken[optimizer] = steps
 
 
-def _check_optimizer(optimizer: torch.optim.Optimizer, table: "SparseEmbedding") -> None:
+def _check_optimizer(optimizer: torch.optim.Optimizer, table: Layer) -> None:
     if isinstance(optimizer, torch.optim.LBFGS):
         raise ConfigError(f"LBFGS cannot train table {table.name!r}; freeze the table, or choose another optimizer")
-    if not table._backing.steps_alone:
+    group = table._backing.table.group
+    if group.workers > 1 or not group.lockstep:
         raise ConfigError(
             f"table {table.name!r} is shared with other processes, so step it through fleet.distributed_optimizer"
         )
 
 
-def _rate(table: "SparseEmbedding", group: dict[str, Any], defaults: Mapping[str, Any]) -> float:
+def _rate(table: Layer, group: dict[str, Any], defaults: Mapping[str, Any]) -> float:
     own = table._backing.spec.optimizer.lr
     if group.get("lr") is None:  # Some optimizers choose their own rates.
         return own
@@ -137,6 +147,10 @@ def _rate(table: "SparseEmbedding", group: dict[str, Any], defaults: Mapping[str
 
 
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
-    if _taken:
-        for table, update, lr in _taken.pop(optimizer, ()):
-            table._backing.step(update, lr)
+    if not _taken:
+        return
+    steps = _taken.pop(optimizer, [])
+    for engine in dict.fromkeys(step.table._backing.engine for step in steps):
+        own = {step.table.name: step for step in steps if step.table._backing.engine is engine}
+        engine.commit({name: step.update for name, step in own.items()}, {name: step.lr for name, step in own.items()})
+        engine.end_step()

@@ -9,9 +9,9 @@ import torch
 
 from oarlock.checkpoint import Reader, Writer, disk, manifest, tree
 from oarlock.errors import ConfigError, NewerFormatError, StoreError
-from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
+from oarlock.parallel.optimizer import DistributedOptimizer
 from oarlock.run import saving
 from oarlock.run.changes import refuse_changes
 from oarlock.run.state import random_state, set_random_state

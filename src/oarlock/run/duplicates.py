@@ -11,8 +11,8 @@ from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSa
 
 from oarlock.data import Batch
 from oarlock.errors import ConfigError
-from oarlock.fleet import nested
 from oarlock.kernels.jit import jit
+from oarlock.parallel import nested
 from oarlock.runtime import comm
 
 T = TypeVar("T")

@@ -14,9 +14,10 @@ import torch
 
 from oarlock.data.datasets.passes import Passes
 from oarlock.errors import ConfigError, PeerError
-from oarlock.fleet import inputs, runtime
-from oarlock.fleet.optimizer import DistributedOptimizer
 from oarlock.log import logger
+from oarlock.parallel import inputs
+from oarlock.parallel.job import roles
+from oarlock.parallel.optimizer import DistributedOptimizer
 from oarlock.profiler import phases
 from oarlock.run import saving, watch
 from oarlock.run.agreement import StepAgreement
@@ -96,7 +97,7 @@ class Run:
         self._path = Path(folder)
         self._model = model
         self._optimizer = optimizer
-        self._worker = runtime.worker()
+        self._worker = roles.worker()
         self._checkpoints = Checkpoints(self._path / "checkpoints", model, optimizer, state or {}, job or {}, keep)
         self._schedulers = Schedulers(optimizer, state or {})
         self._stop = StopRequest()
@@ -323,7 +324,7 @@ class Run:
             logger.warning("%s reached step %s but has no checkpoint; training from the start", self._path, step)
 
     def _shard_rows(self) -> list[int]:
-        tables = [backing.table for backing in self._optimizer._replica.mode.backings.values()]
+        tables = list(self._optimizer._replica.mode.engine.tables.values())
         return [sum(rows) for rows in zip(*(table.shard_rows() for table in tables), strict=True)]
 
     def _status(self) -> dict[str, Any]:

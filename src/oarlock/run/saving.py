@@ -12,9 +12,11 @@ from oarlock.checkpoint import Reader, Writer, tree
 from oarlock.checkpoint.chain import Chain, Identity, write_delta
 from oarlock.checkpoint.manifest import StoredTable
 from oarlock.errors import ConfigError, StoreError
-from oarlock.fleet import inputs, sharding
-from oarlock.fleet.replica import replica_of
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
+from oarlock.nn.engine import Engine
+from oarlock.parallel import inputs
+from oarlock.parallel.exchange import sharding
+from oarlock.parallel.model import replica_of
 from oarlock.runtime import comm
 from oarlock.table import columns, eviction
 from oarlock.table.api import Table
@@ -281,8 +283,9 @@ def _catch_up(module: SparseEmbedding) -> None:
 def _name_tables(model: torch.nn.Module) -> None:
     """Give the tables of a plain model their names, so that ids it meets later start as they would have."""
     for name, module in tables_of(model).items():
-        if module.name != name and module._backing.table.group.private and not module._backing.has_optimizer:
-            module._backing.move(LocalGroup(), name, name)
+        engine = module._backing.engine
+        if module.name != name and not (engine.is_distributed or engine.has_optimizer):
+            module._backing.move(Engine(LocalGroup()), name, name)
 
 
 def _write(reader: Reader, table: Table, piece: columns.Columns, required: tuple[str, ...]) -> None:

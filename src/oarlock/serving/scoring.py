@@ -15,7 +15,6 @@ from numpy.typing import NDArray
 from oarlock import fleet
 from oarlock.checkpoint import Reader
 from oarlock.errors import ConfigError, DataError
-from oarlock.fleet import inputs
 from oarlock.jobs import modules, recipe
 from oarlock.jobs.config import RECORD, Data
 from oarlock.jobs.data.datasets import open_to_measure, open_to_score, text_sample
@@ -23,6 +22,7 @@ from oarlock.jobs.evaluation import measure, probabilities
 from oarlock.jobs.report import summary
 from oarlock.log import logger
 from oarlock.metrics import unknown_ids
+from oarlock.parallel import inputs
 
 
 def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **options: Any) -> dict[str, Any]:

@@ -5,9 +5,10 @@ Calls carry them, and not collectives, so that looking at timings can never hang
 
 import json
 import math
+from collections.abc import Callable
 from pathlib import Path
 from time import perf_counter
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 
@@ -19,16 +20,15 @@ from oarlock.runtime import comm, environment
 from oarlock.runtime.world import world
 from oarlock.transport.wire import Message
 
-if TYPE_CHECKING:
-    from oarlock.fleet.worker import Worker
-
 _CLOCK_READINGS = 8
 
 
 class Profiling(job.Job):
-    def __init__(self, worker: "Worker") -> None:
+    def __init__(self, settings: Callable[[], dict[str, Any]]) -> None:
         super().__init__()
-        self._worker, self.index, self.size = worker, comm.index(), comm.size()
+        self._settings = settings
+        self.index = comm.index()
+        self.size = comm.size()
         self._last_words: dict[int, dict[str, Any]] = {}
         self._has_run = False
         if world.peers is not None:
@@ -69,7 +69,7 @@ class Profiling(job.Job):
         comm.check()
 
     def settings(self) -> dict[str, Any]:
-        return self._worker.strategy.model_dump(exclude_defaults=True) | {"servers": len(self._worker.servers)}
+        return self._settings()
 
     def leave(self) -> None:
         """This worker's script has ended well."""

@@ -8,13 +8,13 @@ import torch
 
 from oarlock import kernels
 from oarlock.errors import ConfigError, NonFiniteError
-from oarlock.fleet import finite
-from oarlock.fleet.finite import Statistics
-from oarlock.fleet.groups import Groups
-from oarlock.fleet.replica import Replica, distributed_model, replica_of
 from oarlock.log import logger
 from oarlock.nn import stepping
 from oarlock.nn.context import Backward
+from oarlock.parallel.exchange import finite
+from oarlock.parallel.exchange.finite import Statistics
+from oarlock.parallel.groups import Groups
+from oarlock.parallel.model import DistributedModel, distributed_model, replica_of
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 from oarlock.table.options import check_number
@@ -49,7 +49,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         grad_norm: With `clip_norm`, the norm of the last update's gradients before clipping.
     """
 
-    def __init__(self, inner: torch.optim.Optimizer, replica: Replica) -> None:
+    def __init__(self, inner: torch.optim.Optimizer, replica: DistributedModel) -> None:
         super().__init__([{"params": []}], inner.defaults)
         self._replica = replica
         self._groups = Groups(inner, replica)
@@ -69,8 +69,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._statistics = Statistics(
             replica.model if replica.strategy.amp == "fp16" or replica.strategy.on_nonfinite == "skip" else None
         )
+        replica.mode.engine.has_optimizer = True
         for table in replica.tables.values():
-            table._backing.has_optimizer = True
             stepping.unwatch(table)
         phases.claim()
 
@@ -134,7 +134,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if merger is None:
             self._update(None)
         else:
-            merger.take()
+            merger.take(self._replica.last_rows())
             self._replica.mode.discard()
             if merger.batches == self._replica.strategy.gradient_merge:
                 self._flush()
@@ -166,8 +166,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     @property
     def _accumulating(self) -> bool:
         """Whether some training is not yet in the model that all workers share."""
-        merger = self._replica.merger
-        return self._replica.mode.accumulating or bool(merger and merger.batches)
+        return self._replica.mode.accumulating
 
     def _refuse_bypass(self, *_: object) -> None:
         if not self._stepping:
@@ -212,8 +211,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 self._groups.optimizer.step()
             finally:
                 self._stepping = False
-        with phases.during(phases.PUSH if self._replica.tables or strategy.mode != "sync" else phases.DENSE):
-            self._replica.mode.push(rates, scale)
+        self._replica.mode.commit(rates, scale)
 
     def _skip(self, fault: str, *, overflowed: bool) -> None:
         if not overflowed and self._replica.strategy.on_nonfinite != "skip":

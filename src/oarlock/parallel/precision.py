@@ -5,8 +5,8 @@ from typing import Any
 
 import torch
 
-from oarlock.fleet import nested
 from oarlock.nn import context
+from oarlock.parallel import nested
 
 # The schedule of `torch.amp.GradScaler`, which itself cannot skip a step on all workers together.
 _FIRST_SCALE = 2.0**16

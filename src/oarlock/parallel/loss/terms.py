@@ -11,8 +11,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from oarlock.fleet import graph
-from oarlock.fleet.graph import Node
+from oarlock.parallel.loss import graph
+from oarlock.parallel.loss.graph import Node
 
 _MEAN = 1
 _SUM = 2

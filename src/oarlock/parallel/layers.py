@@ -11,8 +11,8 @@ from torch.nn.modules.batchnorm import _BatchNorm
 from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 
-from oarlock.fleet import summing
 from oarlock.nn import context
+from oarlock.parallel.loss import summing
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 

@@ -6,7 +6,7 @@ Stored state is always whole, so a checkpoint does not depend on the stage or on
 import functools
 import inspect
 from collections.abc import Callable, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import torch
@@ -15,15 +15,13 @@ from torch.utils._pytree import tree_map_only
 
 from oarlock.checkpoint import tree
 from oarlock.errors import ConfigError
-from oarlock.fleet import recompute
-from oarlock.fleet.reducers import Notes, Reducer
 from oarlock.nn.context import Backward
+from oarlock.parallel import recompute
+from oarlock.parallel.exchange.reducers import Notes, Reducer
+from oarlock.parallel.replica import Replica
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
-
-if TYPE_CHECKING:
-    from oarlock.fleet.replica import Replica
 
 
 def is_sharded(tensor: object) -> bool:
@@ -90,7 +88,7 @@ def load_optimizer_state(optimizer: torch.optim.Optimizer, stored: dict[str, Any
 class Scattered(Reducer):
     """FSDP2, with its two collectives run by us, which gives them row weights and our deadlines."""
 
-    def __init__(self, replica: "Replica") -> None:
+    def __init__(self, replica: Replica) -> None:
         from torch.distributed.device_mesh import init_device_mesh
         from torch.distributed.fsdp import FSDPModule, fully_shard
 

@@ -7,8 +7,9 @@ import numpy as np
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.fleet import runtime, summing
 from oarlock.nn import context
+from oarlock.parallel.job import roles
+from oarlock.parallel.loss import summing
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 
@@ -19,14 +20,14 @@ _FOLDS: dict[str, Any] = {"sum": builtins.sum, "max": max, "min": min}
 
 def barrier_worker() -> None:
     """Wait until every worker has got here."""
-    runtime.worker()
+    roles.worker()
     with phases.during(phases.PEERS):
         comm.barrier("fleet.barrier_worker")
 
 
 def all_reduce(value: T, op: str = "sum") -> T:
     """The "sum", "max" or "min" over workers of a tensor, an array or a number. It has no gradient."""
-    runtime.worker()
+    roles.worker()
     if op not in _FOLDS:
         raise ConfigError(f"fleet.all_reduce: op is {op!r}; it must be one of {', '.join(_FOLDS)}")
     with phases.during(phases.PEERS):
@@ -61,7 +62,7 @@ def _describe(tensor: torch.Tensor, *shape: object) -> str:
 @context.never_compiled
 def all_gather(tensor: torch.Tensor) -> torch.Tensor:
     """Join the workers' tensors along their first dimension, which may differ. Gradients flow back to each."""
-    runtime.worker()
+    roles.worker()
     tensor = torch.atleast_1d(tensor)
     if comm.size() == 1:
         return tensor
@@ -81,7 +82,7 @@ def mean(values: torch.Tensor, weight: torch.Tensor | None = None) -> torch.Tens
         >>> fleet.mean(losses, weight=clicked)
         tensor(2.)
     """
-    runtime.worker()
+    roles.worker()
     values = _widened(values)
     if weight is None:
         values = _real(values)
@@ -110,7 +111,7 @@ def sum(values: torch.Tensor) -> torch.Tensor:
         >>> fleet.sum(torch.tensor([1.0, 9.0, 3.0]))
         tensor(13.)
     """
-    runtime.worker()
+    roles.worker()
     values = _widened(values)
     return summing.mark_global(_over_workers(_real(values).sum(), "fleet.sum").to(values.dtype))
 

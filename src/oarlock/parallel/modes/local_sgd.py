@@ -1,31 +1,24 @@
 """Local SGD: workers step apart, and average their parameters every few steps."""
 
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
-
 import torch
 
-from oarlock.fleet.modes import Mode
-from oarlock.fleet.replica import share
+from oarlock.nn.engine import Engine
+from oarlock.parallel.exchange.drift import share
+from oarlock.parallel.modes.base import Mode
+from oarlock.parallel.replica import Replica
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 
-if TYPE_CHECKING:
-    from oarlock.fleet.replica import Replica
-
 
 class LocalSgd(Mode):
-    def __init__(self, replica: "Replica", period: int) -> None:
-        super().__init__(replica)
+    def __init__(self, replica: Replica, engine: Engine, period: int) -> None:
+        super().__init__(replica, engine)
         self._period = period
         self._apart = 0
 
     @property
     def accumulating(self) -> bool:
         return self._apart > 0 or super().accumulating
-
-    def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
-        """There are no tables in this mode."""
 
     def end_step(self) -> None:
         self.discard()
@@ -35,7 +28,8 @@ class LocalSgd(Mode):
                 self.settle()
 
     def settle(self) -> None:
-        apart, self._apart = self._apart, 0
+        apart = self._apart
+        self._apart = 0
         if apart and comm.size() > 1:
             from torch.distributed.algorithms.model_averaging.utils import average_parameters
 

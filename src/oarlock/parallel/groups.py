@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from oarlock.fleet import sharding
-from oarlock.fleet.replica import Replica
 from oarlock.nn import stepping
 from oarlock.nn.handle import dense_only
+from oarlock.parallel.exchange import sharding
+from oarlock.parallel.replica import Replica
 from oarlock.runtime import comm
 
 Group = dict[str, Any]

@@ -26,7 +26,7 @@ class _Early(NamedTuple):
     wait: Callable[[], Pulled]
 
 
-class Ahead:
+class RowPrefetcher:
     """Rows that come early miss the steps in between, and the modes differ in how many that may be.
 
     Without lockstep they may be one of the worker's own steps old. In lockstep they must be current, but a

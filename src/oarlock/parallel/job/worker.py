@@ -8,12 +8,13 @@ import sys
 import threading
 from collections.abc import Callable
 from types import TracebackType
+from typing import Any
 
 import torch
 
 from oarlock.errors import ConfigError, OarlockError
-from oarlock.fleet.profiling import Profiling
-from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.parallel.job.profiling import Profiling
+from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.runtime import comm, environment, tuning
 from oarlock.runtime.collectives import one_host
 from oarlock.runtime.environment import Cluster
@@ -49,7 +50,7 @@ class Worker:
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
         if me.workers > 1:
             self._meet()
-        self.profiling = Profiling(self)
+        self.profiling = Profiling(self._settings)
 
     def use(self, strategy: DistributedStrategy) -> None:
         """Open a session on the shards, unless the one that is open will do."""
@@ -112,6 +113,9 @@ class Worker:
             )
         if peers is not None:
             peers.close()
+
+    def _settings(self) -> dict[str, Any]:
+        return self.strategy.model_dump(exclude_defaults=True) | {"servers": len(self.servers)}
 
     def _meet(self) -> None:
         from oarlock.runtime import host_group

@@ -1,4 +1,4 @@
-"""Noticing workers whose weights or learning rates have come apart. Their mean gradient then fits none of them."""
+"""Keeping workers' weights and learning rates equal. Once they come apart, the mean gradient fits none of them."""
 
 import math
 from collections.abc import Iterable, Mapping, Sequence
@@ -12,6 +12,19 @@ from oarlock.runtime import comm
 _WHAT = "comparing the workers' weights"
 # Different kinds of CPU round an optimizer's step differently, by this many units in the last place at most.
 _ROUNDING = 16
+
+
+def share(tensors: Sequence[torch.Tensor]) -> None:
+    """Give every worker the values that worker 0 has."""
+    if comm.size() == 1:
+        return
+    with torch.no_grad():
+        for kind in dict.fromkeys((tensor.dtype, tensor.device) for tensor in tensors if tensor.numel()):
+            group = [tensor for tensor in tensors if (tensor.dtype, tensor.device) == kind]
+            flat = torch.cat([tensor.reshape(-1) for tensor in group])
+            comm.broadcast(flat.view(torch.uint8), "sharing worker 0's weights")
+            for tensor, values in zip(group, flat.split([tensor.numel() for tensor in group]), strict=True):
+                tensor.copy_(values.view_as(tensor))
 
 
 def fingerprint(parameters: Iterable[torch.Tensor], rates: Sequence[float]) -> int:

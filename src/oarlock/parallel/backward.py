@@ -10,23 +10,22 @@ import dataclasses
 import functools
 import weakref
 from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import torch
 
-from oarlock.fleet import graph, losses, nested, precision, weighting
-from oarlock.fleet.graph import Node
 from oarlock.nn import context
+from oarlock.parallel import nested, precision
+from oarlock.parallel.loss import graph, terms, weighting
+from oarlock.parallel.loss.graph import Node
+from oarlock.parallel.replica import Replica
 from oarlock.profiler import phases
-
-if TYPE_CHECKING:
-    from oarlock.fleet.replica import Replica
 
 _CALL = "oarlock.call"
 _watched: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 
 
-def watch(replica: "Replica") -> None:
+def watch(replica: Replica) -> None:
     _wrap_torch()
     _watched.add(replica)
 
@@ -35,7 +34,7 @@ def watches_one() -> bool:
     return len(_watched) == 1
 
 
-def mark(outputs: Any, replica: "Replica", call: context.Forward) -> None:
+def mark(outputs: Any, replica: Replica, call: context.Forward) -> None:
     """Let backward find out which call made these outputs, whatever has been fetched or run since."""
     for leaf in [outputs] if isinstance(outputs, torch.Tensor) else nested.leaves(outputs):
         if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
@@ -71,7 +70,7 @@ def _trains(inputs: Any) -> bool:
     return not isinstance(inputs, torch.Tensor | Sequence | Mapping) or any(map(_owner, _as_list(inputs)))
 
 
-def _owner(tensor: torch.Tensor) -> "Replica | None":
+def _owner(tensor: torch.Tensor) -> Replica | None:
     return next((replica for replica in _watched if id(tensor) in replica.owned), None)
 
 
@@ -87,7 +86,7 @@ def _run(roots: list[Any], gradients: Any, run: Callable[[Any], None]) -> None:
         run(gradients)
         return
     phases.begin_backward()
-    loss = losses.take_apart(tensors, rows, _is_parameter) if replica.splits_batches else losses.Loss()
+    loss = terms.take_apart(tensors, rows, _is_parameter) if replica.splits_batches else terms.Loss()
     current, factors = replica.weigh(loss, rows)
     with contextlib.ExitStack() as stack:
         stack.callback(phases.switch, phases.OTHER)
@@ -108,7 +107,7 @@ def _run(roots: list[Any], gradients: Any, run: Callable[[Any], None]) -> None:
             finish()
 
 
-def _find_model(nodes: list[Node]) -> "tuple[Replica | None, int]":
+def _find_model(nodes: list[Node]) -> tuple[Replica | None, int]:
     """A distributed model that the pass reaches, and the rows that the loss covers."""
     calls: dict[context.Forward, Replica] = {}
     owner = None

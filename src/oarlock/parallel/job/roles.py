@@ -4,12 +4,12 @@ from typing import TYPE_CHECKING
 
 from oarlock import log
 from oarlock.errors import ConfigError
-from oarlock.fleet.strategy import DistributedStrategy
+from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.runtime import environment
 from oarlock.runtime.environment import Cluster
 
 if TYPE_CHECKING:
-    from oarlock.fleet.worker import Worker
+    from oarlock.parallel.job.worker import Worker
 
 _cluster: Cluster | None = None
 _worker: "Worker | None" = None
@@ -33,7 +33,7 @@ def init(strategy: DistributedStrategy | None = None, cluster: Cluster | None = 
     log.to_stderr()
     me = cluster or (_cluster if _cluster is not None and _cluster.workers > 1 else environment.current())
     if me.role == "worker":
-        from oarlock.fleet.worker import Worker
+        from oarlock.parallel.job.worker import Worker
 
         if _worker is not None and _worker.cluster != me:
             if _worker.cluster.workers > 1:

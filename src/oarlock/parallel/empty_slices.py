@@ -12,7 +12,7 @@ import torch
 
 from oarlock.data.batch import Batch
 from oarlock.data.slots import Slots
-from oarlock.fleet import nested
+from oarlock.parallel import nested
 from oarlock.runtime.world import world
 
 # One row would lose its dimension to `squeeze()`.

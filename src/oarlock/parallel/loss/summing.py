@@ -9,8 +9,8 @@ from typing import Any
 
 import torch
 
-from oarlock.fleet import graph
 from oarlock.nn import context
+from oarlock.parallel.loss import graph
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 from oarlock.runtime.world import world

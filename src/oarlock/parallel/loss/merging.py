@@ -1,19 +1,17 @@
 """Gradient merging: several batches, one exchange and one update."""
 
-from typing import TYPE_CHECKING
+from collections.abc import Mapping
 
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.fleet import weighting
-from oarlock.fleet.losses import Loss
 from oarlock.nn.context import Backward
+from oarlock.nn.handle import Handle
+from oarlock.parallel.loss import weighting
+from oarlock.parallel.loss.terms import Loss
 from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.columns import Columns
-
-if TYPE_CHECKING:
-    from oarlock.fleet.replica import Replica
 
 # The weight of a slice in which the loss counts nothing. Through batch norm its rows still have a gradient.
 _NEXT_TO_NOTHING = 1e-9
@@ -29,8 +27,18 @@ class Merger:
     The sums are kept apart from `.grad`, which the user's loop zeroes after every batch.
     """
 
-    def __init__(self, replica: "Replica") -> None:
-        self._replica = replica
+    def __init__(
+        self,
+        parameters: Mapping[str, torch.Tensor],
+        handles: Mapping[str, Handle],
+        weights: weighting.Weighting,
+        *,
+        in_step: bool,
+    ) -> None:
+        self._parameters = parameters
+        self._handles = handles
+        self._weighting = weights
+        self._in_step = in_step
         self._batch_weight: float | None = None
         self._clear()
 
@@ -38,7 +46,7 @@ class Merger:
         if not rows:
             # A `fleet.sum` expects every worker to weigh the same, even one with no rows.
             return Backward(0, 1.0 if None in loss.global_counts else 0.0), [1.0] * len(loss.terms)
-        counts = [*self._replica.weighting.counts_of(loss, rows), *loss.global_counts]
+        counts = [*self._weighting.counts_of(loss, rows), *loss.global_counts]
         counts += [rows] if loss.has_unknown else []
         means = [count for count in counts if count is not None]
         if loss.bends_global or (len(means) < len(counts) and (means or loss.has_penalty)):
@@ -47,7 +55,7 @@ class Merger:
             self._proportions.add(_SUMS)
             self._batch_weight = 1.0
             # The update is the mean over workers, and a sum must come through that whole.
-            factor = comm.size() if self._replica.in_step else 1
+            factor = comm.size() if self._in_step else 1
             return Backward(rows, 1.0), [factor] * len(loss.terms)
         if self._batch_weight is None:
             self._batch_weight = (means[0] or _NEXT_TO_NOTHING) if means else rows
@@ -56,24 +64,24 @@ class Merger:
         return Backward(rows, self._batch_weight), [1.0 if count else 0.0 for count in means[: len(loss.terms)]]
 
     @torch.no_grad()
-    def take(self) -> None:
+    def take(self, rows: int) -> None:
         """Add one batch's gradients to the sums."""
         weight = self._batch_weight
         if weight is None:  # There was no backward pass, or the slice is empty.
-            has_gradients = any(parameter.grad is not None for parameter in self._replica.parameters.values())
-            weight = self._replica.last_rows() if has_gradients else 0
+            has_gradients = any(parameter.grad is not None for parameter in self._parameters.values())
+            weight = rows if has_gradients else 0
         self._batch_weight = None
         self._weight += weight
         self.batches += 1
-        for parameter in self._replica.parameters.values():
+        for parameter in self._parameters.values():
             gradient = parameter.grad
             parameter.grad = None
             if weight and gradient is not None and parameter in self._dense:
                 self._dense[parameter].add_(gradient, alpha=weight)
             elif weight and gradient is not None:
                 self._dense[parameter] = gradient * weight
-        for name, table in self._replica.tables.items():
-            update = table.handle.take_gradient()
+        for name, handle in self._handles.items():
+            update = handle.take_gradient()
             if weight and update is not None:
                 self._sparse.setdefault(name, []).append(columns.scaled(update, weight))
 
@@ -84,10 +92,10 @@ class Merger:
             adds_up = self._proportions == {_SUMS}
             divisor = 1.0 if adds_up else self._weight or 1.0
             share = self._share()
-            for parameter in self._replica.parameters.values():
+            for parameter in self._parameters.values():
                 parameter.grad = self._dense[parameter].div_(divisor) if parameter in self._dense else None
             for name, updates in self._sparse.items():
-                self._replica.tables[name].handle.set_gradient(columns.scaled(columns.merge(updates), share / divisor))
+                self._handles[name].set_gradient(columns.scaled(columns.merge(updates), share / divisor))
             return Backward(int(self._weight > 0), self._weight, share)
         finally:
             self._clear()
@@ -97,7 +105,7 @@ class Merger:
         signature = weighting.signature_of(self._proportions) if agree else weighting.IRREGULAR
         weights = [self._weight]
         signatures = {signature}
-        if self._replica.in_step:
+        if self._in_step:
             weights, signatures = weighting.exchange(self._weight if self._proportions else 0, signature)
             if not any(weights):  # No loss has counted anything, so there are only the batches' own weights.
                 weights, _ = weighting.exchange(self._weight, signature)
@@ -106,7 +114,7 @@ class Merger:
                 "gradient_merge cannot give this loss the update of one large batch, since its terms count different "
                 "things or are combined in a way that is not linear. Use a larger batch in place of gradient_merge"
             )
-        if not self._replica.in_step:
+        if not self._in_step:
             return 1.0
         if self._proportions == {_SUMS}:
             return 1 / comm.size()

@@ -15,9 +15,9 @@ from typing import Any
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.fleet.graph import Node
-from oarlock.fleet.losses import Loss, Scale, Term
 from oarlock.nn.context import Backward
+from oarlock.parallel.loss.graph import Node
+from oarlock.parallel.loss.terms import Loss, Scale, Term
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 

@@ -1,26 +1,22 @@
 """Sync mode: every step is the one that a single process would take on the whole batch."""
 
-import itertools
 import threading
-from collections.abc import Mapping
-from typing import TYPE_CHECKING
 
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.fleet import backward, drift, finite, reducers, sharding, summing
-from oarlock.fleet.losses import Loss
-from oarlock.fleet.modes import Mode
-from oarlock.fleet.replica import share
 from oarlock.nn import context
 from oarlock.nn.context import Backward
+from oarlock.nn.engine import Engine, no_update
+from oarlock.parallel import backward
+from oarlock.parallel.exchange import drift, finite, reducers, sharding
+from oarlock.parallel.exchange.drift import share
+from oarlock.parallel.loss import summing
+from oarlock.parallel.loss.terms import Loss
+from oarlock.parallel.modes.base import Mode
+from oarlock.parallel.replica import Replica
 from oarlock.profiler import phases
 from oarlock.runtime import comm
-from oarlock.table import columns
-from oarlock.table.api import Step, TableGroup, Update
-
-if TYPE_CHECKING:
-    from oarlock.fleet.replica import Replica
 
 
 class Synchronous(Mode):
@@ -28,11 +24,10 @@ class Synchronous(Mode):
 
     one_optimizer = True
 
-    def __init__(self, replica: "Replica") -> None:
-        super().__init__(replica)
+    def __init__(self, replica: Replica, engine: Engine) -> None:
+        super().__init__(replica, engine)
         self._reducer = self._choose_reducer() if comm.size() > 1 else None
         self._reduced = False
-        self._staged = False
         # With a model on a GPU, its parameters' gradients and its tables' come on different threads.
         self._lock = threading.Lock()
         self._table_fault = False
@@ -41,11 +36,11 @@ class Synchronous(Mode):
         self._drifted = False
         self._buffers_changed = False
         self._buffer_versions = self._versions()
-        for handle in self.handles.values():
+        for handle in self.replica.handles.values():
             handle.partial = self._reducer is not None and replica.merger is None
 
-    def adopt(self, parameters: list[torch.Tensor]) -> None:
-        if self.replica.replaced and not all(map(sharding.is_sharded, parameters)):
+    def adopt(self, parameters: dict[str, torch.Tensor]) -> None:
+        if self.replica.replaced and not all(map(sharding.is_sharded, parameters.values())):
             raise ConfigError("with sharding 3, every parameter of the optimizer must belong to the model")
         super().adopt(parameters)
 
@@ -55,7 +50,7 @@ class Synchronous(Mode):
         if not self._reduced:
             self._reducer.begin(merged or self._weigh_without_backward())
             self._finish()
-        self.take_updates()
+        self._take_updates()
         if self._drifted:
             self._drifted = False
             self.replica.check_drift()
@@ -78,29 +73,6 @@ class Synchronous(Mode):
         has_gradients = any(parameter.grad is not None for parameter in self.replica.parameters.values())
         return self.replica.weigh(Loss(), self.replica.last_rows() if has_gradients else 0)[0]
 
-    def sparse_squares(self, rates: Mapping[str, float]) -> float:
-        if self._reducer is None or not self.backings:
-            return super().sparse_squares(rates)
-        # Only an id's shard can sum what several workers have for it.
-        self._staged = True
-        return self._group.stage(self._take(rates))
-
-    def push(self, rates: Mapping[str, float], scale: float = 1.0) -> None:
-        if not self.backings:
-            return
-        with self._group.together(background=all(backing.ahead.foresees for backing in self.backings.values())):
-            steps: list[Step] = []
-            if self._staged:
-                self._group.apply([], scale=scale)
-            elif self._reducer is None:  # A lone worker scales the step itself, and so knows it as the shards do.
-                steps = self._take(rates, scale)
-                self._group.apply(steps)
-            else:
-                self._group.apply(self._take(rates), scale=scale)
-            # Shards answer these once the step is whole.
-            for backing, step in itertools.zip_longest(self.backings.values(), steps):
-                backing.ahead.follow(step)
-
     def end_step(self) -> None:
         self.discard()
         if self._buffers_changed:
@@ -108,15 +80,13 @@ class Synchronous(Mode):
                 share(list(self.replica.model.buffers()))
             self._buffer_versions = self._versions()
             self._buffers_changed = False
-        if self.bounded:
-            # The others wait, so that none reads a row that is about to go.
+        if self.engine.tables:
             with phases.during(phases.PUSH):
-                comm.lead(self._bound, "keeping to max_rows")
+                self.engine.end_step()
 
     def discard(self) -> None:
         super().discard()
         self._reduced = False
-        self._staged = False
         self._table_fault = False
         self._dense_faults = set()
 
@@ -133,22 +103,6 @@ class Synchronous(Mode):
             scattered.on_gradient = self.on_gradient
             return scattered
         return reducers.Buckets(lambda: replica.parameters, compress=bool(replica.strategy.compression))
-
-    @property
-    def _group(self) -> TableGroup:
-        return next(iter(self.backings.values())).table.group
-
-    def _take(self, rates: Mapping[str, float], scale: float = 1.0) -> list[Step]:
-        for backing in self.backings.values():
-            backing.table.step += 1
-        return [
-            Step(each.table, Update.of(columns.scaled(self.updates[name], scale)), rates[name])
-            for name, each in self.backings.items()
-        ]
-
-    def _bound(self) -> None:
-        for table in self.bounded:
-            table.evict(table.sizes())
 
     def _versions(self) -> list[tuple[int, int]]:
         equal = {id(buffer) for norm in self.replica.global_norms for buffer in norm.buffers(recurse=False)}
@@ -174,11 +128,11 @@ class Synchronous(Mode):
     def _finish(self) -> None:
         assert self._reducer is not None
         self._reduced = True
-        for name, handle in self.handles.items():
+        for name, handle in self.replica.handles.items():
             # Clipping reads the gradient on all workers together, so each must have one.
             if handle.partial and handle.requires_grad and handle.own_gradient() is None:
-                handle.set_gradient(self.backings[name].no_update())
-        fault = finite.bad_table({name: handle.own_gradient() for name, handle in self.handles.items()})
+                handle.set_gradient(no_update(self.replica.tables[name]._backing.table))
+        fault = finite.bad_table({name: handle.own_gradient() for name, handle in self.replica.handles.items()})
         weights = [] if self.replica.replaced else self._reducer.trainable()
         own = reducers.Notes(
             table_fault=fault is not None,

@@ -1,0 +1,211 @@
+"""The sparse half of a step: fetching rows for a model's tables, and committing their gradients together."""
+
+import collections
+from collections.abc import Callable, Mapping
+
+from oarlock.data.slots import Slots
+from oarlock.errors import ConfigError
+from oarlock.nn import plan
+from oarlock.nn.plan import Plan
+from oarlock.nn.prefetch import RowPrefetcher, Upcoming
+from oarlock.runtime import comm
+from oarlock.table import columns
+from oarlock.table.api import Step, Table, TableGroup, Update, ids_to_tensor
+from oarlock.table.columns import Columns
+from oarlock.table.copies import Copies
+from oarlock.table.hashing import Floats
+from oarlock.table.shard import Missing, Sizes
+
+# A step's gradients and counts, and its learning rates, each by the table's name.
+Updates = Mapping[str, Columns]
+Rates = Mapping[str, float]
+
+
+class Engine:
+    """Steps tables in lockstep: each lookup sees every earlier step of every worker.
+
+    A step is `fetch` for each lookup, perhaps `squared_norm`, `commit` unless it is skipped, and `end_step`.
+    A table that belongs to no distributed model has an engine of its own.
+
+    Attributes:
+        has_optimizer: Whether anything is known to step these tables.
+        is_distributed: Whether the tables are a distributed model's.
+        on_gradient: Tells that model that backward has reached a table.
+    """
+
+    def __init__(self, group: TableGroup) -> None:
+        self.group = group
+        self.tables: dict[str, Table] = {}
+        self.has_optimizer = False
+        self.is_distributed = False
+        self.on_gradient: Callable[[], None] = lambda: None
+        self._prefetchers: dict[str, RowPrefetcher] = {}
+        self._staged = False
+
+    def add(self, table: Table) -> None:
+        self.tables[table.spec.name] = table
+        self.forget(table)
+
+    def remove(self, table: Table) -> None:
+        del self.tables[table.spec.name]
+        del self._prefetchers[table.spec.name]
+
+    def forget(self, table: Table) -> None:
+        """The table changes outside a step, so all that was fetched from it is outdated."""
+        self._prefetchers[table.spec.name] = RowPrefetcher(table)
+
+    def fetch(self, table: Table, wanted: Plan, slots: Slots | None, padding: int | None, *, training: bool) -> Floats:
+        """The rows of `wanted`. If they are a dataset's `slots`, work on the next batches starts too."""
+        # A row is stored by its first step, so that what a worker reads never depends on how far the
+        # others have got. Only a table that no optimizer steps stores rows as they are looked up.
+        missing: Missing = "zeros"
+        if training:
+            missing = "first" if self.has_optimizer else "create"
+        if slots is None:
+            return table.pull(ids_to_tensor(wanted.ids), missing)().weight.numpy()
+        return self._prefetchers[table.spec.name].rows(slots, wanted.ids, missing, _upcoming(slots, padding))
+
+    def squared_norm(self, updates: Updates, rates: Rates) -> float:
+        """That of the step's gradients, each summed by id. `commit` must follow."""
+        if self.group.workers == 1:
+            return sum(map(columns.squares, updates.values()))
+        # Only an id's shard can sum what several workers have for it.
+        self._staged = True
+        return self.group.stage(self._next_steps(updates, rates))
+
+    def commit(self, updates: Updates, rates: Rates, scale: float = 1.0) -> None:
+        """Step the tables on their gradients times `scale`. It need not wait for the shards."""
+        self.has_optimizer = True
+        known: dict[str, Step] = {}
+        prefetchers = {name: self._prefetchers[self._table(name).spec.name] for name in updates}
+        with self.group.together(background=all(each.foresees for each in prefetchers.values())):
+            if self._staged:
+                self.group.apply([], scale=scale)
+            elif self.group.workers > 1:
+                self.group.apply(self._next_steps(updates, rates), scale=scale)
+            else:  # A lone worker scales the step itself, and so knows it as the shards do.
+                steps = self._next_steps({name: columns.scaled(each, scale) for name, each in updates.items()}, rates)
+                known = dict(zip(updates, steps, strict=True))
+                self.group.apply(steps)
+            # Shards answer these once the step is whole.
+            for name, prefetcher in prefetchers.items():
+                prefetcher.follow(known.get(name))
+
+    def end_step(self) -> None:
+        self._staged = False
+        bounded = [table for table in self.tables.values() if table.spec.max_rows is not None]
+
+        def evict() -> None:
+            for table in bounded:
+                table.evict(table.sizes())
+
+        if self.group.private:
+            evict()
+        elif bounded:  # The others wait, so that none reads a row that is about to go.
+            comm.lead(evict, "keeping to max_rows")
+
+    def flush(self) -> None:
+        """Bring the shards up to date with this worker's steps. In lockstep they are."""
+
+    def _table(self, name: str) -> Table:
+        if name not in self.tables:
+            raise ConfigError(
+                f"table {name!r} has since become part of another distributed model. "
+                "Wrap one module that holds every user of the table, and give it one optimizer"
+            )
+        return self.tables[name]
+
+    def _next_steps(self, updates: Updates, rates: Rates) -> list[Step]:
+        steps = [Step(self._table(name), Update.of(update), rates[name]) for name, update in updates.items()]
+        for step in steps:
+            step.table.step += 1
+        return steps
+
+
+class DelayedEngine(Engine):
+    """Holds a worker's steps until `send`, and waits for no other worker.
+
+    Args:
+        local_steps: For geo mode, how many steps the worker takes on its own copies of rows between two sends.
+    """
+
+    def __init__(self, group: TableGroup, local_steps: int | None) -> None:
+        super().__init__(group)
+        self._local_steps = local_steps
+        self._copies: dict[str, Copies] = {}
+        self._held: list[Step] = []
+        self._committed = False
+        self._unsent = 0
+        self._replies: collections.deque[Callable[[], Mapping[str, Sizes]]] = collections.deque()
+
+    def forget(self, table: Table) -> None:
+        super().forget(table)
+        if self._local_steps is not None:
+            self._copies[table.spec.name] = Copies(table, self._local_steps)
+
+    def fetch(self, table: Table, wanted: Plan, slots: Slots | None, padding: int | None, *, training: bool) -> Floats:
+        copies = self._copies.get(table.spec.name)
+        if copies is not None and training:
+            upcoming = [] if slots is None else _upcoming(slots, padding)
+            return copies.pull(wanted.ids, lambda count: [made.result().ids for _, made in upcoming[:count]])
+        if copies:
+            self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
+        return super().fetch(table, wanted, slots, padding, training=training)
+
+    def squared_norm(self, updates: Updates, rates: Rates) -> float:
+        return sum(map(columns.squares, updates.values()))
+
+    def commit(self, updates: Updates, rates: Rates, scale: float = 1.0) -> None:
+        self._committed = True
+        for name, unscaled in updates.items():
+            table = self._table(name)
+            update = columns.scaled(unscaled, scale)
+            if name in self._copies:
+                # A flush since the lookups, as for `len`, has dropped the copies to be trained.
+                self._copies[name].pull(update["ids"], lambda _: [])
+                self._copies[name].train(update, rates[name])
+            else:
+                self._held.append(Step(table, Update.of(update), rates[name]))
+
+    def end_step(self) -> None:
+        if not self._committed:  # A skipped step still counts, or `max_ahead` would stall the others.
+            self.commit({name: no_update(table) for name, table in self.tables.items()}, dict.fromkeys(self.tables, 0))
+        self._committed = False
+        self._unsent += 1
+        for table in self.tables.values():
+            table.step += 1
+
+    def send(self) -> None:
+        """Start to send the steps that are held, and to fetch the next batches' rows."""
+        steps = self._held
+        self._held = []
+        if self._unsent:
+            steps += [Step(self._table(name), Update.of(each.drain()), 0.0) for name, each in self._copies.items()]
+            self._replies.append(self.group.apply(steps, covered=self._unsent))
+        self._unsent = 0
+        for prefetcher in self._prefetchers.values():
+            prefetcher.follow()
+
+    def receive(self, *, leaving: int = 0) -> None:
+        """Wait for the replies to what was sent, but for the last few, and keep the tables to `max_rows`."""
+        while len(self._replies) > leaving:
+            sizes = self._replies.popleft()()
+            for table in self.tables.values():
+                if table.spec.max_rows is not None:
+                    table.evict(sizes[table.key])
+
+    def flush(self) -> None:
+        if self._unsent:
+            with self.group.together():
+                self.send()
+        self.receive()
+
+
+def no_update(table: Table) -> Columns:
+    """The gradients and counts of a step that looked nothing up."""
+    counted = ("shows", "clicks") if table.spec.counts_clicks else ()
+    return columns.empty(table.spec, ("ids", "counts", "gradient", *counted))
+
+
+def _upcoming(slots: Slots, padding: int | None) -> Upcoming:
+    return [(later, plan.prepare(later, padding)) for later in slots._ahead()]

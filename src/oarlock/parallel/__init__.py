@@ -1,0 +1,1 @@
+"""Training one model on many workers. `oarlock.fleet` gives its public names."""

@@ -1,0 +1,1 @@
+"""Combining the workers' dense gradients, and keeping their weights equal."""

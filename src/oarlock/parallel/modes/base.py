@@ -1,0 +1,112 @@
+"""What all modes have in common."""
+
+import abc
+import weakref
+
+import torch
+
+from oarlock.nn.context import Backward
+from oarlock.nn.engine import Engine, Rates, no_update
+from oarlock.parallel.exchange import finite
+from oarlock.parallel.replica import Replica
+from oarlock.profiler import phases
+from oarlock.runtime import comm
+from oarlock.table.columns import Columns
+
+
+class Mode(abc.ABC):
+    """A step is `review`, then `commit` unless the step is skipped, then `end_step`.
+
+    Attributes:
+        updates: The tables' gradients and counts, from `review` to the end of the step.
+    """
+
+    # Whether the dense optimizer's state is the same on every worker.
+    one_optimizer = False
+
+    def __init__(self, replica: Replica, engine: Engine) -> None:
+        self.replica = replica
+        self.engine = engine
+        self.updates: dict[str, Columns] = {}
+        self._has_gradients = False
+        engine.is_distributed = True
+        engine.on_gradient = self.on_gradient
+
+    @property
+    def accumulating(self) -> bool:
+        """Whether this worker has training that a checkpoint taken now would miss."""
+        merger = self.replica.merger
+        return self._has_gradients or bool(merger and merger.batches)
+
+    def adopt(self, parameters: dict[str, torch.Tensor]) -> None:
+        """Take on more parameters. They are equal on all workers."""
+        self.replica.add(parameters)
+        # The collector cannot see through a hook, so a strong one would keep the model alive for ever.
+        method = weakref.WeakMethod(self.on_gradient)
+
+        def hook(parameter: torch.Tensor) -> None:
+            if (alive := method()) is not None:
+                alive(parameter)
+
+        for parameter in parameters.values():
+            if parameter.is_floating_point() or parameter.is_complex():
+                # A frozen parameter takes no hook, and may be thawed later.
+                frozen = not parameter.requires_grad
+                parameter.requires_grad_(True).register_post_accumulate_grad_hook(hook)
+                parameter.requires_grad_(not frozen)
+
+    def on_gradient(self, parameter: torch.Tensor | None = None) -> None:
+        """Called in backward, for a parameter or for a table."""
+        if not self._has_gradients:
+            time_backward()
+        self._has_gradients = True
+
+    def review(self, merged: Backward | None) -> str | None:
+        """Finish the gradients, which may be `merged` ones. If some are not finite, say which worker's and where."""
+        rows = self.replica.last_rows() if merged is None else merged.rows
+        if not rows:  # There is no mean to follow.
+            self.discard()
+            for parameter in self.replica.parameters.values():
+                parameter.grad = None
+        self._take_updates()
+        fault = finite.bad_table(self.updates) or finite.bad_parameter(self.replica.parameters)
+        return fault and f"{fault} on worker {comm.index()}"
+
+    def sparse_squares(self, rates: Rates) -> float:
+        """The squared norm of the tables' gradients. `commit` must follow."""
+        return self.engine.squared_norm(self.updates, rates) if self.updates else 0.0
+
+    def commit(self, rates: Rates, scale: float) -> None:
+        """Step the tables at these learning rates, on gradients times `scale`."""
+        if self.updates:
+            with phases.during(phases.PUSH):
+                self.engine.commit(self.updates, rates, scale)
+
+    @abc.abstractmethod
+    def end_step(self) -> None: ...
+
+    @abc.abstractmethod
+    def settle(self) -> None:
+        """Bring all workers and shards to one model. Every worker calls this."""
+
+    @abc.abstractmethod
+    def reloaded(self) -> None:
+        """The parameters were overwritten, alike on all workers. Every worker calls this."""
+
+    def discard(self) -> None:
+        """Forget the gradients that have not been applied."""
+        self._has_gradients = False
+        self.updates = {}
+        for handle in self.replica.handles.values():
+            handle.clear_gradient()
+
+    def _take_updates(self) -> None:
+        """Move the tables' gradients from their handles, where the dense optimizer must not find them."""
+        for name, table in self.replica.tables.items():
+            self.updates[name] = table.handle.take_gradient() or no_update(table._backing.table)
+
+
+def time_backward(*_: object) -> None:
+    """Called within backward, the earlier the better."""
+    if phases.begin_backward():
+        torch.autograd.Variable._execution_engine.queue_callback(lambda: phases.switch(phases.OTHER))
