@@ -169,7 +169,8 @@ class DelayedEngine(Engine):
 
     def end_step(self) -> None:
         if not self._committed:  # A skipped step still counts, or `max_ahead` would stall the others.
-            self.commit({name: no_update(table) for name, table in self.tables.items()}, dict.fromkeys(self.tables, 0))
+            nothing = {name: no_update(table) for name, table in self.tables.items()}
+            self.commit(nothing, dict.fromkeys(nothing, 0.0))
         self._committed = False
         self._unsent += 1
         for table in self.tables.values():
