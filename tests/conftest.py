@@ -1,5 +1,8 @@
+import functools
+
 import pytest
 import torch
+from jobs.clicks import Clicks
 
 from oarlock import fleet
 
@@ -27,3 +30,36 @@ def default_precision():
     yield
     torch.set_float32_matmul_precision("highest")
     torch.backends.mkldnn.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"
+
+
+@pytest.fixture(scope="session", autouse=True)
+def begun_runs():
+    begun = []
+    begin = fleet.Run.__init__
+
+    @functools.wraps(begin)
+    def recorded(run, *arguments, **options):
+        begin(run, *arguments, **options)
+        begun.append(run)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(fleet.Run, "__init__", recorded)
+        yield begun
+
+
+@pytest.fixture(autouse=True)
+def closed_runs(begun_runs):
+    """A run holds its folder and its log until its process ends, and here the process goes on."""
+
+    def close():
+        while begun_runs:
+            begun_runs.pop().close()
+
+    close()
+    yield
+    close()
+
+
+@pytest.fixture(scope="session")
+def clicks(tmp_path_factory):
+    return Clicks(tmp_path_factory.mktemp("clicks"))

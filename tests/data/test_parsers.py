@@ -13,7 +13,7 @@ FORMATS = ["multislot", "slot", "slot_reversed", "libsvm", "libffm", "csv"]
 
 
 def test_parsers_match_plain_python_and_survive_mutation_with_bounds_checks_on(tmp_path):
-    script = Path(__file__).with_name("checked_parsers.py")
+    script = Path(__file__).parents[1] / "support/data/checked_parsers.py"
     result = run([sys.executable, script, tmp_path / "rows", *FORMATS], env={"NUMBA_BOUNDSCHECK": 1})
     assert result.stdout.split() == FORMATS
 

@@ -9,7 +9,7 @@ import scenarios
 import traces
 from processes import DEADLINE, oarlock, running_server, started, write_script
 
-HERE = Path(__file__).parent
+HERE = Path(__file__).parents[1] / "support/profiler"
 
 
 def test_verdicts_name_what_was_planted_and_the_trace_aligns_clocks(tmp_path):

@@ -12,7 +12,7 @@ import pyarrow.csv
 
 from oarlock import fleet
 
-EXAMPLES = Path(__file__).parents[1] / "examples"
+EXAMPLES = Path(__file__).parents[2] / "examples"
 MODELS = ("din", "esmm", "two_towers")
 
 

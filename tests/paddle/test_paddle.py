@@ -1,4 +1,4 @@
-"""The folders under paddle/ were written by Paddle 2.6.2, and their pulled.json holds what it then looked up."""
+"""The folders under saves/ were written by Paddle 2.6.2, and their pulled.json holds what it then looked up."""
 
 import gzip
 import json
@@ -16,7 +16,7 @@ from oarlock import ConfigError, DataError, fleet
 from oarlock.cli import app
 from oarlock.paddle import importer
 
-SAVES = Path(__file__).parent / "paddle"
+SAVES = Path(__file__).parent / "saves"
 
 
 @pytest.fixture(autouse=True)

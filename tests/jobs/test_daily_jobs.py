@@ -231,7 +231,7 @@ def test_what_cannot_go_on_is_refused(caplog):
 
 
 def test_a_job_starts_from_paddles_table():
-    save = Path(__file__).parent / "paddle/sparse-adagrad-0"
+    save = Path(__file__).parents[1] / "paddle/saves/sparse-adagrad-0"
     command("import-paddle", save, "--out", "table", "--dim", 4)
     Path("rows").write_text("1 1 1 7\n1 0 1 99\n" * 20)
     settings = ["data.train=rows", "data.dense=[]", "data.sparse=id", "model.name=wide_deep", "model.dim=3"]

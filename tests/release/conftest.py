@@ -1,1 +1,0 @@
-from jobs.conftest import ended_runs, runs  # noqa: F401
