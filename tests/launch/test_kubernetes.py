@@ -43,7 +43,7 @@ def test_manifests_match_the_kubernetes_schema(changes):
 def test_names_ports_and_labels_fit_together():
     manifests = rendered()
     job, servers, service = (manifests[kind] for kind in ("Job", "StatefulSet", "Service"))
-    domain, port = service["metadata"]["name"], container(servers)["livenessProbe"]["grpc"]["port"]
+    domain, port = service["metadata"]["name"], container(servers)["livenessProbe"]["httpGet"]["port"]
     assert job["spec"]["template"]["spec"]["subdomain"] == servers["spec"]["serviceName"] == domain
     variables = {variable["name"]: variable.get("value") for variable in container(job)["env"]}
     assert variables["OARLOCK_SERVERS"].split(",") == [

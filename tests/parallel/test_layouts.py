@@ -1,10 +1,14 @@
 """The same training at any cluster size. One test, since every layout is compared with the same first run."""
 
+from pathlib import Path
+
 import safetensors.torch
 import scenarios
 import torch
 from processes import oarlock
 from torch.nn.functional import binary_cross_entropy_with_logits
+
+TWO_HOSTS = Path(scenarios.__file__).with_name("two_hosts.py")
 
 
 def plain_torch(count, seed, activation):
@@ -26,11 +30,10 @@ def plain_torch(count, seed, activation):
 def test_every_layout_computes_what_one_process_and_plain_torch_compute(tmp_path):
     scenarios.write_all(tmp_path)
 
-    def run(workers, servers, shared_memory=1):
+    def run(workers, servers, shared_memory=1, hosts=1):
         layout = ["--workers", workers, "--servers", servers]
-        oarlock(
-            "launch", *layout, scenarios.__file__, "out", cwd=tmp_path, env={"OARLOCK_SHARED_MEMORY": shared_memory}
-        )
+        script = [scenarios.__file__] if hosts == 1 else [TWO_HOSTS, scenarios.__file__]
+        oarlock("launch", *layout, *script, "out", cwd=tmp_path, env={"OARLOCK_SHARED_MEMORY": shared_memory})
         return safetensors.torch.load((tmp_path / "out").read_bytes())
 
     alone = run(1, 0)
@@ -45,7 +48,7 @@ def test_every_layout_computes_what_one_process_and_plain_torch_compute(tmp_path
     assert 36 <= most_rows <= 40 and 90 <= most_wide_rows <= 100 and most_dropped > 0
     assert len(alone["every_option.waiting_ids"]) > 0
 
-    for layout in [(1, 1), (2, 0, 0), (3, 2), (3, 0)]:
+    for layout in [(1, 1), (2, 0, 0), (3, 2, 1, 2), (3, 0)]:
         results = run(*layout)
         torch.testing.assert_close(results, alone, rtol=0, atol=1e-5, msg=f"on {layout}: {{}}".format)
     torch.testing.assert_close(run(3, 0), results, rtol=0, atol=0)

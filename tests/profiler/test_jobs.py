@@ -75,10 +75,12 @@ def test_profile_flag_traces_a_plain_script_into_its_run_and_ends_with_a_verdict
             model(batch).mean().backward()
             optimizer.step()
     """
-    result = oarlock("launch", "--workers", 2, "--profile", write_script(script, tmp_path), cwd=tmp_path)
+    result = oarlock(
+        "launch", "--workers", 2, "--servers", 1, "--profile", write_script(script, tmp_path), cwd=tmp_path
+    )
     assert [line.split()[0] for line in result.stderr.splitlines()[-3:]][::2] == ["A", "Try:"]
     assert "Memory block" not in result.stderr
     trace = traces.Trace(tmp_path / "out/trace.json")
-    assert trace.processes == {"worker 0", "worker 1", "worker 0's shard", "worker 1's shard"}
+    assert trace.processes == {"worker 0", "worker 1", "server 0"}
     assert len(trace.slices("worker 1", "step")) == 7 and len(trace.slices("worker 1", "checkpoint")) >= 2
-    assert len(trace.arrows) >= 2 * 2 * 2 * 6 and all(call.holds(served) for call, served in trace.arrows)
+    assert len(trace.arrows) >= 2 * 6 and all(call.holds(served) for call, served in trace.arrows)

@@ -18,7 +18,7 @@ TRAIN = """
     import torch, oarlock
     embed = oarlock.SparseEmbedding(1, optimizer=oarlock.SGD(1.0), init_range=0)
     optimizer = fleet.distributed_optimizer(None, embed)
-    embed(torch.tensor([fleet.worker_index()])).sum().backward()
+    embed(torch.tensor([fleet.worker_index()])).mean().backward()
     optimizer.step()
     print(embed.all_rows()[1].flatten().tolist())
 """

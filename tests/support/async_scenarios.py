@@ -63,16 +63,16 @@ def a_frozen_worker_does_not_stop_the_other(mode):
     assert model.steps.tolist() == [57] * 3
 
 
-def max_ahead_holds_the_faster_worker_back():
-    model, _, step = counter(mode="async", max_ahead=3)
+def the_faster_worker_is_held_back(max_ahead, last):
+    model, _, step = counter(mode="async", max_ahead=max_ahead)
     if not fleet.is_first_worker():
-        wait_for(Path("step-3").exists, "worker 0's third step")
-        time.sleep(1)
-        assert not Path("step-4").exists()
+        wait_for(Path(f"{max_ahead}-{last}").exists, f"worker 0's step {last}")
+        time.sleep(0.5)
+        assert not Path(f"{max_ahead}-{last + 1}").exists()
     for number in range(1, 11):
         step(torch.tensor([1]))
         if fleet.is_first_worker():
-            Path(f"step-{number}").touch()
+            Path(f"{max_ahead}-{number}").touch()
     assert settled(model) == {1: 20}
 
 
@@ -197,7 +197,8 @@ if __name__ == "__main__":
         a_frozen_worker_does_not_stop_the_other(mode)
         options_hold(mode)
         a_validation_batch_that_waited_reads_todays_rows(mode)
-    max_ahead_holds_the_faster_worker_back()
+    the_faster_worker_is_held_back(3, last=3)
+    the_faster_worker_is_held_back(None, last=5)  # The fifth has been sent, and waits at the server.
     the_next_pull_is_sent_during_this_step()
     reading_a_table_in_forward_leaves_the_parameters_alone()
     both_modes_count_every_id_once_and_geo_needs_fewer_messages()

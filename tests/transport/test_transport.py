@@ -2,17 +2,18 @@
 
 import contextlib
 import copy
+import http.client
 import os
 import random
 import signal
 import socket
+import ssl
 import threading
+from concurrent.futures import ThreadPoolExecutor
 
-import grpc
 import numpy as np
 import pytest
 import trustme
-from grpc_health.v1 import health_pb2, health_pb2_grpc
 from processes import finish, free_port, oarlock, running_server, wait_for
 
 from oarlock import SGD, ConfigError, CountFilterEntry, OarlockError, PeerError
@@ -21,6 +22,7 @@ from oarlock.table.api import Step, Update, ids_to_tensor
 from oarlock.table.remote import service
 from oarlock.table.remote.client import Client
 from oarlock.table.remote.table import RemoteGroup
+from oarlock.table.shard import Shard
 from oarlock.table.spec import TableSpec
 from oarlock.transport import caller, deadlines, wire
 from oarlock.transport.caller import Caller
@@ -28,11 +30,16 @@ from oarlock.transport.listener import Listener
 from oarlock.transport.wire import Message
 
 IDS = np.array([3, 2**64 - 1], np.uint64)
+CLIENTS = []
+UPDATE = {"ids": IDS, "counts": np.ones(2, np.int64), "gradient": -np.ones((2, 2), np.float32)}
 
 
 @pytest.fixture(autouse=True)
 def deadline(monkeypatch):
     monkeypatch.setenv("OARLOCK_TIMEOUT", "60")
+    yield
+    while CLIENTS:  # Or they would go on calling servers that have gone.
+        CLIENTS.pop().leave()
 
 
 @contextlib.contextmanager
@@ -48,47 +55,97 @@ def serving(address="127.0.0.1:0"):
 
 def connect(address, session="one", **terms):
     client = Client([Caller("server 0", address)], session=session, **terms)
+    CLIENTS.append(client)
     client.open()
     return RemoteGroup(client).create(TableSpec("t", 2, SGD(), init_range=0))
 
 
 def step(rows):
     rows.step += 1
-    update = {"ids": IDS, "counts": np.ones(2, np.int64), "gradient": -np.ones((2, 2), np.float32)}
-    rows.group.apply([Step(rows, Update.of(update), 1.0)])()
+    rows.group.apply([Step(rows, Update.of(UPDATE), 1.0)])()
 
 
 def values(rows):
     return rows.pull(ids_to_tensor(IDS), "zeros")().weight[:, 0].tolist()
 
 
-def test_a_bundle_that_must_wait_comes_again_and_its_push_applies_once():
+def join(address, first, worker, **terms):
+    """Another worker's view of the table `first`."""
+    client = Client([Caller("server 0", address)], session="one", worker=worker, workers=first.group.workers, **terms)
+    CLIENTS.append(client)
+    return RemoteGroup(client).create(first.spec)
+
+
+def test_a_batch_that_must_wait_comes_again_and_its_push_applies_once(monkeypatch):
+    came = []
+    serve = service.Service.serve_batch
+    monkeypatch.setattr(service, "_WAIT_SECONDS", 0.05)
+    monkeypatch.setattr(service.Service, "serve_batch", lambda *call: came.append(call) or serve(*call))
     with serving() as address:
         first = connect(address, workers=2)
-        second = RemoteGroup(Client([Caller("server 0", address)], session="one", worker=1, workers=2)).create(
-            first.spec
-        )
-        update = {"ids": IDS, "counts": np.ones(2, np.int64), "gradient": -np.ones((2, 2), np.float32)}
-        first.step, before, sent = 1, first.group.client.messages, []
-        host = first.group.client._links[0].host
-        host._send = lambda *arguments, send=host._send: (sent.append(arguments[0]), send(*arguments))[1]
-        with first.group.client.together():
-            first.group.apply([Step(first, Update.of(update), 1.0)])
+        second = join(address, first, 1)
+        came.clear()
+        first.step = 1
+        with first.group.together():
+            first.group.apply([Step(first, Update.of(UPDATE), 1.0)])
             pulled = first.pull(ids_to_tensor(IDS), "zeros")
-        wait_for(lambda: len(sent) > 1, "the bundle to be sent again")
+        wait_for(lambda: len(came) > 1, "the batch to be sent again, though nobody waits for it")
         step(second)
         assert pulled().weight[:, 0].tolist() == [2, 2]
-        assert first.group.client.messages == before + 1 and set(sent) == {"bundle"}
 
 
-def test_a_worker_knows_how_far_it_is_ahead_of_the_slowest():
+def test_a_slow_read_is_run_once_however_often_it_is_sent(monkeypatch):
+    sent_again = threading.Event()
+    reads = []
+    serve = service.Service.serve_batch
+    pull = Shard.pull
+
+    def watched(self, request):
+        if reads:
+            sent_again.set()
+        return serve(self, request)
+
+    def slow_pull(*arguments, **named):
+        reads.append(arguments)
+        assert sent_again.wait(30)
+        return pull(*arguments, **named)
+
+    monkeypatch.setattr(service.Service, "serve_batch", watched)
+    monkeypatch.setattr(Shard, "pull", slow_pull)
     with serving() as address:
-        first = connect(address, workers=2, lockstep=False)
-        other = Client([Caller("server 0", address)], session="one", worker=1, workers=2, lockstep=False)
-        second = RemoteGroup(other).create(first.spec)
-        for rows in (first, first, first, second):
+        rows = connect(address)
+        step(rows)
+        monkeypatch.setattr(caller, "_FIRST_PATIENCE", 0.2)
+        monkeypatch.setattr(caller, "_LEAST_PATIENCE", 0.2)
+        assert (values(rows), len(reads)) == ([1, 1], 1)
+
+
+def test_ctrl_c_in_the_midst_of_a_reply_loses_and_repeats_nothing(monkeypatch):
+    receive = wire.receive
+
+    def interrupted(connection):
+        if threading.current_thread() is not threading.main_thread():
+            return receive(connection)
+        monkeypatch.undo()
+        connection.recv(20)
+        raise KeyboardInterrupt
+
+    with serving() as address:
+        rows = connect(address)
+        monkeypatch.setattr(wire, "receive", interrupted)
+        with pytest.raises(KeyboardInterrupt):
             step(rows)
-        assert [first.group.lead(), first.group.refresh_lead(), second.group.lead()] == [3, 2, 0]
+        step(rows)
+        assert values(rows) == [2, 2]
+
+
+def test_arrays_of_every_shape_cross_whole():
+    arrays = {"none": np.empty((0, 3), np.float32), "odd": np.arange(3, dtype=np.uint8), "strided": IDS[::-1]}
+    message = Message({"lr": np.float64(0.5), "seed": 2**64 - 1}, arrays, [Message(parts=[Message({}, UPDATE)])])
+    received = wire.decode(np.frombuffer(wire.encode(message), np.uint8))
+    assert received.fields == message.fields
+    np.testing.assert_equal(received.arrays, arrays)
+    np.testing.assert_equal(received.parts[0].parts[0].arrays, UPDATE)
 
 
 class Relay:
@@ -99,6 +156,7 @@ class Relay:
         self.listener = socket.create_server(("127.0.0.1", 0))
         self.address = f"127.0.0.1:{self.listener.getsockname()[1]}"
         self.sockets = [self.listener]
+        self.seen = b""
         threading.Thread(target=self.accept, daemon=True).start()
 
     def accept(self):
@@ -115,6 +173,7 @@ class Relay:
                 if replies and self.fault and b"sizes" in data:  # The server has applied the push.
                     fault, self.fault, self.faults = self.fault, None, self.faults + 1
                     return sink.shutdown(socket.SHUT_RDWR) if fault == "reset" else None
+                self.seen += data
                 sink.sendall(data)
         return None
 
@@ -151,6 +210,7 @@ def test_a_name_that_resolves_late_and_then_moves_is_followed(monkeypatch, caplo
         rows = connect(address.replace("127.0.0.1", "ps.test"))
         step(rows)
         assert (values(rows), len(asked)) == ([1, 1], 6)
+        rows.group.client.leave()  # Or dropping the table would look the name up in earnest.
 
 
 def test_retries_back_off_with_jitter_up_to_a_cap_and_say_whom_they_wait_for(monkeypatch, caplog):
@@ -196,10 +256,9 @@ def test_a_step_that_waits_for_a_worker_names_it(monkeypatch):
 def test_proxy_variables_are_ignored_and_left_set(monkeypatch):
     with socket.create_server(("127.0.0.1", 0)) as proxy, serving() as address:
         url = f"http://127.0.0.1:{proxy.getsockname()[1]}"
-        for name in ("grpc_proxy", "https_proxy", "http_proxy"):
+        for name in ("https_proxy", "http_proxy"):
             monkeypatch.setenv(name, url)
-        for name in ("no_proxy", "no_grpc_proxy"):
-            monkeypatch.delenv(name, raising=False)
+        monkeypatch.delenv("no_proxy", raising=False)
         assert values(connect(address)) == [0, 0]
         proxy.setblocking(False)
         with pytest.raises(BlockingIOError):
@@ -248,7 +307,7 @@ def test_a_taken_port_and_an_open_address_without_a_token_are_refused():
     assert result.returncode == 1 and "Set OARLOCK_TOKEN" in result.stderr
 
 
-def test_only_the_right_token_gets_in_but_health_checks_need_none(monkeypatch):
+def test_only_the_right_token_gets_in_and_it_never_travels(monkeypatch):
     with running_server(env={"OARLOCK_TOKEN": "s3crét\n"}) as (_, address):
         for token in ("", "s3cr", "s3crét!"):
             monkeypatch.setenv("OARLOCK_TOKEN", token)
@@ -256,9 +315,20 @@ def test_only_the_right_token_gets_in_but_health_checks_need_none(monkeypatch):
                 connect(address)
         monkeypatch.setenv("OARLOCK_TOKEN", "s3crét")
         assert values(connect(address)) == [0, 0]
-        with grpc.insecure_channel(address, [("grpc.enable_http_proxy", 0)]) as channel:
-            answer = health_pb2_grpc.HealthStub(channel).Check(health_pb2.HealthCheckRequest(), timeout=30)
-        assert answer.status == health_pb2.HealthCheckResponse.SERVING
+        with contextlib.closing(http.client.HTTPConnection(address, timeout=30)) as probe:
+            probe.request("GET", "/health")
+            assert probe.getresponse().status == 200
+        with contextlib.closing(Relay(address)) as relay:
+            assert Caller("server 0", relay.address).attempt("notice", Message(), 30).fields["in_use"]
+            assert b"notice" in relay.seen and b"s3cr" not in relay.seen
+
+
+def test_another_program_on_the_port_is_named():
+    with socket.create_server(("127.0.0.1", 0)) as other, ThreadPoolExecutor() as pool:
+        asked = pool.submit(Caller("server 0", f"127.0.0.1:{other.getsockname()[1]}").attempt, "notice", Message(), 30)
+        with other.accept()[0] as connection, pytest.raises(ConfigError, match="another program or Oarlock version"):
+            connection.sendall(b"HTTP/1.1 400 Bad Request")
+            asked.result()
 
 
 def test_tls_works_and_a_stranger_is_not_trusted(tmp_path, monkeypatch):
@@ -270,6 +340,10 @@ def test_tls_works_and_a_stranger_is_not_trusted(tmp_path, monkeypatch):
     with serving() as address:
         address = address.replace("127.0.0.1", "localhost")
         assert values(connect(address)) == [0, 0]
+        trusting = ssl.create_default_context(cafile=tmp_path / "CA")
+        with contextlib.closing(http.client.HTTPSConnection(address, timeout=30, context=trusting)) as probe:
+            probe.request("GET", "/health")
+            assert probe.getresponse().status == 200
         other.cert_pem.write_to_path(tmp_path / "CA")
         with pytest.raises(PeerError, match="TLS failed"):
             Caller("server 0", address).call("notice", Message(), 0.3)
@@ -279,53 +353,56 @@ def test_tls_works_and_a_stranger_is_not_trusted(tmp_path, monkeypatch):
             Caller("server 0", address).call("notice", Message(), 0.3)
 
 
-def malformed(fields, arrays, rng):
-    """A request with one thing wrong."""
-    fields, arrays = copy.deepcopy(fields), dict(arrays)
-    if arrays and rng.random() < 0.5:
-        name = rng.choice(list(arrays))
-        array = arrays.pop(name)
-        arrays |= rng.choice([{}, {name: np.concatenate([array, array])[1:, None]}, {name: array.astype(np.float64)}])
+def malformed(call, rng):
+    """A call with one thing wrong."""
+    call = copy.deepcopy(call)
+    inner = rng.choice([call, *call.parts])
+    if inner.arrays and rng.random() < 0.5:
+        name = rng.choice(list(inner.arrays))
+        array = inner.arrays.pop(name)
+        wrong = [{}, {name: np.concatenate([array, array])[1:, None]}, {name: array.astype(np.float64)}]
+        inner.arrays |= rng.choice(wrong)
     else:
-        inner = rng.choice([fields, *fields.get("tables", [])])
-        inner[rng.choice(list(inner))] = rng.choice([None, "x", [{}], {"a": 1}, -1.5, float("nan")])
-    return wire.encode(Message(fields, arrays))
+        inner.fields[rng.choice(list(inner.fields))] = rng.choice([None, "x", [{}], {"a": 1}, -1.5, float("nan")])
+    return call
 
 
 def test_malformed_requests_are_refused_and_harm_nothing():
-    rng, update = random.Random(0), {"counts": np.ones(2, np.int64), "gradient": np.ones((2, 2), np.float32)}
-    common = {"session": "one", "worker": 0, "after": 0}
-    written = common | {"number": 10**6, "table": "t"}
-    requests = {
-        "pull": (common | {"table": "t", "missing": "create", "with_state": True}, {"ids": IDS}),
-        "read": (common | {"table": "t", "columns": ["weight"]}, {"ids": IDS}),
-        "export": (common | {"table": "t", "columns": ["ids"], "start": 0, "stop": 9}, {}),
-        "write": (written, {"ids": IDS, "weight": update["gradient"]}),
-        "reset": (written | {"rows": 0, "waiting": 0, "step": 0}, {}),
-        "evict": (written | {"digits": [65535], "now": 1, "half_life": 8}, {}),
-        "shrink": (written | {"decay": 0.0, "min_score": 9.0}, {}),
-        "declare": (written | {"spec": TableSpec("t", 1, entries=(CountFilterEntry(1),)).to_json()}, {}),
-        "push": (
-            common | {"number": 10**6, "steps": 1, "tables": [{"table": "t", "step": 2, "lr": 1.0}]},
-            {f"0/{name}": array for name, array in ({"ids": IDS} | update).items()},
-        ),
+    rng = random.Random(0)
+    table = {"table": "t"}
+    calls = {
+        "pull": Message(table | {"missing": "create", "with_state": True}, {"ids": IDS}),
+        "read": Message(table | {"columns": ["weight"]}, {"ids": IDS}),
+        "export": Message(table | {"columns": ["ids"], "start": 0, "stop": 9}),
+        "write": Message(table, {"ids": IDS, "weight": UPDATE["gradient"]}),
+        "reset": Message(table | {"rows": 0, "waiting": 0, "step": 0}),
+        "evict": Message(table | {"digits": [65535], "now": 1, "half_life": 8}),
+        "shrink": Message(table | {"decay": 0.0, "min_score": 9.0}),
+        "declare": Message(table | {"spec": TableSpec("t", 1, entries=(CountFilterEntry(1),)).to_json()}),
+        "push": Message({"steps": 1, "workers": [0]}, {}, [Message(table | {"step": 2, "lr": 1.0}, UPDATE)]),
     }
+    for method, call in calls.items():
+        call.fields = call.fields | {"method": method, "after": 0}
+    sender = {"method": "batch", "session": "one", "worker": 0, "number": 10**6}
     with running_server(env={"NUMBA_BOUNDSCHECK": 1}) as (server, address):
-        rows, raw = connect(address), Caller("server 0", address)
+        rows = connect(address)
+        raw = Caller("server 0", address)
         step(rows)
         before = list(rows.export(columns.FULL))
         for _ in range(1500):
-            method, (fields, arrays) = rng.choice(list(requests.items()))
-            whole = wire.encode(Message(fields, arrays))
-            cut = whole[: rng.randrange(len(whole))]
-            request = rng.choice([malformed(fields, arrays, rng), cut, whole + b"\0" * 16, rng.randbytes(40)])
-            if method == "declare" and b'"table":"x"' in request:
+            call = rng.choice(list(calls.values()))
+            wrong = malformed(call, rng)
+            if call is calls["declare"] and wrong.fields["table"] == "x":
                 continue  # That is a good request for another table.
+            whole = wire.encode(Message(sender, {}, [call]))[8:]
+            bodies = [whole[: rng.randrange(8, len(whole))], whole + bytes(16), rng.randbytes(40)]
+            body = rng.choice([wire.encode(Message(sender, {}, [wrong]))[8:], rng.choice(bodies)])
+            raw._request = (len(body) + 8).to_bytes(8, "little") + body
             with pytest.raises(OarlockError):
-                raw._send(method, request, 30)
-        for parts, arrays in [("x", {}), ([1], {}), ([{"method": "close"}], {}), ([], {"0:ids": IDS}), ([{}], {})]:
+                raw.receive()
+        for fields in ({}, {"method": "close", "after": 0}, {"method": "run", "after": 0}):
             with pytest.raises(OarlockError):
-                raw.attempt("bundle", Message({"parts": parts}, arrays), 30)
+                raw.attempt("batch", Message(sender, {}, [Message(fields)]), 30)
         np.testing.assert_equal(list(rows.export(columns.FULL)), before)
         step(rows)
         assert values(rows) == [2, 2]

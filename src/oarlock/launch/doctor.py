@@ -28,10 +28,12 @@ from oarlock.transport.wire import Message
 
 def examine(layout: Layout, seconds: float) -> Iterator[Finding]:
     """Check this host's part in the job that `layout` describes, or else the environment."""
-    packages = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("oarlock", "numba", "grpcio"))
+    packages = ", ".join(f"{name} {importlib.metadata.version(name)}" for name in ("oarlock", "numba", "numpy"))
     yield Finding("ok", f"Python {platform.python_version()}, {packages}")
     try:
-        deadlines.timeout(), security.tls()
+        deadlines.timeout()
+        security.tls_for_listening()
+        security.tls_for_calling()
         scheduled = layout.nnodes == 1 and environment.described()
         size, first = layout.nnodes * layout.workers, layout.node_rank * layout.workers
         servers = environment.named_servers()

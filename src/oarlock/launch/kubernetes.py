@@ -76,7 +76,7 @@ class Deployment:
         ]
 
     def _servers(self) -> Manifest:
-        health = {"grpc": {"port": _SERVER_PORT}, "periodSeconds": 10, "timeoutSeconds": 5}
+        health = {"httpGet": {"path": "/health", "port": _SERVER_PORT}, "periodSeconds": 10, "timeoutSeconds": 5}
         container = self._container("server", ["server", "--listen", f"0.0.0.0:{_SERVER_PORT}"], self.server_memory, [])
         container |= {
             "ports": [{"name": "tables", "containerPort": _SERVER_PORT}],

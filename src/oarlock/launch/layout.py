@@ -70,8 +70,7 @@ def roles(command: Sequence[str], layout: Layout, restarts: int, progress: Path)
         servers = [stack.enter_context(_reserved(host)) for _ in range(layout.servers)]
         settings["OARLOCK_MASTER"] = layout.master or stack.enter_context(_reserved(host))
         settings["OARLOCK_HOST_SERVERS"] = ",".join(servers)
-        # gRPC may print a line of its own when a peer shuts down, which would muddle the one error that we report.
-        defaults = _threads(layout) | {"GRPC_VERBOSITY": "ERROR"}
+        defaults = _threads(layout)
         first = layout.node_rank * layout.workers
         places = [{"OARLOCK_INDEX": str(first + k), "OARLOCK_LOCAL_INDEX": str(k)} for k in range(layout.workers)]
         yield [

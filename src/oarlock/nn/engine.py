@@ -90,6 +90,7 @@ class Engine:
             # Shards answer these once the step is whole.
             for name, prefetcher in prefetchers.items():
                 prefetcher.follow(known.get(name))
+        self.group.finish_step()
 
     def end_step(self) -> None:
         self._staged = False

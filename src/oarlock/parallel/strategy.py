@@ -22,11 +22,12 @@ class DistributedStrategy(pydantic.BaseModel):
     """How workers share the training. The job file's `[strategy]` takes the same keys.
 
     Attributes:
-        mode: "sync" computes what one process computes. In "async" no step waits for another worker.
+        mode: "sync" computes what one process computes. In "async" workers step by themselves.
             In "geo" workers also train copies of their rows, and exchange differences every `k_steps`.
             The last two need servers.
         k_steps: In "geo", the steps between exchanges.
-        max_ahead: In "async" and "geo", how many steps a worker may run ahead of the slowest. None is no limit.
+        max_ahead: In "async" and "geo", how many steps a worker may run ahead of the slowest. Left out, it
+            is 4 in "async", where a worker that takes no step for 3 s is then not waited for, and unlimited in "geo".
         on_nonfinite: What a step does when a gradient holds NaN or infinity. It never updates anything;
             "raise" stops with a `NonFiniteError`, and "skip" logs it and goes on.
         amp: "bf16" (or True) or "fp16": run the model's forward under autocast. "fp16" scales the loss.

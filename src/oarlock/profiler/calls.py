@@ -20,21 +20,21 @@ def parts(method: str) -> tuple[str, str, str]:
 Handled = tuple[str, int, Sequence[float]]
 
 
-def note(shard: str, start: float, end: float, message: Sequence[Handled]) -> None:
-    """Record a message that left at `start` and was answered at `end`."""
-    record.later(_count, shard, end - start, message)
+def note(shard: str, start: float, end: float, message: Sequence[Handled], *, most_on_network: float) -> None:
+    """Record a message that left at `start`, and whose reply had been read at `end`. It may have come long before."""
+    record.later(_count, shard, end - start, most_on_network, message)
     if record.spans is not None:
         for place, (method, moved, served) in enumerate(message):
             track = f"calls to {shard}" + (f", part {place + 1}" if place else "")
             record.spans.append(Span(track, method, start, end, {"shard": shard, "served": [*served], "bytes": moved}))
 
 
-def _count(shard: str, seconds: float, message: Sequence[Handled]) -> None:
+def _count(shard: str, seconds: float, most_on_network: float, message: Sequence[Handled]) -> None:
     tally, (methods, sizes, times) = record.shards.setdefault(shard, {}), zip(*message, strict=True)
     if methods[0] not in _WORK:  # Saving and the like would swamp the figures for training.
         add(tally, OTHER, seconds, seconds, sum(sizes))
         return
-    network = max(seconds - (times[-1][-1] - times[0][0]), 0.0)
+    network = min(max(seconds - (times[-1][-1] - times[0][0]), 0.0), most_on_network)
     add(tally, NETWORK, network, network)
     for method, moved, (came, turn, ready, done) in message:
         add(tally, QUEUEING, turn - came, turn - came)

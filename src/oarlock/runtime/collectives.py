@@ -37,6 +37,13 @@ def all_reduce(tensor: torch.Tensor, op: str = "sum", what: str = "an all-reduce
     """Combine `tensor` over the workers, in place."""
     if (host := one_host()) and tensor.is_cpu:
         host.all_reduce(tensor, op, what)
+    elif (host := world.host) and tensor.is_cpu:
+        # Only one worker of each host uses the network.
+        with host.peers.in_stages(what):
+            host.all_reduce(tensor, op, what)
+            if host.index == 0:
+                host.peers.run(partial(dist.all_reduce, tensor, _OPS[op]), what)
+            host.broadcast(tensor, what)
     elif world.peers:
         world.peers.run(partial(dist.all_reduce, tensor, _OPS[op]), what)
 
@@ -65,12 +72,21 @@ def roll_call(number: int, what: str) -> list[int]:
     """Every worker's `number`, once all are known to be here for the same reason."""
     if not (peers := world.peers):
         return [number]
-    table = np.zeros((size(), 1 + _REASON_BYTES // 8), np.int64)
-    table[index()] = number, *np.frombuffer(what.encode()[:_REASON_BYTES].ljust(_REASON_BYTES), np.int64)
     if host := one_host():
-        table[:] = [row.view(np.int64) for row in host.all_gather(table[index()].view(np.uint8), "roll call", what)]
+        return host.roll_call(number, what)
+    table = np.zeros((size(), 1 + _REASON_BYTES // 8), np.int64)
+    reason = np.frombuffer(what.encode()[:_REASON_BYTES].ljust(_REASON_BYTES), np.int64)
+    add_up = partial(dist.all_reduce, torch.from_numpy(table))
+    if (host := world.host) is None:
+        table[index()] = number, *reason
+        peers.run(add_up, what, roll_call=True)
     else:
-        peers.run(partial(dist.all_reduce, torch.from_numpy(table)), what, roll_call=True)
+        with peers.in_stages(what, roll_call=True):
+            table[host.members, 0] = host.roll_call(number, what)
+            table[host.members, 1:] = reason
+            if host.index == 0:
+                peers.run(add_up, what, roll_call=True)
+            host.broadcast(torch.from_numpy(table), what)
     for other in np.flatnonzero((table[:, 1:] != table[index(), 1:]).any(1)):
         peers.disagree(int(other), table[other, 1:].tobytes().decode(errors="ignore").rstrip())
     return cast(list[int], table[:, 0].tolist())

@@ -8,7 +8,7 @@ import os
 import re
 import threading
 import time
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
@@ -25,7 +25,7 @@ from oarlock.runtime.environment import Cluster
 from oarlock.transport import deadlines, net
 from oarlock.transport.caller import Caller, Refused, Unreached
 from oarlock.transport.listener import Listener
-from oarlock.transport.wire import Handler, Message, NotYet
+from oarlock.transport.wire import Handler, Message, NotYet, printable
 
 T = TypeVar("T")
 
@@ -44,13 +44,17 @@ class Peers:
     """Each worker listens on a port of its own, where the others ask how it is or tell it to stop."""
 
     def __init__(self, me: Cluster, terms: object) -> None:
-        self.index, self.size = me.index, me.workers
+        self.index = me.index
+        self.size = me.workers
         self.listener: Listener = rendezvous.listen(me)
         self._rendezvous = rendezvous.Rendezvous(me, self.listener, terms, self._on_restart)
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
         self._groups: list[Any] = []
+        # The same, among the first workers of all hosts.
+        self._host_groups: list[Any] = []
         self._has_nccl = False
+        self._in_stages = False
         # What the last collective was for, whether it was a roll call, and its number.
         self._doing = ("", False, 0)
         # Collectives begun. A worker whose count is behind is the one that the others wait for.
@@ -96,6 +100,17 @@ class Peers:
         _calm_gloo()
         return self.roster
 
+    def connect_hosts(self, firsts: list[int]) -> None:
+        """Make groups of each host's first worker. Every worker calls this."""
+
+        def start() -> None:
+            self._host_groups = [dist.new_group(firsts, timeout=_NEVER, backend="gloo") for _ in range(2)]
+
+        self.begin("connecting the hosts", roll_call=False)
+        started = _in_background(start)
+        self.wait_until(lambda: _done(started), "connecting the hosts")
+        _calm_gloo()
+
     def check(self) -> None:
         if self.failure is not None:
             raise self.failure
@@ -107,7 +122,7 @@ class Peers:
         ours = isinstance(error, OarlockError)
         message = str(error) if ours else f"worker {self.index} failed with {kind}: {error}"
         self.failure = errors.from_name(kind, message)
-        notice = Message({"kind": kind, "message": message[:100_000], "session": self._session})
+        notice = Message({"kind": kind, "message": printable(message), "session": self._session})
         self.ask(self._callers, "abort", notice)
 
     def finish(self, *, stay: bool) -> None:
@@ -129,14 +144,28 @@ class Peers:
             dist.destroy_process_group()
         elif dist.is_initialized():
             # Gloo cannot abandon a collective, and destroying the group would wait for it for ever.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, *self._groups]))
+            ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, *self._groups, *self._host_groups]))
         self.listener.stop()
 
     def begin(self, what: str, *, roll_call: bool) -> None:
         """Count a collective that this worker enters, so that the others can tell who is behind."""
         self.check()
-        self._begun += 1
-        self._doing = (what, roll_call, self._begun)
+        if not self._in_stages:
+            self._begun += 1
+            self._doing = (what, roll_call, self._begun)
+
+    @contextlib.contextmanager
+    def in_stages(self, what: str, *, roll_call: bool = False) -> Iterator[None]:
+        """Count a collective once, though workers go through different stages of it.
+
+        Within this, `run` is for the first workers of the hosts.
+        """
+        self.begin(what, roll_call=roll_call)
+        self._in_stages = True
+        try:
+            yield
+        finally:
+            self._in_stages = False
 
     def run(self, collective: "functools.partial[Any]", what: str, *, roll_call: bool = False) -> None:
         self.start(collective, what, roll_call=roll_call)()
@@ -151,7 +180,8 @@ class Peers:
         first = collective.args[0][0] if isinstance(collective.args[0], list) else collective.args[0]
         if first.is_cuda and not self._has_nccl:
             self._connect_nccl(first.device, what)
-        work = collective(group=self._groups[roll_call], async_op=True)
+        groups = self._host_groups if self._in_stages else self._groups
+        work = collective(group=groups[roll_call], async_op=True)
 
         def done() -> bool:
             try:
@@ -285,7 +315,7 @@ class Peers:
 
     def _watch(self) -> None:
         """Notice a death between collectives, which in the async modes are far apart. Each watches the next."""
-        caller = self._callers[index := (self.index + 1) % self.size].twin()
+        caller = self._callers[index := (self.index + 1) % self.size]
         while True:
             time.sleep(1)
             dead = self._is_dead(_attempt(caller, "status", Message()))

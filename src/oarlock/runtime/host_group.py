@@ -31,8 +31,9 @@ Bytes = NDArray[np.uint8]
 PIECE_BYTES = 2 << 20
 # Up to this size, every worker doing the whole sum costs less than a second barrier.
 _SMALL_BYTES = 64 << 10
-# An outbox begins with the length of its contents, the kind of exchange, and what the exchange is for.
-_HEADER = struct.Struct("q120s128s")
+# What a worker says at the barrier: a number, such as its outbox's length, the kind of exchange, and what it is for.
+_NOTE = struct.Struct("q120s128s")
+_ROLL_CALL = "roll call"
 # Waking a sleeper takes tens of microseconds, and most waits in a step are shorter than this.
 _SPIN_SECONDS = 0.001
 _SLICE_SECONDS = 0.2
@@ -55,6 +56,7 @@ class HostGroup:
         self.finished = self._new_barrier()
         # Two sets take turns, so that a worker can fill one while slower ones still read the other.
         self._outboxes = [[Region(arena, self.new_slot(), SLOT_BYTES) for _ in members] for _ in range(2)]
+        self._notes = [arena.map(self.new_slot(), self.size * _NOTE.size).data for _ in range(2)]
         self._length = 0
 
     def new_slot(self) -> int:
@@ -66,26 +68,34 @@ class HostGroup:
     def outbox(self, length: int) -> Bytes:
         """Where to write what the next `exchange` passes on."""
         self._length = length
-        return self._outboxes[0][self.index].first(_HEADER.size + length)[_HEADER.size :]
+        return self._outboxes[0][self.index].first(length)
 
     def exchange(self, kind: str, what: str) -> list[Bytes]:
         """Every worker's outbox, which can be read until the next exchange. All must give the same `kind`."""
-        self.peers.begin(what, roll_call=kind == "roll call")
+        length = self._length
         outboxes = self._outboxes[0]
-        _HEADER.pack_into(outboxes[self.index].first(_HEADER.size).data, 0, self._length, kind.encode(), what.encode())
-        self._outboxes.reverse()
         self._length = 0
+        lengths = self._meet(length, kind, what)
+        return [outbox.first(length) for outbox, length in zip(outboxes, lengths, strict=True)]
+
+    def roll_call(self, number: int, what: str) -> list[int]:
+        """Every worker's `number`. All must give the same `what`."""
+        return self._meet(number, _ROLL_CALL, what)
+
+    def _meet(self, number: int, kind: str, what: str) -> list[int]:
+        self.peers.begin(what, roll_call=kind == _ROLL_CALL)
+        notes = self._notes[0]
+        _NOTE.pack_into(notes, self.index * _NOTE.size, number, kind.encode(), what.encode())
+        self._notes.reverse()
+        self._outboxes.reverse()
         self._barrier.arrive()
         self.wait(self._barrier, what)
-        headers = [_HEADER.unpack(outbox.first(_HEADER.size).data) for outbox in outboxes]
-        for member, (_, their_kind, their_what) in zip(self.members, headers, strict=True):
-            if their_kind != headers[self.index][1]:
+        numbers, kinds, whats = zip(*_NOTE.iter_unpack(notes), strict=True)
+        for member, their_kind, their_what in zip(self.members, kinds, whats, strict=True):
+            if their_kind != kinds[self.index] or (kind == _ROLL_CALL and their_what != whats[self.index]):
                 theirs = _text(their_what)
                 self.peers.disagree(member, theirs if theirs != what else f"{theirs} ({_text(their_kind)}, not {kind})")
-        return [
-            outbox.first(_HEADER.size + header[0])[_HEADER.size :]
-            for outbox, header in zip(outboxes, headers, strict=True)
-        ]
+        return list(numbers)
 
     def wait(self, barrier: Barrier, what: str) -> None:
         if not barrier.wait(_SLICE_SECONDS):
@@ -97,6 +107,16 @@ class HostGroup:
         """Every worker's bytes, which can be read until the next exchange."""
         self.outbox(len(data))[:] = data
         return self.exchange(kind, what)
+
+    def all_to_all(self, pieces: Sequence[Bytes], what: str) -> list[Bytes]:
+        """Pass `pieces[k]` to this host's worker k, and return a copy of what each has passed here."""
+        bounds = list(itertools.accumulate(map(len, pieces), initial=8 * (self.size + 1)))
+        np.concatenate([np.array(bounds, np.int64).view(np.uint8), *pieces], out=self.outbox(bounds[-1]))
+        incoming = []
+        for outbox in self.exchange("all-to-all", what):
+            start, stop = struct.unpack_from("2q", outbox.data, 8 * self.index)
+            incoming.append(outbox[start:stop].copy())
+        return incoming
 
     def all_reduce(self, tensor: torch.Tensor, op: str, what: str) -> None:
         kind = f"{op} of {tensor.numel()} {tensor.dtype}"
@@ -157,7 +177,11 @@ def join(peers: Peers) -> HostGroup | None:
         group = HostGroup(peers, Arena.open(*offers[members[0]][1:]), members)
     except OSError as error:
         logger.warning("worker %d cannot share memory, so the workers will use sockets: %s", peers.index, error)
-    return group if all(ready for (ready,) in gather(group is not None)) else None
+    if not all(ready for (ready,) in gather(group is not None)):
+        return None
+    if len(members) < peers.size:
+        peers.connect_hosts(sorted({hosts.index(number) for number in hosts}))
+    return group
 
 
 def _host_number() -> int:

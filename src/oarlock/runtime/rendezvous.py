@@ -4,7 +4,6 @@ Worker 0 listens and the others ask to join until all are there. Each meeting yi
 name and a new torch store, so that nothing of an earlier attempt can be mistaken for this one's.
 """
 
-import contextlib
 import dataclasses
 import datetime
 import os
@@ -135,8 +134,7 @@ class Rendezvous:
         while True:
             try:
                 address = self._find_address()
-                with contextlib.closing(Caller("worker 0", address)) as caller:
-                    fields = caller.attempt("join", request, 5).fields
+                fields = Caller("worker 0", address).attempt("join", request, 5).fields
                 break
             except NotYet as reason:
                 retry.note(str(reason))

@@ -123,6 +123,9 @@ class TableGroup(Protocol):
     def stage(self, steps: Sequence[Step]) -> float:
         """Sum a step over the workers and return its squared norm. The next `apply`, given no steps, takes it."""
 
+    def finish_step(self) -> None:
+        """Every worker calls this after `apply`, and before its next collective. Rows that were pulled then arrive."""
+
     def together(self, *, background: bool = False) -> AbstractContextManager[None]:
         """Let the steps and pulls within this travel as one. Wait for none of them before its end.
 

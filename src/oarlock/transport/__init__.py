@@ -1,1 +1,1 @@
-"""Calls between Oarlock's processes: JSON and raw arrays over gRPC, retried until a deadline."""
+"""Calls between Oarlock's processes: a header and raw arrays over TCP or TLS, retried until a deadline."""

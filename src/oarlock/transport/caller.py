@@ -1,16 +1,21 @@
 """The asking side of a call. A call may be sent more than once, so handlers must tolerate repeats."""
 
-import threading
-from collections.abc import Callable
-from typing import Any
-
-import grpc
+import contextlib
+import errno
+import select
+import socket
+import ssl
+from collections.abc import Callable, Iterator
 
 from oarlock import errors
 from oarlock.transport import deadlines, net, security, wire
+from oarlock.transport.wire import Message
 
-# An attempt that gets no answer in this time is repeated on a new connection, with twice the patience.
+# A call that hears nothing for this long is repeated on a new connection, with twice the patience.
 _FIRST_PATIENCE = 5.0
+# Longer than a handler waits before it answers `NotYet`.
+_LEAST_PATIENCE = 1.5
+_TLS_ALERT = b"\x15\x03"
 
 
 class Unreached(Exception):
@@ -22,26 +27,67 @@ class Refused(Unreached):
 
 
 class Caller:
-    """Calls one peer. `check` runs between attempts, and raises to give up early."""
+    """Calls one peer. `check` runs between attempts, and raises to give up early.
+
+    Any thread may `attempt`. The other methods share a connection, and are for one thread at a time.
+    """
 
     def __init__(self, name: str, address: str, check: Callable[[], None] = lambda: None) -> None:
-        self.name, self.address = name, address
+        self.name = name
+        self.address = address
         self.whom = f"{name} at {address}"
         self._check = check
-        self._tls = security.tls()
-        self._metadata = ((wire.TOKEN_KEY, token),) if (token := security.token()) else None
-        self._lock = threading.Lock()
-        self._channel: Any = None
-        self._stubs: dict[str, Any] = {}
+        self._tls = security.tls_for_calling()
+        self._token = security.token()
+        self._connection: socket.socket | None = None
+        self._request = b""
+        # Whether `_request` has gone out on `_connection`, and its reply is unread.
+        self._awaited = False
 
-    def call(self, method: str, message: wire.Message, seconds: float | None = None) -> wire.Message:
+    def attempt(self, method: str, message: Message, seconds: float) -> Message:
+        """Call once, on a connection of its own. Raises `Unreached` or `NotYet` where `call` would go on."""
+        request = self._encode(method, message)
+        with _explained(), self._connect(seconds) as connection:
+            connection.sendall(request)
+            return self._decode(wire.receive(connection))
+
+    def call(self, method: str, message: Message, seconds: float | None = None) -> Message:
         """Call until an answer comes or the deadline passes."""
-        request = wire.encode(message)
-        retry, patience = deadlines.Retry(self.whom, seconds), _FIRST_PATIENCE
+        self.send(method, message)
+        return self.receive(seconds)
+
+    def send(self, method: str, message: Message) -> None:
+        """Start a call, which `receive` finishes. Connecting and every retry are left to that."""
+        if self._awaited:
+            self.close()
+        self._request = self._encode(method, message)
+        if self._connection is not None:
+            with contextlib.suppress(Unreached), self._using(_FIRST_PATIENCE) as connection:
+                self._awaited = True
+                connection.sendall(self._request)
+
+    def has_answered(self) -> bool:
+        """Whether the reply to `send` has begun to arrive."""
+        if self._connection is None:
+            return False
+        arrivals = select.poll()
+        arrivals.register(self._connection, select.POLLIN)
+        return bool(arrivals.poll(0))
+
+    def receive(self, seconds: float | None = None) -> Message:
+        """Wait for the reply to `send`, and send again until it comes or the deadline passes."""
+        retry = deadlines.Retry(self.whom, seconds)
+        patience = _FIRST_PATIENCE
         while True:
             before = retry.left
             try:
-                return self._send(method, request, max(min(patience, before), 1.5))
+                with self._using(max(min(patience, before), _LEAST_PATIENCE)) as connection:
+                    if not self._awaited:
+                        self._awaited = True
+                        connection.sendall(self._request)
+                    reply = wire.receive(connection)
+                    self._awaited = False
+                return self._decode(reply)
             except wire.NotYet as reason:  # The handler has done the waiting.
                 self._check()
                 retry.note(str(reason))
@@ -51,77 +97,94 @@ class Caller:
                 if before - retry.left >= patience:
                     patience *= 2
 
-    def attempt(self, method: str, message: wire.Message, seconds: float) -> wire.Message:
-        """Call once. Raises `Unreached` or `NotYet` where `call` would go on."""
-        return self._send(method, wire.encode(message), seconds)
-
-    def twin(self) -> "Caller":
-        """A caller with a connection of its own, whose short deadlines cannot cut this one's calls."""
-        return Caller(self.name, self.address)
-
     def close(self) -> None:
-        with self._lock:
-            channel, self._channel, self._stubs = self._channel, None, {}
-        if channel is not None:
-            channel.close()
+        connection = self._connection
+        self._connection = None
+        self._awaited = False
+        if connection is not None:
+            connection.close()
 
-    def _send(self, method: str, request: bytes, seconds: float) -> wire.Message:
+    def __del__(self) -> None:
+        if hasattr(self, "_connection"):
+            self.close()
+
+    @contextlib.contextmanager
+    def _using(self, seconds: float) -> Iterator[socket.socket]:
+        """The kept connection. A failure or Ctrl-C may leave half a message on it, and so closes it."""
+        try:
+            if self._connection is None:
+                self._connection = self._connect(seconds)
+            if self._connection.gettimeout() != seconds:
+                self._connection.settimeout(seconds)
+            yield self._connection
+        except BaseException as error:
+            self.close()
+            if isinstance(error, OSError):
+                raise _explain(error) from None
+            raise
+
+    def _connect(self, seconds: float) -> socket.socket:
+        """The name is resolved each time, since a restarted peer may have moved."""
+        host, port = net.split_address(self.address)
+        try:
+            *others, last = net.resolve(host)
+        except OSError as error:
+            raise Unreached(str(error)) from None
+        for address in others:
+            with contextlib.suppress(OSError):
+                return self._greet(socket.create_connection((address, port), seconds), host)
+        return self._greet(socket.create_connection((last, port), seconds), host)
+
+    def _greet(self, connection: socket.socket, host: str) -> socket.socket:
+        try:
+            connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+            if self._tls is not None:
+                connection = self._tls.wrap_socket(connection, server_hostname=host)
+            connection.sendall(wire.GREETING)
+            greeting = wire.read(connection, len(wire.GREETING))
+            if greeting.startswith(_TLS_ALERT) or connection.getsockname() == connection.getpeername():
+                raise ConnectionError  # A socket can meet itself on a port of this host where nothing listens.
+            if greeting != wire.GREETING:
+                raise errors.ConfigError(f"{self.whom} is another program or Oarlock version; check the address")
+            connection.sendall(security.proof(self._token, wire.read(connection, security.PROOF_BYTES)))
+            if wire.read(connection, 1) != b"\1":
+                raise errors.ConfigError(f"{self.whom} refused our token; set the same OARLOCK_TOKEN for every process")
+        except BaseException:
+            connection.close()
+            raise
+        return connection
+
+    def _encode(self, method: str, message: Message) -> bytes:
+        request = wire.encode(Message({**message.fields, "method": method}, message.arrays, message.parts))
         if len(request) > wire.MAX_BYTES:
             raise errors.ConfigError(f"a message for {self.whom} is over 1 GiB; use smaller batches or more servers")
-        try:
-            reply = wire.decode(self._stub(method)(request, timeout=seconds, metadata=self._metadata))
-        except grpc.RpcError as error:
-            # The next attempt resolves the name again, where gRPC would keep a stale address for 30 s.
-            self.close()
-            raise self._explain(error.code(), error.details() or "") from None
-        except ValueError:  # Another thread's failure closed the channel under us.
-            raise Unreached("the connection was lost") from None
-        if (kind := reply.fields.get("error")) == wire.NotYet.__name__:
+        return request
+
+    def _decode(self, data: wire.Bytes) -> Message:
+        reply = wire.decode(data)
+        kind = reply.fields.get("error")
+        if kind == wire.NotYet.__name__:
             raise wire.NotYet(reply.fields["message"])
         if kind is not None:
             raise errors.from_name(kind, f"{self.whom}: {reply.fields['message']}")
         return reply
 
-    def _stub(self, method: str) -> Any:
-        with self._lock:
-            if method not in self._stubs:
-                self._channel = self._channel or self._connect()
-                self._stubs[method] = self._channel.unary_unary(wire.PATH + method)
-            return self._stubs[method]
 
-    def _connect(self) -> Any:
-        host, port = net.split_address(self.address)
-        try:
-            found = net.resolve(host)
-        except OSError as error:
-            raise Unreached(str(error)) from None
-        scheme = "ipv6" if ":" in found[0] else "ipv4"
-        target = f"{scheme}:{','.join(net.join_address(address, port) for address in found)}"
-        options: list[tuple[str, int | str]] = [
-            ("grpc.enable_http_proxy", 0),
-            ("grpc.enable_retries", 0),
-            ("grpc.use_local_subchannel_pool", 1),  # A new channel must not inherit an old one's backoff.
-            ("grpc.max_receive_message_length", wire.MAX_BYTES),
-        ]
-        if not any(self._tls):
-            return grpc.insecure_channel(target, options)
-        options.append(("grpc.ssl_target_name_override", host))
-        return grpc.secure_channel(target, grpc.ssl_channel_credentials(self._tls.authority), options)
+@contextlib.contextmanager
+def _explained() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise _explain(error) from None
 
-    def _explain(self, code: Any, details: str) -> Exception:
-        text = details.lower()
-        if code == grpc.StatusCode.UNAUTHENTICATED:
-            return errors.ConfigError(f"{self.whom} refused our token; set the same OARLOCK_TOKEN for every process")
-        if code == grpc.StatusCode.UNIMPLEMENTED:
-            return errors.ConfigError(f"{self.whom} is another program, role or Oarlock version; check the address")
-        if code == grpc.StatusCode.RESOURCE_EXHAUSTED:
-            return errors.ConfigError(f"{self.whom}: {details}; use smaller batches or more servers")
-        if code == grpc.StatusCode.DEADLINE_EXCEEDED or "timeout" in text or "timed out" in text:
-            return Unreached("no answer; it is frozen or overloaded, or a firewall drops the packets")
-        if "refused" in text:
-            return Refused("connection refused; it has not started, has died, or listens on another port")
-        if "unreachable" in text or "no route" in text:
-            return Unreached("no route to it; its host is down, or the network is cut")
-        if "ssl" in text or "tls" in text or "certificate" in text or "verif" in text:
-            return Unreached(f"TLS failed; check the OARLOCK_TLS_* variables on both sides ({details})")
-        return Unreached(f"the connection was reset; it is restarting, or only one side uses TLS ({details})")
+
+def _explain(error: OSError) -> Unreached:
+    if isinstance(error, TimeoutError):
+        return Unreached("no answer; it is frozen or overloaded, or a firewall drops the packets")
+    if isinstance(error, ConnectionRefusedError):
+        return Refused("connection refused; it has not started, has died, or listens on another port")
+    if isinstance(error, ssl.SSLError) and not isinstance(error, ssl.SSLEOFError):
+        return Unreached(f"TLS failed; check the OARLOCK_TLS_* variables on both sides ({error})")
+    if error.errno in (errno.ENETUNREACH, errno.EHOSTUNREACH):
+        return Unreached("no route to it; its host is down, or the network is cut")
+    return Unreached(f"the connection was reset; it is restarting, or only one side uses TLS ({error})")

@@ -1,11 +1,14 @@
 """The job's token, and its certificates."""
 
+import hmac
 import os
-from pathlib import Path
-from typing import NamedTuple
+import ssl
 
 from oarlock.errors import ConfigError
 from oarlock.transport.net import is_loopback
+
+# The size of a listener's challenge, and of a caller's proof.
+PROOF_BYTES = 32
 
 
 def token() -> bytes | None:
@@ -13,24 +16,9 @@ def token() -> bytes | None:
     return os.fsencode(text) or None
 
 
-class Tls(NamedTuple):
-    """PEM text. Processes that listen need `certificate` and `key`; callers trust `authority`."""
-
-    authority: bytes | None
-    certificate: bytes | None
-    key: bytes | None
-
-
-def tls() -> Tls:
-    def read(name: str) -> bytes | None:
-        try:
-            return Path(path).read_bytes() if (path := os.environ.get(name)) else None
-        except OSError as error:
-            raise ConfigError(f"cannot read {name}: {error}") from None
-
-    if bool(os.environ.get("OARLOCK_TLS_CERT")) != bool(os.environ.get("OARLOCK_TLS_KEY")):
-        raise ConfigError("TLS needs both OARLOCK_TLS_CERT and OARLOCK_TLS_KEY, and only one of them is set")
-    return Tls(read("OARLOCK_TLS_CA"), read("OARLOCK_TLS_CERT"), read("OARLOCK_TLS_KEY"))
+def proof(secret: bytes | None, challenge: bytes) -> bytes:
+    """What a caller sends to show that it holds the token, which itself never travels."""
+    return hmac.digest(secret or b"", challenge, "sha256")
 
 
 def require_token(address: str, what: str) -> None:
@@ -40,3 +28,33 @@ def require_token(address: str, what: str) -> None:
             f"{what} would be open to the network on {address}. Set OARLOCK_TOKEN to the same secret for "
             "every process of the job, for example the output of `openssl rand -hex 32`"
         )
+
+
+def tls_for_listening() -> ssl.SSLContext | None:
+    certificate = os.environ.get("OARLOCK_TLS_CERT")
+    key = os.environ.get("OARLOCK_TLS_KEY")
+    if not certificate and not key:
+        return None
+    if not certificate or not key:
+        raise ConfigError("TLS needs both OARLOCK_TLS_CERT and OARLOCK_TLS_KEY, and only one of them is set")
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # Without one, OpenSSL would ask at the terminal.
+    except OSError as error:
+        raise ConfigError(f"cannot read OARLOCK_TLS_CERT and OARLOCK_TLS_KEY as a pair of PEM files: {error}") from None
+    return context
+
+
+def tls_for_calling() -> ssl.SSLContext | None:
+    authority = os.environ.get("OARLOCK_TLS_CA")
+    if not authority and tls_for_listening() is None:
+        return None
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        if authority:
+            context.load_verify_locations(authority)
+        else:
+            context.load_default_certs()
+    except OSError as error:
+        raise ConfigError(f"cannot read OARLOCK_TLS_CA as a PEM file: {error}") from None
+    return context

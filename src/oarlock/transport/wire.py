@@ -1,25 +1,30 @@
-"""The bytes of a message: a length, a JSON header, then each array's raw bytes at a multiple of 16."""
+"""The bytes of a message: two lengths, a MessagePack header, then each array's raw bytes at a multiple of 16."""
 
-import json
+import dataclasses
 import math
+import socket
+import struct
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import Annotated, Any, TypeVar
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.errors import OarlockError
 
-# Bump on any change to messages. Processes that differ refuse each other with a clear error.
-PROTOCOL = 2
-PATH = f"/oarlock.v{PROTOCOL}/"
+# Both ends of a connection begin with this. Raise the number on any change to messages.
+GREETING = b"oarlock3"
 MAX_BYTES = 1 << 30
-TOKEN_KEY = "oarlock-token-bin"
 
+# The length of the whole message, and that of its header.
+_LENGTHS = struct.Struct("<QQ")
 _MAX_HEADER = 1 << 22
+_ALIGNMENT = 16
 _TYPES = {np.dtype(code).str: np.dtype(code) for code in ("<u8", "<i8", "<u4", "<f4", "<f8", "u1")}
 
 T = TypeVar("T")
+Bytes = NDArray[np.uint8]
 
 
 class BadMessage(OarlockError):
@@ -30,9 +35,11 @@ class NotYet(Exception):
     """A handler cannot answer yet; the caller asks again until its deadline. The text says what is awaited."""
 
 
-class Message(NamedTuple):
-    fields: Mapping[str, Any] = {}
-    arrays: Mapping[str, NDArray[Any]] = {}
+@dataclasses.dataclass(slots=True)
+class Message:
+    fields: Mapping[str, Any] = dataclasses.field(default_factory=dict)
+    arrays: Mapping[str, NDArray[Any]] = dataclasses.field(default_factory=dict)
+    parts: Sequence["Message"] = ()
 
     def field(self, name: str, kind: type[T]) -> T:
         value = self.fields.get(name)
@@ -46,56 +53,95 @@ class Message(NamedTuple):
             raise BadMessage(f"field {name!r} is {value}, outside 0 to {limit - 1}")
         return value
 
+    def array_bytes(self) -> int:
+        return sum(array.nbytes for array in self.arrays.values()) + sum(part.array_bytes() for part in self.parts)
+
 
 Handler = Callable[[Message], Message]
 
 
-def bundle(messages: Sequence[Message]) -> Message:
-    """Several messages as one."""
-    arrays = {f"{k}:{name}": array for k, message in enumerate(messages) for name, array in message.arrays.items()}
-    return Message({"parts": [message.fields for message in messages]}, arrays)
+class _Header(msgspec.Struct, array_like=True, gc=False):
+    fields: dict[str, Any]
+    # Each array's name, type and shape.
+    arrays: list[tuple[str, str, tuple[Annotated[int, msgspec.Meta(ge=0)], ...]]]
+    parts: list["_Header"]
 
 
-def unbundle(message: Message) -> list[Message]:
-    parts = message.field("parts", list)
-    if not all(isinstance(part, dict) for part in parts):
-        raise BadMessage("the parts of a bundle are malformed")
-    arrays: dict[str, dict[str, NDArray[Any]]] = {str(k): {} for k in range(len(parts))}
-    for key, array in message.arrays.items():
-        part, _, name = key.partition(":")
-        if part not in arrays:
-            raise BadMessage(f"array {key!r} belongs to no part of the bundle")
-        arrays[part][name] = array
-    return list(map(Message, parts, arrays.values()))
+_encoder = msgspec.msgpack.Encoder(enc_hook=np.generic.item)
+_decoder = msgspec.msgpack.Decoder(_Header)
 
 
 def encode(message: Message) -> bytes:
-    arrays = [np.ascontiguousarray(array) for array in message.arrays.values()]
-    layout = [[name, array.dtype.str, array.shape] for name, array in zip(message.arrays, arrays, strict=True)]
-    header = json.dumps([message.fields, layout], separators=(",", ":")).encode()
-    header += b" " * (-(len(header) + 4) % 16)
-    pieces: list[Any] = [len(header).to_bytes(4, "little"), header]
-    for array in arrays:
-        pieces += [array.reshape(-1).view(np.uint8), bytes(-array.nbytes % 16)]
-    return b"".join(pieces)
+    body: list[Any] = []
+    header = _encoder.encode(_describe(message, body))
+    padding = bytes(-len(header) % _ALIGNMENT)
+    size = _LENGTHS.size + len(header) + len(padding) + sum(piece.nbytes for piece in body)
+    return b"".join([_LENGTHS.pack(size, len(header)), header, padding, *body])
 
 
-def decode(data: bytes) -> Message:
-    """Parse untrusted bytes. The arrays are read-only views of them."""
-    position = 4 + int.from_bytes(data[:4], "little")
-    if position > min(len(data), _MAX_HEADER) or position % 16:
-        raise BadMessage("the header's length is wrong")
-    try:
-        fields, layout = json.loads(data[4:position])
+def _describe(message: Message, body: list[Any]) -> _Header:
+    """The message's header. Its arrays are added to `body`."""
+    layout = []
+    for name, array in message.arrays.items():
+        layout.append((name, array.dtype.str, array.shape))
+        body.append(np.ascontiguousarray(array))
+        if gap := -array.nbytes % _ALIGNMENT:
+            body.append(memoryview(bytes(gap)))
+    return _Header(dict(message.fields), layout, [_describe(part, body) for part in message.parts])
+
+
+def decode(data: Bytes) -> Message:
+    """Parse untrusted bytes. The arrays are views of them."""
+    position = 0
+
+    def build(header: _Header) -> Message:
+        nonlocal position
         arrays = {}
-        for name, code, shape in layout:
-            if not isinstance(name, str) or any(type(size) is not int or size < 0 for size in shape):
-                raise ValueError("an array's name or shape is wrong")
-            array = np.frombuffer(data, _TYPES[code], math.prod(shape), position)
-            arrays[name] = array.reshape(shape)
-            position += array.nbytes + -array.nbytes % 16
-    except (ValueError, TypeError, KeyError, OverflowError, RecursionError) as error:
+        for name, code, shape in header.arrays:
+            arrays[name] = array = np.frombuffer(data, _TYPES[code], math.prod(shape), position).reshape(shape)
+            position += array.nbytes + -array.nbytes % _ALIGNMENT
+        return Message(header.fields, arrays, [build(part) for part in header.parts])
+
+    try:
+        size, header_size = _LENGTHS.unpack_from(data.data)
+        if size != len(data) or header_size > _MAX_HEADER:
+            raise ValueError("a length is wrong")
+        end = _LENGTHS.size + header_size
+        position = end + -end % _ALIGNMENT
+        message = build(_decoder.decode(data.data[_LENGTHS.size : end]))
+        if position != size:
+            raise ValueError("its arrays do not fill it")
+    except (msgspec.DecodeError, struct.error, ValueError, KeyError, OverflowError, RecursionError) as error:
         raise BadMessage(f"the header does not describe the message: {error}") from None
-    if position != len(data) or not isinstance(fields, dict):
-        raise BadMessage("the header does not describe the message")
-    return Message(fields, arrays)
+    return message
+
+
+def receive(connection: socket.socket) -> Bytes:
+    """The bytes of the next message."""
+    lengths = read(connection, _LENGTHS.size)
+    size, _ = _LENGTHS.unpack(lengths)
+    if not _LENGTHS.size <= size <= MAX_BYTES:
+        raise ConnectionError("it sent something that is no message")
+    data = np.empty(size, np.uint8)
+    data.data[: _LENGTHS.size] = lengths
+    _fill(connection, data.data[_LENGTHS.size :])
+    return data
+
+
+def read(connection: socket.socket, size: int) -> bytes:
+    data = bytearray(size)
+    _fill(connection, memoryview(data))
+    return bytes(data)
+
+
+def _fill(connection: socket.socket, rest: memoryview) -> None:
+    while rest:
+        count = connection.recv_into(rest)
+        if not count:
+            raise ConnectionError("it closed the connection")
+        rest = rest[count:]
+
+
+def printable(text: str) -> str:
+    """An error's text as a header can hold it. A file's name in it may not be valid Unicode."""
+    return text[:100_000].encode(errors="backslashreplace").decode()

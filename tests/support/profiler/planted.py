@@ -63,12 +63,12 @@ def train(table="quick", reader=0.0, forward=0.0, width=0, loop=0.0, mean=torch.
 
 
 def slow_all_reduce():
-    real = comm.all_reduce
-    comm.all_reduce = lambda *args, **named: (time.sleep(PAUSE), real(*args, **named))
+    real = comm.start_all_reduce
+    comm.start_all_reduce = lambda *args, **named: time.sleep(PAUSE) or real(*args, **named)
     try:
         return train()
     finally:
-        comm.all_reduce = real
+        comm.start_all_reduce = real
 
 
 fleet.init()

@@ -7,7 +7,7 @@ from oarlock.table.remote import server
 from oarlock.table.shard import Shard
 from oarlock.transport import listener
 
-clock, pull, answer = time.perf_counter, Shard.pull, listener._answer
+clock, pull, answer = time.perf_counter, Shard.pull, listener.Listener._answer
 
 
 def slow_pull(shard, *arguments, **named):
@@ -15,11 +15,11 @@ def slow_pull(shard, *arguments, **named):
     return pull(shard, *arguments, **named)
 
 
-def late_answer(handler, request, call):
-    time.sleep(0.1 * (b':far"' in request[:300]))
-    return answer(handler, request, call)
+def late_answer(server, request):
+    time.sleep(0.1 * (b":far" in request[:300].tobytes()))
+    return answer(server, request)
 
 
-time.perf_counter, Shard.pull, listener._answer = lambda: clock() + 3600, slow_pull, late_answer
+time.perf_counter, Shard.pull, listener.Listener._answer = lambda: clock() + 3600, slow_pull, late_answer
 log.to_stderr()
 server.serve("127.0.0.1:0")

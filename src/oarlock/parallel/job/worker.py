@@ -23,9 +23,15 @@ from oarlock.table.api import TableGroup
 from oarlock.table.remote.client import Client
 from oarlock.table.remote.service import Service
 from oarlock.table.remote.table import RemoteGroup
+from oarlock.table.remote.team import Team
 from oarlock.table.stores.local import LocalGroup
 from oarlock.table.stores.shared import SharedGroup
 from oarlock.transport import net, security
+from oarlock.transport.caller import Caller
+
+# In "async" without `max_ahead`: the bound, and for how many seconds a worker that takes no step is waited for.
+_MAX_AHEAD = 4
+_PATIENCE = 3.0
 
 
 class Worker:
@@ -65,9 +71,10 @@ class Worker:
         if self._client is not None:
             comm.barrier("fleet.init")
             comm.lead(lambda: self._close_session(succeeded=False), "fleet.init")
+            self._client.leave()
         self._client = client = self._connect(comm.lead(lambda: secrets.token_hex(8), "fleet.init"))
         self._tables = RemoteGroup(client)
-        pids = comm.lead(client.open, "waiting for worker 0 to reach the servers")
+        pids = comm.lead(lambda: client.open(*_pace_of(strategy)), "waiting for worker 0 to reach the servers")
         if self.servers:
             self.pids |= {f"server-{index}": pid for index, pid in enumerate(pids)}
         if self.servers and comm.index() == 0:
@@ -134,20 +141,16 @@ class Worker:
             self._tables = SharedGroup(everyone)
 
     def _connect(self, session: str) -> Client:
-        from oarlock.transport.caller import Caller
-
         hosts: list[Caller | Service] = [Caller(f"server {k}", at, comm.check) for k, at in enumerate(self.servers)]
+        team = None
         if not hosts and world.peers is not None and self._shard is not None:
             hosts = [Caller(f"worker {k}", m.address, comm.check) for k, m in enumerate(world.peers.roster.members)]
             hosts[comm.index()] = self._shard
+            team = Team(range(comm.size()), comm.index(), comm.all_to_all, comm.abort)
+        elif world.host is not None and world.lockstep:
+            team = Team(world.host.members, comm.index(), world.host.all_to_all, comm.abort)
         return Client(
-            hosts,
-            session=session,
-            worker=comm.index(),
-            workers=comm.size(),
-            lockstep=world.lockstep,
-            max_ahead=self.strategy.max_ahead,
-            check=comm.check,
+            hosts, session=session, worker=comm.index(), workers=comm.size(), lockstep=world.lockstep, team=team
         )
 
     def _close_session(self, *, succeeded: bool) -> None:
@@ -166,3 +169,9 @@ class Worker:
         # Plain atexit runs after the thread pools that serve our shard have shut down. These hooks run
         # last in, first out, and the pools' own was registered when table.remote imported them.
         threading._register_atexit(self.finish)  # type: ignore[attr-defined]
+
+
+def _pace_of(strategy: DistributedStrategy) -> tuple[int | None, float | None]:
+    if strategy.mode == "async" and strategy.max_ahead is None:
+        return _MAX_AHEAD, _PATIENCE
+    return strategy.max_ahead, None

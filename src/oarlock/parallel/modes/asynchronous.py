@@ -58,6 +58,7 @@ class Asynchronous(Mode):
     def settle(self) -> None:
         self._leave()
         comm.barrier("waiting for every worker's last step")
+        self._group.set_paused(False)
         self._reply = self._group.add_dense(self._key, torch.zeros_like(self._base))
         self._receive()
         share(list(self.replica.model.buffers()))
@@ -72,6 +73,7 @@ class Asynchronous(Mode):
         """Send what is unsent and wait for the servers, though not for other workers."""
         if self._apart:
             self._exchange()
+        self._group.set_paused(True)
         self._receive()
 
     def _exchange(self) -> None:

@@ -14,7 +14,8 @@ from oarlock.transport.security import require_token
 def serve(address: str, *, one_job: bool = False) -> None:
     """Serve until SIGTERM or Ctrl-C, or with `one_job` until a job has ended well."""
     tuning.keep_freed_memory()
-    service, listener = Service(), Listener(address, health=True)
+    service = Service()
+    listener = Listener(address)
     require_token(listener.host, "the server")
     listener.add(service.handlers())
     signals: list[int] = []

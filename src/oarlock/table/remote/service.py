@@ -1,17 +1,31 @@
-"""Who may use a server, and in what order their requests take effect."""
+"""Who may use a server, and in what order their calls take effect."""
 
-import functools
+import dataclasses
 import os
 import threading
 import time
 
 from oarlock.errors import PeerError
+from oarlock.table.remote.pace import Pace
 from oarlock.table.remote.session import Session
-from oarlock.transport.wire import MAX_BYTES, BadMessage, Handler, Message, NotYet, bundle, unbundle
+from oarlock.transport.wire import MAX_BYTES, BadMessage, Handler, Message, NotYet
 
 # A job's first worker renews its claim every second. A claim this old may be taken over.
 LEASE_SECONDS = 5.0
+# A call that must wait is told so after this long, and is then sent again.
+_WAIT_SECONDS = 1.0
 _MAX_WORKERS = 1 << 16
+
+
+@dataclasses.dataclass
+class _Batch:
+    """A worker's latest batch, with the replies to the calls that have run."""
+
+    number: int
+    # For the profiler: when the next call came, and when it had its turn.
+    came: float
+    turn: float
+    replies: list[Message] = dataclasses.field(default_factory=list)
 
 
 class Service:
@@ -24,52 +38,96 @@ class Service:
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._name: str | None = None
-        self._session = Session(0, lockstep=False)
+        self._session: Session | None = None
+        self._batches: dict[int, _Batch] = {}
         self._renewed = -LEASE_SECONDS
-        # Each worker's last write of each kind: its number and its reply, for when it comes again.
-        self._last: dict[tuple[int, str], tuple[int, Message]] = {}
-        # For the profiler: when each request that has been told to come again first came, and had its turn.
-        self._put_off: dict[tuple[int, str], tuple[float, float]] = {}
         self._notice: str | None = None
         self.job_ended = threading.Event()
 
     def handlers(self) -> dict[str, Handler]:
-        own = {"open": self._open, "renew": self._renew, "close": self._close, "notice": self._on_notice}
-        own["bundle"] = self._serve_bundle
-        return own | {name: functools.partial(self._serve, name) for name in Session.READS + Session.WRITES}
+        return {
+            "open": self.open,
+            "renew": self._renew,
+            "close": self.close,
+            "notice": self._on_notice,
+            "batch": self.serve_batch,
+        }
 
     @property
     def in_use(self) -> bool:
         return time.monotonic() - self._renewed < LEASE_SECONDS
 
-    def _open(self, request: Message) -> Message:
-        name, workers = request.field("session", str), request.number("workers", _MAX_WORKERS)
-        lockstep = request.field("lockstep", bool)
+    def open(self, request: Message) -> Message:
+        name = request.field("session", str)
+        workers = request.number("workers", _MAX_WORKERS)
+        max_ahead = None if request.fields.get("max_ahead") is None else request.number("max_ahead", 2**64)
+        patience = None if request.fields.get("patience") is None else request.field("patience", float)
+        session = Session(workers, request.field("lockstep", bool), Pace(workers, max_ahead, patience))
         with self._changed:
             if name != self._name:
                 if not self._changed.wait_for(lambda: not self.in_use, 0.5):
                     raise NotYet("another job is using it; stop that job, or give this one servers of its own")
-                self._name, self._session, self._last = name, Session(workers, lockstep), {}
-                self._put_off = {}
+                self._replace(name, session)
             self._renewed = time.monotonic()
-            self._changed.notify_all()
         return Message({"pid": os.getpid()})
+
+    def close(self, request: Message) -> Message:
+        succeeded = request.field("succeeded", bool)
+        with self._changed:
+            self._session_of(request)
+            self._renewed = -LEASE_SECONDS
+            self._replace(None, None)
+        if succeeded:
+            self.job_ended.set()
+        return Message()
+
+    def serve_batch(self, request: Message) -> Message:
+        """Run its calls in order, each once. A batch that comes again goes on from where it had got to."""
+        came = time.perf_counter()
+        number = request.field("number", int)
+        with self._changed:
+            session = self._session_of(request)
+            worker = request.number("worker", session.workers)
+            batch = self._batches.get(worker)
+            if batch is None or batch.number < number:
+                batch = _Batch(number, came, time.perf_counter())
+            elif batch.number > number:
+                raise BadMessage("a later batch has overtaken this one")
+            deadline = time.monotonic() + _WAIT_SECONDS
+            while len(batch.replies) < len(request.parts):
+                call = request.parts[len(batch.replies)]
+                if awaited := session.awaited(worker, call):
+                    self._batches[worker] = batch
+                    if not self._changed.wait(deadline - time.monotonic()):
+                        raise NotYet(f"it has no gradients yet from {', '.join(f'worker {k}' for k in awaited)}")
+                    self._session_of(request)
+                else:
+                    self._run(session, worker, call, batch)
+                    self._batches[worker] = batch
+            return Message(parts=batch.replies)
+
+    def _run(self, session: Session, worker: int, call: Message, batch: _Batch) -> None:
+        ready = time.perf_counter()
+        progress = session.progress
+        reply = session.run(worker, call)
+        if sum(each.array_bytes() for each in (*batch.replies, reply)) > MAX_BYTES:
+            raise BadMessage("the reply would be over 1 GiB; use smaller batches or more servers")
+        done = time.perf_counter()
+        batch.replies.append(Message({**reply.fields, "served": [batch.came, batch.turn, ready, done]}, reply.arrays))
+        batch.came = batch.turn = done
+        if session.progress != progress:
+            self._changed.notify_all()
+
+    def _replace(self, name: str | None, session: Session | None) -> None:
+        self._name = name
+        self._session = session
+        self._batches = {}
+        self._changed.notify_all()
 
     def _renew(self, request: Message) -> Message:
         # No lock: a long eviction must not make a live job look dead.
-        self._check_session(request)
+        self._session_of(request)
         self._renewed = time.monotonic()
-        return Message()
-
-    def _close(self, request: Message) -> Message:
-        succeeded = request.field("succeeded", bool)
-        with self._changed:
-            self._check_session(request)
-            self._name, self._session, self._last = None, Session(0, lockstep=False), {}
-            self._renewed = -LEASE_SECONDS
-            self._changed.notify_all()
-        if succeeded:
-            self.job_ended.set()
         return Message()
 
     def _on_notice(self, request: Message) -> Message:
@@ -78,48 +136,9 @@ class Service:
             self._notice = request.field("address", str)
         return Message({"address": self._notice, "in_use": self.in_use})
 
-    def _check_session(self, request: Message) -> None:
-        if request.field("session", str) != self._name:
+    def _session_of(self, request: Message) -> Session:
+        session = self._session
+        if request.field("session", str) != self._name or session is None:
             cause = "it has restarted and lost them" if self._name is None else "another job has taken it over"
             raise PeerError(f"it does not hold this job's tables: {cause}. Restart the job to load the last checkpoint")
-
-    def _serve_bundle(self, request: Message) -> Message:
-        """Serve its parts in order. If one must wait, all come again, and the writes among them are repeats."""
-        parts = unbundle(request)
-        methods = [part.field("method", str) for part in parts]
-        if unknown := {*methods} - {*Session.READS, *Session.WRITES}:
-            raise BadMessage(f"a bundle cannot hold {min(unknown)!r}")
-        replies, size = [], 0
-        for reply in map(self._serve, methods, parts):
-            replies.append(reply)
-            if (size := size + sum(array.nbytes for array in reply.arrays.values())) > MAX_BYTES:
-                raise BadMessage("the reply would be over 1 GiB; use smaller batches or more servers")
-        return bundle(replies)
-
-    def _serve(self, method: str, request: Message) -> Message:
-        """Run a request once every worker has pushed at least `after` steps."""
-        after, came = request.field("after", int), time.perf_counter()
-        with self._changed:
-            turn = time.perf_counter()
-            self._check_session(request)
-            session = self._session
-            worker = request.number("worker", len(session.pushed))
-            came, turn = self._put_off.pop((worker, method), (came, turn))
-            if min(session.pushed) < after:
-                self._changed.wait_for(lambda: min(session.pushed) >= after or session is not self._session, 1)
-                self._check_session(request)
-                if late := [f"worker {index}" for index, count in enumerate(session.pushed) if count < after]:
-                    self._put_off[worker, method] = came, turn
-                    raise NotYet(f"it has no gradients yet from {', '.join(late)}")
-            ready, reply = time.perf_counter(), self._run_once(method, request, worker)
-        return Message({**reply.fields, "served": [came, turn, ready, time.perf_counter()]}, reply.arrays)
-
-    def _run_once(self, method: str, request: Message, worker: int) -> Message:
-        handler: Handler = getattr(self._session, method)
-        if method in Session.READS:
-            return handler(request)
-        key, number = (worker, method), request.field("number", int)
-        if key not in self._last or number > self._last[key][0]:
-            self._last[key] = (number, handler(request))
-            self._changed.notify_all()
-        return self._last[key][1]
+        return session

@@ -3,9 +3,8 @@
 Every request is checked in full before anything changes or a kernel sees it.
 """
 
-import dataclasses
-from collections.abc import Collection
-from typing import Any, cast, get_args
+from collections.abc import Collection, Iterable
+from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,42 +13,60 @@ from oarlock.errors import ConfigError
 from oarlock.table import columns, eviction
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import BUCKETS
+from oarlock.table.remote.pace import Pace
 from oarlock.table.rows import MAX_ROWS
 from oarlock.table.shard import Missing, Shard, Sizes
 from oarlock.table.spec import TableSpec
-from oarlock.transport.wire import MAX_BYTES, BadMessage, Message
+from oarlock.transport.wire import MAX_BYTES, BadMessage, Handler, Message
 
 _MAX_STEP = 1 << 32
+_METHODS = frozenset(
+    ("declare", "drop", "pull", "push", "squares", "pace", "dense", "sizes", "read", "export", "write", "reset")
+) | {"shrink", "sweep", "idle_lengths", "histogram", "evict"}
 
 
-@dataclasses.dataclass
-class _Push:
-    table: str
+class _Update(NamedTuple):
+    shard: Shard
     step: int
     lr: float
     update: Columns
 
 
 class Session:
-    """Not thread-safe. `READS` may be repeated freely; each of `WRITES` must be run once."""
+    """Not thread-safe. Each of `_METHODS` takes a call and returns its reply."""
 
-    READS = ("pull", "read", "export", "sizes", "idle_lengths", "histogram", "squares", "drop")
-    WRITES = ("declare", "push", "write", "reset", "shrink", "evict", "sweep", "dense")
-
-    def __init__(self, workers: int, lockstep: bool) -> None:
+    def __init__(self, workers: int, lockstep: bool, pace: Pace) -> None:
+        self.workers = workers
         self._lockstep = lockstep
+        self._pace = pace
         self._shards: dict[str, Shard] = {}
         self._dense: dict[str, NDArray[Any]] = {}
-        # How many steps each worker has pushed. In lockstep a push is held until every worker's has come.
-        self.pushed = [0] * workers
-        self._held: dict[int, list[_Push]] = {}
+        # Rises whenever a call that had to wait may no longer have to. In lockstep it counts the whole pushes.
+        self.progress = 0
+        # In lockstep a push is held, under the first worker that it speaks for, until no worker's is missing.
+        self._held: dict[int, tuple[Message, list[_Update]]] = {}
+        self._missing = set(range(workers))
         # A step that has been summed, and waits for its norm to be taken and its scale to come.
-        self._staged: list[_Push] = []
+        self._staged: list[_Update] = []
         # The workers that have let go of each table or dense vector.
         self._dropped: dict[str, set[int]] = {}
 
+    def awaited(self, worker: int, call: Message) -> list[int]:
+        """The workers whose gradients must come before this call may run."""
+        after = call.field("after", int)
+        if self._lockstep:
+            return [] if after <= self.progress else sorted(self._missing)
+        return self._pace.awaited(worker, call.number("steps", _MAX_STEP)) if "steps" in call.fields else []
+
+    def run(self, worker: int, call: Message) -> Message:
+        if (method := call.field("method", str)) not in _METHODS:
+            raise BadMessage(f"a batch cannot hold {method!r}")
+        handler: Handler = getattr(self, method)
+        return handler(Message({**call.fields, "worker": worker}, call.arrays, call.parts))
+
     def declare(self, request: Message) -> Message:
-        key, spec = request.field("table", str), TableSpec.from_json(request.field("spec", dict))
+        key = request.field("table", str)
+        spec = TableSpec.from_json(request.field("spec", dict))
         if key not in self._shards:
             self._shards[key] = Shard(spec)
         elif (known := self._shards[key].spec) != spec:
@@ -61,15 +78,16 @@ class Session:
     def drop(self, request: Message) -> Message:
         """Free a table or a dense vector, once every worker has asked."""
         key = request.field("table", str)
-        self._dropped.setdefault(key, set()).add(request.number("worker", len(self.pushed)))
-        if len(self._dropped[key]) == len(self.pushed):
+        self._dropped.setdefault(key, set()).add(request.field("worker", int))
+        if len(self._dropped[key]) == self.workers:
             del self._dropped[key]
             self._shards.pop(key, None)
             self._dense.pop(key, None)
         return Message()
 
     def pull(self, request: Message) -> Message:
-        shard, missing = self._shard(request), request.field("missing", str)
+        shard = self._shard(request)
+        missing = request.field("missing", str)
         if missing not in get_args(Missing):
             raise BadMessage(f"{missing!r} is not a way to treat missing ids")
         ids = _checked(shard, request.arrays, ["ids"])["ids"]
@@ -78,54 +96,62 @@ class Session:
         return Message({}, shard.pull(ids, cast(Missing, missing), with_state=with_state))
 
     def push(self, request: Message) -> Message:
-        worker, steps, pushes = request.number("worker", len(self.pushed)), request.number("steps", _MAX_STEP), []
-        for index, fields in enumerate(request.field("tables", list)):
-            entry = Message(fields if isinstance(fields, dict) else {})
-            shard, prefix = self._shard(entry), f"{index}/"
-            update = {name[len(prefix) :]: array for name, array in request.arrays.items() if name.startswith(prefix)}
-            kind = "gradient" if self._lockstep or "gradient" in update else "difference"
-            counted = ("shows", "clicks") if shard.spec.counts_clicks else ()
-            _checked(shard, update, ["ids", "counts", kind, *counted], finite=True)
-            if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
-                raise BadMessage("an id's count of occurrences is out of range")
-            pushes.append(_Push(fields["table"], entry.number("step", _MAX_STEP), _real(entry, "lr"), update))
+        """Its parts are the tables' updates. One without a scale is staged, and the next brings the scale."""
+        worker = request.field("worker", int)
+        steps = request.number("steps", _MAX_STEP)
+        updates = [self._checked_update(part) for part in request.parts]
         scale = None if request.fields.get("scale") is None else _real(request, "scale")
-        if self._lockstep:
-            self._hold(worker, pushes, scale)
-        else:
-            for push in pushes:
-                self._shards[push.table].apply(
-                    columns.scaled(push.update, 1.0 if scale is None else scale), push.step, push.lr
-                )
-        self.pushed[worker] += steps
+        if not self._lockstep:
+            _apply(updates, 1.0 if scale is None else scale)
+            self._pace.advance(worker, steps)
+            self.progress += 1
+        elif self._hold(request, updates):
+            self._take_step(scale)
         return self.sizes(request)
 
-    def _hold(self, worker: int, pushes: list[_Push], scale: float | None) -> None:
-        """A push without a scale is staged. The next brings the scale, and no tables."""
-        if worker in self._held:
-            raise BadMessage(f"worker {worker} has already pushed this step")
-        for other, theirs in self._held.items():
-            if [(push.table, push.step) for push in theirs] != [(push.table, push.step) for push in pushes]:
-                raise ConfigError(
-                    f"workers {other} and {worker} step different tables; all must call the same optimizer"
-                )
-        self._held[worker] = pushes
-        if len(self._held) == len(self.pushed):
-            held, self._held = self._held, {}
-            # Summing in the workers' order, not in order of arrival, makes a run repeatable.
-            for same in zip(*(held[index] for index in sorted(held)), strict=True):
-                self._staged.append(dataclasses.replace(same[0], update=columns.merge([push.update for push in same])))
-            if scale is not None:
-                staged, self._staged = self._staged, []
-                for push in staged:
-                    self._shards[push.table].apply(columns.scaled(push.update, scale), push.step, push.lr)
+    def _checked_update(self, part: Message) -> _Update:
+        shard = self._shard(part)
+        kind = "gradient" if self._lockstep or "gradient" in part.arrays else "difference"
+        counted = ("shows", "clicks") if shard.spec.counts_clicks else ()
+        update = _checked(shard, part.arrays, ["ids", "counts", kind, *counted], finite=True)
+        if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
+            raise BadMessage("an id's count of occurrences is out of range")
+        return _Update(shard, part.number("step", _MAX_STEP), _real(part, "lr"), update)
+
+    def _hold(self, push: Message, updates: list[_Update]) -> bool:
+        """Keep a push for the others to join, and say whether it was the last."""
+        workers = push.field("workers", list) if "workers" in push.fields else [push.fields["worker"]]
+        if not workers or not all(type(worker) is int and worker in self._missing for worker in workers):
+            raise BadMessage(f"workers {workers} are not among those who have yet to push this step")
+        if self._held:
+            other = next(iter(self._held))
+            check_same_tables(other, self._held[other][0], workers[0], push)
+        self._held[workers[0]] = (push, updates)
+        self._missing.difference_update(workers)
+        return not self._missing
+
+    def _take_step(self, scale: float | None) -> None:
+        # Summing in the workers' order, not in order of arrival, makes a run repeatable.
+        for same in zip(*(self._held[worker][1] for worker in sorted(self._held)), strict=True):
+            self._staged.append(same[0]._replace(update=columns.merge([each.update for each in same])))
+        if scale is not None:
+            _apply(self._staged, scale)
+            self._staged = []
+        self._held = {}
+        self._missing = set(range(self.workers))
+        self.progress += 1
 
     def squares(self, _: Message) -> Message:
-        return Message({"squares": sum((columns.squares(push.update) for push in self._staged), 0.0)})
+        return Message({"squares": sum((columns.squares(each.update) for each in self._staged), 0.0)})
+
+    def pace(self, request: Message) -> Message:
+        change = self._pace.pause if request.field("paused", bool) else self._pace.restart
+        change(request.field("worker", int))
+        self.progress += not self._lockstep
+        return Message()
 
     def sizes(self, _: Message) -> Message:
-        sizes = {name: list(shard.sizes()) for name, shard in self._shards.items()}
-        return Message({"sizes": sizes, "slowest": min(self.pushed)})
+        return Message({"sizes": {name: list(shard.sizes()) for name, shard in self._shards.items()}})
 
     def read(self, request: Message) -> Message:
         shard = self._shard(request)
@@ -134,7 +160,9 @@ class Session:
         return Message({}, shard.read(ids, _names(request)))
 
     def export(self, request: Message) -> Message:
-        shard, start, stop = self._shard(request), request.number("start", BUCKETS), request.number("stop", BUCKETS + 1)
+        shard = self._shard(request)
+        start = request.number("start", BUCKETS)
+        stop = request.number("stop", BUCKETS + 1)
         if stop <= start:
             raise BadMessage("the range of buckets is empty")
         waiting = request.fields.get("columns") == list(columns.WAITING)
@@ -157,7 +185,8 @@ class Session:
 
     def shrink(self, request: Message) -> Message:
         max_idle = None if request.fields.get("max_idle") is None else request.number("max_idle", 2**63)
-        decay, min_score = _real(request, "decay", 1), _real(request, "min_score")
+        decay = _real(request, "decay", 1)
+        min_score = _real(request, "min_score")
         return Message({"dropped": self._shard(request).shrink(decay, min_score, max_idle)})
 
     def sweep(self, request: Message) -> Message:
@@ -195,6 +224,18 @@ class Session:
         if (name := request.field("table", str)) not in self._shards:
             raise BadMessage(f"no table {name!r} has been declared")
         return self._shards[name]
+
+
+def check_same_tables(first: int, first_push: Message, second: int, second_push: Message) -> None:
+    """Two workers' pushes must be for the same step of the same tables."""
+    steps = [[(part.fields["table"], part.fields["step"]) for part in push.parts] for push in (first_push, second_push)]
+    if steps[0] != steps[1]:
+        raise ConfigError(f"workers {first} and {second} step different tables; all must call the same optimizer")
+
+
+def _apply(updates: Iterable[_Update], scale: float) -> None:
+    for shard, step, lr, update in updates:
+        shard.apply(columns.scaled(update, scale), step, lr)
 
 
 def _checked(shard: Shard, arrays: Columns, required: Collection[str], finite: bool = False) -> Columns:

@@ -13,7 +13,8 @@ from oarlock.table import columns, eviction
 from oarlock.table.api import Pulled, Step, ids_to_array
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Ids, Ints, by_shard, frozen
-from oarlock.table.remote.client import Client, Replies
+from oarlock.table.remote.client import Client
+from oarlock.table.remote.link import Replies
 from oarlock.table.shard import Missing, Sizes
 from oarlock.table.sharded import ShardedTable
 from oarlock.table.spec import TableSpec
@@ -41,20 +42,20 @@ class RemoteGroup:
         return lambda: _sizes(replies())
 
     def stage(self, steps: Sequence[Step]) -> float:
-        self._push(steps, None, 1)
-        return float(sum(reply.fields["squares"] for reply in self.client.ask_all("squares", {})))
+        with self.client.together():
+            self._push(steps, None, 1)
+            replies = self.client.send("squares", [Message()] * len(self.client))
+        return float(sum(reply.fields["squares"] for reply in replies()))
 
     def together(self, *, background: bool = False) -> contextlib.AbstractContextManager[None]:
         return self.client.together()
 
-    def lead(self) -> int:
-        """How many steps this worker has sent beyond the slowest worker's, as of the last reply."""
-        return self.client.lead()
+    def finish_step(self) -> None:
+        self.client.finish_step()
 
-    def refresh_lead(self) -> int:
-        """`lead`, after asking one server."""
-        self.client.send("sizes", [Message(), *[None] * (len(self.client) - 1)])()
-        return self.lead()
+    def set_paused(self, paused: bool) -> None:
+        """Say that this worker takes no steps for now, so that none waits for it, or that all start again."""
+        self.client.send("pace", [Message({"paused": paused}), *[None] * (len(self.client) - 1)])
 
     def set_dense(self, key: str, value: torch.Tensor) -> None:
         self._send_dense(key, "value", value)()
@@ -71,13 +72,12 @@ class RemoteGroup:
 
     def _push(self, steps: Sequence[Step], scale: float | None, covered: int) -> Replies:
         """One message to every shard, for all tables. Without a scale, the shards sum the step and hold it."""
-        tables = [{"table": step.table.key, "step": step.table.step, "lr": step.lr} for step in steps]
-        arrays: list[dict[str, NDArray[Any]]] = [{} for _ in range(len(self.client))]
-        for index, step in enumerate(steps):
-            for shard, share in zip(arrays, cast(RemoteTable, step.table).split(step.update.columns()), strict=True):
-                shard.update({f"{index}/{name}": array for name, array in share.items()})
-        fields = {"tables": tables, "scale": scale}
-        return self.client.send("push", [Message(fields, shard) for shard in arrays], covered)
+        parts: list[list[Message]] = [[] for _ in range(len(self.client))]
+        for table, update, lr in steps:
+            about = {"table": table.key, "step": table.step, "lr": lr}
+            for shard, share in zip(parts, cast(RemoteTable, table).split(update.columns()), strict=True):
+                shard.append(Message(about, share))
+        return self.client.send("push", [Message({"scale": scale, "steps": covered}, {}, shard) for shard in parts])
 
     def _send_dense(self, key: str, kind: str, vector: torch.Tensor) -> Callable[[], torch.Tensor | None]:
         pieces = vector.tensor_split(len(self.client))
@@ -103,7 +103,7 @@ class RemoteTable(ShardedTable):
         wanted = ids_to_array(ids)
         if self._count == 1 and len(wanted):
             replies = self._send("pull", [{"ids": wanted}], missing=missing, with_state=with_state)
-            return lambda: Pulled(*(_tensor(replies()[0].arrays[name]) for name in Pulled._fields))
+            return lambda: Pulled(*(torch.from_numpy(replies()[0].arrays[name]) for name in Pulled._fields))
         order, bounds = by_shard(frozen(wanted), self._count)
         places = np.split(order, bounds[1:-1])
         replies = self._send(
@@ -166,7 +166,7 @@ class RemoteTable(ShardedTable):
         fields["table"] = self.key
         return self._client.send(method, [Message(fields, share) if len(share["ids"]) else None for share in shares])
 
-    def _ask(self, method: str, **fields: object) -> list[Message]:
+    def _ask(self, method: str, **fields: object) -> Sequence[Message]:
         return self._client.ask_all(method, {"table": self.key, **fields})
 
 
@@ -175,7 +175,3 @@ def _sizes(replies: Iterable[Message]) -> dict[str, Sizes]:
     first, *others = (reply.fields["sizes"] for reply in replies)
     keys = [key for key in first if all(key in shard for shard in others)]
     return {key: Sizes.total(Sizes(*shard[key]) for shard in (first, *others)) for key in keys}
-
-
-def _tensor(array: NDArray[Any]) -> torch.Tensor:
-    return torch.from_numpy(np.require(array, None, "W"))

@@ -52,6 +52,9 @@ class LocalGroup:
         self._staged = steps
         return sum(columns.squares(step.update.columns()) for step in steps)
 
+    def finish_step(self) -> None:
+        pass
+
     @contextlib.contextmanager
     def together(self, *, background: bool = False) -> Iterator[None]:
         self._handing_over = threading.get_ident() if background else None

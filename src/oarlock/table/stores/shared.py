@@ -94,6 +94,9 @@ class SharedGroup:
         parts = self.host.all_gather(own.view(np.uint8), "squares", "the norm of the gradients")
         return math.fsum(part.view(np.float64)[0] for part in parts)
 
+    def finish_step(self) -> None:
+        pass
+
     def together(self, *, background: bool = False) -> contextlib.AbstractContextManager[None]:
         return contextlib.nullcontext()
 
