@@ -87,6 +87,8 @@ def test_table_keys_reach_the_table(read):
         (MINIMAL, "table.shrink_decay=0.5", "without shrink_every"),
         pytest.param(MINIMAL + "dense = " + "[" * 5000 + "]" * 5000, None, "32 levels", id="deep lists"),
         pytest.param(MINIMAL + "[model.arguments" + ".a" * 2000 + "]", None, "32 levels", id="deep tables"),
+        pytest.param(MINIMAL + "a." * 10**6 + "a = 1", None, "32 levels", id="a long dotted key"),
+        pytest.param(MINIMAL + "valid = " + "9" * 5000, None, "not valid TOML", id="a long number"),
         pytest.param(MINIMAL, "data.dense=" + "[" * 5000, "32 levels", id="a deep value"),
         pytest.param(MINIMAL, "model.arguments" + ".a" * 2000 + "=1", "32 levels", id="a deep key"),
     ],

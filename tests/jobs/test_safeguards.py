@@ -90,13 +90,16 @@ def test_the_report_has_the_shares_and_the_cause(tagged):
 
 
 @pytest.mark.parametrize("key", ["valid", "test"])
-@pytest.mark.parametrize("link", [shutil.move, os.link, os.symlink])
-@pytest.mark.parametrize("pattern", ["data", "data/*.csv"])
+@pytest.mark.parametrize("link", [shutil.move, shutil.copy, os.link, os.symlink])
+@pytest.mark.parametrize("pattern", ["data", "data/*.csv", "file://{}/data"])
 def test_a_held_out_file_is_no_training_data_by_any_name(tmp_path, key, link, pattern):
-    kept = write_rows(tmp_path / "data/a.csv", usual_rows(5))
+    write_rows(tmp_path / "data/a.csv", usual_rows(5)[::-1])  # Other content of the same size.
     link(write_rows(tmp_path / "held.csv", usual_rows(5)), tmp_path / "data/b.csv")
     held_out = {key: "data/b.csv" if link is shutil.move else "held.csv"}
-    assert sources.separate(job_of(tmp_path, train=pattern, **held_out), tmp_path / "run").data.train == [str(kept)]
+    (kept,) = sources.separate(
+        job_of(tmp_path, train=pattern.format(tmp_path), **held_out), tmp_path / "run"
+    ).data.train
+    assert kept.endswith("data/a.csv")
     with pytest.raises(ConfigError, match=rf"every training file is also in data\.{key} .*b\.csv"):
         sources.separate(job_of(tmp_path, train="data/b.csv", **held_out), tmp_path / "run")
 
@@ -110,6 +113,8 @@ def test_runs_among_the_data_are_no_data(tmp_path):
     scores = write_rows(tmp_path / "run/scores.csv", usual_rows(10))
     assert train(tmp_path, "train.epochs=1", **keys) == metrics
     assert sources.separate(job_of(tmp_path, **keys), tmp_path / "next").data.train == [str(tmp_path / "train.csv")]
+    by_url = job_of(tmp_path, **keys | {"train": f"file://{tmp_path}"})
+    assert sources.separate(by_url, tmp_path / "next").data.train == [f"file://{tmp_path}/train.csv"]
     assert sources.separate(job_of(tmp_path, train="run"), tmp_path / "run").data.train == [str(scores)]
 
 

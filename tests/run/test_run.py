@@ -24,7 +24,7 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 import oarlock
-from oarlock import ConfigError, StoreError, fleet
+from oarlock import ConfigError, StoreError, fleet, launch
 from oarlock.run import loop as run_module
 
 
@@ -545,14 +545,21 @@ SCRIPT = """
 
 
 def test_two_jobs_cannot_share_a_folder_and_a_finished_run_is_not_overwritten(tmp_path):
+    def logs_its_failure():
+        Path("fails.py").write_text("raise SystemExit(3)")
+        assert launch.supervise(["fails.py"], launch.Layout(), Path("run")) == 3
+        return Path("run/logs/launcher.log").exists()
+
     Path("stay").touch()
     with started([sys.executable, write_script(SCRIPT, tmp_path), "run", 0]) as other:
         status = Path("run/status.json")
         wait_for(lambda: status.exists() and json.loads(status.read_text())["step"] == 5, "the other job")
         with pytest.raises(ConfigError, match=f"another job is using run .process {other.pid} on"):
             Script()
+        assert not logs_its_failure()
         Path("stay").unlink()
         assert other.wait(60) == 0
+    assert logs_its_failure()
     with pytest.raises(ConfigError, match="holds a finished run"):
         Script()
 

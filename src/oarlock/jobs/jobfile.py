@@ -1,5 +1,6 @@
 """Reads and writes job files, and explains what is wrong with one."""
 
+import contextlib
 import difflib
 import json
 import os
@@ -20,6 +21,8 @@ from oarlock.jobs.config import Job
 HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"
 _DEPTH = 32
 _TOO_DEEP = f"lists and tables are nested more than {_DEPTH} levels deep; flatten them"
+# tomllib takes time and memory in the square of a dotted key's length.
+_DEEP_KEY = re.compile(rf"^[\w\t \"'-]+(\.[\w\t \"'-]+){{{_DEPTH}}}", re.MULTILINE)
 # tomli-w gives every item of a list a line of its own.
 _LONG_LIST = re.compile(r"^(\w+ = )\[\n((?: {4}[^ \[].*,\n)+)\]", re.MULTILINE)
 
@@ -33,7 +36,9 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Job:
     except UnicodeDecodeError as error:
         line = error.object.count(b"\n", 0, error.start) + 1
         raise ConfigError(f"{path}, line {line}: this is not UTF-8 text; save the job file as UTF-8") from None
-    except tomllib.TOMLDecodeError as error:
+    except ConfigError:
+        raise
+    except ValueError as error:  # A number with thousands of digits is no TOMLDecodeError.
         hint = 'Write key = value, with text in straight quotes, / in paths and lists in brackets: sparse = ["a", "b"]'
         raise ConfigError(f"{path} is not valid TOML: {error}. {hint}") from None
     return build(values, overrides, folder=path.parent, source=str(path))
@@ -69,12 +74,9 @@ def dumps(job: Job) -> str:
 
 
 def _parse(text: str, source: str) -> dict[str, Any]:
-    try:
-        values = tomllib.loads(text)
-        if not nesting.too_deep(values, _DEPTH):
+    with contextlib.suppress(RecursionError):
+        if not _DEEP_KEY.search(text) and not nesting.too_deep(values := tomllib.loads(text), _DEPTH):
             return values
-    except RecursionError:
-        pass
     raise ConfigError(f"{source}: {_TOO_DEEP}")
 
 

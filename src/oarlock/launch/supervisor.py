@@ -150,9 +150,11 @@ def _blame(process: _Process) -> tuple[int, int]:
 
 def _tell(story: str, folder: Path | None) -> None:
     logger.error("%s", story)
-    if folder is not None and (folder / "logs").is_dir():
-        with contextlib.suppress(OSError), (folder / "logs" / "launcher.log").open("a") as file:
-            file.write(f"{time.strftime('%F %T')} {story}\n")
+    if folder is not None:
+        with contextlib.suppress(OSError), (folder / ".lock").open("r+") as lock:
+            os.lockf(lock.fileno(), os.F_TEST, 0)  # Our processes have ended, so whoever holds it is another job.
+            with (folder / "logs" / "launcher.log").open("a") as file:
+                file.write(f"{time.strftime('%F %T')} {story}\n")
 
 
 @contextlib.contextmanager

@@ -2,8 +2,9 @@
 
 import functools
 import os
-from collections.abc import Hashable
 from pathlib import Path
+
+import xxhash
 
 from oarlock.data.io.files import File, find_files
 from oarlock.data.names import listed
@@ -12,6 +13,8 @@ from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
 from oarlock.log import logger
 
+_END_BYTES = 1 << 16
+
 
 def separate(job: Job, out: Path) -> Job:
     """The job without what runs have written among its data, and without held-out files among its training files.
@@ -19,7 +22,7 @@ def separate(job: Job, out: Path) -> Job:
     A key that loses a file becomes the list of those that remain. The others stay as they were written.
     """
     job = job.model_copy(deep=True)
-    held_out: dict[Hashable, str] = {}
+    held_out: dict[File, str] = {}
     for key in ("test", "valid", "train"):
         patterns = getattr(job.data, key)
         if not isinstance(patterns, list):
@@ -32,35 +35,36 @@ def separate(job: Job, out: Path) -> Job:
         if key == "train":
             files = _without(files, held_out)
         else:
-            held_out |= dict.fromkeys(map(_identity, files), f"data.{key}")
+            held_out |= dict.fromkeys(files, f"data.{key}")
         if len(files) < len(matches):
             setattr(job.data, key, [file.name for file in files])
     return job
 
 
-def _without(files: list[File], held_out: dict[Hashable, str]) -> list[File]:
-    if not held_out:
+def _without(files: list[File], held_out: dict[File, str]) -> list[File]:
+    """`held_out` gives the key that names each file. A link to one, or a copy, is that file too."""
+    sizes = {file.size for file in held_out} & {file.size for file in files}
+    keys = {_signature(file): key for file, key in held_out.items() if file.size in sizes}
+    leaked = {file: key for file in files if file.size in sizes and (key := keys.get(_signature(file)))}
+    if not leaked:
         return files
-    keys = [held_out.get(_identity(file)) for file in files]
-    kept = [file for file, key in zip(files, keys, strict=True) if key is None]
-    if len(kept) < len(files):
-        names = listed([file.name for file, key in zip(files, keys, strict=True) if key], 3)
-        owners = " and ".join(sorted(set(filter(None, keys))))
-        if not kept:
-            raise ConfigError(
-                f"every training file is also in {owners} ({names}), so the scores would mean nothing. "
-                "Hold out other files, or a fraction of the rows, as in --set data.test=0.1"
-            )
-        logger.info("Not training on %s, held out as %s.", names, owners)
-    return kept
+    names = listed([file.name for file in leaked], 3)
+    owners = " and ".join(sorted(set(leaked.values())))
+    if len(leaked) == len(files):
+        raise ConfigError(
+            f"every training file is also in {owners} ({names}), so the scores would mean nothing. "
+            "Hold out other files, or a fraction of the rows, as in --set data.test=0.1"
+        )
+    logger.info("Not training on %s, held out as %s.", names, owners)
+    return [file for file in files if file not in leaked]
 
 
-def _identity(file: File) -> Hashable:
-    """The same for every name of a file, links included."""
-    if file.filesystem is not None:
-        return file.name
-    status = Path(file.path).stat()
-    return status.st_dev, status.st_ino
+def _signature(file: File) -> tuple[int, int]:
+    """The size, and a digest of both ends."""
+    with file.open() as stream:
+        start = stream.read(_END_BYTES)
+        stream.seek(max(file.size - _END_BYTES, 0))
+        return file.size, xxhash.xxh3_64_intdigest(start + stream.read())
 
 
 class _Runs:
@@ -72,11 +76,11 @@ class _Runs:
 
     def hide(self, file: File, pattern: str) -> bool:
         """A path that leads into a run's folder, as the demo's does, gives the user's files there. No other does."""
-        if file.filesystem is not None:
+        if file.filesystem is not None and not file.name.startswith("file://"):
             return False
         path = Path(file.path).resolve()
         for run in self._above(path.parent):
-            if run.owns(path) or not Path(os.path.realpath(pattern)).is_relative_to(run.path):
+            if run.owns(path) or not Path(os.path.realpath(pattern.removeprefix("file://"))).is_relative_to(run.path):
                 return True
         return False
 
