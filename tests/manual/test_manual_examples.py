@@ -108,3 +108,7 @@ def test_both_loops_of_the_comparison_train_one_model(tmp_path, monkeypatch, lon
         torch.manual_seed(0)
         runpy.run_path(str(EXAMPLES / "beside_ddp.py"))[name](net, data)
     torch.testing.assert_close(fleet.load("model", net()).state_dict(), torch.load("model.pt"))
+
+
+def test_a_table_learns_with_no_wrappers():
+    assert runpy.run_path(str(EXAMPLES / "plain.py"))["loss"] < 0.05

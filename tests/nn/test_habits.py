@@ -257,6 +257,16 @@ def test_a_habit_that_cannot_reach_the_rows_is_refused(habit, message, wrapped):
         habit(model, *optimizers(model, wrapped=wrapped))
 
 
+def test_torchs_own_data_parallel_wrapper_is_refused(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.distributed.init_process_group("gloo", store=torch.distributed.HashStore(), rank=0, world_size=1)
+    try:
+        with pytest.raises(oarlock.ConfigError, match=r"fleet\.distributed_model"):
+            nn.parallel.DistributedDataParallel(table_model())(BATCHES[0])
+    finally:
+        torch.distributed.destroy_process_group()
+
+
 def test_a_table_that_no_optimizer_holds_is_reported():
     model = table_model()
     optimizer = torch.optim.SGD(model[1].parameters(), 0.001)

@@ -59,3 +59,10 @@ def test_workers_with_one_seed_drop_different_units_and_keep_their_other_numbers
     masks, drawn_afterwards = results["dropout"]
     assert len(masks.unique(dim=0)) == len(masks)
     assert len(drawn_afterwards.unique()) == 1
+
+
+def test_built_in_models_drop_the_same_units_on_any_layout(results, lone_worker):
+    masks = results["built-in dropout"]
+    assert torch.equal(masks, update_cases.built_in_masks())
+    assert len(masks.unique(dim=0)) == len(masks)
+    assert (masks == 0).float().mean() == pytest.approx(0.5, abs=0.05)

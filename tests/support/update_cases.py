@@ -15,6 +15,7 @@ from torch.utils.data import TensorDataset
 
 import oarlock
 from oarlock import fleet
+from oarlock.models.layers import Hidden
 from oarlock.parallel.exchange import reducers
 
 IDS = 12
@@ -246,6 +247,19 @@ def dropout_masks():
     return torch.cat(masks), fleet.all_gather(torch.rand(1))
 
 
+def built_in_masks():
+    """Those of two steps of a built-in model, for each row of the global batch."""
+    fleet.init()
+    torch.manual_seed(0)
+    model = fleet.distributed_model(nn.Sequential(*Hidden([], dropout=0.5).after(8)))
+    optimizer = fleet.distributed_optimizer(None, model)
+    masks = []
+    for (rows,) in fleet.distributed_loader(TensorDataset(torch.ones(2 * BATCH, 64)), batch_size=BATCH):
+        masks.append(fleet.all_gather(model(rows)))
+        optimizer.step()
+    return torch.cat(masks)
+
+
 def outcome(function, *arguments):
     try:
         return function(*arguments)
@@ -261,6 +275,7 @@ def main():
     results["weights drift"] = drifting(lambda model, _: model.last.bias.data.add_(0.01))
     results["saving after drift"] = outcome(saving_after_drift)
     results["dropout"] = dropout_masks()
+    results["built-in dropout"] = built_in_masks()
     if fleet.worker_index() == 0:
         torch.save(results, "results.pt")
 

@@ -8,6 +8,7 @@ from typing import Any, Self, cast, get_args
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch.nn.parallel import DistributedDataParallel
 
 from oarlock.data.slots import Slots
 from oarlock.errors import ConfigError
@@ -208,14 +209,9 @@ class SparseEmbedding(torch.nn.Module):
         clicks: torch.Tensor | None,
         shows: torch.Tensor | None,
     ) -> torch.Tensor:
-        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
-            raise ConfigError(
-                f"table {self.name!r} cannot be traced, since the trace would hold this batch's rows as constants. "
-                "Trace the dense layers alone, or score with oarlock.Predictor"
-            )
         handle = self.handle
-        handle.refuse_writes(self.name)
         training = self.training and handle.requires_grad
+        self._check_caller(training=training)
         if torch.is_grad_enabled():
             handle.read_in_eval = not self.training
         if context.on_blank_rows():
@@ -226,6 +222,19 @@ class SparseEmbedding(torch.nn.Module):
             rows = self._backing.engine.fetch(self._backing.table, wanted, slots, self.padding_id, training=training)
         lookup = Lookup(self._backing, handle, rows, wanted.cells.pooled_by(how), how, (*shape, self.dim), tally)
         return (lookup.tracked() if training else lookup.forward()).to(handle.device, handle.dtype)
+
+    def _check_caller(self, *, training: bool) -> None:
+        self.handle.refuse_writes(self.name)
+        if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
+            raise ConfigError(
+                f"table {self.name!r} cannot be traced, since the trace would hold this batch's rows as constants. "
+                "Trace the dense layers alone, or score with oarlock.Predictor"
+            )
+        if training and DistributedDataParallel._active_ddp_module is not None:
+            raise ConfigError(
+                f"DistributedDataParallel cannot share table {self.name!r} between processes. "
+                "Use fleet.distributed_model and fleet.distributed_optimizer in its place"
+            )
 
     def _tally(
         self, wanted: Plan, shape: Sequence[int], clicks: torch.Tensor | None, shows: torch.Tensor | None
