@@ -26,7 +26,7 @@ def lone_worker():
 
 @pytest.fixture(autouse=True)
 def default_precision():
-    """Wrapping a model may change it, and the next test must round as the processes that it starts do."""
+    """Training a job may change it, and the next test must round as the processes that it starts do."""
     yield
     torch.set_float32_matmul_precision("highest")
     torch.backends.mkldnn.matmul.fp32_precision = torch.backends.cuda.matmul.fp32_precision = "none"

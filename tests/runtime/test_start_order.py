@@ -60,6 +60,8 @@ STALL = """
         time.sleep(200)
     if rest == ["impatient"]:
         os.environ["OARLOCK_TIMEOUT"] = "1"
+    if rest == ["fail"]:
+        raise KeyError("a slip")
     if rest != ["leave"]:
         fleet.barrier_worker()
 """
@@ -96,3 +98,6 @@ def test_a_frozen_dead_or_finished_worker_is_named_and_successors_join_in_any_or
         assert f"worker 0 at {master} has died" in last_words(second)
         assert "ended its script without this call" in last_words(start(0))
         finish(successor)
+
+        start(1, "fail")
+        assert "worker 1 failed with KeyError: 'a slip'" in last_words(start(0))

@@ -8,6 +8,7 @@ import typer
 from oarlock import __version__, log
 from oarlock.cli import cluster, jobs, stored
 from oarlock.errors import RETRY, OarlockError, PeerError
+from oarlock.runtime import tuning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
@@ -34,6 +35,7 @@ def _root(
 
 def main() -> None:
     log.to_stderr()
+    tuning.keep_freed_memory()
     try:
         app(prog_name="oarlock")
     except OarlockError as error:

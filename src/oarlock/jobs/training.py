@@ -30,7 +30,7 @@ from oarlock.nn.handle import dense_only
 from oarlock.parallel import inputs
 from oarlock.profiler import diagnosis
 from oarlock.run.checkpoints import Checkpoints
-from oarlock.runtime import comm
+from oarlock.runtime import comm, tuning
 
 log = logging.getLogger("oarlock")
 
@@ -68,7 +68,11 @@ def train(request: Job, out: Path) -> None:
         transforms = recipe.Transforms.fit(data.train.head(datasets.SAMPLE_ROWS) if first_rows else data.sample)
     if attempt is None or "transforms" in attempt:
         keys["transforms"] = transforms.record()
-    model = fleet.distributed_model(recipe.build(job, transforms, maker))
+    model = recipe.build(job, transforms, maker)
+    tuning.fit_matmul(model)
+    if tables_of(model):
+        tuning.fit_threads(model)
+    fleet.distributed_model(model)
     assert job.train.lr is not None
     dense = dense_only(model.parameters())
     optimizer = fleet.distributed_optimizer(torch.optim.Adam(dense, job.train.lr, fused=True) if dense else None, model)

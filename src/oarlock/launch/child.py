@@ -16,10 +16,12 @@ from pathlib import Path
 from oarlock import log
 from oarlock.errors import RETRY, OarlockError, PeerError
 from oarlock.launch.supervisor import STOPPED
+from oarlock.runtime import tuning
 
 
 def main(lifeline: str, report: str, *command: str) -> None:
     _die_with_launcher(int(lifeline))
+    tuning.keep_freed_memory()
     for stream in (sys.stdout, sys.stderr):  # Whole lines at once, so that the workers' output does not mix.
         if isinstance(stream, io.TextIOWrapper):
             stream.reconfigure(line_buffering=True, write_through=False)

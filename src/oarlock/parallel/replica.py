@@ -18,7 +18,7 @@ from oarlock.parallel.loss.weighting import Weighting
 from oarlock.parallel.precision import Precision
 from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.profiler import phases
-from oarlock.runtime import comm, matmul, tuning
+from oarlock.runtime import comm, helpers, tuning
 from oarlock.runtime.world import world
 
 
@@ -51,8 +51,7 @@ class Replica:
         self.steps = 0
         self._calls = 0
         self._check_same()
-        tuning.fit_threads(model, has_tables=bool(self.tables))
-        matmul.fit(model)
+        helpers.set_crowded(tuning.threads_fill_cores() and any(each.is_cpu for each in dense_only(model.parameters())))
         drift.share([*dense_only(model.parameters()), *model.buffers()])
         self.global_norms = layers.use_global_batch(model) if self.in_step else []
         if comm.size() > 1:

@@ -13,6 +13,12 @@ T = TypeVar("T")
 crowded = False
 
 
+def set_crowded(value: bool) -> None:
+    global crowded
+    finish()  # So that nothing that is done at once overtakes it.
+    crowded = value
+
+
 def start(work: Callable[[], T]) -> "Future[T]":
     """Do `work` after all that was started before it: on the helper's thread, or at once if no core is free."""
     if not crowded:

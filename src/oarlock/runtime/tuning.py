@@ -1,4 +1,7 @@
-"""Fitting a process to its host: its CPU, the cores that it may use, and how it takes memory."""
+"""Settings that hold for a whole process: malloc, the collector, torch's threads and its matrix library.
+
+Only Oarlock's commands and its launcher change them. A library call leaves them as the user's program has them.
+"""
 
 import contextlib
 import ctypes
@@ -11,16 +14,18 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from oarlock.runtime import environment, helpers
+from oarlock.runtime import environment
 
 if TYPE_CHECKING:
     import torch
 
-_TRIM_THRESHOLD, _MMAP_THRESHOLD = -1, -3
+# The numbers of glibc's options.
+_TRIM_THRESHOLD = -1
+_MMAP_THRESHOLD = -3
 # A network with this many parameters takes, on one core, as long for a row as the reader and the tables do.
 _LIGHT = 25_000
-
-_taken_from: int | None = None
+# Its CPU family. Zen 4 is the only one before it with AVX-512.
+_ZEN_5 = 26
 
 
 def cores() -> int:
@@ -32,6 +37,14 @@ def cores() -> int:
     return count
 
 
+def threads_fill_cores() -> bool:
+    """Whether torch has several threads, and one on every core that is this process's."""
+    import torch
+
+    threads = torch.get_num_threads()
+    return threads > 1 and (threads >= cores() or environment.variable("OARLOCK_THREADS") == str(threads))
+
+
 @functools.cache
 def amd_family() -> int:
     """The CPU's family number if it is AMD's, and otherwise 0."""
@@ -41,26 +54,44 @@ def amd_family() -> int:
     return 0
 
 
-def fit_threads(model: "torch.nn.Module", *, has_tables: bool) -> None:
-    """OpenMP's idle threads spin, so the helpers either get a core of their own or take turns with the network.
+def fit_threads(model: "torch.nn.Module") -> None:
+    """For a model with tables. OpenMP's idle threads spin, so the reader gets a core only if torch gives one up.
 
-    Going from n threads to n - 1 adds 1 / (n (n - 1)) of the network's time on one, and turns add the helpers' time.
-    The choice depends on the model and not on timings, since the count can change how sums are rounded.
+    Going from n threads to n - 1 adds 1 / (n (n - 1)) of the network's time on one, and taking turns adds the
+    reader's time. The choice depends on the model and not on timings, since the count can change how sums round.
     """
     import torch
 
-    global _taken_from
     threads = torch.get_num_threads()
-    if _taken_from == threads + 1:
-        threads, _taken_from = _taken_from, None
     size = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
-    crowded = threads > 1 and (threads >= cores() or environment.variable("OARLOCK_THREADS") == str(threads))
-    if crowded and has_tables and size < _LIGHT * threads * (threads - 1) and environment.threads_are_ours():
-        threads, _taken_from, crowded = threads - 1, threads, False
-    if threads != torch.get_num_threads():
-        torch.set_num_threads(threads)
-    helpers.finish()  # So that nothing that is done at once overtakes it.
-    helpers.crowded = crowded and size > 0
+    if threads_fill_cores() and size < _LIGHT * threads * (threads - 1) and environment.threads_are_ours():
+        torch.set_num_threads(threads - 1)
+
+
+def fit_matmul(model: "torch.nn.Module") -> None:
+    """Use oneDNN where MKL leaves AVX-512 unused, which costs a quarter of a Zen 4's speed and half of a Zen 5's.
+
+    Torch's only switch to oneDNN is the one that also permits it to round to bfloat16. It does so only on CPUs with
+    AMX, and a trial makes sure. On a GPU the same switch would permit TF32, so a host with one is left alone.
+    """
+    import torch
+
+    backends = torch.backends
+    # A call costs about 20 µs more in oneDNN, which takes a layer of this many weights to win back.
+    large = 1 << 14 if amd_family() >= _ZEN_5 else 1 << 17
+    if (
+        any(parameter.ndim > 1 and parameter.numel() >= large for parameter in model.parameters())
+        and amd_family()
+        and backends.cpu.get_cpu_capability() == "AVX512"
+        and backends.mkl.is_available()
+        and backends.mkldnn.matmul.fp32_precision == backends.cuda.matmul.fp32_precision == "none"  # type: ignore[attr-defined]
+        and not torch.cuda.is_available()
+    ):
+        torch.set_float32_matmul_precision("medium")
+        identity = torch.eye(256, dtype=torch.float32, device="cpu")
+        every_bit = torch.full_like(identity, 1 + 2**-23)
+        if not torch.equal(every_bit @ identity, every_bit) or not torch.equal(identity @ every_bit, every_bit):
+            torch.set_float32_matmul_precision("highest")
 
 
 def keep_freed_memory() -> None:
@@ -74,14 +105,14 @@ def keep_freed_memory() -> None:
 
 
 def return_freed_memory() -> None:
-    """Hand back what `keep_freed_memory` has kept."""
+    """Hand freed memory back to the system. This changes no setting."""
     if (libc := _glibc()) is not None:
         libc.malloc_trim(0)
 
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """For a process that is all ours: what is made within this lives for ever, and the collector ignores it.
+    """What is made within this lives for ever, and the collector ignores it.
 
     Walking torch's objects again and again costs a second in all: as they are imported, in training, and at exit.
     """

@@ -81,7 +81,6 @@ class InMemoryDataset(Dataset):
     def preload_into_memory(self) -> None:
         """Start reading the files on a thread, and return at once."""
         if self._loaded is None and self._preload is None:
-            tuning.keep_freed_memory()
             family = list(self._family) or [self]
             preload = Prefetcher(functools.partial(self._read, family, comm.index(), comm.size()))
             for dataset in family:

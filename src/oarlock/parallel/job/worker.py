@@ -7,15 +7,15 @@ import secrets
 import sys
 import threading
 from collections.abc import Callable
-from types import TracebackType
 from typing import Any
 
 import torch
 
 from oarlock.errors import ConfigError, OarlockError
+from oarlock.log import logger
 from oarlock.parallel.job.profiling import Profiling
 from oarlock.parallel.strategy import DistributedStrategy
-from oarlock.runtime import comm, environment, tuning
+from oarlock.runtime import comm, environment
 from oarlock.runtime.collectives import one_host
 from oarlock.runtime.environment import Cluster
 from oarlock.runtime.world import world
@@ -48,10 +48,15 @@ class Worker:
         self._tables: TableGroup | None = None
         self._shard: Service | None = None
         self._hosts_tables = False
-        self._failed = self._finished = self._ready = False
+        self._failed = False
+        self._finished = False
+        self._ready = False
         self._table_numbers = itertools.count()
-        self._guard_exit()
-        tuning.keep_freed_memory()
+        self._pid = os.getpid()
+        self._earlier_error = _uncaught_error()
+        # Plain atexit runs after thread pools have shut down. These hooks run last in, first out, and the pools'
+        # own was registered when `runtime.helpers` imported them.
+        threading._register_atexit(self.finish)  # type: ignore[attr-defined]
         if torch.cuda.is_available():
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
         if me.workers > 1:
@@ -64,7 +69,8 @@ class Worker:
             return
         if strategy.mode != "sync" and not self.servers:
             raise ConfigError(f'mode "{strategy.mode}" needs a parameter server; add --servers 1, or use mode "sync"')
-        self.strategy, self._ready = strategy, True
+        self.strategy = strategy
+        self._ready = True
         world.lockstep = strategy.mode == "sync"
         if not self.servers and self._shard is None:
             return
@@ -103,6 +109,11 @@ class Worker:
         if self._finished or os.getpid() != self._pid:
             return
         self._finished = True
+        error = _uncaught_error()
+        if error is not None and error is not self._earlier_error and not hasattr(sys, "ps1"):
+            if (cause := self.explain(error)) is not error:
+                logger.error("%s", cause)
+            self.fail(cause)
         peers = world.peers
         if not self._failed and (peers is None or peers.failure is None):
             with contextlib.suppress(OarlockError):
@@ -157,18 +168,10 @@ class Worker:
         if self._client is not None:
             self._client.close(succeeded=succeeded)
 
-    def _guard_exit(self) -> None:
-        self._pid, previous = os.getpid(), sys.excepthook
 
-        def on_error(kind: type[BaseException], error: BaseException, trace: TracebackType | None) -> None:
-            error = self.explain(error)
-            self.fail(error)
-            previous(type(error), error.with_traceback(trace), trace)
-
-        sys.excepthook = on_error
-        # Plain atexit runs after the thread pools that serve our shard have shut down. These hooks run
-        # last in, first out, and the pools' own was registered when table.remote imported them.
-        threading._register_atexit(self.finish)  # type: ignore[attr-defined]
+def _uncaught_error() -> BaseException | None:
+    """Python keeps the error that ended a script here, before it runs the exit hooks."""
+    return getattr(sys, "last_value", None)
 
 
 def _pace_of(strategy: DistributedStrategy) -> tuple[int | None, float | None]:
