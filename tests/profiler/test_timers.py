@@ -184,6 +184,20 @@ def test_the_verdict_does_not_advise_compression_where_it_is_refused(settings):
     assert "compression" not in diagnosis.judge(seen, settings)[-1]
 
 
+def test_exchanges_that_together_outweigh_the_network_are_the_limit():
+    times = dict.fromkeys(phases.ALL, 0.0) | {phases.BACKWARD: 39, phases.PULL: 28, phases.ALL_REDUCE: 20}
+    finding = diagnosis.judge(diagnosis.Profile(9, {"worker 0": times | {phases.DATA: 13}}, {}, 0), {})[1]
+    assert finding.startswith("The tables are the limit: pull and push are 28% of a step (48% with")
+
+
+@pytest.mark.parametrize("servers", [0, 1])
+def test_async_is_advised_for_a_late_worker_only_if_there_are_servers(servers):
+    idle = dict.fromkeys(phases.ALL, 0.0)
+    workers = {"worker 0": idle | {phases.FORWARD: 1, phases.PEERS: 8}, "worker 1": idle | {phases.FORWARD: 9}}
+    advice = diagnosis.judge(diagnosis.Profile(9, workers, {}, 0), {"servers": servers})[-1]
+    assert ("async" in advice) == bool(servers)
+
+
 def test_a_compiled_model_stays_one_graph_and_has_phases():
     model = fleet.distributed_model(torch.nn.Sequential(torch.nn.Linear(2, 1)))
     optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)

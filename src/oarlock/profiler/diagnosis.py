@@ -27,7 +27,8 @@ _COMPUTE = (FORWARD, LOSS, BACKWARD, DENSE)
 _ALONE = (DATA, *_COMPUTE, OTHER)
 # One worker or shard stands out when it takes this many times as long as the others' median,
 # and the difference is this part of a step.
-_STANDS_OUT, _MATTERS = 1.3, 0.15
+_STANDS_OUT = 1.3
+_MATTERS = 0.15
 
 
 class Profile(NamedTuple):
@@ -51,17 +52,21 @@ def findings() -> dict[str, Any]:
 
 
 def profile(snapshots: Mapping[int, dict[str, Any]]) -> Profile:
-    workers, most, moved = {}, 0, 0.0
+    workers = {}
+    most = 0
+    moved = 0.0
     shards: dict[str, dict[str, float]] = {}
     for index, snapshot in sorted(snapshots.items()):
         if not (steps := int(snapshot["phases"].get(STEP, [0])[COUNT])):
             continue
         kept = steps - int(snapshot["left_out"]["phases"].get(STEP, [0])[COUNT])
         first = snapshot["left_out"] if kept else {"phases": {}, "shards": {}}
-        most, steps = max(most, steps), kept or steps
+        most = max(most, steps)
+        steps = kept or steps
         workers[f"worker {index}"] = {name: _since(first["phases"], snapshot["phases"], name) / steps for name in ALL}
         for shard, tally in snapshot["shards"].items():
-            before, parts = first["shards"].get(shard, {}), shards.setdefault(shard, dict.fromkeys(calls.ALL, 0.0))
+            before = first["shards"].get(shard, {})
+            parts = shards.setdefault(shard, dict.fromkeys(calls.ALL, 0.0))
             for name in calls.ALL:
                 parts[name] += _since(before, tally, name) / steps
             moved += sum(_since(before, tally, name, BYTES) for name in (calls.LOOKUP, calls.UPDATE)) / steps
@@ -94,19 +99,33 @@ def _late_worker(seen: Profile, step: float, settings: Mapping[str, Any]) -> tup
     cause = {DATA: "disk and its share of the files", OTHER: "loop for work that only it does"}.get(
         phase, "host for other load, fewer cores or fewer threads"
     )
-    wait_less = ', or use mode "async", where nobody waits for it' * (settings.get("mode", "sync") == "sync")
-    return finding, f"check {late}'s {cause}{wait_less * bool(seen.shards)}"
+    advice = f"check {late}'s {cause}"
+    if settings.get("servers") and "mode" not in settings:
+        advice += ', or use mode "async", where nobody waits for it'
+    return finding, advice
 
 
 def _largest_cost(seen: Profile, mean: dict[str, float], settings: Mapping[str, Any]) -> tuple[str, str]:
     step = sum(mean.values())
-    costs = {name: mean[name] for name in (DATA, ALL_REDUCE, PEERS, CHECKPOINT, OTHER)}
-    costs |= {PULL: mean[PULL] + mean[PUSH], FORWARD: sum(mean[name] for name in _COMPUTE)}
+    exchanges = {PULL: mean[PULL] + mean[PUSH], ALL_REDUCE: mean[ALL_REDUCE], PEERS: mean[PEERS]}
+    costs = {name: mean[name] for name in (DATA, CHECKPOINT, OTHER)}
+    costs[FORWARD] = sum(mean[name] for name in _COMPUTE)
     largest = max(costs, key=lambda name: costs[name])
     share = f"{costs[largest] / step:.0%} of a step"
-    if largest == PULL and seen.shards:
+    # They count together, or a job that mostly communicates could be told that its network is too large.
+    exchanging = sum(exchanges.values())
+    if exchanging > costs[largest]:
+        largest = max(exchanges, key=lambda name: exchanges[name])
+        share = f"{exchanges[largest] / step:.0%} of a step"
+        if exchanges[largest] < 0.9 * exchanging:
+            share += f" ({exchanging / step:.0%} with the other exchanges and waits)"
+    if largest == PULL:
         return _tables(seen, step, share, settings)
-    several = len(seen.workers) > 1
+    if largest == FORWARD:
+        advice = "more workers or cores, or a smaller network"
+        if "amp" not in settings:
+            advice += ', or amp = "bf16" on hardware that has it'
+        return f"The dense network is the limit: forward, backward and its update are {share}.", advice
     return {
         DATA: (
             f"The reader is the limit: waiting for data is {share}.",
@@ -126,24 +145,21 @@ def _largest_cost(seen: Profile, mean: dict[str, float], settings: Mapping[str, 
             f"The loop's own code is the limit: it is {share}.",
             "put profiler.timer around its parts. A loader that is not passed through run.batches counts here",
         ),
-    }.get(largest) or (
-        f"The dense network is the limit: forward, backward and its update are {share}"
-        + ", and no worker holds the others up" * several
-        + ".",
-        "more workers or cores, or a smaller network"
-        + (', or amp = "bf16" on hardware that has it' * ("amp" not in settings)),
-    )
+    }[largest]
 
 
 def _tables(seen: Profile, step: float, share: str, settings: Mapping[str, Any]) -> tuple[str, str]:
+    if not seen.shards:  # The tables are in this process, or in memory that the workers share.
+        return f"The tables are the limit: pull and push are {share}.", "narrower rows, fewer ids, or more workers"
     busy = {shard: parts[calls.LOOKUP] + parts[calls.UPDATE] for shard, parts in seen.shards.items()}
     link = {shard: parts[calls.NETWORK] / len(seen.workers) for shard, parts in seen.shards.items()}
-    (slow, usual), (far, usual_link) = _slowest(busy), _slowest(link)
+    slow, usual = _slowest(busy)
+    far, usual_link = _slowest(link)
     overlap = {"sync": 'mode "async", which fetches rows during the step before', "async": 'mode "geo"'}.get(
         settings.get("mode", "sync"), "a larger k_steps"
     )
-    if len(seen.workers) == 1 and not settings.get("servers"):
-        return f"The tables are the limit: pull and push are {share}.", "narrower rows, fewer ids, or more workers"
+    if not settings.get("servers"):
+        overlap = "--servers with " + overlap
     if link[far] > busy[slow]:
         whom = far if link[far] > 2 * usual_link else "the shards"
         return (
@@ -181,7 +197,9 @@ def _fewer_exchanges(settings: Mapping[str, Any]) -> str:
     if "local_sgd" in settings:
         return "a larger local_sgd"
     merge = "a larger gradient_merge" if "gradient_merge" in settings else "the strategy's gradient_merge"
-    return merge + ', or compression = "fp16"' * settings.keys().isdisjoint(("compression", "mode"))
+    if "compression" in settings or "mode" in settings:
+        return merge
+    return f'{merge}, or compression = "fp16"'
 
 
 def _ms(seconds: float) -> str:
