@@ -49,7 +49,8 @@ def define(
     size = len(parts)
     if size > 1 and (transform is None or finish is None):
         raise ConfigError(f"{name}: a state of {size} numbers needs a transform that makes it and a finish")
-    a, b = state_names("a", size), state_names("b", size)
+    a = state_names("a", size)
+    b = state_names("b", size)
     functors = {
         "transform": trace(_same if transform is None else transform, ["x"], f"{name}: transform(x)", outputs=size),
         "combine": trace(combine, [a, b], f"{name}: combine(a, b)", outputs=size),
@@ -70,10 +71,13 @@ def _same(x: object) -> object:
 
 def check_laws(definition: Definition) -> None:
     """Kernels pad with the identity and combine in any order. Try that on a few numbers, or results would be wrong."""
-    name, transform, fold = definition.name, definition.forward.transform, definition.forward.fold
+    name = definition.name
+    transform = definition.forward.transform
+    fold = definition.forward.fold
     assert fold is not None
     x = torch.tensor([-3, -1.25, -0.5, 0.125, 0.25, 0.75, 1.5, 2, 5], dtype=torch.float64, device="cpu")
-    arithmetic, size = TorchArithmetic(x), definition.forward.state_size
+    arithmetic = TorchArithmetic(x)
+    size = definition.forward.state_size
     names = [*state_names("a", size), *state_names("b", size)]
 
     def stacked(parts: list[torch.Tensor]) -> torch.Tensor:
@@ -82,8 +86,10 @@ def check_laws(definition: Definition) -> None:
     def combine(a: torch.Tensor, b: torch.Tensor) -> torch.Tensor:
         return stacked(fold.combine.evaluate(arithmetic, dict(zip(names, [*a, *b], strict=True))))
 
-    a, identity = stacked(transform.evaluate(arithmetic, {"x": x})), stacked(fold.identity.evaluate(arithmetic, {}))
-    b, c = a.roll(1, 1), a.roll(2, 1)
+    a = stacked(transform.evaluate(arithmetic, {"x": x}))
+    identity = stacked(fold.identity.evaluate(arithmetic, {}))
+    b = a.roll(1, 1)
+    c = a.roll(2, 1)
     in_domain = stacked([*a, *b, *c]).isfinite().all(0)
     laws = {
         "combine(a, b) must equal combine(b, a)": (combine(a, b), combine(b, a)),

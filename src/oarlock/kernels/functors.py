@@ -75,7 +75,8 @@ class Functor:
 
     def split_at_sums(self) -> tuple[dict[str, "Functor"], "Functor"]:
         """What each `.sum()` adds up, in order and by name, and the functor that reads those sums as inputs."""
-        steps, terms = list(self.steps), dict[str, Functor]()
+        steps = list(self.steps)
+        terms = dict[str, Functor]()
         for index, step in enumerate(self.steps):
             if step.operation == "sum":
                 name = f"sum{len(terms)}"
@@ -88,7 +89,8 @@ class Functor:
 
         Kernels may compute in a wider dtype, where the float32 nearest 0.1 would be greater than 0.1.
         """
-        steps, place = list[Step](), list[int]()
+        steps = list[Step]()
+        place = list[int]()
         for step in self.steps:
             arguments = [place[index] for index in step.arguments]
             if step.operation in COMPARISONS and any(map(self._is_element, step.arguments)):
@@ -129,7 +131,8 @@ class TorchArithmetic:
     """Evaluates a functor with torch's own operators: unfused, but differentiable."""
 
     def __init__(self, like: torch.Tensor, total: Callable[[torch.Tensor], torch.Tensor] = torch.sum) -> None:
-        self._like, self.sum = like, total
+        self._like = like
+        self.sum = total
 
     def constant(self, number: int | float) -> torch.Tensor:
         return self._like.new_full((), as_dtype(number, self._like.dtype))

@@ -132,7 +132,8 @@ class _CallbackCache(_Cache):
     """Holds machine code alone. Numba's own loading first sets up its compiler, which takes far longer."""
 
     def load_code(self, signature: object) -> tuple[Any, str] | None:
-        codegen, stored = cpu_target.target_context.codegen(), None
+        codegen = cpu_target.target_context.codegen()
+        stored = None
         with self.forgetting_damage():
             stored = self._cache_file.load((str(signature), codegen.magic_tuple()))
         return None if stored is None else (codegen.unserialize_library(stored[0]), stored[1])

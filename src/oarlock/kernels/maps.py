@@ -62,7 +62,8 @@ class Elementwise:
         self.__setstate__(_Definition(name, inputs, forward, backward, bool(integers)))
 
     def __call__(self, *arguments: Tensor | float) -> Tensor:
-        name, tensors = self.__name__, [argument for argument in arguments if isinstance(argument, Tensor)]
+        name = self.__name__
+        tensors = [argument for argument in arguments if isinstance(argument, Tensor)]
         if len(arguments) != self._arity or not tensors:
             raise ConfigError(f"{name} takes {self._arity} arguments, at least one a tensor; it got {len(arguments)}")
         for argument in arguments:
@@ -83,7 +84,9 @@ class Elementwise:
         return self._definition
 
     def __setstate__(self, definition: _Definition) -> None:
-        self._definition, self.__name__, self._arity = definition, definition.name, len(definition.inputs)
+        self._definition = definition
+        self.__name__ = definition.name
+        self._arity = len(definition.inputs)
         self._operator = _Operators(definition).forward
 
     def __repr__(self) -> str:

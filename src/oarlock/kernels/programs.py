@@ -67,7 +67,8 @@ class Program:
     @property
     def _counts(self) -> bool:
         """Whether it only counts where a condition holds. Added in levels, a count rounds hardly more than once."""
-        steps, (first, *others) = self.transform.steps, self.transform.outputs
+        steps = self.transform.steps
+        first, *others = self.transform.outputs
         choices = [steps[argument].text for argument in steps[first].arguments[1:]]
         return not others and steps[first].operation == "where" and choices == ["1", "0"] and self.fold == ADD
 

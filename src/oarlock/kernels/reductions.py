@@ -97,9 +97,11 @@ class Reduction:
         return self._definition
 
     def __setstate__(self, definition: Any) -> None:
-        self._definition, self.__name__ = definition, definition.name
+        self._definition = definition
+        self.__name__ = definition.name
         operators = Operators(definition, self._built_in)
-        self._over_axes, self._over_segments = operators.over_axes, operators.over_segments
+        self._over_axes = operators.over_axes
+        self._over_segments = operators.over_segments
 
     def __repr__(self) -> str:
         return f"<reduction {self.__name__}>"

@@ -27,7 +27,8 @@ class Registrar:
     """
 
     def __init__(self, name: str, definition: object, built_in: bool) -> None:
-        self._name, self._namespace = name, "oarlock" if built_in else "oarlock_custom"
+        self._name = name
+        self._namespace = "oarlock" if built_in else "oarlock_custom"
         self._overload = "" if built_in else "v" + hashlib.sha256(repr(definition).encode()).hexdigest()[:16]
 
     def define(
@@ -41,7 +42,8 @@ class Registrar:
         vmap: Callable[..., Any] | None = None,
     ) -> Callable[..., torch.Tensor]:
         """`allocate` checks the arguments and gives an empty result, for tracing. `compute` gives the real one."""
-        name, library = self._name + suffix, _library(self._namespace)
+        name = self._name + suffix
+        library = _library(self._namespace)
         if (known := self._find(name)) is not None:
             return known
         # Not `custom_op`, whose first call imports torch's compiler and takes seconds.

@@ -21,7 +21,8 @@ _JUST_DY = Functor.reading(["dy"])
 
 class Operators:
     def __init__(self, definition: Definition, built_in: bool) -> None:
-        self._definition, self._name = definition, definition.name
+        self._definition = definition
+        self._name = definition.name
         define = Registrar(definition.name, definition, built_in).define
         self.over_axes = define(
             "",
@@ -72,9 +73,11 @@ class Operators:
     def _prepare(
         self, device: torch.device, layout: engine.Layout, dim: Sequence[int], keepdim: bool
     ) -> tuple[list[int], engine.Launch, int]:
-        (dtype, shape, _), program = layout, self._definition.forward
+        dtype, shape, _ = layout
+        program = self._definition.forward
         dims = tuple(self._dims(len(shape), dim))
-        result, kept = self._result_shape(dtype, shape, dims, keepdim), tuple(_kept(shape, dims))
+        result = self._result_shape(dtype, shape, dims, keepdim)
+        kept = tuple(_kept(shape, dims))
         out = dtype, kept, tuple(math.prod(kept[axis + 1 :]) for axis in range(len(kept)))
         launch = engine.prepare(device.type, program, (layout, out) if program.operands else (out,), shape, dims)
         return result, launch, math.prod(shape[axis] for axis in dims)
@@ -82,7 +85,8 @@ class Operators:
     def _vmap(
         self, _: object, batched: Sequence[Any], x: Tensor, dim: Sequence[int] | None = None, keepdim: bool = False
     ) -> tuple[Tensor, int]:
-        dims, x = [axis + 1 for axis in self._dims(x.ndim - 1, dim)], x.movedim(batched[0], 0)
+        dims = [axis + 1 for axis in self._dims(x.ndim - 1, dim)]
+        x = x.movedim(batched[0], 0)
         return self.over_axes(x, dims, keepdim) if dims else self.over_axes(x[:, None], [1]), 0
 
     def _allocate_segments(self, x: Tensor, offsets: Tensor, empty: float | None = None) -> Tensor:
@@ -98,7 +102,8 @@ class Operators:
         return x.new_empty([offsets.shape[0] - 1, *x.shape[1:]])
 
     def _reduce_segments(self, x: Tensor, offsets: Tensor, empty: float | None = None) -> Tensor:
-        out, offsets = self._allocate_segments(x, offsets), offsets.long().contiguous()
+        out = self._allocate_segments(x, offsets)
+        offsets = offsets.long().contiguous()
         if not x.is_floating_point() and empty is not None and empty % 1 and not math.isinf(empty):
             raise ConfigError(f"{self._name}.segments: empty is {empty}, which {x.dtype} cannot hold")
         vacant = np.flatnonzero(self._lengths(offsets, len(x)) == 0)
@@ -123,8 +128,10 @@ class Operators:
         return lengths
 
     def _save(self, ctx: Any, inputs: Sequence[Any], output: Tensor, offsets: Tensor | None = None) -> None:
-        x, gradient = inputs[0], self._definition.gradient
-        ctx.shape, ctx.dims = x.shape, list(self._dims(x.ndim, inputs[1])) if offsets is None else [0]
+        x = inputs[0]
+        gradient = self._definition.gradient
+        ctx.shape = x.shape
+        ctx.dims = list(self._dims(x.ndim, inputs[1])) if offsets is None else [0]
         # What the gradient does not read stays free to be changed in place, as with torch.sum.
         read = gradient.inputs if gradient else ()
         ctx.save_for_backward(x if "x" in read else None, output if "y" in read else None, offsets)
@@ -133,12 +140,14 @@ class Operators:
         self._save(ctx, inputs, output, inputs[1])
 
     def _backward(self, ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        gradient, (x, y, offsets) = self._definition.gradient, ctx.saved_tensors
+        gradient = self._definition.gradient
+        x, y, offsets = ctx.saved_tensors
         if gradient is None:
             raise ConfigError(f"{self._name} was defined without a gradient; give it one, or detach its input")
         if offsets is None:
             kept = _kept(ctx.shape, ctx.dims)
-            y, dy = None if y is None else y.reshape(kept), dy.reshape(kept)
+            y = None if y is None else y.reshape(kept)
+            dy = dy.reshape(kept)
         if offsets is None and gradient == _JUST_DY:
             dx = dy.expand(ctx.shape)
         elif torch.is_grad_enabled():  # create_graph=True
@@ -176,7 +185,8 @@ class Operators:
         inputs = {"x": x, "y": y, "dy": dy}
         sums, last = self._definition.backward
         for name, program in sums.items():
-            inputs[name] = total = dy.new_empty(kept, dtype=_at_least_float32(dy.dtype))
+            total = dy.new_empty(kept, dtype=_at_least_float32(dy.dtype))
+            inputs[name] = total
             engine.run(program, inputs, total, shape, dims, offsets)
         engine.run(last, inputs, out, shape, dims, offsets)
         return out

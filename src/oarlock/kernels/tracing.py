@@ -146,14 +146,17 @@ class Value:
     """Stands for one element while a functor is traced."""
 
     def __init__(self, tape: _Tape, place: int) -> None:
-        self._tape, self._place = tape, place
+        self._tape = tape
+        self._place = place
         self._is_condition = tape.steps[place].operation in CONDITIONS
 
     __add__, __sub__, __mul__, __truediv__ = map(_binary, ("add", "sub", "mul", "div"))
     __radd__, __rsub__, __rmul__, __rtruediv__ = map(_swapped, (__add__, __sub__, __mul__, __truediv__))
     __lt__, __le__, __eq__, __ne__ = map(_binary, ("lt", "le", "eq", "ne"))  # type: ignore[assignment]
     __gt__, __ge__, __rpow__ = map(_swapped, (__lt__, __le__, _pow))
-    __and__, __or__, __pow__ = _binary("and_"), _binary("or_"), _pow
+    __and__ = _binary("and_")
+    __or__ = _binary("or_")
+    __pow__ = _pow
     __neg__, __abs__, __invert__ = map(_unary, ("neg", "abs", "invert"))
     __array_ufunc__ = None  # So that a NumPy scalar on the left of an operator defers to us.
 

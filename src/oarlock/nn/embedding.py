@@ -168,7 +168,8 @@ class SparseEmbedding(torch.nn.Module):
 
         Every worker calls this, and worker 0's arguments are used.
         """
-        ids, weights = torch.as_tensor(ids), torch.as_tensor(weights).detach().to("cpu", torch.float32)
+        ids = torch.as_tensor(ids)
+        weights = torch.as_tensor(weights).detach().to("cpu", torch.float32)
         if weights.shape != (*ids.shape, self.dim) or not weights.isfinite().all():
             raise ConfigError(
                 f"weights must be finite and of shape {[*ids.shape, self.dim]}; got {list(weights.shape)}"
@@ -196,7 +197,8 @@ class SparseEmbedding(torch.nn.Module):
         A row goes if it then scores under `min_score`, or if none of the last `max_idle` steps touched it.
         By default, an id that was shown once goes at the 35th shrink.
         """
-        decay, min_score = check_number("shrink", "decay", decay, 0, 1), check_number("shrink", "min_score", min_score)
+        decay = check_number("shrink", "decay", decay, 0, 1)
+        min_score = check_number("shrink", "min_score", min_score)
         max_idle = None if max_idle is None else check_whole("shrink", "max_idle", max_idle, 1)
         return self._backing.change(lambda: self._backing.table.shrink(decay, min_score, max_idle), "shrink")
 

@@ -94,7 +94,8 @@ def _batch_norm(
     if values.numel():
         own_variance, own_mean = torch.var_mean(values, others, correction=0)
     else:
-        own_variance = own_mean = values.sum(others)
+        own_mean = values.sum(others)
+        own_variance = own_mean
     # In float64, where a variance survives being the difference of two large numbers.
     moments = torch.stack([own_mean.double(), own_variance.double() + own_mean.double().square()])
     with phases.during(phases.PEERS):

@@ -16,7 +16,8 @@ from oarlock.nn import context
 
 def named(model: torch.nn.Module, patterns: Sequence[str], key: str) -> list[torch.nn.Module]:
     """The modules that `patterns` name, parents first. A container that cannot be called stands for its members."""
-    modules, found = dict(model.named_modules()), set()
+    modules = dict(model.named_modules())
+    found = set()
     for pattern in patterns:
         paths = [
             path

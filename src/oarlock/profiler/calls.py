@@ -4,8 +4,12 @@ from collections.abc import Sequence
 
 from oarlock.profiler.record import Span, add, record
 
-QUEUEING, WORKERS, LOOKUP, UPDATE = "queueing", "waiting for workers", "lookup", "update"
-NETWORK, OTHER = "network", "other"
+QUEUEING = "queueing"
+WORKERS = "waiting for workers"
+LOOKUP = "lookup"
+UPDATE = "update"
+NETWORK = "network"
+OTHER = "other"
 ALL = (QUEUEING, WORKERS, LOOKUP, UPDATE, OTHER, NETWORK)
 _WORK = {"pull": LOOKUP, "read": LOOKUP, "push": UPDATE, "dense": UPDATE}
 
@@ -30,7 +34,8 @@ def note(shard: str, start: float, end: float, message: Sequence[Handled], *, mo
 
 
 def _count(shard: str, seconds: float, most_on_network: float, message: Sequence[Handled]) -> None:
-    tally, (methods, sizes, times) = record.shards.setdefault(shard, {}), zip(*message, strict=True)
+    tally = record.shards.setdefault(shard, {})
+    methods, sizes, times = zip(*message, strict=True)
     if methods[0] not in _WORK:  # Saving and the like would swamp the figures for training.
         add(tally, OTHER, seconds, seconds, sum(sizes))
         return

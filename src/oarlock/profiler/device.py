@@ -10,7 +10,8 @@ from typing import Any
 from oarlock.profiler.record import record
 
 _pending: collections.deque[tuple[Any, Callable[[], None]]] = collections.deque()
-_captures, _capture_lock = 0, threading.Lock()
+_captures = 0
+_capture_lock = threading.Lock()
 _had_tensors = False
 
 

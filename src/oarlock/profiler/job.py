@@ -6,7 +6,8 @@ from oarlock.profiler.record import record
 
 
 class Job:
-    index, size = 0, 1
+    index = 0
+    size = 1
 
     def __init__(self) -> None:
         # On worker 0: for each window, by its number, the parts of its trace that have come, by worker.

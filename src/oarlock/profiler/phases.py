@@ -19,11 +19,20 @@ from oarlock.profiler.record import Span, add, record
 
 T = TypeVar("T")
 
-DATA, PULL, FORWARD, LOSS, BACKWARD = "waiting for data", "pull", "forward", "loss", "backward"
-ALL_REDUCE, PEERS, PUSH, DENSE = "all-reduce", "waiting for peers", "push", "dense step"
-CHECKPOINT, OTHER = "checkpoint", "other"
+DATA = "waiting for data"
+PULL = "pull"
+FORWARD = "forward"
+LOSS = "loss"
+BACKWARD = "backward"
+ALL_REDUCE = "all-reduce"
+PEERS = "waiting for peers"
+PUSH = "push"
+DENSE = "dense step"
+CHECKPOINT = "checkpoint"
+OTHER = "other"
 ALL = (DATA, PULL, FORWARD, LOSS, BACKWARD, ALL_REDUCE, PEERS, PUSH, DENSE, CHECKPOINT, OTHER)
-STEP, CHECKPOINT_BETWEEN = "step", "checkpoint between passes"
+STEP = "step"
+CHECKPOINT_BETWEEN = "checkpoint between passes"
 # A loop that never steps must not collect marks for ever.
 _MOST_MARKS = 100_000
 
@@ -125,7 +134,8 @@ class during:
 @contextlib.contextmanager
 def checkpoint() -> Iterator[None]:
     """Time a checkpoint, as part of the open step or, between passes, by itself."""
-    start, alone = perf_counter(), timing() and not _state.stepped
+    start = perf_counter()
+    alone = timing() and not _state.stepped
     if alone:
         pause()
     with during(CHECKPOINT):
@@ -150,11 +160,16 @@ def pause() -> None:
     """Close the open step, or drop it if it trained nothing."""
     if _state.thread != threading.get_ident():
         return
-    marks, stepped, waited = _state.marks, _state.stepped, _state.waited
+    marks = _state.marks
+    stepped = _state.stepped
+    waited = _state.waited
     if marks:
         _mark("")
-    _state.marks, _state.waited = [], 0.0
-    _state.trained = _state.evaluated = _state.stepped = False
+    _state.marks = []
+    _state.waited = 0.0
+    _state.trained = False
+    _state.evaluated = False
+    _state.stepped = False
     if not marks or not stepped:
         return
     if record.spans is not None:

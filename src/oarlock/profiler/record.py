@@ -82,7 +82,9 @@ class Record:
     def end_step(self) -> None:
         """The caller holds `lock`."""
         if self.leaving_out[0]:
-            (steps, before), now, left = self.leaving_out, self.training(), self.left_out
+            steps, before = self.leaving_out
+            now = self.training()
+            left = self.left_out
             shards = {
                 shard: _grown(left["shards"].get(shard, {}), before["shards"].get(shard, {}), tally)
                 for shard, tally in now["shards"].items()
@@ -131,7 +133,8 @@ def merged(tallies: Iterable[Tally]) -> Tally:
                 result[name] = list(row)
             else:
                 result[name] = [a + b for a, b in zip(known, row, strict=True)]
-                result[name][MIN], result[name][MAX] = min(known[MIN], row[MIN]), max(known[MAX], row[MAX])
+                result[name][MIN] = min(known[MIN], row[MIN])
+                result[name][MAX] = max(known[MAX], row[MAX])
     return result
 
 
@@ -145,5 +148,8 @@ def reset() -> None:
     """Forget what this process has measured."""
     record.flush()
     with record.lock:
-        record.timers, record.phases, record.shards, record.left_out = {}, {}, {}, _nothing()
+        record.timers = {}
+        record.phases = {}
+        record.shards = {}
+        record.left_out = _nothing()
         record.leave_out(_FIRST_STEPS)

@@ -73,7 +73,8 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
     snapshots = job.current.snapshots() if by == "worker" else {job.current.index: record.snapshot()}
     groups: list[tuple[str, Tally, float]] = []
     for index, snapshot in snapshots.items():
-        who, timers = f"worker {index}", snapshot["timers"]
+        who = f"worker {index}"
+        timers = snapshot["timers"]
         for place, tally in timers.items() if by == "thread" else [(who, merged(timers.values()))]:
             groups.append((place, tally, _whole(tally)))
         named = {name if name not in phases.ALL else f"step/{name}": row for name, row in snapshot["phases"].items()}

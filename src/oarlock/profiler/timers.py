@@ -55,7 +55,8 @@ class timer:
     def __init__(self, name: str, *, cuda: bool = True) -> None:
         if not isinstance(name, str):
             raise ConfigError('a timer needs a name: write profiler.timer("name")')
-        self._name, self._cuda = name, cuda
+        self._name = name
+        self._cuda = cuda
 
     def __enter__(self) -> None:
         if record.on:
@@ -68,12 +69,15 @@ class timer:
     def __exit__(self, *_: object) -> None:
         if not (stack := _open.get()):
             return
-        end, at = perf_counter(), len(stack) - 1
+        end = perf_counter()
+        at = len(stack) - 1
         while stack[at].timer is not self:  # A generator can be suspended inside a timer.
             if (at := at - 1) < 0:
                 return
         _open.set(stack[:at] + stack[at + 1 :])
-        mine, outer, thread = stack[at], stack[at - 1] if at else None, threading.current_thread().name
+        mine = stack[at]
+        outer = stack[at - 1] if at else None
+        thread = threading.current_thread().name
         if record.spans is not None:
             record.spans.append(Span(f"timers of {thread}", self._name, mine.start, end))
         if mine.event is None or (cuda := device.in_use()) is None:

@@ -47,7 +47,8 @@ class _Trace:
         self._flows: dict[object, int] = {}
 
     def add(self, worker: str, part: dict[str, Any]) -> None:
-        spans, offset = [Span(*span) for span in part["spans"]], part["offset"]
+        spans = [Span(*span) for span in part["spans"]]
+        offset = part["offset"]
         # An enclosing span comes before those that start with it.
         for span in sorted(spans, key=lambda span: (span.track != "phases", span.start, -span.end)):
             details = {"bytes": span.details["bytes"]} if span.details else {}
@@ -68,12 +69,14 @@ class _Trace:
         for span, shard, times in served:
             # Clocks drift, so over a long window no one offset may fit every call.
             shift = offset + min(max(skew, span.start - times[0]), span.end - times[-1])
-            times, track = [time + shift for time in times], f"for {worker}"
+            times = [time + shift for time in times]
+            track = f"for {worker}"
             self._slice(shard, track, span.name, times[0], times[-1])
             for name, (start, end) in zip(calls.parts(span.name), itertools.pairwise(times), strict=True):
                 self._slice(shard, track, name, start, end)
             arrow = {"cat": "call", "name": span.name, "id": self._flow(object())}
-            leaves, lands = self._time(span.start + offset), self._time(times[0])
+            leaves = self._time(span.start + offset)
+            lands = self._time(times[0])
             self.events.append(arrow | self._track(worker, span.track) | {"ph": "s", "ts": leaves})
             self.events.append(arrow | self._track(shard, track) | {"ph": "f", "bp": "e", "ts": lands})
 
@@ -93,7 +96,8 @@ class _Trace:
             yield moved
 
     def _slice(self, process: str, track: str, name: str, start: float, end: float, details: Any = None) -> None:
-        first, last = self._time(start), self._time(end)
+        first = self._time(start)
+        last = self._time(end)
         event = {"ph": "X", "cat": "oarlock", "name": name, "ts": first, "dur": last - first, "args": details or {}}
         self.events.append(event | self._track(process, track))
 
@@ -106,9 +110,11 @@ class _Trace:
 
     def _track(self, process: str, name: str) -> dict[str, int]:
         if process not in self._processes:
-            self._processes[process] = pid = len(self._processes) + 1
+            pid = len(self._processes) + 1
+            self._processes[process] = pid
             self.events.append({"ph": "M", "name": "process_name", "pid": pid, "args": {"name": process}})
         if (process, name) not in self._tracks:
-            self._tracks[process, name] = where = {"pid": self._processes[process], "tid": 1000 + len(self._tracks)}
+            where = {"pid": self._processes[process], "tid": 1000 + len(self._tracks)}
+            self._tracks[process, name] = where
             self.events.append({"ph": "M", "name": "thread_name", "args": {"name": name}} | where)
         return self._tracks[process, name]

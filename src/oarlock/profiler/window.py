@@ -52,19 +52,28 @@ class Profiler:
         if not isinstance(skip, int) or skip < 0 or not (steps is None or (isinstance(steps, int) and steps > 0)):
             raise ConfigError(f"Profiler: skip is {skip!r} and steps is {steps!r}; give 0 or more, and 1 or more")
         self.path = Path(path)
-        self._skip, self._steps, self._operators = skip, steps, operators
+        self._skip = skip
+        self._steps = steps
+        self._operators = operators
         self._torch: Any = None
         self._quiet = contextlib.ExitStack()
-        self._seen = self._number = 0
-        self._recording = self._handed_in = self._written = self._by_hand = False
+        self._seen = 0
+        self._number = 0
+        self._recording = False
+        self._handed_in = False
+        self._written = False
+        self._by_hand = False
 
     def __enter__(self) -> Self:
         if any(isinstance(getattr(action, "__self__", None), Profiler) for action in phases.after_step):
             raise ConfigError("another Profiler is open; use one at a time, and none under --profile")
         record.flush()
-        self._seen, self._number = 0, next(_numbers)
-        self._handed_in = self._written = False
-        self._was_on, record.on = record.on, True
+        self._seen = 0
+        self._number = next(_numbers)
+        self._handed_in = False
+        self._written = False
+        self._was_on = record.on
+        record.on = True
         phases.after_step.append(self._on_step)
         self._act()
         return self
@@ -104,7 +113,9 @@ class Profiler:
             self._torch = torch.profiler.profile(profile_memory=True, record_shapes=True)
             with warnings.catch_warnings(action="ignore"):  # They concern schedules, and we use none.
                 self._torch.start()
-        self._recording, self._epoch, record.spans = True, time.time() - time.perf_counter(), []
+        self._recording = True
+        self._epoch = time.time() - time.perf_counter()
+        record.spans = []
 
     def _end(self, *, failed: bool = False) -> None:
         """Stop, and hand in what there is."""
@@ -121,14 +132,17 @@ class Profiler:
     def _stop(self) -> dict[str, Any]:
         if not self._recording:
             return {"spans": [], "events": [], "origin": 0.0}
-        spans, record.spans, self._recording = record.spans, None, False
+        spans = record.spans
+        record.spans = None
+        self._recording = False
         recorded: dict[str, Any] = {}
         if self._torch is not None:
             self._torch.stop()
             self._quiet.close()
             with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:
                 self._torch.export_chrome_trace(str(path := Path(scratch, "trace.json")))
-                recorded, self._torch = json.loads(path.read_text(errors="replace"), strict=False), None
+                recorded = json.loads(path.read_text(errors="replace"), strict=False)
+                self._torch = None
         # Torch counts microseconds from a moment on the wall clock. This is that moment on our clock.
         origin = recorded.get("baseTimeNanoseconds", 0) / 1e9 - self._epoch
         # Its own bookkeeping has words for process numbers.
@@ -174,7 +188,8 @@ def _no_native_warnings(torch_folder: Path) -> Iterator[None]:
         level = ctypes.c_int.in_dll(ctypes.CDLL(str(torch_folder / "lib" / "libc10.so")), "FLAGS_caffe2_log_level")
     except (OSError, ValueError):  # Another build of torch, which may then warn.
         level = ctypes.c_int()
-    before, level.value = level.value, max(level.value, _ERRORS_ONLY)
+    before = level.value
+    level.value = max(level.value, _ERRORS_ONLY)
     try:
         yield
     finally:

@@ -56,7 +56,8 @@ def prepare(program: Program, dtypes: tuple[torch.dtype, ...], space: Space) -> 
     for axis in (*kept, *reduced):
         words += [axis.size, *in_bytes(axis)]
     template = (ctypes.c_int64 * len(words))(*words)
-    drive, grain = driver.compile_driver(), max(1, _GRAIN * tiles * parts // max(elements, 1))
+    drive = driver.compile_driver()
+    grain = max(1, _GRAIN * tiles * parts // max(elements, 1))
     gathers = parts > 1 and program.fold is not None
     scratch = ctypes.c_char * (tiles * parts * tile_bytes * gathers)
 
@@ -85,8 +86,10 @@ def _choose(program: Program, space: Space) -> tuple[int, Axis, Axis, list[Axis]
     The inner plan has its lanes along a reduced axis, and the outer along a kept one. The general case is
     whichever of them is cheaper, with the driver walking the axes that are left.
     """
-    kept, reduced = list(space.kept), list(space.reduced)
-    columns, steps = min(kept, key=_cost), min(reduced, key=_cost)
+    kept = list(space.kept)
+    reduced = list(space.reduced)
+    columns = min(kept, key=_cost)
+    steps = min(reduced, key=_cost)
     if space.segments is not None:
         steps = steps._replace(size=-(-steps.size // space.segments.size))  # Plan for a typical segment.
     inner = steps.size > 0 and _cost(steps) + (24 if program.fold else 4) / steps.size < _cost(columns)

@@ -38,7 +38,8 @@ from oarlock.kernels.jit import callback
 ) = range(18)
 
 # States cascade: after 2^FAN_BITS additions one is folded into the level above, so rounding errors stay small.
-LEVELS, FAN_BITS = 5, 5
+LEVELS = 5
+FAN_BITS = 5
 
 
 @functools.cache
@@ -48,11 +49,16 @@ def compile_driver() -> int:
 
 
 def _drive(first: int, end: int, plan: Any) -> None:
-    leaf, tensors, size, parts, tiles = plan[LEAF], plan[TENSORS], plan[STATE_BYTES], plan[PARTS], plan[TILES]
+    leaf = plan[LEAF]
+    tensors = plan[TENSORS]
+    size = plan[STATE_BYTES]
+    parts = plan[PARTS]
+    tiles = plan[TILES]
     strides = address_of(plan) + 8 * (ADDRESSES + tensors)
     kept = ADDRESSES + 3 * tensors
     reduced = kept + plan[KEPT_AXES] * (tensors + 1)
-    corner, at = stack(8 * tensors), stack(8 * tensors)
+    corner = stack(8 * tensors)
+    at = stack(8 * tensors)
     states = address_of(stack(LEVELS * size))
     row_tiles = divide(plan[COLUMNS] + plan[TILE] - 1, plan[TILE])
     for task in range(first, end):
@@ -63,11 +69,14 @@ def _drive(first: int, end: int, plan: Any) -> None:
         width = least(plan[TILE], plan[COLUMNS] - column)
         move(corner, skip(plan, ADDRESSES), skip(plan, ADDRESSES + tensors), column, tensors)
         segment = locate(corner, skip(plan, kept), plan[KEPT_AXES], row, tensors)
-        top, steps, n = 0, plan[STEPS], plan[N]
+        top = 0
+        steps = plan[STEPS]
+        n = plan[N]
         if plan[OFFSETS] != 0:
             offsets = pointer_to(plan[OFFSETS])
             top = offsets[segment]
-            steps = n = offsets[segment + 1] - top
+            steps = offsets[segment + 1] - top
+            n = steps
 
         total = states if parts == 1 else plan[PARTIALS] + task * size
         if plan[GATHERING] != 0:
@@ -93,11 +102,13 @@ def _drive(first: int, end: int, plan: Any) -> None:
                 move(at, corner, skip(plan, ADDRESSES + 2 * tensors), top + step, tensors)
                 locate(at, skip(plan, reduced), plan[REDUCED_AXES], run, tensors)
                 call(leaf, (plan[ACTION], deepest, address_of(at), strides, width, least(plan[BLOCK], steps - step), n))
-                level, period = depth, 1 << FAN_BITS
+                level = depth
+                period = 1 << FAN_BITS
                 while level > 0 and (done & (period - 1) == 0 or done == blocks):
                     full = states + level * size
                     call(leaf, (MERGE, total if level == 1 else full - size, full, 0, width, 0, 0))
                     call(leaf, (CLEAR, full, 0, 0, width, 0, 0))
-                    level, period = level - 1, period << FAN_BITS
+                    level = level - 1
+                    period = period << FAN_BITS
         if size != 0 and (parts == 1 or plan[GATHERING] != 0):
             call(leaf, (FINISH, total, address_of(corner), strides, width, 0, n))

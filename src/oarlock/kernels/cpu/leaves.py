@@ -54,7 +54,9 @@ def compile_leaf(program: Program, dtypes: tuple[torch.dtype, ...]) -> int:
 
 class _Leaf:
     def __init__(self, builder: Any, program: Program, dtypes: Sequence[torch.dtype], *arguments: Any) -> None:
-        self._builder, self._program, self._dtypes = builder, program, dtypes
+        self._builder = builder
+        self._program = program
+        self._dtypes = dtypes
         self._action, self._states, self._at, self._strides, self._width, self._count, self._n = arguments
         self._dtype = program.arithmetic_dtype(dtypes)
         self._full = Arithmetic(builder, self._dtype, LANES)
@@ -70,11 +72,13 @@ class _Leaf:
 
     def _inner(self) -> None:
         """Lanes run down one column at a time, and a fold's then collapse into its state."""
-        builder, (at, across, down) = self._builder, self._geometry()
+        builder = self._builder
+        at, across, down = self._geometry()
         stream = builder.and_(builder.udiv(self._count, I64(_STREAMS)), I64(-LANES))
         streamed = builder.mul(stream, I64(_STREAMS))
         with self._range(self._width) as column:
-            top, total = self._moved(at, across, column), self._accumulator()
+            top = self._moved(at, across, column)
+            total = self._accumulator()
             shared = self._load(top, [I64(0)] * len(top), I64(LANES), per_slice=True)
             with self._range(stream, LANES) as step, self._range(I64(_STREAMS)) as which:
                 addresses = self._moved(top, down, builder.add(step, builder.mul(which, stream)))
@@ -91,7 +95,8 @@ class _Leaf:
         """Each lane has a column of its own."""
         at, across, down = self._geometry()
         with self._vectors(self._width) as (column, width):
-            top, total = self._moved(at, across, column), self._accumulator()
+            top = self._moved(at, across, column)
+            total = self._accumulator()
             shared = self._load(top, across, width, per_slice=True)
             with self._range(self._count) as step:
                 self._visit(total, shared, self._moved(top, down, step), across, width)
@@ -102,7 +107,8 @@ class _Leaf:
         self, total: list[Any], shared: Inputs, addresses: list[Any], strides: list[Any], width: Any, pad: bool = False
     ) -> None:
         """Transform one vector, and store it or add it to `total`. With `pad`, lanes past `width` add nothing."""
-        builder, inputs = self._builder, shared | self._load(addresses, strides, width, per_slice=False)
+        builder = self._builder
+        inputs = shared | self._load(addresses, strides, width, per_slice=False)
         values = self._program.transform.evaluate(self._full, inputs | {"n": self._full.count(self._n)})
         if not total:
             self._store(values, addresses, strides, width)
@@ -164,14 +170,18 @@ class _Leaf:
 
     def _places(self, states: Any, column: Any) -> list[Any]:
         """Each group of LANES columns has one vector for each part of the state."""
-        builder, parts, size = self._builder, self._program.state_size, self._dtype.itemsize
-        group, lane = builder.and_(column, I64(-LANES)), builder.and_(column, I64(LANES - 1))
+        builder = self._builder
+        parts = self._program.state_size
+        size = self._dtype.itemsize
+        group = builder.and_(column, I64(-LANES))
+        lane = builder.and_(column, I64(LANES - 1))
         first = builder.add(states, builder.mul(builder.add(builder.mul(group, I64(parts)), lane), I64(size)))
         return [builder.add(first, I64(part * LANES * size)) for part in range(parts)]
 
     def _geometry(self) -> list[list[Any]]:
         """Each tensor's address, its stride across the columns, and its stride down the steps."""
-        builder, tensors = self._builder, len(self._dtypes)
+        builder = self._builder
+        tensors = len(self._dtypes)
         return [
             [read(builder, I64, builder.add(table, I64(8 * (skip + index)))) for index in range(tensors)]
             for table, skip in ((self._at, 0), (self._strides, 0), (self._strides, tensors))

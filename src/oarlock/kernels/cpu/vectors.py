@@ -16,7 +16,8 @@ from oarlock.kernels.runs import splat
 
 Vector = Any
 
-I32, I64 = ir.IntType(32), ir.IntType(64)
+I32 = ir.IntType(32)
+I64 = ir.IntType(64)
 
 # ln 2 in two parts. The first has few bits, so that its product with an exponent is exact.
 _LN2 = {
@@ -48,11 +49,17 @@ class Arithmetic:
     """Emits operations on vectors of `lanes` numbers of `dtype`."""
 
     def __init__(self, builder: Any, dtype: torch.dtype, lanes: int) -> None:
-        self._builder, self._dtype, self._lanes, self._floats = builder, dtype, lanes, dtype.is_floating_point
+        self._builder = builder
+        self._dtype = dtype
+        self._lanes = lanes
+        self._floats = dtype.is_floating_point
         self.type = ir.VectorType(element_type(dtype), lanes)
         self._bits = ir.VectorType(ir.IntType(8 * dtype.itemsize), lanes)
         self._mantissa, self._bias = (23, 127) if dtype == torch.float32 else (52, 1023)
-        self.where, self.and_, self.or_, self.invert = builder.select, builder.and_, builder.or_, builder.not_
+        self.where = builder.select
+        self.and_ = builder.and_
+        self.or_ = builder.or_
+        self.invert = builder.not_
         self.add, self.sub, self.mul, self.neg = (
             getattr(builder, "f" * self._floats + name) for name in ("add", "sub", "mul", "neg")
         )
@@ -76,7 +83,8 @@ class Arithmetic:
         return builder.fpext(stored, self.type)
 
     def narrow(self, x: Vector, dtype: torch.dtype) -> Vector:
-        builder, stored = self._builder, ir.VectorType(element_type(dtype), self._lanes)
+        builder = self._builder
+        stored = ir.VectorType(element_type(dtype), self._lanes)
         if dtype == torch.float16:
             return builder.bitcast(builder.fptrunc(x, ir.VectorType(ir.HalfType(), self._lanes)), stored)
         if dtype == torch.bfloat16:  # To the nearest, ties to even. A NaN's bits could carry into another number.
@@ -119,7 +127,8 @@ class Arithmetic:
     # LLVM would call libm once for each lane of these two, which is several times slower.
     def exp(self, x: Vector) -> Vector:
         """With x = k ln 2 + r, this is 2^k times a short series in r."""
-        builder, constant = self._builder, self.constant
+        builder = self._builder
+        constant = self.constant
         lowest, highest = (constant(k * math.log(2)) for k in (-self._bias - self._mantissa, self._bias + 2))
         vanishes = self.lt(x, lowest)
         x = self.where(vanishes, constant(0), self.where(self.lt(highest, x), highest, x))
@@ -140,7 +149,9 @@ class Arithmetic:
 
     def log(self, x: Vector) -> Vector:
         """With x = 2^k m and m near 1, this is k ln 2 + 2 atanh((m - 1) / (m + 1))."""
-        builder, constant, mantissa = self._builder, self.constant, self._integer(self._mantissa)
+        builder = self._builder
+        constant = self.constant
+        mantissa = self._integer(self._mantissa)
         subnormal = self.lt(x, constant(torch.finfo(self._dtype).tiny))
         bits = builder.bitcast(self.where(subnormal, self.mul(x, constant(2**self._mantissa)), x), self._bits)
         whole = builder.ashr(builder.sub(bits, builder.bitcast(constant(math.sqrt(0.5)), self._bits)), mantissa)

@@ -22,7 +22,8 @@ def prepare(program: Program, dtypes: tuple[torch.dtype, ...], space: Space) -> 
 
 
 def _prepare(program: Program, dtype: torch.dtype, space: Space, *, splits: bool) -> Launch:
-    column_count, step_count = volume(space.kept), volume(space.reduced)
+    column_count = volume(space.kept)
+    step_count = volume(space.reduced)
     columns, steps = _tiling(space)
     tiles = -(-column_count // columns)
     parts = max(1, min(_PROGRAMS // tiles, step_count // (steps * _BATCH))) if splits else 1
@@ -35,7 +36,8 @@ def _prepare(program: Program, dtype: torch.dtype, space: Space, *, splits: bool
         gather = _prepare(_gathering(program), dtype, _of_parts(space, program, parts), splits=False)
 
     def launch(tensors: Sequence[torch.Tensor], offsets: torch.Tensor | None, n: int) -> None:
-        out, arguments = tensors[-1], (tuple(tensors), *geometry, n, offsets)
+        out = tensors[-1]
+        arguments = (tuple(tensors), *geometry, n, offsets)
         with torch.cuda.device_of(out):
             if program.fold is None:
                 kernels.apply[grid](*arguments, **constants)
@@ -71,7 +73,8 @@ def _functors(program: Program, dtype: torch.dtype) -> dict[str, Any]:
         "TRANSFORM": source.function(program.transform, dtype, values=list(program.operands), n="n"),
     }
     if program.fold is not None:
-        a, b = state_names("a", program.state_size), state_names("b", program.state_size)
+        a = state_names("a", program.state_size)
+        b = state_names("b", program.state_size)
         functors["COMBINE"] = source.function(program.fold.combine, dtype, a=a, b=b)
         functors["IDENTITY"] = source.function(program.fold.identity, dtype)
         functors["FINISH"] = source.function(program.fold.finish, dtype, a=a, n="n")

@@ -46,12 +46,14 @@ def _place(column_count, step_count, share, n, bounds, COLUMNS: tl.constexpr):
     columns = task % tiles * COLUMNS + tl.arange(0, COLUMNS)[:, None]
     row = task // tiles
     if bounds is None:
-        segment, part = row * 0, row
+        segment = row * 0
+        part = row
         first = row * share
         end = tl.minimum(first + share, step_count)
         count = tl.cast(n, tl.int64)
     else:
-        segment, part = row, row * 0
+        segment = row
+        part = row * 0
         first = tl.load(bounds + row)
         end = tl.load(bounds + row + 1)
         count = end - first
@@ -80,7 +82,8 @@ def _collapse(state, COMBINE: tl.constexpr, COLUMNS: tl.constexpr, STEPS: tl.con
     """Combine neighbours until each column has one state. Unlike `tl.reduce`, this takes a state of any size."""
     for level in tl.static_range(1, 32):
         if STEPS >> level > 0:
-            even, odd = (), ()
+            even = ()
+            odd = ()
             for i in tl.static_range(len(state)):
                 left, right = tl.split(tl.reshape(state[i], (COLUMNS, STEPS >> level, 2)))
                 even += (left,)

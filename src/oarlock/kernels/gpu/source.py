@@ -52,7 +52,8 @@ class _Writer:
 
 def function(functor: Functor, dtype: torch.dtype, **parameters: str | list[str]) -> Any:
     """`functor` as a Triton function of `parameters`, K and R. Each parameter is an input, or a tuple of them."""
-    writer, inputs = _Writer(dtype), dict[str, str]()
+    writer = _Writer(dtype)
+    inputs = dict[str, str]()
     for parameter, names in parameters.items():
         if isinstance(names, list):
             inputs |= {name: f"{parameter}[{index}]" for index, name in enumerate(names)}
@@ -74,6 +75,7 @@ def _imported(definition: str) -> Any:
     draft.replace(path)
     spec = importlib.util.spec_from_file_location(f"oarlock_{name}", path)
     assert spec is not None and spec.loader is not None
-    module = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     spec.loader.exec_module(module)
     return getattr(module, name)
