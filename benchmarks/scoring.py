@@ -24,7 +24,7 @@ import torch
 import oarlock
 from oarlock import fleet
 from oarlock.checkpoint import Reader
-from oarlock.jobs import recipe
+from oarlock.serving import loading
 
 ROWS, REQUESTS, DELTAS = 100, 1000, 30
 WIDTHS = [26 * 16 + 13, 512, 256, 128, 32, 1]
@@ -34,7 +34,7 @@ def prepare(folder):
     job = folder / "job.toml" if (folder / "job.toml").exists() else clicks.make(folder)
     subprocess.run([sys.executable, "-m", "oarlock", "train", job, "--out", folder / "run"], check=True)
     parent = folder / "run/model"
-    model = fleet.load(parent, recipe.rebuild(Reader(parent), None).model)
+    model = fleet.load(parent, loading.rebuild(Reader(parent), None).model)
     ids, weights = model.embed.all_rows()
     for number in range(DELTAS):
         touched = torch.randperm(len(ids))[: len(ids) // 100]

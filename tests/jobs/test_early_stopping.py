@@ -1,6 +1,6 @@
 import pytest
 
-from oarlock.jobs.early_stopping import Plateau
+from oarlock.jobs.early_stopping import EarlyStopping
 
 
 @pytest.mark.parametrize(
@@ -25,12 +25,12 @@ from oarlock.jobs.early_stopping import Plateau
     ],
 )
 def test_which_epochs_are_best(epochs, bests):
-    plateau = Plateau()
-    assert [plateau.record({"rows": 1000, "auc": auc, "logloss": loss}) for auc, loss in epochs] == bests
-    assert plateau.waited == bests[::-1].index(True)
+    stopping = EarlyStopping()
+    assert [stopping.record({"rows": 1000, "auc": auc, "logloss": loss}) for auc, loss in epochs] == bests
+    assert stopping.waited == bests[::-1].index(True)
 
 
 def test_log_loss_decides_on_few_rows():
-    plateau = Plateau()
-    plateau.record({"rows": 30, "auc": 0.9, "logloss": 0.6})
-    assert plateau.record({"rows": 30, "auc": 0.8, "logloss": 0.5})
+    stopping = EarlyStopping()
+    stopping.record({"rows": 30, "auc": 0.9, "logloss": 0.6})
+    assert stopping.record({"rows": 30, "auc": 0.8, "logloss": 0.5})

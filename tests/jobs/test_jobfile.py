@@ -71,6 +71,7 @@ def test_table_keys_reach_the_table(read):
         ("model = 'dnn'\n" + MINIMAL, None, "model must be a section"),
         ("", None, 'data.label is missing; add label = "..." under [data]'),
         (MINIMAL + "sparse = [a, b]", None, "line 4"),
+        (MINIMAL + "valid =\xa00.5", None, "no-break spaces"),
         (MINIMAL.encode("utf-16"), None, "save the job file as UTF-8"),
         (MINIMAL + "valid = 1.5", None, "data.valid is 1.5; it should be less than 1"),
         (MINIMAL + "sparse = ['y']", None, "'y' is in both label and sparse"),

@@ -15,10 +15,10 @@ from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import ConfigError, DataError, Predictor, SparseEmbedding, StoreError, fleet
 from oarlock.checkpoint import Reader
-from oarlock.jobs import jobfile, recipe, training
+from oarlock.jobs import jobfile, training
 from oarlock.jobs.data import datasets, inference
 from oarlock.jobs.folder import RunFolder
-from oarlock.serving import scoring
+from oarlock.serving import loading, scoring
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
 
@@ -68,13 +68,13 @@ def test_weights_count_in_the_loss(tmp_path):
 
 
 def test_early_stopping_keeps_the_best_epoch_and_lowers_every_rate(clicks, tmp_path, monkeypatch):
-    rates, train_epoch = [], training._train_epoch
+    rates, train_epoch = [], training.Trainer._train_epoch
 
-    def watched(job, run, model, optimizer, *rest):
-        rates.append([group["lr"] for group in optimizer.param_groups])
-        train_epoch(job, run, model, optimizer, *rest)
+    def watched(trainer):
+        rates.append([group["lr"] for group in trainer.optimizer.param_groups])
+        train_epoch(trainer)
 
-    monkeypatch.setattr(training, "_train_epoch", watched)
+    monkeypatch.setattr(training.Trainer, "_train_epoch", watched)
     # An id for each row lets the model overfit.
     settings = ['data.sparse=["user", "request"]', "data.valid=test.csv", "train.lr_decay=0.5"]
     stopped = clicks.train(tmp_path / "stopped", *settings)
@@ -151,7 +151,7 @@ def test_a_job_gets_past_a_bad_row_by_an_allowance_or_by_mended_data_that_has_mo
 
 
 def test_a_users_meta_cannot_clash_with_the_jobs(clicks, trained, tmp_path):
-    model = fleet.load(trained / "model", recipe.rebuild(Reader(trained / "model"), None).model)
+    model = fleet.load(trained / "model", loading.rebuild(Reader(trained / "model"), None).model)
     fleet.save(tmp_path / "delta", model, parent=trained / "model", meta={"job": "nightly", "hash": "3f2a"})
     assert predict(tmp_path / "delta", clicks.folder / "test.csv") == predict(trained, clicks.folder / "test.csv")
     fleet.save(shutil.copytree(trained, tmp_path / "run") / "model", model)

@@ -39,7 +39,7 @@ def main() -> None:
     try:
         app(prog_name="oarlock")
     except OarlockError as error:
-        if (runtime := sys.modules.get("oarlock.parallel.job.roles")) is not None:
-            runtime.fail(error)
+        if (roles := sys.modules.get("oarlock.parallel.job.roles")) is not None:  # It may have joined a job.
+            roles.fail(error)
         print(f"error: {error}", file=sys.stderr)
         sys.exit(RETRY if isinstance(error, PeerError) else 1)

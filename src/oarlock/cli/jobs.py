@@ -83,7 +83,7 @@ def train(
     keys |= {"positive": positive, "format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     keys = {key: value for key, value in keys.items() if value or value is False}
     if len(source) == 1 and source[0].lower().endswith(".toml"):
-        for key in [*keys, *["sparse"] * bool(sparse), *["dense"] * bool(dense)]:
+        if key := next(iter(keys), "sparse" if sparse else "dense" if dense else None):
             raise ConfigError(f"--{key} is for training without a job file; with one, use --set data.{key}=VALUE")
         job = jobfile.read(Path(source[0]), overrides or ())
     elif label:
@@ -111,9 +111,8 @@ def demo(
 
     layout = Layout(workers, servers)
     _run(prepare(out, overrides or ()), out, layout, profile=profile)
-    print(
-        f"\nScore the held-out flights:\n  {shlex.join(['oarlock', 'predict', f'{out}/model', f'{out}/data/test.csv'])}"
-    )
+    command = shlex.join(["oarlock", "predict", f"{out}/model", f"{out}/data/test.csv"])
+    print(f"\nScore the held-out flights:\n  {command}")
 
 
 def evaluate(

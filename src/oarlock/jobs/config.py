@@ -1,6 +1,6 @@
 """The sections and keys of a job file. A key that is None was left out, and is off or chosen later."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
 from pydantic_core import PydanticCustomError
@@ -13,7 +13,26 @@ from oarlock.table import options
 
 # The one key of a stored model's `meta` that a job writes. The others are the user's.
 RECORD = "oarlock_job"
-_MODELS = ("lr", "fm", "dnn", "wide_deep", "deepfm", "dcn")
+
+
+class BuiltIn(NamedTuple):
+    """A class of `oarlock.models`, and what a job's defaults need to know of it without importing torch."""
+
+    class_name: str
+    # It has no hidden layer to amplify its weights, which so need larger learning rates.
+    shallow: bool = False
+    # It adds the ids' rows straight to the logit.
+    additive: bool = False
+
+
+BUILT_IN = {
+    "lr": BuiltIn("LR", shallow=True, additive=True),
+    "fm": BuiltIn("FM", shallow=True, additive=True),
+    "dnn": BuiltIn("DNN"),
+    "wide_deep": BuiltIn("WideDeep", additive=True),
+    "deepfm": BuiltIn("DeepFM", additive=True),
+    "dcn": BuiltIn("DCN"),
+}
 
 
 def split_class(name: str) -> tuple[str, str] | None:
@@ -23,8 +42,8 @@ def split_class(name: str) -> tuple[str, str] | None:
 
 
 def _model_name(name: str) -> str:
-    if name not in _MODELS and split_class(name) is None:
-        choices = {"choices": ", ".join(map(repr, _MODELS))}
+    if name not in BUILT_IN and split_class(name) is None:
+        choices = {"choices": ", ".join(map(repr, BUILT_IN))}
         raise PydanticCustomError("model_name", "Input should be {choices} or 'file.py:Class'", choices)
     return name
 
@@ -113,8 +132,7 @@ class Model(_Section):
 
     @property
     def is_shallow(self) -> bool:
-        """Whether no hidden layer amplifies the weights, so that they need larger learning rates."""
-        return self.name in ("lr", "fm")
+        return self.name in BUILT_IN and BUILT_IN[self.name].shallow
 
 
 class Table(_Section):
@@ -186,12 +204,12 @@ class Job(_Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        data, train = self.data, self.train
+        train = self.train
         if train.epochs is None:
             train.patience = train.patience or 2
             train.lr_decay = train.lr_decay or 0.3
-        if data.valid is None and (train.patience or train.lr_decay):
-            data.valid = 0.1
+        if self.data.valid is None and (train.patience or train.lr_decay):
+            self.data.valid = 0.1
         train.lr = train.lr or (0.01 if self.model.is_shallow else 0.001)
         return self
 

@@ -14,7 +14,7 @@ _AUC_ROWS = 200
 
 
 @dataclasses.dataclass
-class Plateau:
+class EarlyStopping:
     """The best epoch so far, and how many have passed since. It is part of every checkpoint."""
 
     epochs: int = 0

@@ -20,7 +20,8 @@ from oarlock.runtime import comm
 
 def logits_of(model: torch.nn.Module, batch: Batch, schema: Schema) -> torch.Tensor:
     """The model's output in the shape of the labels. A user's module may have more or fewer dimensions of size 1."""
-    output, shape = model(batch), label_shape(batch, schema)
+    output = model(batch)
+    shape = label_shape(batch, schema)
     if isinstance(output, torch.Tensor):
         if output.shape == shape:
             return output
@@ -45,7 +46,8 @@ def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()
     What is undefined is None. Several labels give their means, and each one's own figures under `labels`.
     `curves`, one for each label, are fed the same rows.
     """
-    schema, rows = data.schema, 0
+    schema = data.schema
+    rows = 0
     names = schema.label_names
     meters = [_Meters(grouped=schema.group is not None) for _ in names]
     unknown = UnknownIds(model, schema.slot_names)
@@ -84,10 +86,9 @@ class _Meters:
         for meter in self._plain.values():
             meter.update(scores, labels, batch.weight)
         if self._grouped is not None and batch.group is not None:
-            known = batch.group != 0  # Rows whose group is empty have nothing in common.
-            self._grouped.update(
-                scores, labels, known if batch.weight is None else known * batch.weight, group=batch.group
-            )
+            has_group = batch.group != 0  # Rows whose group is empty have nothing in common.
+            weight = has_group if batch.weight is None else has_group * batch.weight
+            self._grouped.update(scores, labels, weight, group=batch.group)
 
     def compute(self) -> dict[str, float | None]:
         values = {key: meter.compute() for key, meter in self._plain.items()}
@@ -97,4 +98,6 @@ class _Meters:
 
 
 def label_shape(batch: Batch, schema: Schema) -> tuple[int, ...]:
-    return (len(batch), len(schema.label_names)) if schema.has_label_list and schema.label_names else (len(batch),)
+    if schema.has_label_list and schema.label_names:
+        return len(batch), len(schema.label_names)
+    return (len(batch),)

@@ -14,10 +14,10 @@ from oarlock.errors import ConfigError, StoreError
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import RECORD, Job
 from oarlock.log import logger
-from oarlock.run.changes import file_changes, indented
+from oarlock.run.changes import file_changes, indented, shown
 
 # Keys that decide nothing about the model. Bad rows keep their places in the batches, whatever the allowance.
-_FREE = ("train.checkpoint_every", "train.tensorboard", "data.max_bad_rows")
+_MAY_CHANGE = ("train.checkpoint_every", "train.tensorboard", "data.max_bad_rows")
 _SOURCES = ("train", "valid", "test")
 _OWN_FILES = re.compile(
     r"job\.toml|(metrics|status|trace)\.json|report\.html|(model|state|checkpoints|tensorboard)/.*"
@@ -49,7 +49,7 @@ class RunFolder:
         """Whether a file below this folder is one that a run writes."""
         return bool(_OWN_FILES.fullmatch(file.relative_to(self.path).as_posix()))
 
-    def holds(self, job: Job) -> bool:
+    def has_finished(self, job: Job) -> bool:
         """Whether `job` has finished here. Refuses a folder where running it would overwrite other work."""
         if self.path.exists() and not self.path.is_dir():
             raise ConfigError(f"{self.path} is a file; give --out a folder")
@@ -62,12 +62,12 @@ class RunFolder:
             return False
         if (record := checkpoint.Reader(self.model).meta.get(RECORD)) is None:
             raise ConfigError(f"{self.model} has been replaced since the job ended; give --out another folder")
-        before = identity(record["job"])
-        now = identity(job.to_dict())
+        before = fixed_keys(record["job"])
+        now = fixed_keys(job.to_dict())
         # Records without `unknown_ids` date from when the default pooling was always "sum".
         chosen = [*record["chosen"], *([] if "unknown_ids" in record else ["table.pooling"])]
         differences = [
-            f"{key} was {_shown(before.get(key))} and is now {_shown(now.get(key))}"
+            f"{key} was {shown(before.get(key))} and is now {shown(now.get(key))}"
             for key in before | now
             if before.get(key) != now.get(key) and (key in now or key not in chosen)
         ]
@@ -78,7 +78,7 @@ class RunFolder:
         logger.info("%s has already finished this job. To train again, delete it or give another --out.", self.path)
         return True
 
-    def earlier_attempt(self) -> dict[str, Any] | None:
+    def checkpointed_job(self) -> dict[str, Any] | None:
         """The `job` that `fleet.Run` stored in the newest checkpoint that opens, if there is one."""
         for path in sorted(self.path.glob("checkpoints/step-*[0-9]"), reverse=True):
             with contextlib.suppress(StoreError):
@@ -111,12 +111,12 @@ class RunFolder:
             raise StoreError(f"cannot read {self.metrics}: {error}. Delete it and run the job again.") from None
 
 
-def identity(job: dict[str, Any]) -> dict[str, Any]:
+def fixed_keys(job: dict[str, Any]) -> dict[str, Any]:
     """The dotted keys and values of a job that must stay the same from one attempt to the next."""
     flat = {f"{section}.{key}": value for section, keys in job.items() for key, value in keys.items()}
     # Data may move. Its fingerprints say whether it is the same.
     flat |= {f"data.{key}": "files" for key in _SOURCES if isinstance(job["data"].get(key), list)}
-    return {key: value for key, value in redact.commands(flat).items() if key not in _FREE}
+    return {key: value for key, value in redact.commands(flat).items() if key not in _MAY_CHANGE}
 
 
 def fingerprints(job: Job) -> dict[str, Any]:
@@ -126,10 +126,6 @@ def fingerprints(job: Job) -> dict[str, Any]:
     scripts = {"data.train": scripts_of(job.data.pipe_command, job.data.pipe_folder)}
     listed = {key: paths for key, paths in sources.items() if isinstance(paths, list)}
     return {key: fingerprint(find_files(paths), scripts.get(key, ())) for key, paths in listed.items()}
-
-
-def _shown(value: object) -> str:
-    return "left out" if value is None else json.dumps(value, ensure_ascii=False)
 
 
 def _publish(path: Path, text: str, *, private: bool = False) -> None:

@@ -30,7 +30,8 @@ _LONG_LIST = re.compile(r"^(\w+ = )\[\n((?: {4}[^ \[].*,\n)+)\]", re.MULTILINE)
 def read(path: Path, overrides: Sequence[str] = ()) -> Job:
     """Read a job file and apply `section.key=VALUE` overrides. Paths in both are relative to the file."""
     try:
-        values = _parse(path.read_text(encoding="utf-8-sig"), str(path))
+        text = path.read_text(encoding="utf-8-sig")
+        values = _parse(text, str(path))
     except OSError as error:
         raise ConfigError(f"cannot read the job file {path}: {error.strerror}") from None
     except UnicodeDecodeError as error:
@@ -40,6 +41,8 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Job:
         raise
     except ValueError as error:  # A number with thousands of digits is no TOMLDecodeError.
         hint = 'Write key = value, with text in straight quotes, / in paths and lists in brackets: sparse = ["a", "b"]'
+        if "\xa0" in text:
+            hint = "It has no-break spaces, as text from a web page does; retype them"
         raise ConfigError(f"{path} is not valid TOML: {error}. {hint}") from None
     return build(values, overrides, folder=path.parent, source=str(path))
 
@@ -136,9 +139,9 @@ def _explain(error: ValidationError, source: str, overridden: set[str]) -> str:
 
 
 def _describe(key: str, problems: list[ErrorDetails]) -> str:
-    kind, found = problems[0]["type"], problems[0]["input"]
+    kind = problems[0]["type"]
     if kind == "extra_forbidden":
-        return _unknown(key, found)
+        return _describe_unknown(key, problems[0]["input"])
     if kind == "missing":
         section, _, name = key.partition(".")
         return f'{key} is missing; add {name} = "..." under [{section}]'
@@ -155,7 +158,7 @@ def _describe(key: str, problems: list[ErrorDetails]) -> str:
     return f"{key} {verb} {shown}; {lead}{' or '.join(wishes)}"
 
 
-def _unknown(key: str, value: object) -> str:
+def _describe_unknown(key: str, value: object) -> str:
     known = _keys(Job)
     section, _, name = key.rpartition(".")
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]

@@ -14,10 +14,10 @@ import xxhash
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import split_class
 
-Maker = Callable[..., torch.nn.Module]
+ModuleClass = Callable[..., torch.nn.Module]
 
 
-def find(name: str) -> Maker:
+def find(name: str) -> ModuleClass:
     """Run the file and return the class. `name` must come from the user, and never from a stored model."""
     if (parts := split_class(name)) is None:
         raise ConfigError(f"a module is named as FILE.py:CLASS, such as net.py:Net, and not as {name!r}")
@@ -34,27 +34,27 @@ def find(name: str) -> Maker:
     finally:
         with contextlib.suppress(ValueError):
             sys.path.remove(str(path.parent))
-    if not callable(maker := getattr(module, parts[1], None)):
+    if not callable(module_class := getattr(module, parts[1], None)):
         own = [key for key, value in vars(module).items() if inspect.isclass(value) and value.__module__ == spec.name]
         raise ConfigError(f"{path} has no class {parts[1]}; it defines {', '.join(own) or 'none'}")
-    return maker  # type: ignore[no-any-return]
+    return module_class  # type: ignore[no-any-return]
 
 
-def asks_for(maker: Maker, parameter: str) -> bool:
-    return parameter in inspect.signature(maker).parameters
+def asks_for(module_class: ModuleClass, parameter: str) -> bool:
+    return parameter in inspect.signature(module_class).parameters
 
 
-def make(maker: Maker, offered: Mapping[str, Any], arguments: Mapping[str, Any]) -> torch.nn.Module:
-    """Call `maker` with all of `arguments`, and with those of `offered` that it has a parameter for."""
-    title = getattr(maker, "__name__", "the module")
-    given = {key: value for key, value in offered.items() if asks_for(maker, key)} | dict(arguments)
+def make(module_class: ModuleClass, offered: Mapping[str, Any], arguments: Mapping[str, Any]) -> torch.nn.Module:
+    """Call `module_class` with all of `arguments`, and with those of `offered` that it has a parameter for."""
+    title = getattr(module_class, "__name__", "the module")
+    given = {key: value for key, value in offered.items() if asks_for(module_class, key)} | dict(arguments)
     try:
-        inspect.signature(maker).bind(**given)
+        inspect.signature(module_class).bind(**given)
     except TypeError as error:
         raise ConfigError(
             f"cannot build {title}: {error}. It can ask for {', '.join(offered)}, and for the keys of a job's "
             "[model.arguments]"
         ) from None
-    if not isinstance(model := maker(**given), torch.nn.Module):
+    if not isinstance(model := module_class(**given), torch.nn.Module):
         raise ConfigError(f"{title} gave a {type(model).__name__}; it must be a torch.nn.Module")
     return model

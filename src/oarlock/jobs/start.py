@@ -25,10 +25,10 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
     if environment.described() and layout.nnodes == 1:
         if (layout.workers > 1 or layout.servers) and environment.current().index == 0:
             logger.warning("--workers and --servers are ignored, because this process was started as one of a job")
-        return _conclude(folder) if worker.play(job, out) else None
+        return _results(folder) if worker.run_role(job, out) else None
     # Other hosts cannot see the folder and would wait for this one, so there the workers check it together.
-    if layout.nnodes == 1 and folder.holds(job):
-        return _conclude(folder)
+    if layout.nnodes == 1 and folder.has_finished(job):
+        return _results(folder)
     if layout.node_rank == 0:  # This process is idle meanwhile, and matplotlib takes a second to import.
         threading.Thread(target=_report_module, name="import").start()
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch:
@@ -37,10 +37,10 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
         request.write_text(jobfile.dumps(job), encoding="utf-8")
         if code := launch.supervise(["-m", worker.__name__, str(request), str(out)], layout, folder=out):
             raise SystemExit(code)
-    return _conclude(folder) if layout.node_rank == 0 else None
+    return _results(folder) if layout.node_rank == 0 else None
 
 
-def _conclude(folder: RunFolder) -> dict[str, Any]:
+def _results(folder: RunFolder) -> dict[str, Any]:
     if not folder.report.exists():
         folder.write_report(_report_module().render(folder))
     return folder.read_metrics()

@@ -3,7 +3,6 @@
 import dataclasses
 import functools
 import itertools
-import logging
 import time
 from pathlib import Path
 from typing import Any
@@ -12,17 +11,18 @@ import torch
 from torch.nn.functional import binary_cross_entropy_with_logits
 
 from oarlock import fleet
-from oarlock.data import Batch
-from oarlock.data.datasets.base import Dataset
+from oarlock.data import HASH_NAMES, Batch
 from oarlock.errors import ConfigError
-from oarlock.jobs import modules, recipe
+from oarlock.jobs import building, modules
+from oarlock.jobs.building import Transforms
 from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.data import datasets, sources
-from oarlock.jobs.early_stopping import Plateau
+from oarlock.jobs.early_stopping import EarlyStopping
 from oarlock.jobs.evaluation import logits_of, measure
-from oarlock.jobs.folder import RunFolder, fingerprints, identity
+from oarlock.jobs.folder import RunFolder, fingerprints, fixed_keys
 from oarlock.jobs.report.summary import figures
-from oarlock.jobs.warm_start import Earlier
+from oarlock.jobs.warm_start import WarmStart
+from oarlock.log import logger
 from oarlock.metrics import unknown_ids
 from oarlock.metrics.curves import Curves
 from oarlock.nn.embedding import tables_of
@@ -32,153 +32,200 @@ from oarlock.profiler import diagnosis
 from oarlock.run.checkpoints import Checkpoints
 from oarlock.runtime import comm, tuning
 
-log = logging.getLogger("oarlock")
-
 
 def train(request: Job, out: Path) -> None:
     """Train, evaluate and save a job in `out`, going on from the last checkpoint there."""
     folder = RunFolder(out)
     request = sources.separate(request, out)
-    if comm.lead(lambda: folder.holds(request), "a look at the run's folder"):
-        return
-    maker, files = recipe.named_class(request), fingerprints(request)
-    # Before the data is opened, since workers that open it differently would wait for each other.
-    _check_same_everywhere(identity(request.to_dict()), files)
-    earlier = _find_earlier(request.train.init_from)
-    opened = time.monotonic()
-    attempt = comm.lead(folder.earlier_attempt, "a look at the last checkpoint")
-    job = earlier.lend_defaults(request) if earlier else request
-    job, data = datasets.open_all(_keep_defaults(job, attempt) if attempt else job)
-    if maker is not None and not modules.asks_for(maker, "table"):
-        job.table.lr = None
-    schema, keys = job.data.to_schema(), identity(job.to_dict())
-    chosen = {key: keys[key] for key in sorted(keys.keys() - identity(request.to_dict()).keys())}
-    if shown := [f"{key} = {str(value).lower()}" for key, value in chosen.items() if key != "data.columns"]:
-        _say(f"Chosen from the data{' and the earlier run' * bool(earlier)}: {', '.join(shown)}")
+    if not comm.lead(lambda: folder.has_finished(request), "a look at the run's folder"):
+        trainer = Trainer(request, folder)
+        trainer.report(trainer.fit())
 
-    torch.manual_seed(job.train.seed)
-    if earlier is not None:
-        earlier.check(job)
-    inherited = earlier.meta if earlier else {}
-    if record := inherited or (attempt or {}).get("transforms"):
-        transforms = recipe.Transforms.stored(record, schema)
-    else:
+
+class Trainer:
+    """One attempt at a job. `request` is the job as the user gave it, and `job` has every default settled."""
+
+    def __init__(self, request: Job, folder: RunFolder) -> None:
+        self.folder = folder
+        user_class = building.user_class(request)
+        files = fingerprints(request)
+        asked = fixed_keys(request.to_dict())
+        # Before the data is opened, since workers that open it differently would wait for each other.
+        _check_same_everywhere(asked, files)
+        warm_start = _find_warm_start(request.train.init_from)
+        self.began = time.monotonic()
+        checkpointed = comm.lead(folder.checkpointed_job, "a look at the last checkpoint")
+
+        job = warm_start.inherit_defaults(request) if warm_start else request
+        job, self.data = datasets.open_all(_with_earlier_choices(job, checkpointed or {}))
+        self.job = job
+        if user_class is not None and not modules.asks_for(user_class, "table"):
+            job.table.lr = None
+        keys = fixed_keys(job.to_dict())
+        chosen = sorted(keys.keys() - asked.keys())
+        if shown := [f"{key} = {str(keys[key]).lower()}" for key in chosen if key != "data.columns"]:
+            _say(f"Chosen from the data{' and the earlier run' if warm_start else ''}: {', '.join(shown)}")
+        if warm_start is not None:
+            warm_start.check(job)
+
+        inherited = warm_start.record if warm_start else {}
+        transforms = self._transforms(inherited, checkpointed)
+        if checkpointed is None or "transforms" in checkpointed:
+            keys["transforms"] = transforms.record()
+        torch.manual_seed(job.train.seed)
+        model = building.build(job, transforms, user_class)
+        tuning.fit_matmul(model)
+        if tables_of(model):
+            tuning.fit_threads(model)
+        self.model = fleet.distributed_model(model)
+        dense = dense_only(self.model.parameters())
+        assert job.train.lr is not None
+        adam = torch.optim.Adam(dense, job.train.lr, fused=True) if dense else None
+        self.optimizer = fleet.distributed_optimizer(adam, self.model)
+
+        self.early_stopping = EarlyStopping()
+        # As in a script of the user's own, the model's code may be mended between attempts.
+        keys["files"] = files | {"model.name": None}
+        keys["the earlier run"] = warm_start and warm_start.checksum
+        self.run = fleet.Run(
+            folder.path,
+            self.model,
+            self.optimizer,
+            checkpoint_every=job.train.checkpoint_every,
+            state={"plateau": self.early_stopping},
+            job=keys,
+            tensorboard=job.train.tensorboard,
+        )
+        comm.lead(lambda: folder.write_job(job), "job.toml")
+        self.state = Checkpoints(folder.state, self.model, self.optimizer, state={}, job={}, keep=1)
+        self.steps_before = inherited.get("steps", 0)
+        if warm_start is not None and not self.run.step:
+            self._start_from(warm_start)
+        # What is stored with the model: enough to rebuild it, and to know its job again.
+        self.record = {"job": job.redacted().to_dict(), "chosen": chosen, "files": files, **transforms.record()}
+
+    def fit(self) -> float:
+        """Train, and leave the best model stored and loaded. Return the seconds to the last update, in all attempts."""
+        settings = self.job.train
+        last_update = time.monotonic()
+        scores = None
+        for epoch in self.run.passes(itertools.islice(itertools.count(1), settings.epochs)):
+            # Stopping here, and not at the end of the pass before, lets that pass finish and be checkpointed.
+            if settings.patience and self.early_stopping.waited >= settings.patience:
+                break
+            self._train_epoch()
+            last_update = time.monotonic()
+            scores = self._validate()
+            if scores is not None:
+                self._judge_epoch(epoch, scores)
+        if settings.patience:
+            fleet.load(self.folder.model, self.model)
+        else:
+            self._save(scores or self._validate())
+        return self.run.seconds_before + last_update - self.began
+
+    def report(self, seconds: float) -> None:
+        """Measure the model on the held-out rows, and write the results."""
+        metrics: dict[str, Any] = {
+            "rows": self.run.rows,
+            "seconds": seconds,
+            "rows_per_second": self.run.rows / seconds,
+            "table_rows": sum(map(len, tables_of(self.model).values())),
+            "restarts": self.run.restarts,
+            "epochs": self.early_stopping.epochs or self.job.train.epochs,
+        }
+        if self.job.train.patience:
+            metrics["best_epoch"] = self.early_stopping.best_epoch
+        findings: dict[str, Any] = {}
+        for name, title, rows in (("valid", "validation", self.data.valid), ("test", "test", self.data.test)):
+            if rows is not None:
+                curves = {label: Curves() for label in rows.schema.label_names}
+                metrics[name] = measure(self.model, rows, list(curves.values()))
+                findings = {"curves_of": title, "curves": {label: curve.compute() for label, curve in curves.items()}}
+        findings["warnings"] = comm.lead(lambda: self._warn_of_unknown_ids(metrics), "a look at unknown ids")
+        comm.lead(lambda: self.folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
+
+    def _transforms(self, inherited: dict[str, Any], checkpointed: dict[str, Any] | None) -> Transforms:
+        if record := inherited or (checkpointed or {}).get("transforms"):
+            return Transforms.stored(record, self.job.data.to_schema())
         # A checkpoint that holds no record of its transforms had them fitted to the first rows of a stream.
-        first_rows = attempt is not None and not job.data.shuffle
-        transforms = recipe.Transforms.fit(data.train.head(datasets.SAMPLE_ROWS) if first_rows else data.sample)
-    if attempt is None or "transforms" in attempt:
-        keys["transforms"] = transforms.record()
-    model = recipe.build(job, transforms, maker)
-    tuning.fit_matmul(model)
-    if tables_of(model):
-        tuning.fit_threads(model)
-    fleet.distributed_model(model)
-    assert job.train.lr is not None
-    dense = dense_only(model.parameters())
-    optimizer = fleet.distributed_optimizer(torch.optim.Adam(dense, job.train.lr, fused=True) if dense else None, model)
-    plateau, meta = Plateau(), recipe.meta(job, transforms, list(chosen), files)
-    every, patience = job.train.checkpoint_every, job.train.patience
-    run = fleet.Run(
-        out,
-        model,
-        optimizer,
-        checkpoint_every=every,
-        state={"plateau": plateau},
-        # As in a script of the user's own, code may be mended between attempts.
-        job=keys | {"files": files | {"model.name": None}, "the earlier run": earlier and earlier.checksum},
-        tensorboard=job.train.tensorboard,
-    )
-    comm.lead(lambda: folder.write_job(job), "job.toml")
-    state, steps_before = Checkpoints(folder.state, model, optimizer, {}, {}, 1), inherited.get("steps", 0)
-    if earlier is not None and not run.step:
-        _start_from(earlier, job, model, state)
-    if (restored := inputs.of(model)) is not None:
-        meta[RECORD]["hash"] = restored.hash  # A model keeps the hash that it began with.
+        if checkpointed is not None and not self.job.data.shuffle:
+            return Transforms.fit(self.data.train.head(datasets.SAMPLE_ROWS))
+        return Transforms.fit(self.data.sample)
 
-    def save(valid: dict[str, Any] | None) -> None:
-        meta[RECORD]["unknown_ids"] = valid["unknown_ids"] if valid else {}
-        state.write(folder.state, meta | {"steps": steps_before + run.step})
-        fleet.save(folder.model, model, meta=meta)
+    def _start_from(self, source: WarmStart) -> None:
+        if source.kind != "checkpoint":
+            fleet.load(source.path, self.model)
+            lacks = "dense weights" if source.kind == "tables" else "counts, as its run's folder would"
+            _say(f"Starting from {source.path}, which holds no optimizer state and no {lacks}")
+            return
+        self.state.start_from(Path(source.path))
+        same = source.record["job"]["table"]["optimizer"] == self.job.table.optimizer
+        _say(
+            f"Going on from {source.path}{'' if same else '; table.optimizer has changed, so its state starts afresh'}"
+        )
 
-    updated = time.monotonic()
-    scores = None
-    for epoch in run.passes(itertools.islice(itertools.count(1), job.train.epochs)):
-        # Stopping here, and not at the end of the pass before, lets that pass finish and be checkpointed.
-        if patience and plateau.waited >= patience:
-            break
-        _train_epoch(job, run, model, optimizer, data.train, steps_before)
-        updated = time.monotonic()
-        if data.valid is None:
-            continue
-        best = plateau.record(scores := measure(model, data.valid))
+    def _train_epoch(self) -> None:
+        shrink_every = self.job.table.shrink_every
+        for batch in self.run.batches(self.data.train):
+            loss = _loss(logits_of(self.model, batch, self.data.train.schema), batch)
+            self.optimizer.zero_grad()
+            loss.backward()
+            self.optimizer.step()
+            if shrink_every and (self.steps_before + self.run.step + 1) % shrink_every == 0:
+                for table in tables_of(self.model).values():
+                    table.shrink(**self.job.table.shrink_arguments())
+            self.run.log(loss=loss)
+
+    def _validate(self) -> dict[str, Any] | None:
+        return None if self.data.valid is None else measure(self.model, self.data.valid)
+
+    def _judge_epoch(self, epoch: int, scores: dict[str, Any]) -> None:
+        best = self.early_stopping.record(scores)
         _say(f"Epoch {epoch}, validation: {figures(scores)}{' (best so far)' if best else ''}")
-        if best and patience:
+        if best and self.job.train.patience:
             # Before the checkpoint that calls this epoch the best. A kill in between repeats the epoch and the save.
-            save(scores)
-        if not best and job.train.lr_decay:
-            for group in optimizer.param_groups:
-                group["lr"] *= job.train.lr_decay
+            self._save(scores)
+        if not best and self.job.train.lr_decay:
+            for group in self.optimizer.param_groups:
+                group["lr"] *= self.job.train.lr_decay
 
-    if patience:
-        fleet.load(folder.model, model)
-    else:
-        save(scores or (measure(model, data.valid) if data.valid is not None else None))
-    seconds = run.seconds_before + updated - opened
-    metrics: dict[str, Any] = {
-        "rows": run.rows,
-        "seconds": seconds,
-        "rows_per_second": run.rows / seconds,
-        "table_rows": sum(map(len, tables_of(model).values())),
-        "restarts": run.restarts,
-        "epochs": plateau.epochs or job.train.epochs,
-    }
-    if patience:
-        metrics["best_epoch"] = plateau.best_epoch
-    findings: dict[str, Any] = {}
-    for name, title, rows in (("valid", "validation", data.valid), ("test", "test", data.test)):
-        if rows is not None:
-            curves = {label: Curves() for label in schema.label_names}
-            metrics[name] = measure(model, rows, list(curves.values()))
-            findings = {"curves_of": title, "curves": {label: curve.compute() for label, curve in curves.items()}}
-    if isinstance(job.data.test, list):
-        findings["warnings"] = comm.lead(lambda: _warn_of_unknown_ids(job, model, metrics), "a look at unknown ids")
-    comm.lead(lambda: folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
+    def _save(self, scores: dict[str, Any] | None) -> None:
+        trained_on = inputs.of(self.model)
+        id_hash = HASH_NAMES[max(HASH_NAMES)] if trained_on is None else trained_on.hash
+        meta: dict[str, Any] = {
+            RECORD: self.record | {"hash": id_hash, "unknown_ids": scores["unknown_ids"] if scores else {}}
+        }
+        self.state.write(self.folder.state, meta | {"steps": self.steps_before + self.run.step})
+        fleet.save(self.folder.model, self.model, meta=meta)
+
+    def _warn_of_unknown_ids(self, metrics: dict[str, Any]) -> list[str]:
+        data = self.job.data
+        if not isinstance(data.test, list):  # A fraction of the training rows is written as those are.
+            return []
+        sample = functools.partial(datasets.text_sample, data, data.test, **datasets.reading_options(data))
+        usual = metrics["valid"]["unknown_ids"] if "valid" in metrics else {}
+        test = metrics["test"]
+        found = unknown_ids.warnings(self.model, test["unknown_ids"], usual, test["rows"], sample)
+        lines = [f"In the test data, {line}" for line in found]
+        for line in lines:
+            logger.warning("%s", line)
+        return lines
 
 
-def _keep_defaults(job: Job, attempt: dict[str, Any]) -> Job:
+def _with_earlier_choices(job: Job, checkpointed: dict[str, Any]) -> Job:
     """An unfinished run keeps what it chose from its data, even if the data has been mended since."""
     job = job.model_copy(deep=True)
-    job.train.batch_size = job.train.batch_size or attempt.get("train.batch_size")
-    job.table.lr = job.table.lr or attempt.get("table.lr")
-    job.table.pooling = job.table.pooling or attempt.get("table.pooling")
+    job.train.batch_size = job.train.batch_size or checkpointed.get("train.batch_size")
+    job.table.lr = job.table.lr or checkpointed.get("table.lr")
+    job.table.pooling = job.table.pooling or checkpointed.get("table.pooling")
     return job
 
 
-def _warn_of_unknown_ids(job: Job, model: torch.nn.Module, metrics: dict[str, Any]) -> list[str]:
-    assert isinstance(job.data.test, list)
-    sample = functools.partial(datasets.text_sample, job.data, job.data.test, **datasets.reading_options(job.data))
-    usual = metrics["valid"]["unknown_ids"] if "valid" in metrics else {}
-    lines = unknown_ids.warnings(model, metrics["test"]["unknown_ids"], usual, metrics["test"]["rows"], sample)
-    for line in lines:
-        log.warning("In the test data, %s", line)
-    return [f"In the test data, {line}" for line in lines]
-
-
-def _find_earlier(place: str | None) -> Earlier | None:
-    if place is None:
+def _find_warm_start(path: str | None) -> WarmStart | None:
+    if path is None:
         return None
-    return Earlier(**comm.lead(lambda: dataclasses.asdict(Earlier.at(place)), "a look at the earlier run"))
-
-
-def _start_from(earlier: Earlier, job: Job, model: torch.nn.Module, state: Checkpoints) -> None:
-    if earlier.kind != "checkpoint":
-        fleet.load(earlier.path, model)
-        lacks = "dense weights" if earlier.kind == "tables" else "counts, as its run's folder would"
-        _say(f"Starting from {earlier.path}, which holds no optimizer state and no {lacks}")
-        return
-    state.start_from(Path(earlier.path))
-    same = earlier.meta["job"]["table"]["optimizer"] == job.table.optimizer
-    _say(f"Going on from {earlier.path}{'' if same else '; table.optimizer has changed, so its state starts afresh'}")
+    return WarmStart(**comm.lead(lambda: dataclasses.asdict(WarmStart.at(path)), "a look at the earlier run"))
 
 
 def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:
@@ -195,21 +242,6 @@ def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:
             )
 
 
-def _train_epoch(
-    job: Job, run: fleet.Run, model: torch.nn.Module, optimizer: torch.optim.Optimizer, data: Dataset, steps_before: int
-) -> None:
-    shrink_every = job.table.shrink_every
-    for batch in run.batches(data):
-        loss = _loss(logits_of(model, batch, data.schema), batch)
-        optimizer.zero_grad()
-        loss.backward()
-        optimizer.step()
-        if shrink_every and (steps_before + run.step + 1) % shrink_every == 0:
-            for table in tables_of(model).values():
-                table.shrink(**job.table.shrink_arguments())
-        run.log(loss=loss)
-
-
 def _loss(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
     assert batch.label is not None
     if batch.weight is None:
@@ -220,4 +252,4 @@ def _loss(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
 
 def _say(message: str) -> None:
     if fleet.is_first_worker():
-        log.info("%s", message)
+        logger.info("%s", message)

@@ -27,19 +27,19 @@ def stored_job(reader: Reader) -> Job | None:
 
 
 @dataclasses.dataclass(frozen=True)
-class Earlier:
+class WarmStart:
     """Something to start from, as JSON values: only worker 0's host need have it.
 
-    `meta` is the record of the job that trained it, with the `steps` of all days so far. It is empty if no job did.
+    `record` is that of the job that trained it, with the `steps` of all days so far. It is empty if no job did.
     """
 
     path: str
     kind: manifest.Kind
     checksum: str
-    meta: dict[str, Any]
+    record: dict[str, Any]
 
     @classmethod
-    def at(cls, place: str) -> "Earlier":
+    def at(cls, place: str) -> "WarmStart":
         """`place` is a finished run, its `state/`, a model, or what `oarlock import-paddle` wrote."""
         run = RunFolder(Path(place))
         if not run.path.is_dir():
@@ -49,24 +49,25 @@ class Earlier:
         if run.metrics.exists() and not run.state.exists():
             raise ConfigError(f"--init-from: {run.state} is gone. To start from the weights alone, give {run.model}")
         reader = Reader(run.state if run.metrics.exists() else place)
-        job, kind = stored_job(reader), reader.manifest.kind
+        job = stored_job(reader)
+        kind = reader.manifest.kind
         if job is None and kind == "checkpoint":
             raise ConfigError(f"--init-from: {place} is a checkpoint; give the folder of a finished run")
-        meta = {} if job is None else reader.meta[RECORD] | {"job": job.to_dict()}
+        record = {} if job is None else reader.meta[RECORD] | {"job": job.to_dict()}
         if kind == "checkpoint":
-            meta["steps"] = reader.meta["steps"]
-        return cls(str(reader.path), kind, reader.checksum, meta)
+            record["steps"] = reader.meta["steps"]
+        return cls(str(reader.path), kind, reader.checksum, record)
 
     @property
     def job(self) -> Job | None:
-        return Job.model_validate(self.meta["job"]) if self.meta else None
+        return Job.model_validate(self.record["job"]) if self.record else None
 
-    def lend_columns(self, job: Job) -> Job:
+    def inherit_columns(self, job: Job) -> Job:
         """For a job that names no features. Inferred anew, another day's could come out differently."""
         if (before := self.job) is None:
             return job
         keys = before.data.model_dump(include=set(Columns.model_fields), exclude_none=True)
-        if "data.columns" in self.meta["chosen"]:
+        if "data.columns" in self.record["chosen"]:
             del keys["columns"]
         keys |= job.data.model_dump(exclude_none=True)
         try:
@@ -75,7 +76,7 @@ class Earlier:
             reason = error.errors()[0]["msg"].removeprefix("Value error, ")
             raise ConfigError(f"--init-from brings the columns of {job.train.init_from}, and then {reason}") from None
 
-    def lend_defaults(self, job: Job) -> Job:
+    def inherit_defaults(self, job: Job) -> Job:
         """The keys that would otherwise follow each day's data."""
         job = job.model_copy(deep=True)
         before = self.job
@@ -95,13 +96,14 @@ class Earlier:
             )
         if (before := self.job) is None:
             return
-        old, new = _meaning(before), _meaning(job)
-        if lines := [f"  {key}: {_contrast(old[key], new[key])}" for key in old if old[key] != new[key]]:
+        old = _meaning_of_weights(before)
+        new = _meaning_of_weights(job)
+        if lines := [f"  {key}: {_difference(old[key], new[key])}" for key in old if old[key] != new[key]]:
             advice = "Keep these as they were, or leave out --init-from."
             raise ConfigError("\n".join([f"this job cannot go on from {self.path}:", *lines, advice]))
 
 
-def _meaning(job: Job) -> dict[str, tuple[str, ...]]:
+def _meaning_of_weights(job: Job) -> dict[str, tuple[str, ...]]:
     schema = job.data.to_schema()
     return {
         "model.name": (job.model.name.rpartition(":")[2],),  # A class's file may move.
@@ -115,8 +117,9 @@ def _meaning(job: Job) -> dict[str, tuple[str, ...]]:
     }
 
 
-def _contrast(old: tuple[str, ...], new: tuple[str, ...]) -> str:
-    gone, added = [name for name in old if name not in new], [name for name in new if name not in old]
+def _difference(old: tuple[str, ...], new: tuple[str, ...]) -> str:
+    gone = [name for name in old if name not in new]
+    added = [name for name in new if name not in old]
     if not gone and not added:
         return "the order has changed"
     return f"{listed(gone) if gone else 'nothing'} there, {listed(added) if added else 'nothing'} here"

@@ -10,8 +10,8 @@ from oarlock.jobs.config import Job
 from oarlock.runtime import tuning
 
 
-def play(job: Job, out: Path) -> bool:
-    """Play the role that the environment gives this process, and say whether it was the first worker's."""
+def run_role(job: Job, out: Path) -> bool:
+    """Take the role that the environment gives this process, and say whether it was the first worker's."""
     with tuning.importing():
         fleet.init(job.strategy)
     if fleet.is_server():
@@ -26,4 +26,4 @@ def play(job: Job, out: Path) -> bool:
 
 
 if __name__ == "__main__":
-    play(jobfile.read(Path(sys.argv[1])), Path(sys.argv[2]))
+    run_role(jobfile.read(Path(sys.argv[1])), Path(sys.argv[2]))

@@ -13,6 +13,7 @@ from oarlock.runtime import comm
 from oarlock.table.hashing import Ids, by_shard, frozen
 
 Floats = NDArray[np.float64]
+Values = torch.Tensor | ArrayLike
 
 # Merging scores into runs that hold about 1/_BINS of each class reorders only pairs within a run,
 # so it moves the AUC by about 1/_BINS, however the scores are spread.
@@ -43,12 +44,7 @@ class AUC:
         self._parts: list[Floats] = [np.empty((3, 0))]
         self._buffered = 0
 
-    def update(
-        self,
-        scores: torch.Tensor | ArrayLike,
-        labels: torch.Tensor | ArrayLike,
-        weight: torch.Tensor | ArrayLike | None = None,
-    ) -> None:
+    def update(self, scores: Values, labels: Values, weight: Values | None = None) -> None:
         """Add this worker's rows. Scores may be probabilities or logits; labels are 0 or 1."""
         part = _weighted(scores, labels, weight)
         self._parts.append(part)
@@ -66,61 +62,54 @@ class AUC:
 
     def _compact(self) -> None:
         tally = _tally(self._parts)
-        self._parts, self._buffered = [_coarsen(tally) if tally.shape[1] > 2 * _BINS else tally], 0
+        self._parts = [_coarsen(tally) if tally.shape[1] > 2 * _BINS else tally]
+        self._buffered = 0
 
 
-class LogLoss:
-    """The mean negative log likelihood, over every row that any worker has seen."""
+class _Ratio:
+    """A metric that is one sum over the rows divided by another."""
 
     def __init__(self) -> None:
         self.reset()
 
     def reset(self) -> None:
         """Forget every row."""
-        self._loss = self._weight = 0.0
+        self._sums = np.zeros(2)
 
-    def update(
-        self,
-        probabilities: torch.Tensor | ArrayLike,
-        labels: torch.Tensor | ArrayLike,
-        weight: torch.Tensor | ArrayLike | None = None,
-    ) -> None:
-        """Add this worker's rows. As in scikit-learn, 0 and 1 are moved inwards by one float64 epsilon."""
-        chance, positive, negative = _chances("LogLoss", _weighted(probabilities, labels, weight))
+    def update(self, probabilities: Values, labels: Values, weight: Values | None = None) -> None:
+        """Add this worker's rows."""
+        chance, positive, negative = _weighted(probabilities, labels, weight)
+        if ((chance < 0) | (chance > 1)).any():
+            name = type(self).__name__
+            raise ConfigError(f"{name} takes probabilities, from 0 to 1; apply a sigmoid to logits first")
+        self._sums += [terms.sum() for terms in self._terms(chance, positive, negative)]
+
+    def compute(self) -> float:
+        """The value so far, or NaN while it is undefined. Every worker must call it."""
+        return _ratio(self._sums, type(self).__name__)
+
+    def _terms(self, chance: Floats, positive: Floats, negative: Floats) -> tuple[Floats, Floats]:
+        """What each row adds to the numerator and to the denominator."""
+        raise NotImplementedError
+
+
+class LogLoss(_Ratio):
+    """The mean negative log likelihood, over every row that any worker has seen.
+
+    As in scikit-learn, probabilities of 0 and 1 are moved inwards by one float64 epsilon.
+    """
+
+    def _terms(self, chance: Floats, positive: Floats, negative: Floats) -> tuple[Floats, Floats]:
         epsilon = np.finfo(np.float64).eps
         chance = chance.clip(epsilon, 1 - epsilon)
-        self._loss -= float((positive * np.log(chance) + negative * np.log1p(-chance)).sum())
-        self._weight += float(positive.sum() + negative.sum())
-
-    def compute(self) -> float:
-        """The log loss so far, or NaN if there were no rows. Every worker must call it."""
-        return _ratio(self._loss, self._weight, "log loss")
+        return -positive * np.log(chance) - negative * np.log1p(-chance), positive + negative
 
 
-class Calibration:
+class Calibration(_Ratio):
     """Predicted clicks over actual clicks, over every row that any worker has seen. The ideal is 1."""
 
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
-        """Forget every row."""
-        self._predicted = self._actual = 0.0
-
-    def update(
-        self,
-        probabilities: torch.Tensor | ArrayLike,
-        labels: torch.Tensor | ArrayLike,
-        weight: torch.Tensor | ArrayLike | None = None,
-    ) -> None:
-        """Add this worker's rows."""
-        chance, positive, negative = _chances("Calibration", _weighted(probabilities, labels, weight))
-        self._predicted += float((chance * (positive + negative)).sum())
-        self._actual += float(positive.sum())
-
-    def compute(self) -> float:
-        """The ratio so far, or NaN if there were no clicks. Every worker must call it."""
-        return _ratio(self._predicted, self._actual, "calibration")
+    def _terms(self, chance: Floats, positive: Floats, negative: Floats) -> tuple[Floats, Floats]:
+        return chance * (positive + negative), positive
 
 
 class GroupedAUC:
@@ -143,25 +132,20 @@ class GroupedAUC:
         """Forget every row."""
         self._parts = [np.empty(0, _GROUPED)]
 
-    def update(
-        self,
-        scores: torch.Tensor | ArrayLike,
-        labels: torch.Tensor | ArrayLike,
-        weight: torch.Tensor | ArrayLike | None = None,
-        *,
-        group: torch.Tensor | ArrayLike,
-    ) -> None:
+    def update(self, scores: Values, labels: Values, weight: Values | None = None, *, group: Values) -> None:
         """Add this worker's rows. `group` has an integer for each, as `batch.group` does."""
         if group is None:
             raise ConfigError('GroupedAUC got no groups; give the schema a column for them, as in group="user"')
-        values, groups = _weighted(scores, labels, weight), torch.as_tensor(group)
+        values = _weighted(scores, labels, weight)
+        groups = torch.as_tensor(group)
         if groups.numel() != values.shape[1]:
             raise ConfigError(
                 f"a metric got {values.shape[1]} scores and {groups.numel()} groups; give one for each row"
             )
         if groups.numel():
             rows = np.empty(values.shape[1], _GROUPED)
-            rows["group"], (rows["score"], rows["positive"], rows["negative"]) = as_ids(groups), values
+            rows["group"] = as_ids(groups)
+            rows["score"], rows["positive"], rows["negative"] = values
             self._parts.append(rows)
 
     def compute(self) -> float:
@@ -173,7 +157,7 @@ class GroupedAUC:
             rows = np.concatenate(comm.all_to_all(shares, "grouped AUC")).view(_GROUPED)
         self._parts = [rows]
         order = np.lexsort((rows["score"], rows["group"]))
-        return _ratio(*_sum_of_groups(*(rows[name][order] for name in _GROUPED.names or ())), "grouped AUC")
+        return _ratio(_sum_of_groups(*(rows[name][order] for name in _GROUPED.names or ())), "grouped AUC")
 
 
 @jit
@@ -187,7 +171,8 @@ def _sum_of_groups(group: Ids, score: Floats, positive: Floats, negative: Floats
         last = row + 1 == len(group) or group[row + 1] != group[row]
         if last or score[row + 1] != score[row]:
             area += tied_positives * (negatives + tied_negatives / 2)
-            positives, negatives = positives + tied_positives, negatives + tied_negatives
+            positives += tied_positives
+            negatives += tied_negatives
             tied_positives = tied_negatives = 0.0
         if last:
             if positives > 0 and negatives > 0:
@@ -197,29 +182,22 @@ def _sum_of_groups(group: Ids, score: Floats, positive: Floats, negative: Floats
     return total, mass
 
 
-def _ratio(numerator: float, denominator: float, what: str) -> float:
-    """The ratio of two sums over the workers."""
-    above, below = np.sum(comm.all_gather_arrays(np.array([numerator, denominator]), what), axis=0)
-    return float(above / below) if below else math.nan
+def _ratio(sums: ArrayLike, what: str) -> float:
+    """Add up the workers' numerators and denominators, and divide."""
+    numerator, denominator = np.sum(comm.all_gather_arrays(np.array(sums), what), axis=0)
+    return float(numerator / denominator) if denominator else math.nan
 
 
-def _chances(owner: str, rows: Floats) -> Floats:
-    if ((rows[0] < 0) | (rows[0] > 1)).any():
-        raise ConfigError(f"{owner} takes probabilities, from 0 to 1; apply a sigmoid to logits first")
-    return rows
-
-
-def _flat(values: torch.Tensor | ArrayLike) -> Floats:
+def _flat(values: Values) -> Floats:
     if isinstance(values, torch.Tensor):
         values = values.detach().to("cpu", torch.float64).numpy()
     return np.asarray(values, np.float64).ravel()
 
 
-def _weighted(
-    scores: torch.Tensor | ArrayLike, labels: torch.Tensor | ArrayLike, weight: torch.Tensor | ArrayLike | None
-) -> Floats:
+def _weighted(scores: Values, labels: Values, weight: Values | None) -> Floats:
     """Check rows and return `[3, rows]`: each one's score, its weight as a positive, and as a negative."""
-    score, label = _flat(scores), _flat(labels)
+    score = _flat(scores)
+    label = _flat(labels)
     mass = np.ones_like(score) if weight is None else _flat(weight)
     for name, values in (("labels", label), ("weights", mass)):
         if len(values) != len(score):

@@ -9,8 +9,10 @@ from numpy.typing import NDArray
 from oarlock.runtime import comm
 
 # Bins are even in the logit, so that rare clicks are resolved as well as common ones.
-_BINS, _REACH = 4096, 16.0
-_ROC_POINTS, _GROUPS = 200, 20
+_BINS = 4096
+_LARGEST_LOGIT = 16.0
+_ROC_POINTS = 200
+_QUANTILES = 20
 
 
 class Curves:
@@ -21,7 +23,7 @@ class Curves:
     def update(self, scores: NDArray[np.float64], labels: torch.Tensor, weight: torch.Tensor | None) -> None:
         with np.errstate(divide="ignore"):
             logits = np.log(scores) - np.log1p(-scores)
-        bins = ((logits / _REACH + 1) * _BINS / 2).clip(0, _BINS - 1).astype(np.int64)
+        bins = ((logits / _LARGEST_LOGIT + 1) * _BINS / 2).clip(0, _BINS - 1).astype(np.int64)
         mass = np.ones_like(scores) if weight is None else weight.numpy()
         self._sums += [np.bincount(bins, values, _BINS) for values in (mass * labels.numpy(), mass, mass * scores)]
 
@@ -38,6 +40,7 @@ class Curves:
             rates = rates[:, np.unique(np.searchsorted(rates.sum(0), np.linspace(0, 2 - 1e-9, _ROC_POINTS)))]
         else:
             rates = rates[:, :0]
-        _, groups = np.unique(((mass.cumsum() - mass / 2) / mass.sum() * _GROUPS).astype(int), return_inverse=True)
+        ranks = (mass.cumsum() - mass / 2) / mass.sum()
+        _, groups = np.unique((ranks * _QUANTILES).astype(int), return_inverse=True)
         calibration = [np.bincount(groups, part) / np.bincount(groups, mass) for part in (score, positive)]
         return {"roc": rates.tolist(), "calibration": np.array(calibration).tolist()}

@@ -29,13 +29,15 @@ class FM(ClickModel):
         outputs = self.inputs.outputs
         fields, squares = self._fields_and_squares(batch)
         sums = fields.sum(1)
-        first, sums, squares = sums[:, :outputs], sums[:, outputs:], squares[:, outputs:]
+        first_order = sums[:, :outputs]
+        sums = sums[:, outputs:]
+        squares = squares[:, outputs:]
         if self.dense_factors is not None:
             sums = torch.addmm(sums, dense, self.dense_factors)
             squares = torch.addmm(squares, dense.square(), self.dense_factors.square())
         # The paper's lemma 3.1: the sum over pairs is half of (the square of the sum - the sum of the squares).
         pairs = (sums.square() - squares).unflatten(1, (outputs, self.dim)).sum(2) / 2
-        return self.linear(first, dense) + pairs, fields[:, :, outputs:]
+        return self.linear(first_order, dense) + pairs, fields[:, :, outputs:]
 
     def _fields_and_squares(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
         """The slots' pooled rows, and the `[rows, width]` sum of the features' squared rows."""

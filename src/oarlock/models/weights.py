@@ -13,7 +13,7 @@ from oarlock.models.dense import LIMIT, fit_column
 _MOST_IDS = 1024
 _LEAST_SEEN = 5
 # An id whose largest weight lies between these needs no fit of its own.
-_TAME = (1e-3, 2.0)
+_USUAL_RANGE = (1e-3, 2.0)
 
 
 @dataclasses.dataclass
@@ -40,14 +40,18 @@ class WeightTransform:
         weights = sample.weights.numpy()[order].astype(np.float64)
         ids, starts, counts = np.unique(sample.ids.numpy()[order], return_index=True, return_counts=True)
         largest = np.maximum.reduceat(np.abs(weights), starts)
-        wild = np.flatnonzero((counts >= _LEAST_SEEN) & (largest > 0) & ((largest < _TAME[0]) | (largest > _TAME[1])))
-        fitted, others = [], np.ones(len(weights), np.bool_)
-        for k in np.sort(wild[np.argsort(-counts[wild], kind="stable")[:_MOST_IDS]]):
+        unusual = np.flatnonzero(
+            (counts >= _LEAST_SEEN) & (largest > 0) & ((largest < _USUAL_RANGE[0]) | (largest > _USUAL_RANGE[1]))
+        )
+        fitted = []
+        others = np.ones(len(weights), np.bool_)
+        for k in np.sort(unusual[np.argsort(-counts[unusual], kind="stable")[:_MOST_IDS]]):
             own = slice(starts[k], starts[k] + counts[k])
-            values, others[own] = np.sort(weights[own]), False
+            values = np.sort(weights[own])
+            others[own] = False
             if counts[k] >= 0.95 * len(sample) and values[0] != values[-1]:
                 fitted.append((int(ids[k]), *fit_column(values)))
-            else:  # That the id is there at all is news, so 0 must stay 0. Its typical weight becomes 1.
+            else:  # An absent id has weight 0, so 0 must stay 0. Its typical weight becomes 1.
                 fitted.append((int(ids[k]), 1 / float(np.median(np.abs(values[values != 0]))), 1 / math.log(2), 0.0))
         return cls(fitted, max(float(np.median(np.abs(weights[others]))), 1.0) if others.any() else 1.0)
 
@@ -58,7 +62,7 @@ class WeightTransform:
         raw = slots.weights.numpy()
         size = np.abs(raw)
         if not self.fitted and self.scale == 1 and size.max(initial=0) <= 1:
-            return slots  # With the work that the table has done ahead for them.
+            return slots  # The same object, so that rows which were prefetched for it are found.
         scaled = size / np.float32(self.scale)
         weights = np.copysign(np.minimum(scaled, 1) + np.log(np.maximum(scaled, 1)), raw)
         if self.fitted:

@@ -34,9 +34,11 @@ def convert(sources: Sequence[str], out: Path, layout: Layout, name: str) -> int
         series = Series(writer, "table0", PIECE_BYTES)
         pieces = (piece for index, file in files for piece in _read(file, layout, index))
         for records in sorting.in_hash_order(pieces, writer.target.parent):
-            ids, source = records["ids"], records["source"]
+            ids = records["ids"]
+            source = records["source"]
             again = ids[1:] == ids[:-1]
-            for row in np.flatnonzero(again & (source[1:] == source[:-1]))[:1]:
+            if (twice := again & (source[1:] == source[:-1])).any():
+                row = twice.argmax()
                 raise DataError(
                     f"{sources[source[row]]}: id {ids[row]} occurs twice. Give each save as a source of its own"
                 )
@@ -65,12 +67,15 @@ def _table_files(source: str) -> list[File]:
 
 def _read(file: File, layout: Layout, source: int) -> Iterator[NDArray[Any]]:
     with open_stream(file) as stream:
-        buffer, rest, line = memoryview(bytearray(_READ_BYTES)), b"", 1
+        buffer = memoryview(bytearray(_READ_BYTES))
+        rest = b""
+        line = 1
         while (size := stream.readinto(buffer)) or rest:
             text = rest + buffer[:size]
             end = text.rfind(b"\n") + 1 if size else len(text)
             if len(rest := text[end:]) > _READ_BYTES:
                 raise DataError(f"{file.name}, line {line}: expected a line of text, found {len(rest):,} bytes or more")
             records = layout.parse(text[:end], file.name, line)
-            records["source"], line = source, line + text.count(b"\n")
+            records["source"] = source
+            line += text.count(b"\n")
             yield records

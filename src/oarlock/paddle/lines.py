@@ -30,7 +30,7 @@ RULES: dict[str, Callable[[int], int]] = {
 }
 
 
-class _Places(NamedTuple):
+class _Positions(NamedTuple):
     """Where each value is in a line, counting the id as 0, and how long a line is without and with its vector."""
 
     slot: int
@@ -54,8 +54,8 @@ class Layout:
 
     def __post_init__(self) -> None:
         check_whole("import-paddle", "--dim", self.dim, 2, MAX_DIM)
-        for rule in {self.rule, self.vector_rule} - RULES.keys():
-            raise ConfigError(f"Paddle has no optimizer {rule!r}; give one of {', '.join(RULES)}")
+        if unknown := {self.rule, self.vector_rule} - RULES.keys():
+            raise ConfigError(f"Paddle has no optimizer {min(unknown)!r}; give one of {', '.join(RULES)}")
         if self.accessor not in ("common", "double"):
             raise ConfigError(f"--accessor is {self.accessor!r}; it must be common or double")
         if self.accessor == "double" and {self.rule, self.vector_rule} != {"adagrad"}:
@@ -67,18 +67,21 @@ class Layout:
         return np.dtype(fields)
 
     @property
-    def places(self) -> _Places:
+    def positions(self) -> _Positions:
         if self.accessor == "double":
-            return _Places(7, 1, 3, 4, 5, 9, 8, 8 + self.dim)
-        short, width = 7 + RULES[self.rule](1), self.dim - 1
-        return _Places(1, 2, 4, 5, 6, short, short, short + width + RULES[self.vector_rule](width))
+            return _Positions(7, 1, 3, 4, 5, 9, 8, 8 + self.dim)
+        short = 7 + RULES[self.rule](1)
+        width = self.dim - 1
+        return _Positions(1, 2, 4, 5, 6, short, short, short + width + RULES[self.vector_rule](width))
 
     def parse(self, text: bytes, name: str, first_line: int) -> NDArray[Any]:
         """Records from whole lines. A line without a vector gets zeros, which is what Paddle looks up for it."""
         lines = pc.ascii_trim_whitespace(pc.split_pattern(pa.array([text.decode(errors="replace")]), "\n").flatten())
         numbers = np.flatnonzero(pc.binary_length(lines).to_numpy())
         words = pc.ascii_split_whitespace(lines.take(numbers))
-        starts, lengths, places = words.offsets.to_numpy()[:-1], words.value_lengths().to_numpy(), self.places
+        starts = words.offsets.to_numpy()[:-1]
+        lengths = words.value_lengths().to_numpy()
+        positions = self.positions
 
         def refuse(row: int, reason: str) -> NoReturn:
             raise DataError(f"{name}, line {first_line + numbers[row]}: {reason}")
@@ -91,19 +94,22 @@ class Layout:
                 refuse(rows[count // np.size(columns)], f"expected {what}, found {found}")
             return values
 
-        for row in np.flatnonzero((lengths != places.short) & (lengths != places.long))[:1]:
-            expected = f"expected {places.short} values, or {places.long} with a vector, found {lengths[row]}"
+        if (misfit := (lengths != positions.short) & (lengths != positions.long)).any():
+            row = int(misfit.argmax())
+            expected = f"expected {positions.short} values, or {positions.long} with a vector, found {lengths[row]}"
             refuse(row, f"{expected}. {self._advice(int(lengths[row]))}")
-        every, grown, real = np.arange(len(starts)), np.flatnonzero(lengths == places.long), pa.float32()
+        every = np.arange(len(starts))
+        grown = np.flatnonzero(lengths == positions.long)
+        real = pa.float32()
         records = np.zeros(len(starts), self.record)
         records["ids"] = read(every, 0, "an id from 0 to 2^64-1", pa.uint64(), np.isfinite)
         # The accessors' lines can be equally long. These checks tell them apart.
         other = f"(is it --accessor {'common' if self.accessor == 'double' else 'double'}?)"
-        read(every, [places.slot, places.idle_days], f"a whole slot or count of days {other}", real, _is_whole)
+        read(every, [positions.slot, positions.idle_days], f"a whole slot or count of days {other}", real, _is_whole)
         for key in ("shows", "clicks"):
-            records[key] = read(every, getattr(places, key), f"{key} of 0 or more {other}", real, _is_count)
-        records["weight"][:, 0] = read(every, places.w, "a finite weight", real, np.isfinite)
-        vectors = read(grown, places.vector + np.arange(self.dim - 1), "a finite weight", real, np.isfinite)
+            records[key] = read(every, getattr(positions, key), f"{key} of 0 or more {other}", real, _is_count)
+        records["weight"][:, 0] = read(every, positions.w, "a finite weight", real, np.isfinite)
+        vectors = read(grown, positions.vector + np.arange(self.dim - 1), "a finite weight", real, np.isfinite)
         records["weight"][grown, 1:] = vectors.reshape(-1, self.dim - 1)
         return records
 
@@ -113,8 +119,8 @@ class Layout:
         fitting = [
             f"--dim {dim} --optimizer {rule}"
             for dim, rule in itertools.product(dict.fromkeys([self.dim, *range(2, min(length, 1024))]), RULES)
-            if (places := Layout(dim, rule, rule, "common").places).long == length
-            or (dim == self.dim and places.short == length)
+            if (positions := Layout(dim, rule, rule, "common").positions).long == length
+            or (dim == self.dim and positions.short == length)
         ]
         return f"Unless the file is damaged, the options are wrong; the line would fit {', or '.join(fitting)}"
 

@@ -21,7 +21,8 @@ def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, A
     """Compare JSON values. If only the data differs and the user has accepted that, return a warning to show."""
     if not (found := list(_differences((), redact.commands(before), redact.commands(now)))):
         return None
-    lines, only_data = indented([line for line, _ in found]), all(is_data for _, is_data in found)
+    lines = indented([line for line, _ in found])
+    only_data = all(is_data for _, is_data in found)
     if only_data and environment.accepts_changed_data():
         return f"resuming from {where}, although this has changed:\n{lines}"
     advice = "Undo that, or train in another folder."
@@ -37,7 +38,8 @@ def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, A
 def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A line for each file by which two fingerprints differ."""
     old, new = (collections.Counter(zip(each["files"], each["sizes"], strict=True)) for each in (before, now))
-    gone, added = dict(list(old - new)), dict(list(new - old))
+    gone = dict(list(old - new))
+    added = dict(list(new - old))
     lines = [f"{name} had {gone[name]:,} bytes and has {added[name]:,}" for name in gone if name in added]
     lines += [f"{name} is gone" for name in gone if name not in added]
     lines += [f"{name} is new" for name in added if name not in gone]
@@ -49,7 +51,12 @@ def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) ->
 
 def indented(lines: Sequence[str]) -> str:
     """The first ten."""
-    return "\n".join(f"  {line}" for line in [*lines[:10], *["..."] * (len(lines) > 10)])
+    kept = [*lines[:10], "..."] if len(lines) > 10 else lines
+    return "\n".join(f"  {line}" for line in kept)
+
+
+def shown(value: object) -> str:
+    return "left out" if value is None else json.dumps(value, ensure_ascii=False)[:300]
 
 
 def _differences(path: tuple[str, ...], before: Any, now: Any) -> Iterator[tuple[str, bool]]:
@@ -63,7 +70,4 @@ def _differences(path: tuple[str, ...], before: Any, now: Any) -> Iterator[tuple
             if key not in files:
                 yield from _differences((*path, key), before.get(key), now.get(key))
     elif before != now:
-        was, is_now = (
-            "absent" if value is None else json.dumps(value, ensure_ascii=False)[:300] for value in (before, now)
-        )
-        yield f"{name} was {was} and is now {is_now}", path in _MENDABLE
+        yield f"{name} was {shown(before)} and is now {shown(now)}", path in _MENDABLE

@@ -37,10 +37,14 @@ class Checkpoints:
         job: Mapping[str, Any],
         keep: int,
     ) -> None:
-        self._folder, self._model, self._optimizer, self._state, self._keep = folder, model, optimizer, state, keep
+        self._folder = folder
+        self._model = model
+        self._optimizer = optimizer
+        self._state = state
+        self._keep = keep
         tables = {name: table._backing.spec.to_json() for name, table in tables_of(model).items()}
-        self._one_optimizer, kind = optimizer._replica.mode.one_optimizer, optimizer._kind
-        identity = {"job": dict(job), "tables": tables, "optimizer": kind, "state": sorted(state)}
+        self._one_optimizer = optimizer._replica.mode.one_optimizer
+        identity = {"job": dict(job), "tables": tables, "optimizer": optimizer._kind, "state": sorted(state)}
         self._identity = manifest.plain(identity, "fleet.Run's job")
         for name, thing in state.items():
             if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):

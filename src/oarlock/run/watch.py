@@ -7,25 +7,19 @@ import os
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Protocol
 
 from oarlock.errors import ConfigError
 from oarlock.log import logger
+from oarlock.run.cursor import Tracker
 from oarlock.runtime import comm
 from oarlock.table.options import check_number
 
 _REMINDER_SECONDS = 600.0
 
 
-class Past(Protocol):
-    """The passes from before a restart."""
-
-    def is_finished(self, name: object) -> bool: ...
-    def is_unfinished(self, name: object) -> bool: ...
-
-
+# It knows the passes from before a restart.
 # A variable and not an argument, so that it reaches a watch through whatever the user has wrapped around it.
-_past: contextvars.ContextVar[Past | None] = contextvars.ContextVar("past", default=None)
+_past: contextvars.ContextVar[Tracker | None] = contextvars.ContextVar("past", default=None)
 
 
 def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", every: float = 5.0) -> Iterator[Path]:
@@ -48,7 +42,8 @@ def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", e
         >>> next(fleet.watch("logs/*/*")).name
         '00'
     """
-    pattern, every = os.path.expanduser(pattern), check_number("fleet.watch", "every", every, 0.001)  # noqa: PTH111
+    pattern = os.path.expanduser(pattern)  # noqa: PTH111
+    every = check_number("fleet.watch", "every", every, 0.001)
     if "://" in pattern:
         raise ConfigError(f"fleet.watch looks at mounted folders; for {pattern}, give run.passes your own generator")
     if not glob.has_magic(pattern):
@@ -57,7 +52,7 @@ def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", e
 
 
 @contextlib.contextmanager
-def resuming(past: Past) -> Iterator[None]:
+def resuming(past: Tracker) -> Iterator[None]:
     """A watch that is asked for a name within this knows the passes from before a restart."""
     token = _past.set(past)
     try:
@@ -78,9 +73,11 @@ def _candidates(pattern: str, taken: set[Path]) -> list[Path]:
 
 def _watch(pattern: str, marker: str | None, every: float) -> Iterator[Path]:
     taken: set[Path] = set()
-    said, said_at = "", 0.0
+    said = ""
+    said_at = 0.0
     while True:
-        ready, awaited = [], f"more of {pattern}"
+        ready = []
+        awaited = f"more of {pattern}"
         past = _past.get()
         for path in _candidates(pattern, taken):
             if marker is None or (path / marker).exists():
@@ -97,5 +94,6 @@ def _watch(pattern: str, marker: str | None, every: float) -> Iterator[Path]:
         if not ready:
             if comm.index() == 0 and (awaited != said or time.monotonic() - said_at > _REMINDER_SECONDS):
                 logger.info("waiting for %s", awaited)
-                said, said_at = awaited, time.monotonic()
+                said = awaited
+                said_at = time.monotonic()
             time.sleep(every)

@@ -14,18 +14,19 @@ from oarlock.checkpoint.chain import Chain
 from oarlock.data import Schema, from_columns
 from oarlock.data.parsing.spelling import Spelling
 from oarlock.errors import ConfigError, StoreError
-from oarlock.jobs import modules, recipe, served
+from oarlock.jobs import modules
 from oarlock.jobs.evaluation import label_shape, probabilities
-from oarlock.jobs.modules import Maker
-from oarlock.jobs.served import ServedRows
+from oarlock.jobs.modules import ModuleClass
 from oarlock.run import saving
+from oarlock.serving import loading
+from oarlock.serving.tables import ServedRows, copy_with
 
 
 class _Version(NamedTuple):
     """All that a request reads. Nothing in it ever changes: an update puts another in its place."""
 
     id: str | None
-    blank: recipe.Blank
+    architecture: loading.Architecture
     unlabelled: Schema
     spelling: Spelling | None
     tables: Mapping[str, ServedRows]
@@ -46,20 +47,21 @@ class Predictor:
         (2,)
     """
 
-    def __init__(self, path: str | os.PathLike[str], module: torch.nn.Module | Maker | str | None = None) -> None:
+    def __init__(self, path: str | os.PathLike[str], module: torch.nn.Module | ModuleClass | str | None = None) -> None:
         if isinstance(module, torch.nn.Module):
-            module = served.copy_with(module, {})
+            module = copy_with(module, {})
         elif isinstance(module, str):
             module = modules.find(module)
         elif module is not None and not callable(module):
             raise ConfigError(f'module is {module!r}; give a torch.nn.Module, its class, or "file.py:Class"')
-        self._module, self._updating = module, threading.Lock()
-        self._version = self._load(Chain(recipe.locate(path)))
+        self._module = module
+        self._updating = threading.Lock()
+        self._version = self._load(Chain(loading.locate(path)))
 
     @property
     def schema(self) -> Schema:
         """The columns that the model was trained on."""
-        return self._version.blank.schema
+        return self._version.architecture.schema
 
     @property
     def id(self) -> str | None:
@@ -73,8 +75,8 @@ class Predictor:
         row. Other columns are ignored. A bad value is a `DataError` that names its row and column.
         """
         version = self._version  # Read once, so that a request sees one model.
-        schema = version.blank.schema
-        batch = from_columns(version.unlabelled, columns, version.blank.format, version.spelling)
+        schema = version.architecture.schema
+        batch = from_columns(version.unlabelled, columns, version.architecture.format, version.spelling)
         # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
         return probabilities(version.model, batch, schema) if len(batch) else np.empty(label_shape(batch, schema))
 
@@ -85,13 +87,14 @@ class Predictor:
         After any error the old model is still served. Both are in memory until the update returns.
         """
         with self._updating:
-            old, reader = self._version, Reader(recipe.locate(path))
+            old = self._version
+            reader = Reader(loading.locate(path))
             if (parent := reader.manifest.parent) is None:
                 self._version = self._load(Chain(reader.path))
             elif parent.id == old.id:
-                dense = saving.check_fit(reader, old.blank.model)
+                dense = saving.check_fit(reader, old.architecture.model)
                 tables = {name: rows.after(reader, name) for name, rows in old.tables.items()}
-                self._version = _assemble(reader, old.blank, dense, tables)
+                self._version = _assemble(reader, old.architecture, dense, tables)
             elif reader.manifest.id != old.id:
                 raise StoreError(
                     f"the chain has a gap: {path} is a delta from {os.path.normpath(reader.path / '..' / parent.path)}"
@@ -99,18 +102,18 @@ class Predictor:
                 )
 
     def _load(self, chain: Chain) -> _Version:
-        blank = recipe.rebuild(chain.head, self._module)
-        dense = saving.check_fit(chain.head, blank.model)
+        architecture = loading.rebuild(chain.head, self._module)
+        dense = saving.check_fit(chain.head, architecture.model)
         tables = {name: ServedRows(chain.head, name, chain.rows(name)) for name in chain.head.manifest.tables}
-        return _assemble(chain.head, blank, dense, tables)
+        return _assemble(chain.head, architecture, dense, tables)
 
 
 def _assemble(
-    reader: Reader, blank: recipe.Blank, dense: Mapping[str, Any], tables: Mapping[str, ServedRows]
+    reader: Reader, architecture: loading.Architecture, dense: Mapping[str, Any], tables: Mapping[str, ServedRows]
 ) -> _Version:
-    model = served.copy_with(blank.model, tables)
+    model = copy_with(architecture.model, tables)
     saving.load_dense(model, dense)
-    unlabelled = blank.schema.replace(label=None, positive=None, negative=None, columns=None)
+    unlabelled = architecture.schema.replace(label=None, positive=None, negative=None, columns=None)
     inputs = reader.manifest.inputs
-    spelling = None if inputs is None else Spelling.stored(blank.schema, inputs.hash, inputs.spelling)
-    return _Version(reader.manifest.id, blank, unlabelled, spelling, tables, model)
+    spelling = None if inputs is None else Spelling.stored(architecture.schema, inputs.hash, inputs.spelling)
+    return _Version(reader.manifest.id, architecture, unlabelled, spelling, tables, model)

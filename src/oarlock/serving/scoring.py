@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from oarlock import fleet
 from oarlock.checkpoint import Reader
 from oarlock.errors import ConfigError, DataError
-from oarlock.jobs import modules, recipe
+from oarlock.jobs import modules
 from oarlock.jobs.config import RECORD, Data
 from oarlock.jobs.data.datasets import open_to_measure, open_to_score, text_sample
 from oarlock.jobs.evaluation import measure, probabilities
@@ -23,6 +23,7 @@ from oarlock.jobs.report import summary
 from oarlock.log import logger
 from oarlock.metrics import unknown_ids
 from oarlock.parallel import inputs
+from oarlock.serving import loading
 
 
 def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **options: Any) -> dict[str, Any]:
@@ -68,8 +69,8 @@ def predict(
 
 def _load(path: Path, module: str | None) -> tuple[Data, torch.nn.Module, unknown_ids.Shares]:
     """Also returns the shares of unknown ids in the validation rows of the model's job, if it had any."""
-    reader = Reader(recipe.locate(path))
-    model, schema, format, job = recipe.rebuild(reader, None if module is None else modules.find(module))
+    reader = Reader(loading.locate(path))
+    model, schema, format, job = loading.rebuild(reader, None if module is None else modules.find(module))
     if not schema.label_names:
         raise ConfigError(f"{path} was trained without a label, so it gives no probabilities; load it with fleet.load")
     data = job.data if job else Data.model_validate(schema.to_dict() | {"train": str(path), "format": format})

@@ -6,7 +6,7 @@ from typing import Any
 from oarlock.data import infer_schema
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Data, Job
-from oarlock.jobs.warm_start import Earlier
+from oarlock.jobs.warm_start import WarmStart
 from oarlock.log import logger
 
 
@@ -19,7 +19,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
                 "--sparse and --dense adjust inferred columns; they cannot join --set data.sparse or dense"
             )
         return job
-    if job.train.init_from and (lent := Earlier.at(job.train.init_from).lend_columns(job)) is not job:
+    if job.train.init_from and (lent := WarmStart.at(job.train.init_from).inherit_columns(job)) is not job:
         kept = lent.data.to_schema()
         if odd := [*({*sparse} - {*kept.slot_names}), *({*dense} - {*kept.dense_widths})]:
             raise ConfigError(f"{odd[0]} had another role in {job.train.init_from}; keep that, or drop --init-from")

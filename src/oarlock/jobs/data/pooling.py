@@ -10,22 +10,23 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.data import Batch, Slots
+from oarlock.jobs.config import BUILT_IN
 
-# These add rows straight to the logit. A network learns for itself how much of a slot to use.
-_LINEAR = ("lr", "fm", "wide_deep", "deepfm")
-_LONG = 4
-_CORRELATION = 0.1
+_LONG_LIST = 4
+_LEAST_CORRELATION = 0.1
 
 
 def choose(model: str, sample: Batch) -> Literal["sum", "mean"]:
     """The pooling for a model of this name, from a sample of its training rows."""
+    if model not in BUILT_IN or not BUILT_IN[model].additive:  # A network learns how much of a slot to use.
+        return "sum"
     sparse = sample.sparse
     # In libsvm and libffm, and in a lone slot, the ids are all of a row's features.
-    if model not in _LINEAR or sparse.weights is not None or len(sparse.names) + sample.dense.shape[1] < 2:
+    if sparse.weights is not None or len(sparse.names) + sample.dense.shape[1] < 2:
         return "sum"
     lengths = sparse.lengths.numpy()
     usual_lengths = lengths.sum(0) / np.maximum((lengths > 0).sum(0), 1)
-    long = [name for name, length in zip(sparse.names, usual_lengths, strict=True) if length > _LONG]
+    long = [name for name, length in zip(sparse.names, usual_lengths, strict=True) if length > _LONG_LIST]
     if not long:
         return "sum"
     assert sample.label is not None
@@ -48,4 +49,4 @@ def _sum_predicts(slot: Slots, labels: NDArray[np.float32]) -> bool:
     if len(scores) < 2 or not scores.std() or not residuals[~fitting].std():
         return False
     chance = 3 / np.sqrt(len(np.unique(lists[~fitting])))
-    return bool(np.corrcoef(scores, residuals[~fitting])[0, 1] > max(_CORRELATION, chance))
+    return bool(np.corrcoef(scores, residuals[~fitting])[0, 1] > max(_LEAST_CORRELATION, chance))

@@ -13,7 +13,7 @@ from oarlock.jobs import jobfile
 from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
 from oarlock.jobs.report import summary
-from oarlock.jobs.report.charts import Charts, Line
+from oarlock.jobs.report.charts import BY_PHASE, Charts, Line
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1080px; margin: 2em auto;
@@ -32,11 +32,12 @@ _ON_RESTARTS = "Grey lines are work that was lost and done again. Phases and the
 
 
 def render(folder: RunFolder) -> str:
-    metrics, history = folder.read_metrics(), _json_lines(folder.path / "logs" / "history.jsonl")
+    metrics = folder.read_metrics()
+    history = _json_lines(folder.path / "logs" / "history.jsonl")
     findings = next(iter(_json_lines(folder.findings)), {})
     job = jobfile.read(folder.job)
     figures = "".join(
-        f"<figure{' class=wide' * (title == 'Time by phase')}><figcaption>{escape(title)}</figcaption>{svg}</figure>"
+        f"<figure{' class=wide' if title == BY_PHASE else ''}><figcaption>{escape(title)}</figcaption>{svg}</figure>"
         for title, svg in _charts(history, findings).items()
     )
     verdict = "".join(f"<p>{escape(line)}</p>" for line in findings.get("verdict", ()))
@@ -57,15 +58,17 @@ def render(folder: RunFolder) -> str:
 {warnings}
 <div class="verdict">{verdict}</div>
 <div class="charts">{figures}</div>
-{f"<h2>Restarts</h2>{_table(restarts)}<p>{_ON_RESTARTS}</p>" * bool(restarts)}
-{f"<pre>{escape(causes)}</pre>" * bool(causes)}
+{f"<h2>Restarts</h2>{_table(restarts)}<p>{_ON_RESTARTS}</p>" if restarts else ""}
+{f"<pre>{escape(causes)}</pre>" if causes else ""}
 <h2>Job</h2><pre>{escape(jobfile.dumps(job.redacted()))}</pre>
 </body></html>
 """
 
 
 def _charts(history: Sequence[Line], findings: dict[str, Any]) -> dict[str, str]:
-    charts, curves, rows = Charts(), findings.get("curves", {}), findings.get("curves_of")
+    charts = Charts()
+    curves = findings.get("curves", {})
+    rows = findings.get("curves_of")
     charts.over_time("Training loss", history, [line.get("values", {}).get("loss") for line in history])
     for key, title, x, y in (
         ("roc", "ROC", "false positive rate", "true positive rate"),
