@@ -74,7 +74,7 @@ def folder(tmp_path, monkeypatch, lone_worker):
     """Commands run in this process, as the one worker of a job, and draw no report."""
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(environment, "described", lambda: True)
-    monkeypatch.setattr(start, "_conclude", lambda folder: folder.read_metrics())
+    monkeypatch.setattr(start, "_results", lambda folder: folder.read_metrics())
     for name, text in {"job.toml": JOB, "net.py": textwrap.dedent(NET), "beside.py": BESIDE}.items():
         Path(name).write_text(text)
     for day, rows in ((1, 640), (2, 500)):

@@ -1,6 +1,6 @@
-"""What users' programs rest on. Lines may be added to public.txt, and none may go or change.
+"""What users' programs rest on: the names that the manual shows. No line of public.txt may go or change.
 
-After adding to the API, run this file as a script to rewrite it.
+After adding to the API and the manual, run this file as a script to rewrite it.
 """
 
 import dataclasses
@@ -70,19 +70,30 @@ def flags():
 
 
 def variables():
-    """Those that the manual names and the source reads. The rest pass only between our own processes."""
-    texts = Path(__file__).parents[2].glob("docs/*.md"), Path(oarlock.__file__).parent.rglob("*.py")
-    told, read = ({name for path in paths for name in re.findall(r"OARLOCK_\w+", path.read_text())} for paths in texts)
-    return (f"${name}" for name in told & read)
+    source = Path(oarlock.__file__).parent.rglob("*.py")
+    return (f"${name}" for path in source for name in re.findall(r"OARLOCK_\w+", path.read_text()))
 
 
 def surface():
-    return sorted({*names(oarlock), *keys("job", Job), *flags(), *variables()})
+    return {*names(oarlock), *keys("job", Job), *flags(), *variables()}
 
 
-def test_the_public_names_signatures_flags_job_keys_and_variables_are_the_pinned_ones():
-    assert surface() == PINNED.read_text().splitlines()
+def shown_in_the_manual(lines):
+    """The lines all of whose names occur as code in a page or an example. A positional parameter needs no mention."""
+    root = Path(__file__).parents[2]
+    pages = [path.read_text() for path in (root / "README.md", *root.glob("docs/*.md")) if ".zh" not in path.name]
+    code = [span for page in pages for span in re.findall(r"```.*?```|`[^`]+`", page, re.DOTALL)]
+    code += [path.read_text() for path in root.glob("examples/*.*")]
+    words = set(re.findall(r"\w+", " ".join(code))) | {"job"}
+    for line in lines:
+        name = line.partition("(")[0] if "positional" in line else line.partition(" = ")[0].partition(")")[0]
+        if words >= set(re.findall(r"\w+", name)):
+            yield line
+
+
+def test_the_pinned_names_signatures_flags_job_keys_and_variables_are_still_there():
+    assert sorted(set(PINNED.read_text().splitlines()) - surface()) == []
 
 
 if __name__ == "__main__":
-    PINNED.write_text("".join(f"{line}\n" for line in surface()))
+    PINNED.write_text("".join(f"{line}\n" for line in sorted(shown_in_the_manual(surface()))))

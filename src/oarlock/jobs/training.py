@@ -160,10 +160,9 @@ class Trainer:
             _say(f"Starting from {source.path}, which holds no optimizer state and no {lacks}")
             return
         self.state.start_from(Path(source.path))
-        same = source.record["job"]["table"]["optimizer"] == self.job.table.optimizer
-        _say(
-            f"Going on from {source.path}{'' if same else '; table.optimizer has changed, so its state starts afresh'}"
-        )
+        _say(f"Going on from {source.path}")
+        if source.record["job"]["table"]["optimizer"] != self.job.table.optimizer:
+            _say("table.optimizer has changed, so its state starts afresh")
 
     def _train_epoch(self) -> None:
         shrink_every = self.job.table.shrink_every
