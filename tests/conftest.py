@@ -1,4 +1,5 @@
 import functools
+import os
 
 import pytest
 import torch
@@ -8,6 +9,7 @@ from oarlock import fleet
 
 # Tests run side by side, and OpenMP threads that spin against each other slow everything.
 torch.set_num_threads(1)
+os.fsync = lambda descriptor: None  # As in support/sitecustomize.py.
 
 
 def pytest_collection_modifyitems(items):
