@@ -101,7 +101,14 @@ def test_a_held_out_file_is_no_training_data_by_any_name(tmp_path, key, link, pa
     ).data.train
     assert kept.endswith("data/a.csv")
     with pytest.raises(ConfigError, match=rf"every training file is also in data\.{key} .*b\.csv"):
-        sources.separate(job_of(tmp_path, train="data/b.csv", **held_out), tmp_path / "run")
+        sources.separate(job_of(tmp_path, train="data/b.*", **held_out), tmp_path / "run")
+
+
+def test_scores_that_were_asked_for_on_the_training_rows_say_so(tmp_path):
+    write_rows(tmp_path / "a.csv", usual_rows(40))
+    assert train(tmp_path, "train.epochs=1", train="a.csv", test="a.csv", sparse=["user"])["test"]["on_training_rows"]
+    page = render(RunFolder(tmp_path / "run"))
+    assert "40 training rows, not held out" in page and "ROC on training rows" in page
 
 
 def test_runs_among_the_data_are_no_data(tmp_path):

@@ -79,7 +79,7 @@ def test_the_paddlerec_job_learns(tmp_path):
     shutil.copy(EXAMPLES / "paddlerec_dnn.toml", tmp_path)
     oarlock("train", "paddlerec_dnn.toml", "--servers", 1, "--out", "out", cwd=tmp_path)
     metrics = json.loads((tmp_path / "out/metrics.json").read_text())
-    assert (metrics["rows"], metrics["table_rows"]) == (3 * (80 - metrics["test"]["rows"]), 2 * 26)
+    assert (metrics["rows"], metrics["table_rows"]) == (3 * 80, 2 * 26)
     assert metrics["test"]["auc"] > 0.95
 
 

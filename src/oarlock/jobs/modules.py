@@ -27,7 +27,8 @@ def find(name: str) -> ModuleClass:
     # Under its own name, a file such as `models.py` could replace a module that is in use.
     spec = importlib.util.spec_from_file_location(f"_oarlock_{xxhash.xxh64_hexdigest(bytes(path))}", path)
     assert spec is not None and spec.loader is not None
-    sys.modules[spec.name] = module = importlib.util.module_from_spec(spec)
+    module = importlib.util.module_from_spec(spec)
+    sys.modules[spec.name] = module
     sys.path.insert(0, str(path.parent))  # It may import the files beside it, as a script may.
     try:
         spec.loader.exec_module(module)

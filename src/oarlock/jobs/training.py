@@ -141,6 +141,9 @@ class Trainer:
             if rows is not None:
                 curves = {label: Curves() for label in rows.schema.label_names}
                 metrics[name] = measure(self.model, rows, list(curves.values()))
+                if name == "test" and self.job.data.test == self.job.data.train:
+                    metrics[name]["on_training_rows"] = True
+                    title = "training"
                 findings = {"curves_of": title, "curves": {label: curve.compute() for label, curve in curves.items()}}
         findings["warnings"] = comm.lead(lambda: self._warn_of_unknown_ids(metrics), "a look at unknown ids")
         comm.lead(lambda: self.folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")

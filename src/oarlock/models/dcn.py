@@ -20,7 +20,8 @@ class DCN(ClickModel):
 
     def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
         fields = self.fields(batch)
-        crossed = first = torch.cat([fields.flatten(1), dense], 1)
+        first = torch.cat([fields.flatten(1), dense], 1)
+        crossed = first
         for layer in self.cross:
             crossed = torch.addcmul(crossed, first, layer(crossed))
         logits: torch.Tensor = self.cross_output(crossed) + self.deep(fields, dense)

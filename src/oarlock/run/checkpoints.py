@@ -101,7 +101,8 @@ class Checkpoints:
 
     def restore_again(self) -> None:
         """Undo what the script has done on its way back to the place of the checkpoint: it had done that before."""
-        restored, self._restored = self._restored, None
+        restored = self._restored
+        self._restored = None
         if restored is not None:
             saving.settle(self._model, "resuming")
             if self._changes != self._count_changes():

@@ -180,7 +180,8 @@ def _write_export(
     writer.manifest.inputs = inputs.of(model) or (None if parent is None else parent.head.manifest.inputs)
     for index, (name, module) in enumerate(tables_of(model).items()):
         table = module._backing.table
-        stored, rows = _describe(writer, name, table), identity.watch(name, _served_rows(table, min_score))
+        stored = _describe(writer, name, table)
+        rows = identity.watch(name, _served_rows(table, min_score))
         if parent is None:
             stored.parts, stored.rows = writer.add_pieces(f"table{index}", rows)
         else:
@@ -223,7 +224,8 @@ def check_fit(reader: Reader, model: torch.nn.Module) -> dict[str, Any]:
 
 def _imported_tables(reader: Reader, model: torch.nn.Module) -> dict[str, SparseEmbedding]:
     """The modules that a folder of nothing but tables is for. A model with one table may call it anything."""
-    stored, own = reader.manifest.tables, tables_of(model)
+    stored = reader.manifest.tables
+    own = tables_of(model)
     if len(stored) == len(own) == 1:
         own = dict(zip(stored, own.values(), strict=True))
     for name, table in stored.items():

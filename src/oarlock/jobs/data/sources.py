@@ -34,7 +34,7 @@ def separate(job: Job, out: Path) -> Job:
             raise ConfigError(f"data.{key}: {listed(patterns)} holds nothing but a run's own files; name the data")
         if key == "train":
             files = _without(files, held_out)
-        else:
+        elif key == "valid" or patterns != job.data.train:  # Otherwise the user asks for scores on the training rows.
             held_out |= dict.fromkeys(files, f"data.{key}")
         if len(files) < len(matches):
             setattr(job.data, key, [file.name for file in files])

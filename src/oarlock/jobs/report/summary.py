@@ -10,7 +10,8 @@ def figures(scores: dict[str, Any]) -> str:
     auc = "no AUC (one class only)" if scores["auc"] is None else f"AUC {scores['auc']:.4f}"
     titles = {"grouped_auc": "grouped AUC", "logloss": "log loss", "calibration": "calibration"}
     others = [f"{title} {scores[key]:.4f}" for key, title in titles.items() if scores.get(key) is not None]
-    return ", ".join([auc, *others, f"{scores['rows']:,} rows"])
+    kind = "training rows, not held out" if scores.get("on_training_rows") else "rows"
+    return ", ".join([auc, *others, f"{scores['rows']:,} {kind}"])
 
 
 def unknown_shares(shares: dict[str, float | None], most: int | None = None) -> str:
