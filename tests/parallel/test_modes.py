@@ -1,16 +1,26 @@
 import async_scenarios
 import pytest
 import scenarios
-from processes import oarlock
+from processes import assert_passed, oarlock, scenario_name
 
 from oarlock import ConfigError, fleet
 
 
-def test_the_async_and_geo_scenarios(tmp_path):
-    scenarios.write_all(tmp_path)
-    result = oarlock("launch", "--workers", 2, "--servers", 2, async_scenarios.__file__, cwd=tmp_path)
-    assert result.stdout.split() == ["checked"] * 2
-    assert "skipped step 3: the gradient of table 'embed' on worker 1 is not finite" in result.stderr
+@pytest.fixture(scope="module")
+def launched(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("modes")
+    scenarios.write_all(folder)
+    return oarlock("launch", "--workers", 2, "--servers", 2, async_scenarios.__file__, cwd=folder, check=False)
+
+
+@pytest.mark.parametrize("scenario", async_scenarios.SCENARIOS, ids=scenario_name)
+def test_on_two_workers(launched, scenario):
+    assert_passed(scenario, launched, workers=2)
+
+
+def test_a_skipped_step_is_named_and_the_job_ends_well(launched):
+    assert launched.returncode == 0, launched.stderr
+    assert "skipped step 3: the gradient of table 'embed' on worker 1 is not finite" in launched.stderr
 
 
 @pytest.mark.parametrize(

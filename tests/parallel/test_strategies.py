@@ -8,6 +8,7 @@ import pytest
 import scenarios
 import strategy_scenarios
 import torch
+from processes import assert_passed, scenario_name
 from processes import oarlock as command
 from strategy_scenarios import TOGETHER, X, Y, distributed, plain, step
 from torch import nn
@@ -32,14 +33,25 @@ def clipped_and_merged_in_plain_torch():
     return logits(test).sigmoid().detach()
 
 
-@pytest.mark.parametrize(("workers", "servers"), [(2, 1), pytest.param(3, 0, marks=pytest.mark.slow)])
-def test_the_strategy_scenarios(tmp_path, workers, servers):
-    scenarios.write_all(tmp_path)
-    (tmp_path / "expected.json").write_text(json.dumps(clipped_and_merged_in_plain_torch().tolist()))
+@pytest.fixture(scope="module", params=[(2, 1), pytest.param((3, 0), marks=pytest.mark.slow)], ids=str)
+def launched(request, tmp_path_factory):
+    """The result of one job that has run every scenario, and its number of workers."""
+    workers, servers = request.param
+    folder = tmp_path_factory.mktemp("strategies")
+    scenarios.write_all(folder)
+    (folder / "expected.json").write_text(json.dumps(clipped_and_merged_in_plain_torch().tolist()))
     layout = ["--workers", workers, "--servers", servers]
     over_sockets = {"OARLOCK_SHARED_MEMORY": 0}  # Where the bytes that are sent can be counted.
-    result = command("launch", *layout, strategy_scenarios.__file__, cwd=tmp_path, env=over_sockets, check=False)
-    assert result.stdout.count("checked") == workers, result.stderr
+    return command("launch", *layout, strategy_scenarios.__file__, cwd=folder, env=over_sockets, check=False), workers
+
+
+@pytest.mark.parametrize("scenario", strategy_scenarios.SCENARIOS, ids=scenario_name)
+def test_on_several_workers(launched, scenario):
+    assert_passed(scenario, *launched)
+
+
+def test_evaluating_alone_under_sharding_is_named_and_nothing_warns(launched):
+    result, _ = launched
     assert "named" in result.stdout or not strategy_scenarios.THIRD, result.stderr
     assert "Warning" not in result.stderr
 

@@ -5,7 +5,7 @@ import signal
 import sys
 import time
 
-from processes import finish, free_port, run, running_server, started, wait_for, write_script
+from processes import finish, free_port, run, running_server, started, wait_for, wait_for_words, write_script
 
 TRAIN = """
     from oarlock import fleet
@@ -24,7 +24,7 @@ TRAIN = """
 """
 
 
-def test_workers_started_20_seconds_before_their_server_train_normally(tmp_path):
+def test_workers_started_before_their_server_train_normally(tmp_path):
     """With Paddle's variables, where workers know only the server and must also meet through it."""
     port, command = free_port(), [sys.executable, write_script(TRAIN, tmp_path)]
     common = {"PADDLE_PSERVERS_IP_PORT_LIST": f"127.0.0.1:{port}", "PADDLE_TRAINERS_NUM": 2, "POD_IP": "127.0.0.1"}
@@ -33,12 +33,12 @@ def test_workers_started_20_seconds_before_their_server_train_normally(tmp_path)
             stack.enter_context(started(command, env=common | {"TRAINING_ROLE": "TRAINER", "PADDLE_TRAINER_ID": index}))
             for index in (1, 0)
         ]
-        time.sleep(20)
+        for worker in workers:
+            wait_for_words(worker, f"waiting for server 0 at 127.0.0.1:{port}")
         server = run(command, env=common | {"TRAINING_ROLE": "PSERVER", "PADDLE_PORT": port})
         results = [finish(worker) for worker in workers]
     assert server.stdout.strip() == "False"
     assert [result.stdout.strip() for result in results] == ["[-0.5, -0.5]"] * 2
-    assert any(f"waiting for server 0 at 127.0.0.1:{port}" in result.stderr for result in results)
 
 
 def test_with_no_server_a_worker_fails_at_the_deadline_and_names_it(tmp_path):

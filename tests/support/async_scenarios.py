@@ -7,7 +7,7 @@ from pathlib import Path
 
 import scenarios
 import torch
-from processes import wait_for
+from processes import run_scenarios, wait_for
 from torch import nn
 
 import oarlock
@@ -192,19 +192,23 @@ def every_mode_learns():
         assert auc.compute() > 0.74, (mode, auc.compute())
 
 
+SCENARIOS = [
+    (a_frozen_worker_does_not_stop_the_other, "async"),
+    (options_hold, "async"),
+    (a_validation_batch_that_waited_reads_todays_rows, "async"),
+    (a_frozen_worker_does_not_stop_the_other, "geo"),
+    (options_hold, "geo"),
+    (a_validation_batch_that_waited_reads_todays_rows, "geo"),
+    (the_faster_worker_is_held_back, 3, 3),
+    (the_faster_worker_is_held_back, None, 5),  # The fifth has been sent, and waits at the server.
+    (the_next_pull_is_sent_during_this_step,),
+    (reading_a_table_in_forward_leaves_the_parameters_alone,),
+    (both_modes_count_every_id_once_and_geo_needs_fewer_messages,),
+    *((bad_steps_can_be_skipped, mode) for mode in ("sync", "async", "geo")),
+    (loading_a_state_dict_counts_once,),
+    (geo_loses_no_gradient_to_a_look_at_the_table_and_reads_what_was_written,),
+    (every_mode_learns,),
+]
+
 if __name__ == "__main__":
-    for mode in ("async", "geo"):
-        a_frozen_worker_does_not_stop_the_other(mode)
-        options_hold(mode)
-        a_validation_batch_that_waited_reads_todays_rows(mode)
-    the_faster_worker_is_held_back(3, last=3)
-    the_faster_worker_is_held_back(None, last=5)  # The fifth has been sent, and waits at the server.
-    the_next_pull_is_sent_during_this_step()
-    reading_a_table_in_forward_leaves_the_parameters_alone()
-    both_modes_count_every_id_once_and_geo_needs_fewer_messages()
-    for mode in ("sync", "async", "geo"):
-        bad_steps_can_be_skipped(mode)
-    loading_a_state_dict_counts_once()
-    geo_loses_no_gradient_to_a_look_at_the_table_and_reads_what_was_written()
-    every_mode_learns()
-    print("checked")
+    run_scenarios(SCENARIOS)

@@ -65,6 +65,35 @@ def run_workers(script_text, tmp_path, workers=3, servers=0, args=(), env=None, 
     return oarlock("launch", *layout, script, *args, cwd=tmp_path, env=env, check=check)
 
 
+def scenario_name(scenario):
+    function, *arguments = scenario
+    return "-".join([function.__name__, *map(str, arguments)])
+
+
+def run_scenarios(scenarios):
+    """Run each `(function, *arguments)` in this worker. They share a launch, since that takes seconds."""
+    for scenario in scenarios:
+        function, *arguments = scenario
+        function(*arguments)
+        os.write(1, f"passed {scenario_name(scenario)}\n".encode())  # One write, so that workers' lines do not mix.
+
+
+def assert_passed(scenario, result, workers):
+    """A failure ends the launch, so the first of several failing scenarios is the one to look at."""
+    assert result.stdout.splitlines().count(f"passed {scenario_name(scenario)}") == workers, result.stderr
+
+
+def wait_for_words(process, words):
+    """Read a process's stderr until it says this. Bytes are read singly, so that the rest stays for `finish`."""
+    said = b""
+    deadline = time.monotonic() + DEADLINE
+    while not said.endswith(words.encode()):
+        ready, _, _ = select.select([process.stderr], [], [], max(deadline - time.monotonic(), 0))
+        byte = os.read(process.stderr.fileno(), 1) if ready else b""
+        assert byte, f"it never said {words!r}, only {said}"
+        said += byte
+
+
 def wait_for(condition, what, seconds=DEADLINE):
     deadline = time.monotonic() + seconds
     while not (result := condition()):

@@ -30,8 +30,9 @@ def planted(kind, step, worker=0):
     return found
 
 
-def suffer(step):
+def suffer(run):
     """Called between backward and the optimizer's step."""
+    step = run.step + 1
     if planted("worker", step, fleet.worker_num() - 1):
         os.kill(os.getpid(), signal.SIGKILL)
     if planted("server", step):
@@ -41,7 +42,7 @@ def suffer(step):
         time.sleep(100)
     if planted("term", step):
         os.kill(os.getppid(), signal.SIGTERM)
-        time.sleep(0.5)
+        wait_for(lambda: run._stop.signal, "the launcher to pass the signal on")
     if planted("pause", step):
         Path(f"paused-{step}").touch()
         wait_for(Path(f"go-{step}").exists, "the test")
@@ -79,7 +80,7 @@ def main(folder, kind="sync"):
                 loss = scenarios.log_loss(logits, batch.label) * (1 + noisy * (random.random() + np.random.rand()))
             optimizer.zero_grad()
             loss.backward()
-            suffer(run.step + 1)
+            suffer(run)
             optimizer.step()
             scheduler.step()
     assert run.rows == 2 * 609

@@ -1,6 +1,7 @@
 """Each strategy against plain PyTorch on the same global batches, with its own effect. Every worker asserts."""
 
 import copy
+import functools
 import json
 import shutil
 from pathlib import Path
@@ -9,6 +10,7 @@ import psutil
 import pytest
 import scenarios
 import torch
+from processes import run_scenarios
 from torch import nn
 from torch.nn.functional import cross_entropy
 from torch.utils.data import TensorDataset
@@ -125,7 +127,8 @@ def same(ours, theirs, tolerance=1e-5):
     torch.testing.assert_close(ours, theirs, rtol=0, atol=tolerance)
 
 
-def exact_strategies(default, expected):
+def exact_strategies():
+    default, expected = baseline()
     same(default.result, expected)
     recomputed = Effects(recompute=["blocks"])
     same(recomputed.result, expected)
@@ -156,7 +159,8 @@ def a_worker_may_have_no_row_in_a_whole_merged_update():
     same(model.state_dict(), expected.state_dict())
 
 
-def lossy_strategies(default, expected):
+def lossy_strategies():
+    default, expected = baseline()
     untrained = cross_entropy(plain()[0](X), Y).item()
     assert default.loss < 0.6 * untrained
     results = {}
@@ -251,18 +255,25 @@ def strategies_work_with_tables():
         assert not torch.equal(predictions, expected)
 
 
+@functools.cache
+def baseline():
+    return Effects(), reference()
+
+
+SCENARIOS = [
+    (exact_strategies,),
+    (a_worker_may_have_no_row_in_a_whole_merged_update,),
+    (lossy_strategies,),
+    (checkpoints_resume_bit_for_bit,),
+    (bad_gradients_are_named_under_every_reducer,),
+    (strategies_work_with_tables,),
+    (sharding_refuses_to_untie_weights,),
+]
+
 if __name__ == "__main__":
     reducers.BUCKET_BYTES = 100_000  # So that some are sent during backward.
-    default, expected = Effects(), reference()
-    exact_strategies(default, expected)
-    a_worker_may_have_no_row_in_a_whole_merged_update()
-    lossy_strategies(default, expected)
-    checkpoints_resume_bit_for_bit()
-    bad_gradients_are_named_under_every_reducer()
-    strategies_work_with_tables()
-    sharding_refuses_to_untie_weights()
-    print("checked", flush=True)
+    run_scenarios(SCENARIOS)
     comm.barrier("a test")
-    if THIRD:
+    if THIRD:  # It ends the job, and so comes last.
         evaluating_alone_under_sharding_is_named()
         print("named", flush=True)
