@@ -73,6 +73,7 @@ def test_the_shares_of_unknown_ids_are_those_that_sets_give(tagged, tmp_path, ca
         ("USER1", "a1|b1", "ids in user are unknown.*letter case differs"),
         ("User1", "a1;b1", "ids in tags are unknown.*'a1;b1' is read as one id"),
         ("User1", "\"['a1', 'b1']\"", "ids in tags are unknown.*is read as one id"),
+        ("1.5", "a1", "ids in user are unknown.*numbers or dates that a tool has written anew"),
         ("Other1", "a1", "100% of the ids in user are unknown to the model, against 0% in validation.*new ids"),
     ],
 )

@@ -446,7 +446,8 @@ def test_deep_json_is_damage_and_is_never_written(depth):
 
 SAME_ROWS = """
     import contextlib, json, torch
-    from torch.utils.data import DataLoader, DistributedSampler, TensorDataset
+    from torch.utils.data import DataLoader, DistributedSampler, SubsetRandomSampler
+    from torch.utils.data import TensorDataset, WeightedRandomSampler
     import oarlock
     from oarlock import fleet
     fleet.init()
@@ -458,6 +459,10 @@ SAME_ROWS = """
         "a loader that shuffles": DataLoader(rows, 2, shuffle=True),
         "a list": list(DataLoader([{"x": k, "text": "a"} for k in range(8)], 2)),
         "a generator that shuffles": (batch for batch in DataLoader(rows, 2, shuffle=True)),
+        "weighted": DataLoader(rows, 2, sampler=WeightedRandomSampler(torch.ones(8), 8)),
+        "a subset": DataLoader(rows, 2, sampler=SubsetRandomSampler(range(5)), drop_last=True),
+        "half of the draws each": DataLoader(rows, 2, sampler=WeightedRandomSampler(torch.ones(8), 4)),
+        "a subset each": DataLoader(rows, 2, sampler=SubsetRandomSampler(range(me, 8, 2))),
         "torch's sampler": DataLoader(rows, 2, sampler=DistributedSampler(rows, 2, me)),
         "our sampler": DataLoader(torch.ones(8, 2), batch_sampler=oarlock.DistributedBatchSampler(8, 2)),
         "a dataset each": DataLoader(TensorDataset(*rows[me::2]), 2),
@@ -481,7 +486,8 @@ SAME_ROWS = """
 
 def test_an_iterable_that_gives_two_workers_the_same_rows_is_refused(tmp_path):
     refused_at = json.loads(run_workers(SAME_ROWS, tmp_path, workers=2).stdout)
-    assert refused_at == {"a loader": 0, "a loader that shuffles": 0, "a list": 0, "a generator that shuffles": 4}
+    at_once = ["a loader", "a loader that shuffles", "a list", "weighted", "a subset"]
+    assert refused_at == dict.fromkeys(at_once, 0) | {"a generator that shuffles": 4}
 
 
 def test_an_optimizer_that_has_gained_a_group_resumes_only_if_the_script_adds_it_again():

@@ -124,6 +124,8 @@ def _likely_cause(sample: Sample | None) -> str:
     suspects = ["new ids", "another column's ids"]
     if text.islower() or text.isupper():
         suspects.insert(1, f"a change of letter case (all are in {'lower' if text.islower() else 'upper'} case)")
+    if re.fullmatch(r"[\d\s.:/eE+-]+", text) and not text.isdigit():
+        suspects.insert(0, "numbers or dates that a tool has written anew, as 1.5 for 1.50 (in pandas, use dtype=str)")
     if re.search(r"\w[|;,]\s*\w", text):
         suspects.insert(0, "a list read as one id (see data.list_separator)")
     return f"Likely causes: {', '.join(suspects)}."

@@ -1,13 +1,13 @@
 """Refuses an iterable that gives two workers the same rows, each of which would then be trained twice."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from typing import Any, TypeVar
 
 import numpy as np
 import torch
 import xxhash
 from numpy.typing import NDArray
-from torch.utils.data import BatchSampler, DataLoader, IterableDataset, RandomSampler, SequentialSampler
+from torch.utils.data import DataLoader, IterableDataset, SubsetRandomSampler, WeightedRandomSampler
 
 from oarlock.data import Batch
 from oarlock.errors import ConfigError
@@ -19,12 +19,12 @@ T = TypeVar("T")
 
 
 def check_loader(data: object) -> None:
-    """Compare the datasets of loaders that draw on all their rows. Each may shuffle in its own way."""
+    """Compare the rows that the workers' loaders draw on. Each may draw them in its own order."""
     digest = None
     if isinstance(data, DataLoader) and not isinstance(data.dataset, IterableDataset):
-        sampler = data.batch_sampler.sampler if type(data.batch_sampler) is BatchSampler else None
-        if type(sampler) in (RandomSampler, SequentialSampler):
-            digest = _digest_dataset(data.dataset)
+        sampler = data.sampler if data.batch_sampler is None else getattr(data.batch_sampler, "sampler", None)
+        if (drawn := _digest_sampler(sampler, data.dataset)) is not None and (rows := _digest_dataset(data.dataset)):
+            digest = [drawn, *rows]
     _refuse_equal(digest, data)
 
 
@@ -54,6 +54,17 @@ def _refuse_equal(digest: object, data: object) -> list[Any]:
                 "or yield only this worker's rows"
             )
     return digests
+
+
+def _digest_sampler(sampler: object, dataset: Any) -> int | None:
+    """Which rows a sampler draws on. None if it may draw only one worker's share of them."""
+    if isinstance(sampler, SubsetRandomSampler):
+        return xxhash.xxh3_64_intdigest(np.sort(np.asarray(sampler.indices)).tobytes())
+    if not isinstance(sampler, Sized) or len(sampler) < len(dataset):
+        return None
+    return xxhash.xxh3_64_intdigest(
+        sampler.weights.numpy().tobytes() if isinstance(sampler, WeightedRandomSampler) else b""
+    )
 
 
 def _digest_dataset(dataset: Any) -> list[int] | None:
