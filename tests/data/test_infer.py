@@ -1,10 +1,14 @@
+import json
+import random
+
 import numpy as np
 import pandas as pd
 import pytest
-from data.rows import random_text, rows_of, schema_for, write
+from data.rows import hashed, random_text, rows_of, schema_for, write
 
 from oarlock import ConfigError, DataError, QueueDataset
 from oarlock.data import infer_schema
+from oarlock.data.infer import schemas
 
 
 @pytest.fixture(scope="module")
@@ -114,7 +118,7 @@ def test_both_label_values_are_known_so_that_a_third_is_a_bad_row(tmp_path, one,
 
 def test_one_class_is_pointed_out(tmp_path):
     notes = infer_schema(write(tmp_path / "rows", "y,x\nno,1.5\nno,2.5\n"), "y").notes
-    assert "Warning: the first 2 rows have only one class, 'no'." in notes
+    assert "Warning: the 2 rows sampled have only one class, 'no'." in notes
 
 
 def test_a_name_that_ends_in_number_is_an_id_unless_it_measures(tmp_path):
@@ -129,3 +133,100 @@ def test_a_libsvm_key_that_only_looks_like_a_number_is_left_to_the_reader(tmp_pa
     path = write(tmp_path / "rows", "1 3:1\n0 4:1\n1 ²:1\n")
     with pytest.raises(DataError, match=r"line 3.*expected an id"):
         list(QueueDataset(path, infer_schema(path, "y").schema))
+
+
+@pytest.mark.parametrize("name", ["rows.csv", "rows.csv.gz", "rows.parquet", "rows.jsonl"])
+def test_rows_from_all_through_a_file_are_judged(tmp_path, name, monkeypatch):
+    monkeypatch.setattr(schemas, "_SAMPLE_BYTES", 200_000)
+    row = np.arange(60_000)
+    late = row > 50_000
+    frame = pd.DataFrame({"y": np.where(late, "won", "lost"), "x": row / 7, "coupon": np.where(late, "A", None)})
+    frame["size"] = np.where(late, "XL", (row % 9).astype(str))
+    if name.endswith("jsonl"):
+        frame.to_json(tmp_path / name, orient="records", lines=True)
+    else:
+        (frame.to_csv if "csv" in name else frame.to_parquet)(tmp_path / name, index=False)
+    schema = infer_schema(tmp_path / name, "y").schema
+    assert (schema.positive, schema.dense, schema.sparse) == (["won"], ["x"], ["coupon", "size"])
+
+
+def test_the_last_of_many_files_is_judged(tmp_path):
+    for day in range(200):
+        write(tmp_path / f"{day:03}.csv", "y,x,coupon\n1,2.5,A\n" if day == 199 else "y,x\n0,1.5\n")
+    assert infer_schema(tmp_path, "y").schema.sparse == ["coupon"]
+
+
+@pytest.mark.parametrize(("one", "zero"), [("是", "否"), ("已点击", "未点击"), ("clicked", "not clicked")])
+def test_chinese_names_and_words_of_denial(tmp_path, one, zero):
+    rows = "".join(f"{one if k % 3 else zero}{f',{k % 9}' * 6}\n" for k in range(30))
+    path = write(tmp_path / "rows", f"是否点击,用户编号,商品ID,类目,年龄,用户点击次数,商品id数\n{rows}")
+    schema = infer_schema(path, "是否点击").schema
+    assert (schema.sparse, schema.dense) == (["用户编号", "商品ID", "类目"], ["年龄", "用户点击次数", "商品id数"])
+    assert [row[0] for row in rows_of(QueueDataset(path, schema))] == [0, 1, 1] * 10
+
+
+@pytest.mark.parametrize(("name", "unit"), [("when", 1), ("when", 1000), ("created_at", 10**9), ("点击时间", 1)])
+def test_unix_times_are_quantities_and_keep_their_precision(name, unit):
+    seconds = 1_767_000_000 + np.arange(300)
+    table = {"y": seconds % 2, name: seconds * unit}
+    [batch] = QueueDataset(table, infer_schema(table, "y").schema)
+    np.testing.assert_allclose(batch.dense[:, 0].diff() / unit, 1, rtol=1e-4)
+
+
+def test_numbers_without_names_are_ids_if_they_are_spread_as_ids_are(tmp_path):
+    rng = np.random.default_rng(0)
+    popularity = rng.pareto(1.5, 500) / np.arange(10, 510)
+    user = rng.integers(1, 300, 20_000)
+    columns = [rng.random(20_000) < user / 300, user, rng.choice(500, 20_000, p=popularity / popularity.sum())]
+    columns += [rng.geometric(0.01, 20_000), rng.normal(500, 60, 20_000), rng.integers(1, 200, 20_000) * 5]
+    np.savetxt(tmp_path / "rows", np.transpose(columns), "%d", "\t")
+    schema = infer_schema(tmp_path / "rows", "1").schema
+    assert (schema.sparse, schema.dense) == (["column2", "column3"], ["column4..column6"])
+
+
+LISTS = {
+    "bars": "|".join,
+    "commas": ",".join,
+    "spaces": " ".join,
+    "semicolons": "; ".join,
+    "hive": "\x02".join,
+    "json": json.dumps,
+    "python": repr,
+    "numpy": lambda items: str(np.array(items)),
+}
+
+
+@pytest.mark.parametrize("given", [[], ["tags"]])
+@pytest.mark.parametrize("style", LISTS)
+def test_list_cells_are_divided_and_other_cells_are_not(tmp_path, style, given):
+    rng = random.Random(0)
+    tags = [[str(rng.randrange(1000)) for _ in range(rng.randrange(5))] for _ in range(200)]
+    whole = {
+        "place": ["Portland, OR", "Portland, ME", "New York, NY", "Oslo"],
+        "phone": ["iPhone 15 Pro", "Pixel 8", "S24"],
+        "when": ["2025-01-22 09:30:00", "2025-01-23 10:00:00"],
+        "spot": ["59.9,10.7", "46.9,7.4"],
+    }
+    columns = {name: rng.choices(values, k=200) for name, values in whole.items()}
+    frame = pd.DataFrame({"y": [0, 1] * 100, "tags": list(map(LISTS[style], tags))} | columns)
+    frame.to_csv(tmp_path / "rows.csv", index=False)
+    schema = infer_schema(tmp_path / "rows.csv", "y", sparse=given).schema
+    assert [row[2] for row in rows_of(QueueDataset(tmp_path / "rows.csv", schema))] == [
+        [[hashed("tags", tag) for tag in tags[k]], *([hashed(name, columns[name][k])] for name in whole)]
+        for k in range(200)
+    ]
+
+
+def test_a_list_of_fractions_is_a_vector(tmp_path):
+    pd.DataFrame({"y": [0, 1], "v": [[0.5, 1.0], [2.0, 3.0]]}).to_csv(tmp_path / "rows", index=False)
+    [batch] = QueueDataset(tmp_path / "rows", infer_schema(tmp_path / "rows", "y").schema)
+    assert batch.dense.tolist() == [[0.5, 1], [2, 3]]
+
+
+@pytest.mark.parametrize("name", ["user_id", "who"])
+def test_ids_that_were_saved_as_floats_are_refused(tmp_path, name):
+    pd.DataFrame({"y": [0, 1] * 20, name: [1.0667715319862006e17, 1.0387372568347104e17] * 20}).to_csv(
+        tmp_path / "rows"
+    )
+    with pytest.raises(DataError, match=f"column '{name}'.*a float that has lost its last digits"):
+        list(QueueDataset(tmp_path / "rows", infer_schema(tmp_path / "rows", "y").schema))

@@ -2,7 +2,7 @@
 
 import difflib
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from oarlock.errors import ConfigError, DataError
 
@@ -10,6 +10,8 @@ MAX_COLUMNS = 100_000
 
 _RANGE = re.compile(r"(.*?)([0-9]+)\.\.(.*?)([0-9]+)")
 _WIDTH = re.compile(r"(.+)\[([0-9]+)\]")
+_TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)")
+_SPACING = re.compile(r"[\s_-]+")
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]*)")
 
 
@@ -60,6 +62,18 @@ def split_width(entry: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (entry, 1)
 
 
+def split_type(name: str) -> tuple[str, str]:
+    """Split RecBole's `user_id:token` into a name and a type. Any other name has the type ""."""
+    match = _TYPED.fullmatch(name)
+    return (match[1], match[2]) if match else (name, "")
+
+
+def check_width(where: str, columns: int) -> None:
+    """Refuse a table that is too wide."""
+    if columns > MAX_COLUMNS:
+        raise DataError(f"{where}: expected at most {MAX_COLUMNS:,} columns, found {columns:,}")
+
+
 def fields_of(name: str, width: int) -> list[str]:
     """A name for each number of a dense column."""
     return [name] if width == 1 else [f"{name}[{k}]" for k in range(width)]
@@ -73,36 +87,56 @@ def listed(names: Iterable[str], most: int = 30) -> str:
 
 def fold(name: str) -> str:
     """What is left of a name when case, spaces, hyphens and underscores do not count."""
-    return re.sub(r"[\s_-]+", "", name.casefold()) or name
+    return _SPACING.sub("", name.casefold()) or name
+
+
+def spellings(name: str) -> set[str]:
+    """The folded names that a column goes by: with its type, if it has one, and without."""
+    return {fold(name), fold(split_type(name)[0])} if ":" in name else {fold(name)}
 
 
 class Header:
-    """The names that a file or a table gives its columns."""
+    """The names that a file or a table gives its columns.
 
-    def __init__(self, names: Sequence[str], where: str) -> None:
-        self.names = list(names)
+    Attributes:
+        names: The file's own, and then those of the `constants`.
+        constants: Columns that the file does not hold, each with the one text that all its rows have.
+    """
+
+    def __init__(self, names: Sequence[str], where: str, constants: Mapping[str, str] | None = None) -> None:
+        check_width(where, len(names))
+        self.constants = constants or {}
+        self.names = [*names, *self.constants]
         self.where = where
-        self._places: dict[str, list[int]] = {}
-        for place, name in enumerate(names):
-            self._places.setdefault(fold(name), []).append(place)
+        self._places: dict[str, int] = {}
+        self._repeats: dict[str, list[int]] = {}
+        for place, name in enumerate(self.names):
+            for spelling in spellings(name):
+                if (first := self._places.setdefault(spelling, place)) != place:
+                    self._repeats.setdefault(spelling, [first]).append(place)
 
-    def __contains__(self, name: str) -> bool:
-        return fold(name) in self._places
+    def __contains__(self, name: object) -> bool:
+        return fold(str(name)) in self._places
 
     def spread(self, name: str, width: int) -> list[str]:
         """The columns that hold a dense column: itself, or one for each of its numbers."""
         fields = fields_of(name, width)
         return fields if name not in self and fields[0] in self else [name]
 
+    def holds(self, name: str) -> bool:
+        """Whether a column is here, whole or spread."""
+        return name in self or f"{name}[0]" in self
+
     def find(self, name: str) -> int:
         """The place of a column. The exact spelling wins over one that differs in case or spacing."""
-        places = self._places.get(fold(name), [])
-        if len(places) > 1:
-            places = [place for place in places if self.names[place] == name] or places
-        if len(places) > 1:
-            raise DataError(f"{self.where}: {len(places)} columns are called {name!r}; rename all but one")
-        if not places:
+        spelling = fold(name)
+        if spelling not in self._places:
             near = difflib.get_close_matches(name, self.names, n=1)
             hint = f" Did you mean {near[0]!r}?" if near else ""
             raise DataError(f"{self.where}: there is no column {name!r}; the columns are {listed(self.names)}.{hint}")
+        places = self._repeats.get(spelling, [self._places[spelling]])
+        if len(places) > 1:
+            places = [k for k in places if name in (self.names[k], split_type(self.names[k])[0])] or places
+        if len(places) > 1:
+            raise DataError(f"{self.where}: {len(places)} columns are called {name!r}; rename all but one")
         return places[0]

@@ -4,21 +4,23 @@ import collections
 import copy
 import difflib
 import inspect
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Mapping, Sequence
 from typing import Any
 
 from oarlock.data import names
 from oarlock.errors import ConfigError
 
-FORMATS = ("csv", "parquet", "multislot", "slot", "slot_reversed", "libsvm", "libffm")
-HASHED = ("csv", "parquet")
+FORMATS = ("csv", "parquet", "jsonl", "multislot", "slot", "slot_reversed", "libsvm", "libffm")
+HASHED = ("csv", "parquet", "jsonl")  # These name their columns, and hash the text of an id.
 WEIGHTED = ("libsvm", "libffm")
 
 HASH_NAMES = {1: "xxh64(text, seed=xxh64(space))", 2: "xxh64(usual_spelling(text), seed=xxh64(space))"}
 """What stored models call each version of the hash that turns text into ids. A version can never change."""
 
-LABEL_WORDS = dict.fromkeys(("1", "true", "t", "yes", "y"), 1.0)
-LABEL_WORDS |= dict.fromkeys(("0", "-1", "false", "f", "no", "n"), 0.0)
+LABEL_WORDS = dict.fromkeys(("1", "true", "t", "yes", "y", "是", "有", "真", "对", "對"), 1.0)
+LABEL_WORDS |= dict.fromkeys(
+    ("0", "-1", "false", "f", "no", "n", "否", "不是", "无", "無", "没有", "沒有", "假", "错", "錯"), 0.0
+)
 
 
 class Schema:
@@ -30,7 +32,7 @@ class Schema:
         sparse: Columns of ids. With neither `dense` nor `sparse` there is one slot, `ids`, as libsvm needs.
         columns: The order of the columns in files that do not name them. By default that of the
             first file's header, or else: label, dense, sparse.
-        positive: The label values that mean 1. 0/1, -1/1, true/false, t/f, yes/no and y/n need none.
+        positive: The label values that mean 1. 0/1, -1/1, true/false, t/f, yes/no, y/n and 是/否 need none.
         negative: The label values that mean 0. Left out, every value that is not `positive` does.
         weight: The column of sample weights.
         group: The column that groups rows, for grouped AUC.
@@ -39,9 +41,12 @@ class Schema:
         shared: Lists of sparse columns whose ids are hashed in one space, which takes the first one's name.
         separator: What separates the fields of a CSV row, such as "::". By default each file's start decides.
         quoting: Whether `"` quotes a CSV field. By default it does, but not around what look like whole rows.
-        list_separator: What separates the values in a multi-valued cell.
+        list_separator: What separates the values in a multi-valued cell, or a dict of that for each such column.
+            "[,]" is for lists in brackets, such as `['a', 'b']`.
         pad_short_rows: Whether a CSV row may leave out its empty last fields. By default each file's start decides.
         encoding: That of the text, such as "gbk". By default UTF-8. A byte-order mark overrules it.
+        optional: Features that may be absent from all the files, or from a table, and are then missing values.
+        origins: A whole number to subtract from each of some dense columns, so that float32 holds a Unix time well.
 
     Attributes:
         label_names: The labels' names, with ranges written out.
@@ -71,11 +76,18 @@ class Schema:
         shared: Sequence[Sequence[str]] = (),
         separator: str | None = None,
         quoting: bool | None = None,
-        list_separator: str | None = None,
+        list_separator: str | Mapping[str, str] | None = None,
         pad_short_rows: bool | None = None,
         encoding: str | None = None,
+        optional: Sequence[str] = (),
+        origins: Mapping[str, int] | None = None,
     ) -> None:
-        texts = {"weight": weight, "group": group, "separator": separator, "list_separator": list_separator}
+        texts = {"weight": weight, "group": group, "separator": separator}
+        if isinstance(list_separator, Mapping):
+            texts |= {f"list_separator of {name!r}": text or "" for name, text in list_separator.items()}
+            list_separator = dict(list_separator) or None
+        else:
+            texts["list_separator"] = list_separator
         for key, text in texts.items():
             if text is not None and not (isinstance(text, str) and text):
                 raise ConfigError(f"{key} must be one string that is not empty, not {text!r}")
@@ -100,6 +112,8 @@ class Schema:
         self.quoting = quoting
         self.list_separator = list_separator
         self.pad_short_rows = pad_short_rows
+        self.optional = _entries(optional)
+        self.origins = dict(origins) if origins else None
 
         self.label_names = names.expand("label", _entries(self.label))
         self.has_label_list = not isinstance(label, str) or len(self.label_names) > 1
@@ -112,6 +126,12 @@ class Schema:
         self.ignore_names = names.expand("ignore", self.ignore)
         self.column_names = tuple(names.split_width(name)[0] for name in names.expand("columns", self.columns or ()))
         self.feature_names = (*(name for name, _ in widths), *self.slot_names)
+        self.optional_names = frozenset(names.expand("optional", self.optional))
+        features = set(self.feature_names)
+        targets = (*self.label_names, self.weight, self.group)
+        # The columns that training needs and scoring does not, and all that are read.
+        self.target_names = tuple(dict.fromkeys(name for name in targets if name and name not in features))
+        self.read_names = tuple(dict.fromkeys((*self.target_names, *self.feature_names, *self.keep_names)))
         self.hash_spaces = self._share_spaces()
         self._meanings = {label_word(word): 0.0 for word in self.negative or ()}
         self._meanings |= {label_word(word): 1.0 for word in self.positive or ()}
@@ -137,11 +157,15 @@ class Schema:
     def __repr__(self) -> str:
         return f"Schema({', '.join(f'{key}={value!r}' for key, value in self.to_dict().items())})"
 
-    @property
-    def target_names(self) -> tuple[str, ...]:
-        """The columns that training needs and scoring does not."""
-        every = (*self.label_names, self.weight, self.group)
-        return tuple(dict.fromkeys(name for name in every if name and name not in self.feature_names))
+    def list_separator_of(self, name: str) -> str:
+        """What divides the cells of one column, or ""."""
+        if isinstance(self.list_separator, Mapping):
+            return self.list_separator.get(name, "")
+        return self.list_separator or ""
+
+    def origin_of(self, name: str) -> int:
+        """What is subtracted from the numbers of one column."""
+        return self.origins.get(name, 0) if self.origins else 0
 
     def label_value(self, text: str) -> float | None:
         """1.0 or 0.0 for the text of a label, and None if it means neither."""
@@ -151,12 +175,17 @@ class Schema:
         unknown = self.negative or word in ("", "?", "na", "n/a", "nan", "null")
         return self._meanings.get(word, None if unknown else 0.0)
 
-    def column_order(self, instance_id: bool = False) -> tuple[str, ...]:
-        """The columns of a file without names. With `instance_id`, one kept or ignored column may lead unlisted."""
-        order = self.column_names or (*self.label_names, *self.feature_names)
-        wanted = dict.fromkeys((*self.target_names, *self.feature_names, *self.keep_names))
-        unplaced = [name for name in wanted if name not in order]
-        leading = unplaced or [name for name in self.ignore_names if name not in order and not self.columns]
+    def column_order(self, instance_id: bool = False, without: Container[str] = ()) -> tuple[str, ...]:
+        """The columns of a file without names, `without` those that come from elsewhere.
+
+        With `instance_id`, one kept or ignored column may lead unlisted.
+        """
+        order = tuple(
+            name for name in self.column_names or (*self.label_names, *self.feature_names) if name not in without
+        )
+        placed = set(order)
+        unplaced = [name for name in self.read_names if name not in placed and name not in without]
+        leading = unplaced or [name for name in self.ignore_names if name not in placed and not self.columns]
         if instance_id and len(leading) == 1 and leading[0] in (*self.keep_names, *self.ignore_names):
             return (leading[0], *order)
         if unplaced:
@@ -168,10 +197,11 @@ class Schema:
 
     def _share_spaces(self) -> tuple[str, ...]:
         space_of: dict[str, str] = {}
+        slots = set(self.slot_names)
         for space in self.shared:
             members = names.expand("shared", space)
             for name in members:
-                if name not in self.slot_names or name in space_of:
+                if name not in slots or name in space_of:
                     problem = "twice" if name in space_of else "but sparse does not"
                     raise ConfigError(f"shared names {name!r} {problem}")
                 space_of[name] = members[0]
@@ -195,6 +225,15 @@ class Schema:
         for name, count in collections.Counter(self.column_names).items():
             if count > 1:
                 raise ConfigError(f"the column {name!r} is twice in columns; give each column a name of its own")
+        for name, origin in (self.origins or {}).items():
+            if self.dense_widths.get(name) != 1 or type(origin) is not int or abs(origin) >= 2**63:
+                raise ConfigError(
+                    f"origins gives {name!r} {origin!r}; it takes whole numbers for dense columns, 1 wide"
+                )
+        divided = self.list_separator if isinstance(self.list_separator, Mapping) else {}
+        for key, named in (("optional", self.optional_names), ("list_separator", frozenset(divided))):
+            if unknown := named - role_of.keys() - set(self.keep_names):
+                raise ConfigError(f"{key} names {min(unknown)!r}, but neither dense nor sparse does")
         if self.separator and set(self.separator) & set('\n\r\0"'):
             raise ConfigError(f"separator cannot hold a line end, a NUL or a quote, as {self.separator!r} does")
         if self.negative and not self.positive:

@@ -7,6 +7,7 @@ from pydantic_core import PydanticCustomError
 
 from oarlock.checkpoint import redact
 from oarlock.data import Schema
+from oarlock.data.names import expand
 from oarlock.data.schema import check_format
 from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.table import options
@@ -83,9 +84,11 @@ class Columns(_Section):
     shared: list[list[Name]] | None = None
     separator: Name | None = None
     quoting: bool | None = None
-    list_separator: Name | None = None
+    list_separator: Name | dict[Name, Name] | None = None
     pad_short_rows: bool | None = None
     encoding: Name | None = None
+    optional: Names | None = None
+    origins: dict[Name, int] | None = None
 
     def to_schema(self) -> Schema:
         """The schema that these keys describe."""
@@ -111,6 +114,18 @@ class Data(Columns):
         check_format(self.format)
         self.to_schema()
         return self
+
+    def keep_cell_keys(self, before: dict[str, Any]) -> None:
+        """Read cells as an earlier `[data]` did, where this one does not say how."""
+        features = self.to_schema().feature_names
+        for key in ("list_separator", "origins", "optional"):
+            value = before.get(key)
+            if isinstance(value, dict):
+                value = {name: each for name, each in value.items() if name in features}
+            elif isinstance(value, list):
+                value = [name for name in expand(key, value) if name in features]
+            if getattr(self, key) is None and value:
+                setattr(self, key, value)
 
 
 class Model(_Section):

@@ -14,7 +14,7 @@ from oarlock.data.datasets.batching import cut, whole
 from oarlock.data.datasets.order import Part, check_count, key_of
 from oarlock.data.datasets.passes import Passes, Slice
 from oarlock.data.datasets.source import Source
-from oarlock.data.io.files import Paths, find_files
+from oarlock.data.io.files import FilesOrTable, find_files
 from oarlock.data.names import listed
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.scan import Ints
@@ -35,7 +35,7 @@ class Dataset(Passes[Batch]):
 
     def __init__(
         self,
-        files: Paths,
+        files: FilesOrTable,
         schema: Schema,
         *,
         format: str | None = None,
@@ -73,12 +73,17 @@ class Dataset(Passes[Batch]):
     @property
     def format(self) -> str:
         """The format that was given, or else the one that the first file has."""
-        return self._source.format
+        return self._source.reader.format
 
     @property
     def columns(self) -> list[str] | None:
         """The first file's header, as the `columns` with which a schema reads files that lack it. None without one."""
-        return self._source.columns()
+        return self._source.reader.columns()
+
+    @property
+    def partial_columns(self) -> list[str]:
+        """The columns that some of the files read so far have, and others lack."""
+        return self._source.reader.partial_columns
 
     def count_rows(self, most: int) -> int:
         """How many rows the files have, up to `most`, bad and held-out ones included. It parses none."""
@@ -93,6 +98,10 @@ class Dataset(Passes[Batch]):
         """One batch of up to `rows` random rows from all through the data. Every worker gets the same."""
         block = self._source.sample(check_count("rows", rows, 0), self._parts, key_of("sample", self.seed))
         return whole(block, self.schema, self._source.weighted)
+
+    def constant_labels(self) -> dict[str, float]:
+        """The labels that have one value in all rows, with that value. It reads until it has seen both of each."""
+        return self._source.constant_labels(self._parts)
 
     def split(self, fraction: float) -> tuple[Self, Self]:
         """The rest, and a random `fraction` of the rows held out, which is never shuffled.
@@ -137,6 +146,8 @@ class Dataset(Passes[Batch]):
         """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way."""
         features = (*self.schema.dense_names, *self.schema.slot_names)
         flags = set(empties[0]).intersection(*empties)
+        if self.schema.dense and self.format == "libsvm":  # The slot is for features that `dense` does not list.
+            flags.discard(self.schema.dense_width)
         never = [] if len(features) in flags else [features[k] for k in sorted(flags)]
         if never and not self._warned_of_empty and comm.index() == 0:
             files = listed((file.name for file in self._source.files), 1)

@@ -29,7 +29,9 @@ def cut(block: Block, bounds: Ints, schema: Schema, weighted: bool) -> list[Batc
     id_bounds = np.zeros(len(bounds), np.int64)
     _offsets(block.counts.ravel(), bounds * slots, offsets, id_bounds)
     dense = block.numbers[:, :width].copy()
-    label = weight = group = None
+    label = None
+    weight = None
+    group = None
     if labels and block.absent.isdisjoint(schema.label_names):
         label = (block.numbers[:, -labels:] if schema.has_label_list else block.numbers[:, -1]).copy()
     if schema.weight and schema.weight not in block.absent:
@@ -73,7 +75,7 @@ def whole(block: Block, schema: Schema, weighted: bool) -> Batch:
 
 def _one_id_each(cells: Cells, space: str) -> Ints:
     """The id of each cell of one column, and 0 for an empty one."""
-    ids, counts, _, _ = cells.hashed((space,), None)
+    ids, counts, _, _ = cells.hashed((space,), ("",))
     result = np.zeros(len(counts), np.int64)
     result[counts[:, 0] > 0] = ids
     return result

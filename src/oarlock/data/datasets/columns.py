@@ -9,11 +9,12 @@ import torch
 
 from oarlock.data.batch import Batch
 from oarlock.data.datasets.batching import whole
+from oarlock.data.io import frames
 from oarlock.data.names import Header
 from oarlock.data.parsing.faults import Faults
 from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.spelling import Spelling
-from oarlock.data.parsing.tables import needed_columns, parse_table
+from oarlock.data.parsing.tables import needed_columns, parse_table, split_features
 from oarlock.data.parsing.typed_ids import id_column, restore_missing_words
 from oarlock.data.parsing.values import Column, is_pandas, to_cells
 from oarlock.data.schema import WEIGHTED, Schema, check_format
@@ -39,7 +40,7 @@ def hash_ids(space: str, values: Any, *, hash_version: int | None = None) -> tor
         raise ConfigError(f"the space of a hash is a column's name, not {space!r}")
     if isinstance(values, str | bytes) or not isinstance(values, Sized) or getattr(values, "ndim", 1) == 0:
         return hash_ids(space, [values.item() if hasattr(values, "item") else values], hash_version=hash_version)[0]
-    spelling = Spelling([space], (space,), None, hash_version)
+    spelling = Spelling([space], (space,), ("",), hash_version)
     column = id_column(values, spelling, 0)
     shape = tuple(getattr(values, "shape", [len(values)]))
     if column.bounds is not None and len(shape) == 1:
@@ -56,15 +57,28 @@ def hash_ids(space: str, values: Any, *, hash_version: int | None = None) -> tor
 
 
 def from_columns(schema: Schema, columns: Any, format: str, spelling: Spelling | None = None) -> Batch:
-    """One batch from a dict of columns, or a pandas or Arrow table, with the ids that a file of `format` would give.
+    """One batch from a table or a dict of columns, with the ids that a file of `format` would give.
 
     `spelling` is that of the model that the batch is for.
     Only the features are needed. A cell may be a list, and for libsvm and libffm a dict from id to weight.
     """
     check_format(format)
     keys, column_at = _opened(columns)
-    plan, places = _plan(schema, tuple(map(str, keys)))
-    chosen = {name: column_at(place) for name, place in places.items()}
+    names = tuple(map(str, keys))
+    if structs := _structs(schema, names):
+        plain = {name: column_at(place) for place, name in enumerate(names) if place not in structs}
+        fields = {
+            leaf.name: leaf.array for k in structs for leaf in frames.leaves(names[k], frames.to_array(column_at(k)))
+        }
+        if fields.keys() - set(names):
+            return from_columns(schema, plain | fields, format, spelling)
+    if format == "libsvm" and schema.dense and len(schema.slot_names) == 1:
+        [slot] = schema.slot_names
+        if slot in names and schema.dense_widths.keys().isdisjoint(names):
+            given = {name: column_at(place) for place, name in enumerate(names)}
+            return from_columns(schema, given | split_features(schema, given[slot]), format, spelling)
+    plan, places = _plan(schema, names)
+    chosen = {name: column_at(place) for name, place in places.items() if place < len(names)}
     rows = None
     for name, column in chosen.items():
         if not _is_sequence(column):
@@ -74,6 +88,7 @@ def from_columns(schema: Schema, columns: Any, format: str, spelling: Spelling |
                 f"column {name!r}: expected {rows} values, as the columns before it have, found {len(column)}"
             )
         rows = len(column)
+    chosen |= {name: [None] * (rows or 0) for name in places.keys() - chosen.keys()}
     spelling = spelling or Spelling.of(schema)
     for name, words in spelling.missing_words().items():
         if is_pandas(columns) or is_pandas(chosen[name]):
@@ -93,6 +108,8 @@ def _opened(table: Any) -> tuple[list[Any], Callable[[int], Any]]:
     """A table's column names, and what gives the column in some place."""
     if hasattr(type(table), "_get_column_array"):  # To make a Series, pandas takes longer than we take to parse it.
         return table.columns.tolist(), table._get_column_array
+    if type(table).__module__.startswith("polars"):
+        table = frames.to_arrow(table, "the table")
     if isinstance(table, Mapping):
         keys = list(table)
     elif type(table).__module__.startswith("pyarrow") and hasattr(table, "columns"):
@@ -100,7 +117,9 @@ def _opened(table: Any) -> tuple[list[Any], Callable[[int], Any]]:
     elif hasattr(table, "columns"):
         keys = list(getattr(table, "column_names", None) or table.columns)
     else:
-        raise DataError(f"expected a dict of columns, or a pandas or Arrow table, found a {type(table).__name__}")
+        raise DataError(
+            f"expected a dict of columns, or a pandas, Polars or Arrow table, found a {type(table).__name__}"
+        )
     return keys, lambda place: table[keys[place]]
 
 
@@ -113,8 +132,17 @@ def _is_sequence(column: object) -> bool:
 
 
 @functools.lru_cache(maxsize=64)
+def _structs(schema: Schema, names: tuple[str, ...]) -> list[int]:
+    """The places of the columns whose fields the schema names, as `column.field`."""
+    wanted = [name for name in set(schema.read_names) - set(names) if "." in name]
+    parents = {name[:at] for name in wanted for at, letter in enumerate(name) if letter == "."}
+    return [place for place, name in enumerate(names) if name in parents]
+
+
+@functools.lru_cache(maxsize=64)
 def _plan(schema: Schema, names: tuple[str, ...]) -> tuple[ParsePlan, dict[str, int]]:
     header = Header(names, "the table")
+    header = Header(names, header.where, {name: "" for name in sorted(schema.optional_names) if not header.holds(name)})
     schema = schema.replace(keep=[name for name in schema.keep_names if name in header])
     plan = ParsePlan.for_header(schema, True, header)
     return plan, needed_columns(plan, header)

@@ -18,7 +18,7 @@ from oarlock.data.datasets.order import check_count, key_of, owners, permute
 from oarlock.data.datasets.passes import Slice, deferring_errors, looking_ahead, telling_others
 from oarlock.data.datasets.source import BadRows
 from oarlock.data.datasets.store import Store
-from oarlock.data.io.files import Paths
+from oarlock.data.io.files import FilesOrTable
 from oarlock.data.io.prefetch import Prefetcher
 from oarlock.data.parsing.block import Block, offsets_of
 from oarlock.data.parsing.scan import Ints
@@ -60,7 +60,7 @@ class InMemoryDataset(Dataset):
         10
     """
 
-    def __init__(self, files: Paths, schema: Schema, *, shuffle: bool = False, **options: Any) -> None:
+    def __init__(self, files: FilesOrTable, schema: Schema, *, shuffle: bool = False, **options: Any) -> None:
         super().__init__(files, schema, **options)
         self.shuffle = shuffle or self.shuffle_buffer > 0
         self._local_shuffle = False
@@ -168,7 +168,8 @@ class InMemoryDataset(Dataset):
     def split(self, fraction: float) -> tuple[Self, Self]:
         """The rest, and a random `fraction` of the rows held out, which is never shuffled."""
         rest, held_out = super().split(fraction)
-        held_out.shuffle = held_out._local_shuffle = False
+        held_out.shuffle = False
+        held_out._local_shuffle = False
         family: list[InMemoryDataset] = []
         if self._preload is None:
             family = self._family

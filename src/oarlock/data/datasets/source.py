@@ -3,7 +3,6 @@
 import contextlib
 import dataclasses
 import functools
-import io
 import logging
 import threading
 from collections.abc import Callable, Generator, Iterator, Sequence
@@ -12,20 +11,18 @@ from typing import Any
 import numpy as np
 
 from oarlock.data.datasets.order import Part, draw
-from oarlock.data.formats import Chunk, delimited, headers, lines, multislot, pairs
-from oarlock.data.formats.dialect import Preview
-from oarlock.data.formats.guess import guess_format
-from oarlock.data.io.excerpts import Share, excerpt, shares
+from oarlock.data.formats import Chunk, lines
+from oarlock.data.formats.reader import FileReader
+from oarlock.data.io.excerpts import shares
 from oarlock.data.io.files import File
 from oarlock.data.io.filters import Filters
-from oarlock.data.io.fingerprint import CHECKS, fingerprint, scripts_of
+from oarlock.data.io.fingerprint import CHECKS, fingerprint, scripts_of, table_digest
 from oarlock.data.io.pipe import Stopped
-from oarlock.data.io.streams import Stream, open_stream
-from oarlock.data.names import Header
+from oarlock.data.names import MAX_COLUMNS, Header
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.scan import Ints
 from oarlock.data.parsing.spelling import ColumnError, Spelling
-from oarlock.data.schema import WEIGHTED, Schema, check_format
+from oarlock.data.schema import WEIGHTED, Schema
 from oarlock.errors import ConfigError, DataError
 
 _log = logging.getLogger("oarlock")
@@ -115,40 +112,16 @@ class Source:
         self.schema = schema
         self.command = command
         self.scoring = scoring
-        self._format = check_format(format)
         self.files = files
         self.spelling = Spelling.of(schema, hash_version)
         self._folder = folder
         self._filters = Filters(command, folder, files, schema.encoding) if command else None
-        # Of CSV files: those without rows, the header of the first other, and an order that was taken on trust.
-        self._blank: set[str] = set()
-        self._headers: dict[str, Header | None] = {}
-        self._assumed: Header | None = None
-
-    @property
-    def format(self) -> str:
-        """The format that was given, or else that of the first file with anything in it."""
-        for file in self.files:
-            if self._format is None:
-                with self._open(file, peek=True) as stream:
-                    self._resolve(file, stream)
-        return self._format or "csv"
+        self.reader = FileReader(files, schema, format, scoring, self.spelling, self._filters)
 
     @property
     def weighted(self) -> bool:
         """Whether ids have weights."""
-        return self.format in WEIGHTED
-
-    def columns(self) -> list[str] | None:
-        """The order in which the first file names its columns, as `Schema` takes it. None if it names none."""
-        header = None
-        if self.format == "csv":
-            header = self._first_header()
-        elif self.format == "parquet" and not self.command:
-            from oarlock.data.formats import parquet
-
-            header = next((parquet.header_of(file) for file in self.files if file.size), None)
-        return headers.as_columns(header, self.schema) if header else None
+        return self.reader.format in WEIGHTED
 
     def pieces(
         self, numbers: Sequence[int], stop: threading.Event | None = None, peek: bool = False, batch_size: int = 1
@@ -157,17 +130,14 @@ class Source:
 
         Pieces tend to end where batches of `batch_size` do.
         """
-        reader = lines.LineReader(batch_size)
+        line_reader = lines.LineReader(batch_size)
         total = max(sum(self.files[number].size for number in numbers), 1)
         done = 0
         for number in numbers:
             file = self.files[number]
             first = 0
             end = done / total
-            with (
-                self._open(file, stop, peek) as stream,
-                contextlib.closing(self._read(reader, file, stream)) as chunks,
-            ):
+            with contextlib.closing(self.reader.chunks(line_reader, file, stop, peek)) as chunks:
                 for chunk in chunks:
                     if stop is not None and stop.is_set():
                         raise Stopped
@@ -224,6 +194,19 @@ class Source:
             draws = draws[lowest]
         return block
 
+    def constant_labels(self, parts: Sequence[Part]) -> dict[str, float]:
+        """The labels that have one value in all good rows."""
+        seen: dict[str, set[float]] = {name: set() for name in self.schema.label_names}
+        with self._peek() as pieces:
+            for piece in pieces:
+                block, bad = piece.parse(piece.rows(parts))
+                labels = np.delete(block.numbers[:, -len(seen) :], list(bad), axis=0)
+                for values, column in zip(seen.values(), labels.T, strict=True):
+                    values.update(np.unique(column).tolist())
+                if all(len(values) > 1 for values in seen.values()):
+                    break
+        return {name: values.pop() for name, values in seen.items() if len(values) == 1}
+
     def filter_outputs(self) -> dict[str, str]:
         """What `compare_filter_outputs` takes from each worker."""
         return dict(self._filters.outputs) if self._filters else {}
@@ -258,8 +241,8 @@ class Source:
         """What decides the rows. It is the same whether the format and the columns were given or found."""
         return self._files_fingerprint | {
             "schema": self.schema.replace(encoding=None).to_dict()
-            | {"columns": list(self.schema.column_names) or self.columns()},
-            "format": self.format,
+            | {"columns": list(self.schema.column_names) or self.reader.columns()},
+            "format": self.reader.format,
             "pipe_command": self.command,
         }
 
@@ -267,95 +250,26 @@ class Source:
     def _files_fingerprint(self) -> dict[str, Any]:
         found = fingerprint(self.files, scripts_of(self.command, self._folder))
         found[CHECKS]["encoding"] = self.schema.encoding
+        if digest := table_digest(self.files, Header(self.schema.read_names[:MAX_COLUMNS], "the schema")):
+            found[CHECKS]["table"] = digest
         if self._filters:
             found[CHECKS]["output"] = self._filters.start_digest(self.files[0])
         return found
 
     def _spread_pieces(self) -> Iterator[Piece]:
         """Pieces from all through the files. Those of a large file are numbered as if they were all of it."""
-        reader = lines.LineReader()
+        line_reader = lines.LineReader()
         for share in shares(self.files, _SAMPLED_BYTES):
-            file = self.files[share.file]
-            with self._open(file, peek=True) as stream:
-                if not stream.is_parquet:
-                    text = io.BytesIO(excerpt(stream, file.size, share))
-                    stream = Stream(file, text, text, stream.name, None)
-                first = 0
-                with contextlib.closing(self._read(reader, file, stream, share)) as chunks:
-                    for chunk in chunks:
-                        yield Piece(chunk, share.file, first, (0, 1))
-                        first += chunk.rows
-
-    def _open(
-        self, file: File, stop: threading.Event | None = None, peek: bool = False
-    ) -> contextlib.AbstractContextManager[Stream]:
-        return self._filters.open(file, stop, peek) if self._filters else open_stream(file, self.schema.encoding)
+            first = 0
+            with contextlib.closing(
+                self.reader.chunks(line_reader, self.files[share.file], None, True, share)
+            ) as chunks:
+                for chunk in chunks:
+                    yield Piece(chunk, share.file, first, (0, 1))
+                    first += chunk.rows
 
     def _peek(self) -> contextlib.closing[Generator[Piece, None, None]]:
         return contextlib.closing(self.pieces(range(len(self.files)), peek=True))
-
-    def _resolve(self, file: File, stream: Stream) -> str | None:
-        if self._format is None and stream.is_parquet:
-            self._format = "parquet"
-        elif self._format is None and self.schema.separator:
-            self._format = "csv"
-        elif self._format is None and (sample := stream.sample()).strip():
-            known = {*self.schema.label_names, *self.schema.feature_names}
-            self._format = guess_format("" if self.command else file.name, sample, known)
-        return self._format
-
-    def _read(
-        self, reader: lines.LineReader, file: File, stream: Stream, share: Share | None = None
-    ) -> Generator[Chunk, None, None]:
-        format = self._resolve(file, stream) or "multislot"  # A blank file has no rows in any format.
-        if self._format not in (None, "libsvm") and not (self.schema.dense or self.schema.sparse):
-            raise ConfigError(f"the schema names no features; list the columns of {file.name} in `dense` and `sparse`")
-        if stream.is_parquet and format != "parquet":
-            raise DataError(f"{file.name}: expected {format}, found Parquet; all files of a dataset need one format")
-        chunks: Iterator[Chunk]
-        if format == "parquet":
-            from oarlock.data.formats import parquet
-
-            if self.command:
-                raise ConfigError("pipe_command must write text, not Parquet")
-            chunks = parquet.chunks(file, self.schema, self.scoring, self.spelling, share)
-        elif format == "csv":
-            chunks = self._read_csv(reader, file, stream)
-        elif format == "multislot":
-            chunks = multislot.chunks(reader, stream, self.schema, self.scoring)
-        else:
-            chunks = pairs.chunks(reader, stream, self.schema, self.scoring, format)
-        yield from chunks
-
-    def _read_csv(self, reader: lines.LineReader, file: File, stream: Stream) -> Iterator[Chunk]:
-        table = delimited.sniff(stream, self.schema, self.scoring)
-        top = self._note_header(file, stream, table)
-        if top is None and table.rows:
-            first = self._first_header()
-            top = headers.find_unnamed(stream.name, table, self.schema, self.scoring, first)
-            if not (first or self.schema.columns):
-                self._assumed = top.header
-        elif top and self._assumed:
-            headers.check_same_order(self._assumed, top.header, self.schema)
-        return delimited.chunks(reader, stream, table, top, self.schema, self.scoring, self.spelling)
-
-    def _note_header(self, file: File, stream: Stream, table: Preview) -> headers.Layout | None:
-        top = headers.find_named(stream.name, table, self.schema) if table.rows else None
-        if not table.rows:
-            self._blank.add(file.name)
-        elif file == self._first_file():
-            self._headers[file.name] = top.header if top else None
-        return top
-
-    def _first_file(self) -> File | None:
-        return next((file for file in self.files if file.name not in self._blank), None)
-
-    def _first_header(self) -> Header | None:
-        """The header of the first CSV file that has rows. It stands for those without, as `split` leaves them."""
-        while (file := self._first_file()) and file.name not in self._headers:
-            with self._open(file, peek=True) as stream:
-                self._note_header(file, stream, delimited.sniff(stream, self.schema, self.scoring))
-        return self._headers[file.name] if file else None
 
 
 def _is_plain(file: File) -> bool:

@@ -42,8 +42,9 @@ class QueueDataset(Dataset):
 
     Args:
         files: A file, folder, glob or fsspec URL, or a list of them. Each file is read once, in sorted order.
+            A pandas, Polars or Arrow table is read as its Parquet file would be.
         schema: What the columns mean.
-        format: csv, parquet, multislot, slot, slot_reversed, libsvm or libffm. Left out, it is guessed.
+        format: csv, parquet, jsonl, multislot, slot, slot_reversed, libsvm or libffm. Left out, it is guessed.
         batch_size: The rows in a global batch, of which each worker gets a slice.
         pipe_command: A shell command that gets each file on stdin and writes the text to read.
         pipe_folder: Where that command runs. Left out, in the current folder.

@@ -10,10 +10,11 @@ import re
 from collections.abc import Collection, Sequence
 from typing import Any
 
-from oarlock.data.names import fold
+from oarlock.data.names import fold, spellings
 from oarlock.data.schema import Schema
 
-_SEPARATORS = "\t\x01;,| "  # In order of preference: a comma may be a decimal mark, and a bar may divide a list.
+# In order of preference: a comma may be a decimal mark, and a bar may divide a list.
+_SEPARATORS = ("\t", "\x01", ";", ",", "::", "|", " ")
 _TITLE_ROWS = 30
 _STAND_IN = "\uffff"  # Python's reader takes a separator of one character only.
 _GROUPED = re.compile(r"[+-]?[1-9]\d{0,2}([.,]\d{3})+")
@@ -49,8 +50,23 @@ class Preview:
     def header_row(self, names: Collection[str]) -> tuple[int, int]:
         """The early row that has the most of these names, and how many it has."""
         wanted = set(map(fold, names))
-        hits = [len(wanted.intersection(map(fold, row))) for row in self.rows[:_TITLE_ROWS]]
-        return (hits.index(max(hits)), max(hits)) if hits else (0, 0)
+        hits = [0]
+        for row in self.rows[:_TITLE_ROWS]:
+            hits.append(len(wanted & set().union(*map(spellings, set(row)))))
+            if hits[-1] == len(wanted):
+                break
+        return max(hits.index(max(hits)) - 1, 0), max(hits)
+
+    def names_at(self, top: int) -> list[str]:
+        """The names in a row that is the header. R leaves out the name of its first column, that of the rows' names."""
+        names = self.rows[top]
+        body = self.rows[top + 1 :]
+        has_one_more = all(len(row) == len(names) + 1 for row in body) and any(row[-1] for row in body)
+        if has_one_more and len({row[0] for row in body}) == len(body) > 2:
+            return ["", *names]
+        while not names[-1]:
+            names = names[:-1]
+        return names
 
     def first_row(self) -> int:
         """The first row that is not a title: a comment, or one cell of words above a wider table."""

@@ -6,11 +6,20 @@ import re
 from collections.abc import Collection
 from pathlib import PurePath
 
+from oarlock.data.names import split_type
+
+_LIBSVM = re.compile(r"[+-]?[\d.]+(:[\d.eE+-]+)?( (qid|-?\d+):[\d.eE+-]+)*")
+
 
 def token_rows(sample: str, most: int) -> list[list[str]]:
     """The first rows of a text format, split at white space."""
     rows = (match[0].split() for match in re.finditer(r"[^\n]+", sample))
     return list(itertools.islice((row for row in rows if row and row[0] != "#"), most))
+
+
+def without_comments(sample: str) -> str:
+    """In libsvm and libffm, `#` starts a comment anywhere."""
+    return re.sub(r"#.*", "", sample)
 
 
 def count_groups(tokens: list[str]) -> list[list[str]] | None:
@@ -26,10 +35,18 @@ def count_groups(tokens: list[str]) -> list[list[str]] | None:
     return groups if at == len(tokens) else None
 
 
-def guess_format(name: str, sample: str, known: Collection[str]) -> str:
+def guess_format(name: str, sample: str, known: Collection[str], separator: str | None) -> str:
     """The text format that most of the first rows have. `known` holds the column names that we expect."""
-    if {".csv", ".tsv"} & {suffix.lower() for suffix in PurePath(name).suffixes}:
+    suffixes = {suffix.lower() for suffix in PurePath(name).suffixes}
+    if {".csv", ".tsv"} & suffixes:
         return "csv"
+    if re.match(r'\s*(\[\s*)?\{\s*("|\})', sample) or {".jsonl", ".ndjson"} & suffixes:
+        return "jsonl"
+    if separator:
+        return "csv"
+    numbered = token_rows(without_comments(sample), 50)
+    if {".svm", ".libsvm"} & suffixes or _is_libsvm(numbered, known):
+        return "libsvm"
     rows = token_rows(sample, 50)
     votes = collections.Counter(_shape(row) for row in rows)
     # A row of only a label fits libsvm and libffm alike, and a bad row fits nothing.
@@ -49,9 +66,17 @@ def guess_format(name: str, sample: str, known: Collection[str]) -> str:
     return "slot" if likeness(left) >= likeness(right) else "slot_reversed"
 
 
+def _is_libsvm(rows: list[list[str]], known: Collection[str]) -> bool:
+    """Whether the rows are `label id:value...`. With `label:weight` they look like slots named by numbers."""
+    fitting = [row for row in rows if _LIBSVM.fullmatch(" ".join(row))]
+    if 2 * len(fitting) <= len(rows) or all(len(row) == 1 for row in fitting):
+        return False
+    is_plain = any(":" not in row[0] or "qid:" in "".join(row[:2]) for row in fitting)
+    return is_plain or not any(name.isdigit() for name in known)
+
+
 def _shape(tokens: list[str]) -> str:
-    if "#" in tokens:
-        tokens = tokens[: tokens.index("#")]
+    tokens = list(itertools.takewhile(lambda token: token[0] != "#", tokens)) or tokens
     plain = sum(1 for _ in itertools.takewhile(lambda token: ":" not in token, tokens))
     pairs = [token for token in tokens[plain:] if not token.startswith("qid:")]
     if plain == len(tokens):
@@ -61,7 +86,7 @@ def _shape(tokens: list[str]) -> str:
         return "" if re.fullmatch(r"[+-]?[01]", "".join(tokens)) else "csv"
     if (groups := count_groups(tokens)) and len(groups) > 1:
         return f"multislot{len(groups)}"
-    if any(":" not in token for token in pairs) or re.search(r"[,;|]", tokens[0]):
+    if any(":" not in token for token in pairs) or re.search(r"[,;|]|::", tokens[0]) or split_type(tokens[0])[1]:
         return "csv"
     if pairs and all(re.fullmatch(r"[0-9]+:-?[0-9]+:[^:]+", token) for token in pairs):
         return "libffm"

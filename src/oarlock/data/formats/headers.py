@@ -9,12 +9,13 @@ import re
 from collections.abc import Callable, Sequence
 
 from oarlock.data.formats.dialect import Preview
-from oarlock.data.names import Header, fields_of, fold, listed
+from oarlock.data.names import Header, fields_of, fold, listed, spellings
 from oarlock.data.parsing.faults import quoted
 from oarlock.data.parsing.scan import MISSING
 from oarlock.data.schema import LABEL_WORDS, Schema, label_word
 from oarlock.errors import ConfigError, DataError
 
+_MOST_STEMS = 200  # Each is looked for in every cell.
 SEPARATOR_HINT = "If the fields are divided by something unusual, give it as `separator` (--separator)."
 
 
@@ -26,21 +27,17 @@ class Layout:
     body: int
 
 
-def wanted_names(schema: Schema) -> tuple[str, ...]:
-    """The columns that are read."""
-    return (*schema.target_names, *schema.feature_names, *schema.keep_names)
-
-
-def unnamed_layouts(schema: Schema, scoring: bool) -> list[list[str]]:
+def unnamed_layouts(schema: Schema, scoring: bool, partition: Header) -> list[list[str]]:
     """The fields that a file without a header may have. `name[n]` takes n fields, or one that holds a list."""
     try:
-        order = schema.column_order()
+        order = schema.column_order(without=partition)
     except ConfigError:
         return []
     unneeded = [(), schema.label_names, schema.target_names, (*schema.target_names, *schema.ignore_names)]
     unneeded.append(tuple(set(order) - set(schema.feature_names)))
+    kept = set(schema.keep_names)
     orders = [
-        [name for name in order if name not in dropped or name in schema.keep_names]
+        [name for name in order if name not in dropped or name in kept]
         for dropped in map(set, unneeded if scoring else unneeded[:1])
     ]
     spread = [
@@ -52,7 +49,7 @@ def unnamed_layouts(schema: Schema, scoring: bool) -> list[list[str]]:
 def as_columns(header: Header, schema: Schema) -> list[str]:
     """A header as the schema's `columns`: in its spelling, with one entry for `name[0]`, `name[1]`..."""
     spelled: dict[int, str | None] = {}
-    for name in (*schema.ignore_names, *wanted_names(schema)):
+    for name in (*schema.ignore_names, *schema.read_names):
         fields = header.spread(name, schema.dense_widths.get(name, 1))
         places = []
         with contextlib.suppress(DataError):  # Whether a column may be absent or there twice is for the reader to say.
@@ -61,7 +58,7 @@ def as_columns(header: Header, schema: Schema) -> list[str]:
         if places and places == list(range(places[0], places[0] + len(fields))):
             spelled |= dict.fromkeys(places) | {places[0]: name}
     columns = []
-    taken = set(spelled.values()) | set(wanted_names(schema))
+    taken = set(spelled.values()) | set(schema.read_names)
     for place, name in enumerate(header.names):
         if place not in spelled:
             spare = (f"column{place + 1}{'_' * k}" for k in itertools.count())
@@ -75,23 +72,23 @@ def as_columns(header: Header, schema: Schema) -> list[str]:
 
 def find_named(file: str, table: Preview, schema: Schema) -> Layout | None:
     """The header, if the file has one with the schema's names."""
-    wanted = wanted_names(schema)
+    wanted = schema.read_names
     top, hits = table.header_row(wanted)
     # A row of data may hold some columns' names by chance, above all if they are numbers.
     words = {fold(name) for name in wanted if not name.isdigit()}
-    named = [k for k, field in enumerate(table.rows[top]) if fold(field) in words]
+    named = [k for k, field in enumerate(table.rows[top]) if spellings(field) & words]
     recurs = any(row[k : k + 1] == [table.rows[top][k]] for row in table.rows[top + 1 : top + 100] for k in named)
     likely = named and not recurs and (top == table.first_row() or 2 * hits > len(schema.feature_names))
     if hits != len(set(wanted)) and not likely:
         return None
-    names = table.rows[top]
-    while not names[-1]:
-        names = names[:-1]
+    names = table.names_at(top)
     return Layout(Header(names, f"{file}, line {table.lines[top]}"), top + 1)
 
 
-def find_unnamed(file: str, table: Preview, schema: Schema, scoring: bool, first_header: Header | None) -> Layout:
-    """The fields of a file without a header. `first_header` is that of the dataset's first file, if it has one."""
+def find_unnamed(
+    file: str, table: Preview, schema: Schema, scoring: bool, possible: list[list[str]], first_header: Header | None
+) -> Layout:
+    """Which of the `possible` fields a file without a header has, or those of the dataset's `first_header`."""
     first = table.first_row()
     where = f"{file}, line {table.lines[first]}"
     rows = table.rows[first:]
@@ -99,15 +96,15 @@ def find_unnamed(file: str, table: Preview, schema: Schema, scoring: bool, first
     hint = f". {SEPARATOR_HINT}" if table.width == 1 and not schema.separator else ""
     # A row with a label in it is data, however odd it looks. One letter, such as `y`, may be a name.
     labelled = any(len(word) > 1 for word in _known_labels(schema).intersection(map(label_word, rows[0])))
-    if not labelled and _is_renamed_header(rows, (*wanted_names(schema), *schema.column_names)):
+    if not labelled and _is_renamed_header(rows, (*schema.read_names, *schema.column_names)):
         raise DataError(
             f"{where}: this looks like a header, but it has none of the columns {listed(schema.feature_names)}; "
             f"{found}. Rename the columns, or if it is a row of data, put a header above it{hint}"
         )
     inherited = [first_header.names] if first_header else []
-    layouts = unnamed_layouts(schema, scoring) if schema.columns or not inherited else inherited
+    layouts = possible if schema.columns or not inherited else inherited
     if not layouts:
-        names = listed(wanted_names(schema))
+        names = listed(schema.read_names)
         raise DataError(f"{where}: expected a header with {names}, {found}; if there is none, set `columns`{hint}")
     widths = (table.width, max(map(len, rows)), table.used)
     fitting = [layout for width in widths for layout in (*layouts, *inherited) if len(layout) == width]
@@ -161,7 +158,7 @@ def _is_renamed_header(rows: list[list[str]], names: Sequence[str]) -> bool:
     columns = [[row[k] for row in rows[1:] if row[k:] and row[k].casefold() not in MISSING] for k in places]
     if any(word.casefold() in MISSING or word in cells for word, cells in zip(top, columns, strict=True)):
         return False
-    stems = [stem for name in names if len(stem := fold(name)) > 2]
+    stems = [stem for name in names[:_MOST_STEMS] if len(stem := fold(name)) > 2]
 
     def is_like_a_name(word: str) -> bool:
         return any(stem in fold(word) for stem in stems) and not re.search(r"\d", word)

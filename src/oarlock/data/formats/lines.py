@@ -9,7 +9,7 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock.data.formats import Chunk
-from oarlock.data.io.streams import READ_ERRORS, Stream, Undecodable, unreadable
+from oarlock.data.io.streams import Stream, Undecodable, unreadable
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.faults import Faults
 from oarlock.data.parsing.scan import AHEAD, MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
@@ -34,6 +34,15 @@ class Rules(NamedTuple):
     skip: int = 0  # The lines before the first row.
     quote: int = 34  # -1 if there is no quoting.
     width: int = 0  # The fields in a row, if quotes around what look like whole rows are to be doubted.
+    any_hash: bool = False  # Whether a comment needs no space after its `#`.
+
+
+class Dialect(NamedTuple):
+    """How to read one text file. It is worked out once, from the file's start."""
+
+    parser: Parser
+    rules: Rules = Rules()
+    long_separator: Text | None = None
 
 
 class LineReader:
@@ -48,10 +57,9 @@ class LineReader:
         self._rows = 0
         self._spare: list[mmap.mmap] = []
 
-    def chunks(
-        self, stream: Stream, parser: Parser, rules: Rules, long_separator: Text | None = None
-    ) -> Iterator[Chunk]:
+    def chunks(self, stream: Stream, dialect: Dialect) -> Iterator[Chunk]:
         """Read a whole stream."""
+        parser, rules, long_separator = dialect
         rest = np.empty(0, np.uint8)
         line = 1
         ended = False
@@ -69,7 +77,7 @@ class LineReader:
             except Undecodable as error:
                 line += int(np.count_nonzero(text[PADDING:size] == 10)) + error.lines
                 raise DataError(f"{stream.name}, line {line}: {error}") from None
-            except READ_ERRORS as error:
+            except OSError as error:
                 line += int(np.count_nonzero(text[:size] == 10))
                 raise unreadable(f"{stream.name}, line {line}", error) from error
             text[size : size + 1 + PADDING] = 10
@@ -156,7 +164,8 @@ def _shorten(text: Text, size: int, separator: Text) -> None:
 @helper
 def _holds_rows(text: Text, at: int, end: int, separator: int, width: int) -> bool:
     """Whether quoted text has line breaks, and the separators that lie between two stray quotes in different rows."""
-    breaks = separators = 0
+    breaks = 0
+    separators = 0
     before = 0
     for place in range(at, end):
         letter = byte(text, place)
@@ -202,6 +211,7 @@ def _split(
     skip: int,
     quote: int,
     width: int,
+    any_hash: bool,
     most: int,
     found: Ints,
 ) -> tuple[int, int, int, bool]:
@@ -231,7 +241,7 @@ def _split(
             if byte(text, first) == solid:
                 break
             first += 1
-        comment = separator is None and byte(text, first) == 35 and is_space(byte(text, first + 1))
+        comment = separator is None and byte(text, first) == 35 and (any_hash or is_space(byte(text, first + 1)))
         if first < end and line > skip and not comment:
             found[0, count] = at
             found[1, count] = end

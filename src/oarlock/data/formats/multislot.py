@@ -1,14 +1,13 @@
 """Paddle's MultiSlot text: `count value...` for each column in order."""
 
 import collections
-from collections.abc import Iterator
 
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data.formats import Chunk, lines
+from oarlock.data.formats import lines
 from oarlock.data.formats.guess import count_groups, token_rows
-from oarlock.data.formats.roles import ONLY_ONE, PLACE, SLOT, SPAN, WIDTH, Roles
+from oarlock.data.formats.roles import ONLY_ONE, ORIGIN, PLACE, SLOT, SPAN, WIDTH, Roles
 from oarlock.data.io.streams import Stream
 from oarlock.data.parsing import faults as fault
 from oarlock.data.parsing.block import Block, gather, offsets_of
@@ -28,13 +27,13 @@ from oarlock.data.parsing.scan import (
     token_end,
 )
 from oarlock.data.parsing.tokens import NUMBER_LETTERS, Ends, end_of, find_ends, read_list, read_singles, room_for_ends
-from oarlock.data.schema import Schema
+from oarlock.data.schema import LABEL_WORDS, Schema, label_word
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import borrowed
 
 
-def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bool) -> Iterator[Chunk]:
-    """Read a multislot file."""
+def prepare(stream: Stream, schema: Schema, scoring: bool) -> lines.Dialect:
+    """How to read a multislot file."""
     order = _layout(stream.sample(), schema, scoring)
     plan = ParsePlan(schema, scoring, frozenset(schema.target_names) - set(order))
     roles = Roles(plan, order)
@@ -60,7 +59,7 @@ def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bo
             ids = gather(ids, first, first + counts)
         return plan.block(numbers, ids, counts, roles.spans(text, spans), faults), faults
 
-    return reader.chunks(stream, parse, lines.Rules())
+    return lines.Dialect(parse)
 
 
 def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
@@ -73,7 +72,7 @@ def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
     # A first column of labels means that the schema lacks a column, which must not pass for an instance id.
     leading = [row[0] for row in rows if len(row) == width]
     words = {values[0] for values in leading if len(values) == 1}
-    labelled = all(Schema("label").label_value(word) is not None for word in words)
+    labelled = all(label_word(word) in LABEL_WORDS for word in words)
     labelled |= any(schema.label_value(word) for word in words) and len(words) < len(leading)
     has_id = all(len(values) == 1 for values in leading) and not labelled
     layouts = []
@@ -87,8 +86,8 @@ def _runs(roles: Ints) -> Ints:
     """For each column, how many in a row from it on may be single ids, or single numbers that are stored in order."""
     runs = np.zeros(len(roles) + 1, np.int64)
     follows = None
-    for column, (slot, place, width, span, _) in reversed(list(enumerate(roles.tolist()))):
-        if span < 0 and (slot >= 0 or (place >= 0 and width == 1)):
+    for column, (slot, place, width, span, _, origin) in reversed(list(enumerate(roles.tolist()))):
+        if span < 0 and (slot >= 0 or (place >= 0 and width == 1 and not origin)):
             runs[column] = 1 + (runs[column + 1] if follows == (place + 1 if place >= 0 else -1) else 0)
         follows = place
     return runs
@@ -173,7 +172,7 @@ def _parse(
                 elif place >= 0:
                     number, at, valid = read_number(text, start, end, POINT)
                     if valid and at == stop:
-                        numbers[row, place + k] = number
+                        numbers[row, place + k] = number - roles[column, ORIGIN]
                     elif not is_missing(text, start, stop):
                         code = fault.NUMBER
                 if code:

@@ -1,13 +1,12 @@
 """The formats whose tokens name their own column: slot, slot_reversed, libsvm and libffm."""
 
-from collections.abc import Iterator, Sequence
-
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data.formats import Chunk, lines
-from oarlock.data.formats.guess import token_rows
-from oarlock.data.formats.roles import PLACE, SLOT, SPAN, WIDTH, Roles
+from oarlock.data.formats import lines
+from oarlock.data.formats.guess import token_rows, without_comments
+from oarlock.data.formats.keys import index_of, lookup
+from oarlock.data.formats.roles import ORIGIN, PLACE, SLOT, SPAN, WIDTH, Roles
 from oarlock.data.io.streams import Stream
 from oarlock.data.names import fold, listed
 from oarlock.data.parsing import faults as fault
@@ -22,8 +21,8 @@ from oarlock.data.parsing.scan import (
     Text,
     byte,
     digest,
+    find,
     is_missing,
-    padded,
     read_id,
     read_number,
     skip_spaces,
@@ -35,17 +34,25 @@ from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import borrowed
 
 _NAMED, _REVERSED, _SVM, _FFM = range(4)
+_NO_LABEL = -1
+_UNUSED = -2
 _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:value", "libffm": "field:id:value"}
 
 
-def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bool, format: str) -> Iterator[Chunk]:
-    """Read a file in one of the four formats."""
+def prepare(stream: Stream, schema: Schema, scoring: bool, format: str) -> lines.Dialect:
+    """How to read a file in one of the four formats."""
     kind = list(_SHAPES).index(format)
-    sample = token_rows(stream.sample(), 50)
+    sample = token_rows(without_comments(stream.sample()) if format in WEIGHTED else stream.sample(), 500)
     wanted = list(dict.fromkeys((*schema.feature_names, *schema.target_names, *schema.keep_names)))
+    weight = _NO_LABEL  # Or the column that takes the weight in `label:weight`.
     if format in WEIGHTED:
         leading, keys, strict = _numbered_columns(schema, wanted, format)
         present = {*keys.values()} - {"qid"} | {*leading[: max(map(_plain_tokens, sample), default=0)]}
+        if kind == _SVM and schema.label_names and (not scoring or _starts_with_labels(stream.name, sample, schema)):
+            present.add(leading[0])
+            weight = leading.index(schema.weight) if schema.weight in leading else _UNUSED
+            if schema.weight and any(":" in row[0] for row in sample):
+                present.add(schema.weight)
         present |= {"qid"} if any(token.startswith("qid:") for row in sample for token in row[:4]) else set()
     else:
         leading = []
@@ -58,24 +65,52 @@ def chunks(reader: lines.LineReader, stream: Stream, schema: Schema, scoring: bo
     plan = ParsePlan(schema, scoring, frozenset(schema.target_names) - present if scoring else frozenset())
     columns = [*leading, *keys.values()]
     roles = Roles(plan, columns)
-    index = _index(list(keys), len(leading))
-    zeros = schema.dense_width if format in WEIGHTED else 0  # These formats leave zeros out.
+    index = index_of(list(keys), len(leading))
+    defaults = np.full(plan.width, np.nan, np.float32)
+    if format in WEIGHTED:  # These formats leave zeros out.
+        defaults[: schema.dense_width] = [-schema.origin_of(name) for name in schema.dense_names]
+    if weight >= 0 and max(map(_plain_tokens, sample), default=0) <= weight:
+        defaults[schema.dense_width] = 1
 
     def parse(text: Text, starts: Ints, ends: Ints) -> tuple[Block, Faults]:
         faults = Faults(len(starts))
         sizes = ends - starts
         numbers, counts, ids, spans = roles.outputs(sizes)
-        numbers[:, :zeros] = 0
+        numbers[:] = defaults
         table = faults.table()
         longest = int(sizes.max(initial=0)) // 2 + 1
         weights = np.empty(len(ids) if format in WEIGHTED else 0, np.float32)
         scratch = np.empty((2, longest), np.int64), np.empty(longest, np.float32), np.empty(len(columns), np.int64)
         outputs = numbers, counts, ids, weights, spans, table
-        total = _parse(text, starts, ends, kind, len(leading), strict, index, roles.table, scratch, outputs)
+        total = _parse(text, starts, ends, kind, len(leading), weight, strict, index, roles.table, scratch, outputs)
         faults.add_table(table, text, columns, _SHAPES[format])
         return plan.block(numbers, ids[:total], counts, roles.spans(text, spans), faults, weights[:total]), faults
 
-    return reader.chunks(stream, parse, lines.Rules())
+    return lines.Dialect(parse, lines.Rules(any_hash=kind == _SVM))
+
+
+def _starts_with_labels(file: str, rows: list[list[str]], schema: Schema) -> bool:
+    """Whether a libsvm file that is being scored has labels. XGBoost's `label:weight` looks like a feature."""
+    if any(":" not in row[0] or "qid:" in "".join(row[1:2]) for row in rows):
+        return True
+    keys = [[token.partition(":")[0] for token in row[:2]] for row in rows]
+    firsts = {row[0] for row in keys}
+    # With `positive` alone any number could be a label, but labels are small.
+    if not rows or any(schema.label_value(key) is None or len(key.lstrip("+-")) > 3 for key in firsts):
+        return False
+    if any(not key.isdecimal() for key in firsts):
+        return True
+    pairs = [row for row in keys if len(row) == 2 and row[1].isdecimal()]
+    if any(int(first) == int(second) for first, second in pairs):
+        return True  # No feature comes twice.
+    if len(firsts) > 2 and schema.positive and all(int(first) < int(second) for first, second in pairs):
+        return False
+    if not schema.weight and len(firsts) == 1 and all(int(first) < int(second) for first, second in pairs):
+        return False
+    raise DataError(
+        f"{file}, line 1: {rows[0][0]!r} may be a label with its weight, or a feature; "
+        "start each line with a label alone, such as 0"
+    )
 
 
 def _plain_tokens(row: list[str]) -> int:
@@ -84,7 +119,7 @@ def _plain_tokens(row: list[str]) -> int:
 
 def _numbered_columns(schema: Schema, wanted: list[str], format: str) -> tuple[list[str], dict[str, str], bool]:
     """The columns that lead a line without a colon, the column for each key, and whether another key is an error."""
-    slots = schema.slot_names if format == "libsvm" else ()
+    slots = set(schema.slot_names if format == "libsvm" else ())
     every = [name for name in dict.fromkeys((*schema.column_names, *wanted, *schema.ignore_names)) if name not in slots]
     leading = [name for name in every if name in (*schema.label_names, schema.weight) and not name.isdigit()]
     leading = leading or list(schema.label_names)
@@ -109,30 +144,6 @@ def _check_names(file: str, schema: Schema, present: set[str], shape: str) -> No
     for name in schema.feature_names:
         if name not in present and fold(name) in spellings:
             raise DataError(f"{file}: expected the name {name!r}, found {spellings[fold(name)]!r}; spell them alike")
-
-
-def _index(keys: Sequence[str], first: int) -> Ints:
-    """An open-addressing table from the digest of a key to its column."""
-    index = np.full((4 << len(keys).bit_length(), 2), -1, np.int64)
-    for column, key in enumerate(keys, first):
-        _insert(index, padded(key.encode()), len(key.encode()), column)
-    return index
-
-
-@helper
-def _probe(index: Ints, key: int) -> int:
-    at = (key ^ (key >> 29)) & (len(index) - 1)
-    while index[at, 1] >= 0 and index[at, 0] != key:
-        at = (at + 1) & (len(index) - 1)
-    return at
-
-
-@jit
-def _insert(index: Ints, text: Text, size: int, column: int) -> None:
-    key = digest(text, size - size, size)  # A constant 0 would compile the helper again.
-    at = _probe(index, key)
-    index[at, 0] = key
-    index[at, 1] = column
 
 
 @helper
@@ -165,6 +176,7 @@ def _parse(
     ends: Ints,
     kind: int,
     leading: int,
+    weight: int,
     strict: bool,
     index: Ints,
     roles: Ints,
@@ -190,14 +202,25 @@ def _parse(
         start = skip_spaces(text, starts[row], end)
         while start < end and not (kind >= _SVM and byte(text, start) == 35):
             stop = token_end(text, start)
+            if kind >= _SVM:
+                stop = find(text, start, stop, 35)  # A comment needs no space before it.
             colon = _colon(text, start, stop)
+            if colon < stop and plain == 0 and weight != _NO_LABEL and byte(text, start) != 113:
+                stop = colon  # `label:weight` is read as two tokens. 113 is the `q` of `qid`.
             id_start = start
             id_end = stop
             first = start
             second = stop
-            if colon < stop:
+            if colon == start and plain == 1 and weight != _NO_LABEL:
+                if weight == _UNUSED:
+                    start = skip_spaces(text, stop, end)
+                    continue
+                column = weight
+                first += 1
+                plain += weight == 1
+            elif colon < stop:
                 key, key_end, id_start, id_end, first, second = _parts(text, start, stop, colon, kind)
-                column = index[_probe(index, digest(text, key, key_end)), 1]
+                column = lookup(index, digest(text, key, key_end))
                 plain = leading
             elif plain < leading:
                 column = plain
@@ -233,7 +256,7 @@ def _parse(
                         break
                     number = np.nan
                 if place >= 0 and seen[column] <= roles[column, WIDTH]:
-                    numbers[row, place + seen[column] - 1] = number
+                    numbers[row, place + seen[column] - 1] = number - roles[column, ORIGIN]
             if slot >= 0 and (id_start < id_end or kind >= _SVM):
                 value, after, valid = read_id(text, id_start)
                 if not valid or after != id_end:

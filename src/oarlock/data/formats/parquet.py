@@ -3,15 +3,17 @@
 import contextlib
 import functools
 import itertools
-from collections.abc import Generator, Iterator
+from collections.abc import Callable, Generator, Iterator, Mapping
 from typing import Any
 
+import numpy as np
 import pyarrow as pa
 import pyarrow.parquet as pq
 
 from oarlock.data.formats import Chunk
-from oarlock.data.io.excerpts import ENOUGH_PLACES, Share
+from oarlock.data.io.excerpts import ENOUGH_PLACES, Share, spread
 from oarlock.data.io.files import File
+from oarlock.data.io.frames import leaves
 from oarlock.data.io.prefetch import Prefetcher
 from oarlock.data.names import Header
 from oarlock.data.parsing.block import Block
@@ -26,12 +28,66 @@ from oarlock.errors import DataError, OarlockError
 CHUNK_ROWS = 12_000
 
 
+class ParquetFile:
+    """An open file, whose columns are the fields of its structs, under the names that its table gives them."""
+
+    def __init__(self, file: File, stored: Any) -> None:
+        self._file = file
+        # A large row group is not read all at once. Each request to remote storage takes a while, so those are larger.
+        buffer = 4 << 20 if file.filesystem else 1 << 18
+        self._parquet = pq.ParquetFile(stored, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
+        metadata = self._parquet.metadata
+        self._groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
+        self.rows = metadata.num_rows
+        found = [leaf for field in self._parquet.schema_arrow for leaf in leaves(field.name, pa.nulls(0, field.type))]
+        self._shown = {leaf.name: leaf.name for leaf in found} if file.renamed is None else file.renamed
+        found = [leaf for leaf in found if leaf.name in self._shown]
+        self._paths = {self._shown[leaf.name]: leaf.path for leaf in found}
+        self.header = Header([self._shown[leaf.name] for leaf in found], file.name)
+
+    def batches(
+        self, names: list[str], share: Share | None = None
+    ) -> Generator[tuple[Ints, dict[str, Any]], None, None]:
+        """The numbers and some columns of all rows, or with a `share`, of rows from all through the file."""
+        paths = list(dict.fromkeys(self._paths[name] for name in names))
+        firsts = list(itertools.accumulate((group.num_rows for group in self._groups), initial=0))
+        groups, most = self._places(share)
+        for group in groups:  # Given all groups at once, PyArrow keeps what it has read.
+            first = firsts[group]
+            for batch in itertools.islice(self._parquet.iter_batches(CHUNK_ROWS, [group], paths, False), most):
+                rows = np.arange(first, first + len(batch))
+                first += len(batch)
+                if (kept := self._file.kept_rows) is not None:
+                    chosen = np.append(kept[rows[0] : first], np.ones(len(rows), np.bool_))[: len(rows)]
+                    rows = rows[chosen]
+                    batch = batch.filter(chosen)
+                found = (leaf for pair in zip(batch.schema.names, batch.columns, strict=True) for leaf in leaves(*pair))
+                if len(rows):
+                    yield rows, {self._shown.get(leaf.name, ""): leaf.array for leaf in found}
+
+    def sample(self, share: Share, rows: int) -> Iterator[dict[str, Any]]:
+        """About this many rows of every column, in several parts."""
+        groups, most = self._places(share)
+        total = sum(min(self._groups[group].num_rows, most * CHUNK_ROWS if most else self.rows) for group in groups)
+        for numbers, columns in self.batches(self.header.names, share):
+            chosen = pa.array(spread(len(numbers), -(-len(numbers) * rows // total)))
+            yield {name: _without_views(columns[name]).take(chosen) for name in self.header.names}
+
+    def _places(self, share: Share | None) -> tuple[list[int], int | None]:
+        """Which row groups to read, and how many batches of each."""
+        count = len(self._groups)
+        if share is None or sum(group.total_byte_size for group in self._groups) <= share.size:
+            return list(range(count)), None
+        groups = spread(count, min(share.stretches, count))
+        return groups, 1 if share.hurry or len(groups) >= ENOUGH_PLACES else None
+
+
 @contextlib.contextmanager
-def open_parquet(file: File) -> Iterator[Any]:
-    """Open a file so that a large row group is not read all at once."""
+def open_parquet(file: File) -> Iterator[ParquetFile]:
+    """Open a file. What goes wrong while it is open is an error that names it."""
     try:
-        with file.open() if file.filesystem else pa.OSFile(file.path) as stored:
-            yield pq.ParquetFile(stored, buffer_size=1 << 18, pre_buffer=False, page_checksum_verification=True)
+        with pa.OSFile(file.path) if file.is_local else file.open() as stored:
+            yield ParquetFile(file, stored)
     except OarlockError:
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:
@@ -40,55 +96,53 @@ def open_parquet(file: File) -> Iterator[Any]:
         ) from error
 
 
-def header_of(file: File) -> Header:
-    """The names of a file's columns."""
-    with open_parquet(file) as parquet:
-        return Header(parquet.schema_arrow.names, file.name)
-
-
-def batches(parquet: Any, columns: list[str] | None, share: Share | None = None) -> Generator[Any, None, None]:
-    """Decode some columns of all rows, or with a `share`, of rows from all through the file."""
-    groups = range(parquet.num_row_groups)
-    most = None
-    if share is not None and sum(parquet.metadata.row_group(k).total_byte_size for k in groups) > share.size:
-        groups = groups[:: -(-len(groups) // share.stretches)]
-        most = 1 if share.hurry or len(groups) >= ENOUGH_PLACES else None
-    for group in groups:  # Given all groups at once, PyArrow keeps what it has read.
-        yield from itertools.islice(parquet.iter_batches(CHUNK_ROWS, [group], columns, use_threads=False), most)
-
-
-def chunks(file: File, schema: Schema, scoring: bool, spelling: Spelling, share: Share | None) -> Iterator[Chunk]:
-    """Read a Parquet file, or a `share` of it."""
+def chunks(
+    file: File,
+    schema: Schema,
+    scoring: bool,
+    spelling: Spelling,
+    complete: Callable[[File, Header], Header],
+    share: Share | None,
+) -> Iterator[Chunk]:
+    """Read a Parquet file, or a `share` of it. `complete` adds the columns that it does not hold to its header."""
     if not file.size:
         return
     with open_parquet(file) as parquet:
-        header = Header(parquet.schema_arrow.names, file.name)
+        if not parquet.rows:
+            return
+        header = complete(file, parquet.header)
         plan = ParsePlan.for_header(schema, scoring, header)
-        stored = {name: header.names[place] for name, place in needed_columns(plan, header).items()}
-        done = 0
-        total = parquet.metadata.num_rows
-
-        columns = list(dict.fromkeys(stored.values()))
+        sources = {name: header.names[place] for name, place in needed_columns(plan, header).items()}
+        stored = [name for name in sources.values() if name not in header.constants]
         # Decoding takes about as long as parsing, so each has a thread.
-        with contextlib.closing(Prefetcher(lambda _: batches(parquet, columns, share))) as decoded:
-            for batch in filter(len, decoded):
-                parse = functools.partial(_parse, file.name, plan, spelling, batch, stored)
-                where = functools.partial(_where, file.name, done)
-                done += len(batch)
-                yield Chunk(len(batch), done / total, parse, where)
+        with contextlib.closing(Prefetcher(lambda _: parquet.batches(stored, share))) as decoded:
+            for rows, found in decoded:
+                found |= {name: pa.repeat(text or None, len(rows)) for name, text in header.constants.items()}
+                columns = {name: found[source] for name, source in sources.items()}
+                parse = functools.partial(_parse, file.name, plan, spelling, columns)
+                yield Chunk(len(rows), (rows[-1] + 1) / parquet.rows, parse, functools.partial(_where, file.name, rows))
 
 
-def _where(name: str, first: int, row: int) -> str:
-    return f"{name}, row {first + row + 1}"
+def _where(name: str, numbers: Ints, row: int) -> str:
+    return f"{name}, row {numbers[row] + 1}"
+
+
+def _without_views(array: Any) -> Any:
+    """PyArrow cannot `take` from a view."""
+    plain = {pa.string_view(): pa.large_string(), pa.binary_view(): pa.large_binary()}
+    is_view = pa.types.is_string_view(array.type) or pa.types.is_binary_view(array.type)
+    return array.cast(plain[array.type]) if is_view else array
 
 
 def _parse(
-    name: str, plan: ParsePlan, spelling: Spelling, batch: Any, stored: dict[str, str], rows: Ints
+    name: str, plan: ParsePlan, spelling: Spelling, columns: Mapping[str, Any], rows: Ints
 ) -> tuple[Block, Faults]:
     try:
-        consecutive = len(rows) and rows[-1] - rows[0] == len(rows) - 1
-        batch = batch.slice(rows[0], len(rows)) if consecutive else batch.take(rows)
-        columns = {name: batch.column(column) for name, column in stored.items()}
-        return parse_table(plan, columns, len(rows), "parquet", spelling)
+        if len(rows) and rows[-1] - rows[0] == len(rows) - 1:
+            chosen = {key: array.slice(rows[0], len(rows)) for key, array in columns.items()}
+        else:
+            indices = pa.array(rows)
+            chosen = {key: _without_views(array).take(indices) for key, array in columns.items()}
+        return parse_table(plan, chosen, len(rows), "parquet", spelling)
     except (DataError, pa.ArrowException) as error:
         raise DataError(f"{name}, {error}") from error

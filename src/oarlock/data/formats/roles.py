@@ -8,11 +8,11 @@ from numpy.typing import NDArray
 from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.scan import Floats, Ints, Text
 
-SLOT, PLACE, WIDTH, SPAN, ONLY_ONE = range(5)
+SLOT, PLACE, WIDTH, SPAN, ONLY_ONE, ORIGIN = range(6)
 
 
 class Roles:
-    """For each column: its slot, its place and width among the numbers, and its span of text. -1 is none."""
+    """For each column: its slot, its place and width among the numbers, its span of text, and so on. -1 is none."""
 
     def __init__(self, plan: ParsePlan, columns: Sequence[str]) -> None:
         self._plan = plan
@@ -21,11 +21,12 @@ class Roles:
         self._spans = np.array([span_of[name] for name in plan.texts], np.int64)
         self._distinct = len(span_of)
         single = (*plan.schema.label_names, plan.schema.group)
+        origin = plan.schema.origin_of
         rows = [
-            (slots.get(name, -1), *plan.numbers.get(name, (-1, 1)), span_of.get(name, -1), name in single)
+            (slots.get(name, -1), *plan.numbers.get(name, (-1, 1)), span_of.get(name, -1), name in single, origin(name))
             for name in columns
         ]
-        self.table = np.array(rows, np.int64).reshape(len(columns), 5)
+        self.table = np.array(rows, np.int64).reshape(len(columns), 6)
 
     def outputs(self, sizes: Ints) -> tuple[Floats, NDArray[np.int32], Ints, Ints]:
         """Numbers, counts, ids and spans to fill from lines of these sizes. An id takes two bytes or more."""

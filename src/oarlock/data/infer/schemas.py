@@ -3,22 +3,28 @@
 import collections
 import dataclasses
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
 from oarlock.data import names
 from oarlock.data.formats.guess import guess_format
-from oarlock.data.infer import kinds, samples
+from oarlock.data.infer import kinds, lists, samples
 from oarlock.data.infer.kinds import Kind
-from oarlock.data.infer.samples import Sample
-from oarlock.data.io.files import File, Paths, find_files
+from oarlock.data.infer.labels import with_label
+from oarlock.data.infer.samples import JOINER, Sample
+from oarlock.data.infer.tokens import from_tokens
+from oarlock.data.io.excerpts import excerpt, shares
+from oarlock.data.io.files import File, FilesOrTable, find_files
 from oarlock.data.io.streams import open_stream
-from oarlock.data.names import Header, listed
-from oarlock.data.parsing.scan import MISSING
-from oarlock.data.schema import HASHED, WEIGHTED, Schema, check_format, label_word
+from oarlock.data.names import Header, listed, split_type
+from oarlock.data.schema import HASHED, WEIGHTED, Schema, check_format
 from oarlock.errors import ConfigError, DataError
 
 _SAMPLE_BYTES = 3 << 20
+_SAMPLE_ROWS = 20_000
+_TITLES: dict[Kind, str] = {"dense": "Dense", "sparse": "Sparse", "ignore": "Ignored"}
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,8 +36,18 @@ class Inferred:
     notes: list[str]
 
 
+@dataclasses.dataclass
+class _Column:
+    """What has been made of one column."""
+
+    kind: Kind
+    reason: str
+    width: int = 1
+    separator: str = ""
+
+
 def infer_schema(
-    files: Paths,
+    files: FilesOrTable,
     label: str,
     *,
     format: str | None = None,
@@ -45,150 +61,176 @@ def infer_schema(
     quoting: bool | None = None,
     encoding: str | None = None,
 ) -> Inferred:
-    """Choose a schema from the start of the first file. `sparse`, `dense` and `ignore` overrule the choice.
+    """Choose a schema from rows all through the files. `sparse`, `dense` and `ignore` overrule the choice.
 
     The columns of a file without a header are called `column1`, `column2`..., unless `columns` names them.
     """
     order = [names.split_width(name)[0] for name in names.expand("columns", columns or ())]
     given = Schema(positive=positive, negative=negative, separator=separator, quoting=quoting, encoding=encoding)
-    file, format, sample = _sample(files, label, check_format(format), order, given)
+    found = find_files(files)
+    file, format = _first_with_rows(found, label, check_format(format), given)
+    label = "label" if format in WEIGHTED and label.isdigit() else label  # There a number is a feature's name.
+    sample = _sample(found, file, format, label, order, given)
     header = Header(list(sample.cells), file.name)
     notes = [f"The format is {format}.", *sample.notes]
     if sample.unnamed and not order:
-        generated = f"{file.name} has no header, so its columns are called {listed(header.names)}"
-        label = f"column{label}" if label.isdigit() else label
-        if label not in header:
-            first = ", ".join(f"{name}={cells[0][:20]}" for name, cells in list(sample.cells.items())[:20])
-            raise ConfigError(
-                f"there is no column {label!r}: {generated}. The first row is {first}. "
-                "Give one of those as the label, or name them all with `columns` (--columns)"
-            )
-        notes.append(f"{generated}; `columns` (--columns) names them.")
+        label = _unnamed_label(file, label, sample, notes)
     label = header.names[header.find(label)]
-    labels = _label_keys(file.name, label, sample.cells[label], given, notes)
-    value_of = {text: labels.label_value(text) for text in set(sample.cells[label])}
+    asked = _overruled(sample, header, format, {"sparse": sparse, "dense": dense, "ignore": ignore})
+    if label in asked:
+        raise ConfigError(f"{label!r} is the label, so it cannot be in {asked[label]} too")
+    untyped = collections.Counter(split_type(name)[0] for name in sample.cells)
+    short = {name: split_type(name)[0] if untyped[split_type(name)[0]] == 1 else name for name in sample.cells}
+    schema = with_label(file.name, short[label], sample.cells[label], given, notes)
+    value_of = {text: schema.label_value(text) for text in set(sample.cells[label])}
     clicks = np.array([value_of[text] == 1 for text in sample.cells[label]])
-
-    chosen = _overruled(sample, header, format, {"sparse": sparse, "dense": dense, "ignore": ignore})
-    if label in chosen:
-        raise ConfigError(f"{label!r} is the label, so it cannot be in {chosen[label][0]} too")
-    divider = "|" if format in HASHED and _has_lists(sample, label) else None
-    roles: dict[Kind, list[str]] = {"dense": [], "sparse": [], "ignore": []}
-    reasons: dict[tuple[Kind, str], list[str]] = collections.defaultdict(list)
-    for name, cells in sample.cells.items():
-        if name != label:
-            if divider and name not in sample.kinds and _is_list(cells):
-                sample.kinds[name] = "sparse", f"lists separated by {divider}"
-            kind, reason = chosen.get(name) or sample.kinds.get(name) or kinds.judge(name, cells, clicks)
-            width = sample.widths.get(name, 1)
-            roles[kind].append(f"{name}[{width}]" if kind == "dense" and width > 1 else name)
-            reasons[kind, reason].append(roles[kind][-1])
-    if not roles["dense"] and not roles["sparse"]:
-        raise DataError(
-            f"{file.name}: expected features beside the label, found none; name some with --sparse or --dense"
-        )
-    titles = {"dense": "Dense", "sparse": "Sparse", "ignore": "Ignored"}
-    notes += [f"{titles[kind]} ({reason}): {listed(members)}" for (kind, reason), members in sorted(reasons.items())]
-    schema = labels.replace(
-        **{kind: names.contract(members) for kind, members in roles.items()},
-        columns=names.contract(header.names) if sample.unnamed else None,
-        list_separator=divider,
-    )
-    return Inferred(schema, format, notes)
+    judged = {name: _judge(name, sample, asked.get(name), format, clicks) for name in sample.cells if name != label}
+    if all(column.kind == "ignore" for column in judged.values()):
+        advice = "name some with --sparse or --dense"
+        raise DataError(f"{file.name}: expected features beside the label, found none; {advice}")
+    return Inferred(schema.replace(**_keys(judged, sample, short, notes)), format, notes)
 
 
-def _sample(
-    files: Paths, label: str, format: str | None, columns: list[str], given: Schema
-) -> tuple[File, str, Sample]:
-    found = find_files(files)
-    for file in found:
+def _first_with_rows(files: list[File], label: str, format: str | None, given: Schema) -> tuple[File, str]:
+    """The first file that is not blank, and the format of them all."""
+    for file in files:
         with open_stream(file, given.encoding) as stream:
-            is_parquet = format == "parquet" or (format is None and stream.is_parquet)
-            text = "" if is_parquet else stream.sample(_SAMPLE_BYTES)
-        if not (file.size if is_parquet else text.strip()):
-            continue
-        format = (
-            "parquet" if is_parquet else format or (given.separator and "csv") or guess_format(file.name, text, {label})
-        )
+            if file.size and (format == "parquet" or (format is None and stream.is_parquet)):
+                return file, "parquet"
+            if (text := stream.sample()).strip():
+                return file, format or guess_format(file.name, text, {label}, given.separator)
+    raise _no_rows(files)
+
+
+def _sample(files: list[File], first: File, format: str, label: str, columns: list[str], given: Schema) -> Sample:
+    keys = _partition_keys(files)
+    files = [file for file in files[files.index(first) :] if file.size]
+    parts: list[Sample] = []
+    texts = []
+    inherited: list[str] = []
+    for share in shares(files, _SAMPLE_BYTES):
+        file = files[share.file]
+        rows = _SAMPLE_ROWS * share.size // _SAMPLE_BYTES  # Of the rows in the text, evenly spaced runs are judged.
         if format == "parquet":
-            sample = samples.from_parquet(file)
-        elif format == "csv":
-            sample = samples.from_csv(file.name, text, label, columns, given)
-        elif format == "multislot":
-            sample = samples.from_multislot(file.name, text, label, columns)
-        elif format in WEIGHTED:
-            sample = samples.from_numbered(text, label, format)
+            part = samples.from_parquet(file, share, rows)
         else:
-            sample = samples.from_slots(text, format == "slot_reversed")
-        if any(sample.cells.values()):
-            return file, format, sample
-    raise DataError(f"{listed((file.name for file in found), 3)}: expected rows, found none")
+            with open_stream(file, given.encoding) as stream:
+                stream.expect_text(format)
+                text = excerpt(stream, file.size, share).decode(errors="replace")
+            if format not in HASHED or not text.strip():
+                texts.append(text)
+                continue
+            if format == "jsonl":
+                part = samples.from_jsonl(file.name, text, rows)
+            else:
+                part = samples.from_csv(file.name, text, rows, label, columns, given, inherited)
+                inherited = inherited or list(part.cells)
+        if part.rows:
+            own = Header(list(part.cells), file.name)
+            part.cells |= {key: [file.partition.get(key, "")] * part.rows for key in keys if key not in own}
+            parts.append(part)
+    if format not in HASHED:
+        parts = [from_tokens(first.name, "\n".join(texts), format, label, columns)]
+    if not parts or not parts[0].rows:
+        raise _no_rows(files)
+    for part in parts[1:]:
+        parts[0].extend(part)
+    for key, varies in keys.items():
+        if not varies and key in parts[0].cells and len(set(parts[0].cells[key])) == 1:
+            parts[0].kinds[key] = "ignore", "a folder's name, the same for every file"
+    return parts[0]
 
 
-def _label_keys(file: str, label: str, cells: Sequence[str], given: Schema, notes: list[str]) -> Schema:
-    """`given`, with the label and what its values mean."""
-    schema = given.replace(label=label, sparse=[f"not {label}"])
-    counts = collections.Counter[str]()
-    spellings: dict[str, str] = {}
-    for text, count in collections.Counter(cells).most_common():
-        if text.casefold() not in MISSING:
-            counts[spellings.setdefault(label_word(text), text)] += count
-    seen = listed(map(repr, counts), 8) or "nothing"
-    meanings = [schema.label_value(text) for text in counts]
-    # A stray value beside two common ones is a bad row, which the reader will place.
-    common = [text for text, count in counts.most_common() if count > len(cells) / 100 or len(counts) <= 2]
-    if len(counts) == 1 and meanings[0] is not None:
-        notes.append(f"Warning: the first {len(cells):,} rows have only one class, {seen}.")
-    if schema.positive:
-        others = [text for text in common if schema.label_value(text) != 1]
-        if 1 not in meanings:
-            notes.append(f"None of the first {len(cells):,} labels is {' or '.join(schema.positive)}: they are {seen}.")
-        elif len(others) == 1 and len(counts) - meanings.count(1) <= 4 and not schema.negative:
-            notes.append(f"The label {others[0]!r} means 0, and a third value is a bad row; `negative` can list more.")
-            return schema.replace(negative=others)
-        return schema
-    if meanings[: len(common)] in ([0], [1], [0, 1], [1, 0]):
-        return schema
-    if len(common) != 2 or len(counts) > 5:
-        raise DataError(
-            f"{file}, column {label!r}: expected a label with two values, found {seen}; "
-            "list those that mean 1 with `positive` (--positive)"
+def _partition_keys(files: list[File]) -> dict[str, bool]:
+    """The columns that folders give, and whether each has several values."""
+    keys = dict.fromkeys(key for file in files for key in file.partition)
+    return {key: len({file.partition.get(key) for file in files}) > 1 for key in keys}
+
+
+def _no_rows(files: list[File]) -> DataError:
+    return DataError(f"{listed((file.name for file in files), 3)}: expected rows, found none")
+
+
+def _unnamed_label(file: File, label: str, sample: Sample, notes: list[str]) -> str:
+    generated = f"{file.name} has no header, so its columns are called {listed(sample.unnamed)}"
+    label = f"column{label}" if label.isdigit() else label
+    if label not in Header(list(sample.cells), file.name):
+        first = ", ".join(f"{name}={cells[0][:20]}" for name, cells in list(sample.cells.items())[:20])
+        raise ConfigError(
+            f"there is no column {label!r}: {generated}. The first row is {first}. "
+            "Give one of those as the label, or name them all with `columns` (--columns)"
         )
-    one = common[1]
-    zero = common[0]
-    why = "being rarer than"
-    if meanings[0] != 0 and label_word(one) in ("0", "false", "no"):
-        one, zero = common
-        why = "being the value other than"
-    notes.append(f"The label {one!r} means 1, {why} {zero!r}; `positive` (--positive) changes that.")
-    return schema.replace(positive=[one], negative=[zero])
+    notes.append(f"{generated}; `columns` (--columns) names them.")
+    return label
 
 
-def _overruled(
-    sample: Sample, header: Header, format: str, asked: dict[Kind, Sequence[str]]
-) -> dict[str, tuple[Kind, str]]:
+def _overruled(sample: Sample, header: Header, format: str, asked: dict[Kind, Sequence[str]]) -> dict[str, Kind]:
     """The kinds that the user chose. In libsvm they name the slots, and in slot files columns yet to come."""
-    chosen: dict[str, tuple[Kind, str]] = {}
+    chosen: dict[str, Kind] = {}
     if format == "libsvm" and asked["sparse"]:
         sample.cells = {name: cells for name, cells in sample.cells.items() if name not in sample.kinds}
     for kind, entries in asked.items():
         for name, width in map(names.split_width, names.expand(kind, entries)):
             if format in (*HASHED, "multislot"):
                 name = header.names[header.find(name)]
-            if name in chosen and chosen[name][0] != kind:
-                raise ConfigError(f"the column {name!r} is in both {chosen[name][0]} and {kind}; give it one place")
-            chosen[name] = kind, "as asked"
-            cells = sample.cells.setdefault(name, ())
+            if chosen.setdefault(name, kind) != kind:
+                raise ConfigError(f"the column {name!r} is in both {chosen[name]} and {kind}; give it one place")
+            cells = sample.cells.setdefault(name, [])
             if kind == "dense":
                 spaced = 1 if format in HASHED else max((len(cell.split()) for cell in cells), default=1)
                 sample.widths[name] = max(width, spaced, sample.widths.get(name, 1))
     return chosen
 
 
-def _has_lists(sample: Sample, label: str) -> bool:
-    return any(_is_list(cells) for name, cells in sample.cells.items() if name != label)
+def _judge(name: str, sample: Sample, asked: Kind | None, format: str, clicks: NDArray[np.bool_]) -> _Column:
+    cells = sample.cells[name]
+    declared = split_type(name)[1] if format in HASHED else ""
+    separator = ""
+    if name in sample.lists:
+        separator = JOINER
+    elif declared.endswith("_seq"):
+        separator = " "
+    elif format in HASHED and not declared and asked != "ignore":
+        separator = lists.separator_of(cells)
+    width = sample.widths.get(name, 1)
+    kind: Kind
+    if name in sample.kinds:
+        kind, reason = sample.kinds[name]
+    elif declared and declared != "float_seq":
+        kind = "dense" if declared == "float" else "sparse"
+        reason = "as the header says"
+    elif separator:
+        kind, reason, found = lists.judge(cells, separator, numbers=bool(declared) or asked == "dense")
+        width = max(width, found)
+    elif asked:
+        kind = asked
+    else:
+        kind, reason = kinds.judge(name, cells, clicks)
+    if asked:
+        kind = asked
+        reason = "as asked"
+    return _Column(kind, reason, width if kind == "dense" else 1, "" if separator == JOINER else separator)
 
 
-def _is_list(cells: Sequence[str]) -> bool:
-    start = cells[:2000]
-    return sum("|" in cell for cell in start) > len(start) / 10
+def _keys(judged: dict[str, _Column], sample: Sample, short: dict[str, str], notes: list[str]) -> dict[str, Any]:
+    """The arguments of the schema, in which the columns have their `short` names."""
+    roles: dict[str, list[str]] = {kind: [] for kind in _TITLES}
+    reasons = collections.defaultdict(list)
+    origins = {}
+    for name, column in judged.items():
+        roles[column.kind].append(f"{short[name]}[{column.width}]" if column.width > 1 else short[name])
+        reason = f"{column.reason}; divided by {column.separator!r}" if column.separator else column.reason
+        reasons[column.kind, reason].append(roles[column.kind][-1])
+        cells = sample.cells[name]
+        if column.kind == "dense" and column.width == 1:
+            origins[short[name]] = kinds.origin(kinds.to_numbers(cells[:: len(cells) // 1000 + 1]))
+    notes += [f"{_TITLES[kind]} ({reason}): {listed(members)}" for (kind, reason), members in sorted(reasons.items())]
+    used = {name: column for name, column in judged.items() if column.kind != "ignore"}
+    separators = {short[name]: column.separator for name, column in used.items() if column.separator}
+    return {kind: names.contract(members) for kind, members in roles.items()} | {
+        "columns": names.contract(sample.unnamed),
+        "weight": sample.weight,
+        "list_separator": "|" if set(separators.values()) == {"|"} else separators,
+        "optional": names.contract(short[name] for name in used if name in sample.optional),
+        "origins": {name: origin for name, origin in origins.items() if origin},
+    }

@@ -30,15 +30,15 @@ class Share(NamedTuple):
     hurry: bool
 
 
-def shares(files: Sequence[File], size: int) -> list[Share]:
-    """Spread `size` bytes over the files. A few files are all taken, so that even a small one shows its columns."""
+def shares(files: Sequence[File], size: int, most: int = STRETCHES) -> list[Share]:
+    """Spread `size` bytes over the files. Up to `most` files are all taken, so that a small one shows its columns."""
     ends = list(itertools.accumulate(file.size for file in files))
     total = max(ends[-1], 1)
-    if len(files) <= STRETCHES or total <= size:
+    if len(files) <= most or total <= size:
         fractions = {number: file.size / total for number, file in enumerate(files)}
     else:
-        places = [bisect.bisect_left(ends, (total - 1) * k // (STRETCHES - 1) + 1) for k in range(STRETCHES)]
-        fractions = {number: places.count(number) / STRETCHES for number in places}
+        places = [bisect.bisect_left(ends, (total - 1) * k // (most - 1) + 1) for k in range(most)]
+        fractions = {number: places.count(number) / most for number in places}
     hurry = len(fractions) >= ENOUGH_PLACES
     return [
         Share(number, max(int(size * fraction), 1 << 14), max(round(STRETCHES * fraction), 2), hurry)
@@ -50,7 +50,8 @@ def excerpt(stream: Stream, stored_size: int, share: Share) -> bytes:
     """All of a short stream. Of a long one, its start, and whole lines from evenly spaced places after that."""
     start = stream.sample().encode()
     longest = max(map(len, start.split(b"\n")))
-    length = max(share.size // share.stretches, 8 * longest)
+    length = max(share.size // share.stretches, 4 * longest)
+    share = share._replace(stretches=min(share.stretches, max(share.size // length, 2 * ENOUGH_PLACES)))
     if stream.can_seek and stored_size > max(share.size, length * share.stretches):
         last = stored_size - length
         places = (last * k // (share.stretches - 1) for k in range(1, share.stretches))
@@ -63,15 +64,25 @@ def excerpt(stream: Stream, stored_size: int, share: Share) -> bytes:
     return b"".join([first, *(stretch.partition(b"\n")[2] for stretch in others)])
 
 
+def spread(rows: int, most: int) -> list[int]:
+    """The numbers of up to `most` rows, in evenly spaced runs. Within a run, ids repeat as they do in all the data."""
+    if rows <= most:
+        return list(range(rows))
+    runs = min(STRETCHES, most)
+    length = most // runs
+    return [(rows - length) * run // max(runs - 1, 1) + k for run in range(runs) for k in range(length)]
+
+
 def _scan(stream: Stream, length: int, share: Share) -> list[bytes]:
     """Keep every so many stretches, and thin them out whenever they are too many. The text's length is not known."""
     kept: list[bytes] = []
     stride = 1
     for number in itertools.count():
         stretch = _read(stream, length)
-        if number % stride == 0:
+        is_last = len(stretch) < length
+        if is_last or number % stride == 0:
             kept.append(stretch)
-        if len(stretch) < length:
+        if is_last:
             return [b"".join(kept)] if stride == 1 else kept
         if len(kept) > 2 * share.stretches:
             kept = kept[::2]

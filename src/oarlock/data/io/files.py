@@ -1,17 +1,26 @@
 """Finding the files of a dataset."""
 
+import contextlib
 import dataclasses
 import fnmatch
 import glob
+import io
 import os
+import posixpath
 import re
+import reprlib
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, cast
+from urllib.parse import unquote
 
+import xxhash
+
+from oarlock.data.io import frames, lakes, remote
 from oarlock.errors import ConfigError, DataError
 
-Paths = str | os.PathLike[str] | Iterable[str | os.PathLike[str]]
+FilesOrTable = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Any
+"""One path or several, or a table in memory."""
 
 _TAGS = ("ETag", "etag", "md5Hash", "crc32c", "content_md5", "sha", "blob_id")
 _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime", "created")
@@ -19,12 +28,15 @@ _TIMES = ("mtime", "LastModified", "last_modified", "updated", "modificationTime
 
 @dataclasses.dataclass(frozen=True)
 class File:
-    """A local file, or one on an fsspec filesystem.
+    """A local file, one on an fsspec filesystem, or a table in memory that stands for a Parquet file.
 
     Attributes:
         name: What to call it in a message.
         written: When it was last written, in the storage's own terms.
         tag: The storage's digest of its content, if it keeps one.
+        partition: The columns that its folders or its table's log give it, with their text.
+        kept_rows: Whether each row is still in its Delta table, if some are not.
+        renamed: Its Delta table's name for each stored column, if it maps them.
     """
 
     name: str
@@ -33,49 +45,110 @@ class File:
     filesystem: Any = None
     written: str = ""
     tag: str = ""
+    partition: Mapping[str, str] = dataclasses.field(default_factory=dict, compare=False)
+    kept_rows: Any = dataclasses.field(default=None, compare=False)
+    renamed: dict[str, str] | None = dataclasses.field(default=None, compare=False)
+    content: bytes | None = dataclasses.field(default=None, compare=False, repr=False)
 
     @classmethod
     def local(cls, path: Path) -> "File":
         status = path.stat()
         absolute = os.path.abspath(path)  # noqa: PTH100 (links keep their own names)
-        return cls(str(path), absolute, status.st_size, written=str(int(status.st_mtime)))
+        return cls(
+            str(path), absolute, status.st_size, written=str(int(status.st_mtime)), partition=_partition(absolute)
+        )
 
     @classmethod
     def remote(cls, filesystem: Any, path: str, info: Mapping[str, Any]) -> "File":
         written = next((str(info[key]) for key in _TIMES if info.get(key)), "")
         tag = next((str(info[key]) for key in _TAGS if info.get(key)), "")
-        return cls(filesystem.unstrip_protocol(path), path, info["size"] or 0, filesystem, written, tag)
+        return cls(
+            filesystem.unstrip_protocol(path), path, info["size"] or 0, filesystem, written, tag, _partition(path)
+        )
+
+    @property
+    def is_local(self) -> bool:
+        return self.filesystem is None and self.content is None
 
     def open(self) -> BinaryIO:
         """Open the file's bytes as they are stored."""
         try:
+            if self.content is not None:
+                return io.BytesIO(self.content)
             if self.filesystem is None:
                 return Path(self.path).open("rb")
-            return cast(BinaryIO, self.filesystem.open(self.path, "rb"))
+            return remote.open_file(self.filesystem, self.path, self.size, self.tag + self.written)
         except OSError as error:
             raise DataError(f"{self.name}: cannot be opened: {error.strerror or error}") from error
 
 
-def find_files(paths: Paths, as_given: bool = False) -> list[File]:
+def find_files(paths: FilesOrTable, as_given: bool = False) -> list[File]:
     """Every file that some paths, folders, globs or URLs stand for, once each and in sorted order.
 
     With `as_given` that holds only within each of the paths, and they keep their order and their repeats.
+    Tables in memory may stand in place of the paths.
     """
-    patterns = [paths] if isinstance(paths, str | os.PathLike) else list(paths)
+    is_one = isinstance(paths, str | os.PathLike) or frames.is_table(paths) or not isinstance(paths, Iterable)
+    patterns: list[Any] = [paths] if is_one else list(cast(Any, paths))
+    tables = [_in_memory(table, number) for number, table in enumerate(filter(frames.is_table, patterns))]
+    if tables and len(tables) == len(patterns):
+        return tables
     if not patterns or not all(isinstance(pattern, str | os.PathLike) and pattern != "" for pattern in patterns):
-        raise ConfigError(f"expected a file, a folder, a glob or a URL, or a list of them, not {paths!r}")
+        raise ConfigError(
+            "expected a file, a folder, a glob, a URL or a table in memory, or a list of either paths or tables, "
+            f"not {reprlib.repr(paths)}"
+        )
     found: list[File] = []
-    for pattern in (os.fspath(each) for each in patterns):
-        try:
+    for pattern in map(os.fspath, patterns):
+        with _listing(pattern):
             files = list(_remote(pattern) if re.match(r"[\w:+.-]+://", pattern) else _local(pattern))
-        except FileNotFoundError as error:
-            raise DataError(f"{error.filename or pattern}: there is no such file or folder") from None
-        except OSError as error:
-            raise DataError(f"{pattern}: cannot be listed: {error}") from error
         if not files:
             raise DataError(f"{pattern}: expected data files, found none (names that begin with . or _ are skipped)")
         found += _distinct(files)
+    with _listing(os.fspath(patterns[0])):
+        found = _current(found)
     return found if as_given else _distinct(found)
+
+
+@contextlib.contextmanager
+def _listing(pattern: str) -> Iterator[None]:
+    try:
+        yield
+    except FileNotFoundError as error:
+        raise DataError(f"{error.filename or pattern}: there is no such file or folder") from None
+    except OSError as error:
+        raise DataError(f"{pattern}: cannot be listed: {error}") from error
+
+
+def _in_memory(table: Any, number: int) -> File:
+    name = f"table {number + 1}" if number else "the table"
+    content = frames.to_parquet(table, name)
+    return File(name, name, len(content), tag=xxhash.xxh3_64_hexdigest(content), content=content)
+
+
+def _partition(path: str) -> dict[str, str]:
+    """The columns that Hive and Spark write as folders called `key=value`."""
+    folders = (folder.partition("=") for folder in path.split("/")[:-1])
+    values = {unquote(key): unquote(value) for key, equals, value in folders if key and equals}
+    return {key: "" if value == "__HIVE_DEFAULT_PARTITION__" else value for key, value in values.items()}
+
+
+def _current(files: list[File]) -> list[File]:
+    """Without what lies in a Delta table's folder and is no longer in the table, and with what its log says."""
+    parents = {(file.filesystem, posixpath.dirname(file.path)) for file in files if file.path.endswith(".parquet")}
+    for filesystem, root in lakes.delta_roots(parents):
+        entries = lakes.read_log(filesystem, root)
+        listed = {file.path for file in files}
+        if missing := [path for path in entries if path not in listed and not lakes.exists(filesystem, path, root)]:
+            raise DataError(f"{root}: the Delta table has {missing[0]}, which is not in its folder; restore or copy it")
+        files = [
+            dataclasses.replace(file, **entries[file.path]._asdict()) if file.path in entries else file
+            for file in files
+            if file.path in entries or not file.path.startswith(f"{root}/")
+        ]
+        if not files:
+            raise DataError(f"{root}: expected data files, found only some that the Delta table has removed")
+    return files
 
 
 def _distinct(files: Iterable[File]) -> list[File]:
@@ -94,8 +167,11 @@ def _is_data(path: str, pattern: str = "") -> bool:
     A name that begins with `.` or `_` counts only where a part of the glob `pattern` begins so and matches it.
     """
     asked = [part for part in PurePosixPath(pattern).parts if part[0] in "._"]
-    hidden = [part for part in PurePosixPath(path).parts if part[0] in "._"]
-    return not path.endswith(".crc") and all(any(fnmatch.fnmatchcase(part, own) for own in asked) for part in hidden)
+    # As in Spark, `_key=value` is a partition.
+    hidden = [part for part in PurePosixPath(path).parts if part[0] == "." or (part[0] == "_" and "=" not in part)]
+    return not path.endswith((".crc", "_$folder$")) and all(
+        any(fnmatch.fnmatchcase(part, own) for own in asked) for part in hidden
+    )
 
 
 def _local(pattern: str) -> Iterator[File]:
@@ -127,6 +203,9 @@ def _remote(url: str) -> Iterator[File]:
         filesystem, path = fsspec.core.url_to_fs(url)
     except (ImportError, ValueError) as error:
         raise ConfigError(f"{url}: {error}") from error
+    # fsspec keeps its listings for the life of the process, and an endless job must see what has arrived since.
+    filesystem.invalidate_cache()
+    filesystem.dircache.clear()
     if glob.has_magic(path):
         matches = {name: info for name, info in filesystem.glob(path, detail=True).items() if _is_data(name, path)}
     else:
@@ -137,4 +216,5 @@ def _remote(url: str) -> Iterator[File]:
             below = filesystem.find(match, detail=True).items()
             inside = {name: info for name, info in below if _is_data(name.removeprefix(match).lstrip("/"))}
         for name, info in inside.items():
-            yield File.remote(filesystem, name, info)
+            if not name.endswith("/"):  # Object stores mark a folder with an empty object.
+                yield File.remote(filesystem, name, info)

@@ -11,7 +11,7 @@ import xxhash
 
 from oarlock.data.io.files import File
 from oarlock.data.io.pipe import Filter
-from oarlock.data.io.streams import READ_ERRORS, SAMPLE_BYTES, Stream, decompressed, unreadable
+from oarlock.data.io.streams import SAMPLE_BYTES, Stream, decompressed, unreadable
 from oarlock.errors import DataError
 
 _MOST_KEPT = 128 << 20
@@ -73,7 +73,7 @@ class Filters:
             yield output
         except Exception as error:
             peek = False
-            if isinstance(error, READ_ERRORS):
+            if isinstance(error, OSError):
                 raise unreadable(file.name, error) from error
             raise
         finally:
@@ -97,7 +97,7 @@ class _Output(io.RawIOBase):
         with contextlib.ExitStack() as stack:
             self._stored = stack.enter_context(file.open())
             content = decompressed(file, self._stored, stack)
-            direct = content is self._stored and file.filesystem is None
+            direct = content is self._stored and file.is_local
             self._filter = stack.enter_context(Filter(command, folder, file.name, content, direct))
             self._stack = stack.pop_all()
 

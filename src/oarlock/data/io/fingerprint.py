@@ -1,6 +1,7 @@
 """What tells some files from others, so that a run does not resume on other data. Folders may move."""
 
 import functools
+import json
 import os
 import re
 import shlex
@@ -11,6 +12,7 @@ from typing import Any
 import xxhash
 
 from oarlock.data.io.files import File
+from oarlock.data.names import Header
 
 CHECKS = "checks"
 """The key of what only later releases record. It is compared where both sides have it."""
@@ -33,6 +35,17 @@ def fingerprint(files: Sequence[File], scripts: Sequence[Path] = ()) -> dict[str
     }
 
 
+def table_digest(files: Sequence[File], columns: Header) -> str | None:
+    """A digest of what the files' folders and logs say about `columns`, if they say anything."""
+    facts = [[{key: text for key, text in file.partition.items() if key in columns}, file.renamed] for file in files]
+    if not any(map(any, facts)) and all(file.kept_rows is None for file in files):
+        return None
+    state = xxhash.xxh3_64(json.dumps(facts, sort_keys=True).encode())
+    for file in files:
+        state.update(b"all" if file.kept_rows is None else file.kept_rows.tobytes())
+    return state.hexdigest()
+
+
 def changed_checks(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A line for each change that the checks of two fingerprints show."""
     if not before.get(CHECKS) or not now.get(CHECKS):
@@ -48,6 +61,8 @@ def changed_checks(before: Mapping[str, Any], now: Mapping[str, Any]) -> list[st
     for name, version in old["scripts"].items():
         if new["scripts"].get(name, version) != version:
             lines.append(f"{name}, which pipe_command uses, has changed")
+    if not lines and old.get("table") != new.get("table") and before["files"] == now["files"]:
+        lines.append("a partition's value has changed, or the table's log has deleted rows or renamed columns")
     if old.get("encoding") != new.get("encoding"):
         lines.append(f"the encoding was {old.get('encoding') or 'UTF-8'} and is now {new.get('encoding') or 'UTF-8'}")
     if not lines and old.get("output") != new.get("output") and before["content"] == now["content"]:

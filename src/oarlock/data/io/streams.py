@@ -1,13 +1,10 @@
 """From a stored file to UTF-8 bytes: decompression and encodings."""
 
-import bz2
 import codecs
 import contextlib
-import gzip
 import io
-import lzma
+import re
 import zipfile
-import zlib
 from collections.abc import Iterator
 from typing import Any
 
@@ -17,7 +14,6 @@ from oarlock.data.io.files import File
 from oarlock.errors import DataError
 
 SAMPLE_BYTES = 128 << 10
-READ_ERRORS = (OSError, EOFError, zlib.error, lzma.LZMAError, zipfile.BadZipFile)
 
 _BYTE_ORDER_MARKS = {
     codecs.BOM_UTF8: "utf-8-sig",
@@ -30,6 +26,14 @@ _ENCODINGS = (
     "Give its encoding with --encoding or the key `encoding`, such as gbk (Chinese), big5, cp932 (Japanese), "
     "cp949 (Korean), cp1252 (Western European) or utf-16-le"
 )
+_COMPRESSIONS = {
+    rb"\x1f\x8b": "gz",
+    rb"BZh.(1AY&SY|\x17rE8P\x90)": "bz2",  # A block, or the end of an empty part.
+    rb"\xfd7zXZ\0": "xz",
+    rb"\x28\xb5\x2f\xfd|.\x2a\x4d\x18": "zstd",  # A frame, or one that is skipped.
+    rb"\x04\x22\x4d\x18": "lz4",
+    rb"PK\x03\x04": "zip",
+}
 _UNREAD_COMPRESSIONS = {
     b"\xff\x06\0\0sNaPpY": "Snappy",
     b"\x82SNAPPY\0": "Snappy",
@@ -50,6 +54,8 @@ _UNREAD_FORMATS = {
     b"SQLite format 3": "an SQLite database",
     b"\xd0\xcf\x11\xe0": "an Excel workbook",
     b"\x93NUMPY": "a NumPy array",
+    b"\x80\x04\x95": "a Python pickle",
+    b"\x80\x05\x95": "a Python pickle",
     b"\x89HDF": "HDF5",
 }
 
@@ -103,6 +109,11 @@ class Stream:
     def can_seek(self) -> bool:
         """Whether the stored bytes are the text, so that any stretch of it can be read alone."""
         return self._content is self._stored and self._is_utf8 and not self._old_mac and self._stored.seekable()
+
+    def expect_text(self, format: str) -> None:
+        """Refuse a Parquet file among those of a text format."""
+        if self.is_parquet:
+            raise DataError(f"{self.name}: expected {format}, found Parquet; all files of a dataset need one format")
 
     def sample(self, size: int = SAMPLE_BYTES) -> str:
         """About `size` bytes of whole lines from the start, and more if lines are long. Call it before reading."""
@@ -175,7 +186,7 @@ def open_stream(file: File, encoding: str | None = None) -> Iterator[Stream]:
         try:
             stored = stack.enter_context(file.open())
             yield Stream(file, stored, decompressed(file, stored, stack), file.name, encoding)
-        except READ_ERRORS as error:
+        except OSError as error:
             raise unreadable(file.name, error) from error
         except Undecodable as error:
             raise DataError(f"{file.name}: {error}") from None
@@ -186,23 +197,35 @@ def unreadable(where: str, error: BaseException) -> DataError:
     return DataError(f"{where}: expected more data, but the file is cut off or damaged ({error})")
 
 
+class _Unpacked(io.RawIOBase):
+    """Each decompressor has errors of its own. Readers see them all as `OSError`."""
+
+    def __init__(self, content: Any) -> None:
+        self._content = content
+
+    def readinto(self, buffer: Any) -> int:
+        try:
+            # A failed read loses what it had unpacked. Short ones keep an error's line number near the damage.
+            return int(self._content.readinto(memoryview(buffer)[: 1 << 16]))
+        except Exception as error:
+            raise error if isinstance(error, OSError) else OSError(error) from None
+
+
 def decompressed(file: File, stored: Any, stack: contextlib.ExitStack) -> Any:
     """A file's content. Compression is told by the first bytes, since part files rarely have a suffix."""
     magic = stored.read(10)
     stored.seek(0)
-    if magic.startswith(b"\x1f\x8b"):
-        return stack.enter_context(gzip.GzipFile(fileobj=stored, mode="rb"))
-    if magic.startswith(b"BZh") and magic[4:] in (b"1AY&SY", b"\x17rE8P\x90"):  # A block, or the end of an empty part.
-        return stack.enter_context(bz2.BZ2File(stored))
-    if magic.startswith(b"\xfd7zXZ\0"):
-        return stack.enter_context(lzma.LZMAFile(stored))
-    if magic.startswith((b"\x28\xb5\x2f\xfd", b"\x04\x22\x4d\x18")) or magic[1:4] == b"\x2a\x4d\x18":
+    method = next((method for mark, method in _COMPRESSIONS.items() if re.match(mark, magic, re.DOTALL)), None)
+    if method in ("gz", "bz2", "xz"):
+        import xopen
+
+        return _Unpacked(stack.enter_context(xopen.xopen(stored, "rb", threads=0, format=method)))
+    if method in ("zstd", "lz4"):
         import pyarrow
 
-        method = "lz4" if magic[0] == 4 else "zstd"
-        return stack.enter_context(pyarrow.CompressedInputStream(pyarrow.PythonFile(stored, "r"), method))
-    if magic.startswith(b"PK\x03\x04"):
-        return _only_member(file, stack.enter_context(zipfile.ZipFile(stored)), stack)
+        return _Unpacked(stack.enter_context(pyarrow.CompressedInputStream(pyarrow.PythonFile(stored, "r"), method)))
+    if method == "zip":
+        return _Unpacked(stack.enter_context(_only_member(file, stored)))
     methods = [method for mark, method in _UNREAD_COMPRESSIONS.items() if magic.startswith(mark)]
     if magic and not magic.startswith(b"PAR1"):
         methods += [method for suffix, method in _UNREAD_SUFFIXES.items() if file.path.endswith(suffix)]
@@ -213,14 +236,17 @@ def decompressed(file: File, stored: Any, stack: contextlib.ExitStack) -> Any:
     return stored
 
 
-def _only_member(file: File, archive: zipfile.ZipFile, stack: contextlib.ExitStack) -> Any:
-    members = [name for name in archive.namelist() if not name.endswith(("/", ".DS_Store")) and "__MACOSX" not in name]
-    if len(members) != 1:
-        advice = "save the sheet as CSV" if "[Content_Types].xml" in members else "unpack it"
-        raise DataError(f"{file.name}: expected a zip of one file, found {len(members)} in it; {advice}")
+def _only_member(file: File, stored: Any) -> Any:
     try:
-        return stack.enter_context(archive.open(members[0]))
-    except (RuntimeError, io.UnsupportedOperation) as error:  # Encrypted, or packed by a rare method.
+        archive = zipfile.ZipFile(stored)
+        members = [name for name in archive.namelist() if not re.search(r"/$|\.DS_Store$|__MACOSX", name)]
+        if len(members) != 1:
+            advice = "save the sheet as CSV" if "[Content_Types].xml" in members else "unpack it"
+            raise DataError(f"{file.name}: expected a zip of one file, found {len(members)} in it; {advice}")
+        return archive.open(members[0])
+    except zipfile.BadZipFile as error:
+        raise unreadable(file.name, error) from error
+    except RuntimeError as error:  # Encrypted, or packed by a rare method.
         raise DataError(f"{file.name}: {error}; unpack it") from error
 
 

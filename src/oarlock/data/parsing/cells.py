@@ -1,5 +1,6 @@
 """Cells of text, from CSV, Parquet or memory, and their conversion to ids and numbers."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -15,6 +16,7 @@ from oarlock.data.parsing.scan import (
     Ints,
     Text,
     byte,
+    find,
     is_missing,
     is_space,
     read_number,
@@ -59,19 +61,18 @@ class Cells(NamedTuple):
         first = np.arange(starts.size).reshape(starts.shape)
         return Cells(text, starts.ravel(), ends.ravel(), first, first + 1)
 
-    def hashed(self, spaces: tuple[str, ...], separator: str | None) -> Hashed:
+    def hashed(self, spaces: tuple[str, ...], separators: tuple[str, ...]) -> Hashed:
         """Hash each id as it is written. Empty text gives no id."""
         counts = np.empty(self.first.shape, np.int32)
         found = np.zeros(len(spaces), np.int64)
-        mark = _bytes(separator)
         room = int((self.last - self.first).sum())
-        if len(mark):
+        if any(separators):
             room += int((self.ends - self.starts).sum()) // 2  # Each further id takes a separator and a letter.
         ids = np.empty(room, np.int64)
         unusual = np.empty((room, 5), np.int64)
         if not counts.size:
             return Hashed(ids[:0], counts, found, unusual[:0])
-        total, unusual_total = _hash_cells(*self, mark, seeds_of(spaces), ids, counts, found, unusual)
+        total, unusual_total = _hash_cells(*self, *_marks(separators), seeds_of(spaces), ids, counts, found, unusual)
         return Hashed(ids[:total], counts, found, unusual[:unusual_total])
 
     def texts(self, column: int, rows: int | None = None) -> list[str]:
@@ -82,16 +83,30 @@ class Cells(NamedTuple):
         )
         return [item.decode(errors="replace").strip() for item in dict.fromkeys(items)]
 
-    def numbers(
-        self, names: Sequence[str], widths: Sequence[int], separator: str | None, point: str, faults: Faults
-    ) -> Floats:
-        """The numbers, `[rows, sum(widths)]`, with NaN for missing ones. An empty `point` allows `.` and `,`."""
-        numbers = np.full((len(self.first), sum(widths)), np.nan, np.float32)
-        table = faults.table()
+    def numbers(self, columns: Sequence["NumberColumn"], point: str, faults: Faults) -> Floats:
+        """The numbers, side by side, with NaN for missing ones. An empty `point` allows `.` and `,`."""
+        numbers = np.full((len(self.first), sum(column.width for column in columns)), np.nan, np.float32)
         if numbers.size:
-            _read_cells(*self, _bytes(separator), np.array(widths, np.int64), ord(point or "\0"), numbers, table)
+            names, widths, separators, origins = zip(*columns, strict=True)
+            table = faults.table()
+            shapes = np.array([widths, origins], np.int64)
+            _read_cells(*self, *_marks(separators), shapes, ord(point or "\0"), numbers, table)
             faults.add_table(table, self.text, names)
         return numbers
+
+
+class NumberColumn(NamedTuple):
+    """A column whose cells each hold `width` numbers, from which `origin` is subtracted."""
+
+    name: str
+    width: int
+    separator: str
+    origin: int
+
+
+def unbracketed(separator: str) -> str:
+    """The `,` of the list separator `[,]`. Any other is returned as it is."""
+    return separator[1:-1] if len(separator) > 2 and separator[0] + separator[-1] == "[]" else separator
 
 
 def check_id_limit(counts: NDArray[np.int32], total: int, faults: Faults) -> None:
@@ -101,26 +116,55 @@ def check_id_limit(counts: NDArray[np.int32], total: int, faults: Faults) -> Non
         faults.add(sizes > MAX_ROW_IDS, lambda row: f"expected at most {MAX_ROW_IDS:,} ids, found {sizes[row]:,}")
 
 
-def _bytes(separator: str | None) -> Text:
-    return np.frombuffer(bytearray((separator or "").encode()), np.uint8)
+@functools.lru_cache(maxsize=256)
+def _marks(separators: tuple[str, ...]) -> tuple[Text, Ints]:
+    """The separators' bytes, and for each column: where its own start, how many they are, and if it has brackets."""
+    text = bytearray()
+    marks = []
+    for separator in separators:
+        inner = unbracketed(separator)
+        marks.append((len(text), len(inner.encode()), inner != separator))
+        text += inner.encode()
+    return np.frombuffer(text, np.uint8), np.array(marks, np.int64)
 
 
 @helper
-def _piece(text: Text, at: int, end: int, mark: Text, size: int) -> tuple[int, int, int]:
-    """The trimmed span up to the next list separator, which is `size` long, and where the next piece starts."""
+def _trimmed(text: Text, start: int, stop: int) -> tuple[int, int]:
+    start = skip_spaces(text, start, stop)
+    while stop > start and is_space(byte(text, stop - 1)):
+        stop -= 1
+    return start, stop
+
+
+@helper
+def _inside_brackets(text: Text, start: int, stop: int) -> tuple[int, int]:
+    start, stop = _trimmed(text, start, stop)
+    if stop - start > 1 and byte(text, start) == 91 and byte(text, stop - 1) == 93:
+        return _trimmed(text, start + 1, stop - 1)
+    return start, stop
+
+
+@helper
+def _piece(text: Text, at: int, end: int, marks: Text, mark: int, size: int, quotes: bool) -> tuple[int, int, int]:
+    """The trimmed span up to the next separator, `marks[mark : mark + size]`, and where the next piece starts."""
     stop = end
+    close = 0
     if size:
-        for place in range(at, end - size + 1):
+        if quotes or byte(marks, mark) == 32:  # Several spaces divide as one does.
+            at = skip_spaces(text, at, end)
+        if quotes and at < end and (byte(text, at) == 34 or byte(text, at) == 39):
+            close = find(text, at + 1, end, byte(text, at))
+        for place in range(max(at, close), end - size + 1):
             matched = 0
-            while matched < size and byte(text, place + matched) == byte(mark, matched):
+            while matched < size and byte(text, place + matched) == byte(marks, mark + matched):
                 matched += 1
             if matched == size:
                 stop = place
                 break
-    start = skip_spaces(text, at, stop)
     after = stop + size
-    while stop > start and is_space(byte(text, stop - 1)):
-        stop -= 1
+    start, stop = _trimmed(text, at, stop)
+    if close and close == stop - 1:
+        start, stop = _trimmed(text, start + 1, close)
     return start, stop, after
 
 
@@ -131,7 +175,8 @@ def _hash_cells(
     ends: Ints,
     first: Ints,
     last: Ints,
-    mark: Text,
+    marks: Text,
+    lists: Ints,
     seeds: NDArray[np.uint64],
     ids: Ints,
     counts: NDArray[np.int32],
@@ -139,18 +184,21 @@ def _hash_cells(
     unusual: Ints,
 ) -> tuple[int, int]:
     text = borrowed(text)
-    mark = borrowed(mark)
+    marks = borrowed(marks)
     seeds = borrowed(seeds)
     total = 0
     unusual_total = 0
     for row in range(first.shape[0]):
         for column in range(first.shape[1]):
             before = total
+            bracketed = lists[column, 2] != 0
             for item in range(first[row, column], last[row, column]):
                 at = starts[item]
                 end = ends[item]
+                if bracketed:
+                    at, end = _inside_brackets(text, at, end)
                 while at < end:
-                    start, stop, at = _piece(text, at, end, mark, len(mark))
+                    start, stop, at = _piece(text, at, end, marks, lists[column, 0], lists[column, 1], bracketed)
                     if start < stop:
                         ids[total] = hash_text(text, start, stop, seeds, column)
                         traits = traits_of(text, start, stop)
@@ -172,35 +220,40 @@ def _read_cells(
     ends: Ints,
     first: Ints,
     last: Ints,
-    mark: Text,
-    widths: Ints,
+    marks: Text,
+    lists: Ints,
+    shapes: Ints,
     point: int,
     numbers: Floats,
     table: Ints,
 ) -> None:
     text = borrowed(text)
-    mark = borrowed(mark)
+    marks = borrowed(marks)
     for row in range(first.shape[0]):
         place = 0
         for column in range(first.shape[1]):
-            width = widths[column]
+            width = shapes[0, column]
+            # A single number is never divided: the separator could be its sign or its decimal mark.
+            size = lists[column, 1] if width > 1 else 0
+            bracketed = lists[column, 2] != 0
             found = 0
             present = False
             for item in range(first[row, column], last[row, column]):
                 at = starts[item]
                 end = ends[item]
+                if bracketed:
+                    at, end = _inside_brackets(text, at, end)
                 while True:
-                    # A single number is never divided: the separator could be its sign or its decimal mark.
-                    start, stop, at = _piece(text, at, end, mark, len(mark) if width > 1 else 0)
+                    start, stop, at = _piece(text, at, end, marks, lists[column, 0], size, bracketed)
                     value, after, valid = read_number(text, start, stop, point)
                     if valid and after == stop:
                         present = True
                         if found < width:
-                            numbers[row, place + found] = value
+                            numbers[row, place + found] = value - shapes[1, column]
                     elif not is_missing(text, start, stop) and table[row, 0] == 0:
                         report(table, row, fault.NUMBER, column, start, stop)
                     found += 1
-                    if at >= end + (1 if width > 1 and len(mark) else 0):
+                    if at >= end + (size > 0):
                         break
             if present and found != width and table[row, 0] == 0:
                 report(table, row, fault.WIDTH, column, width, found)

@@ -11,8 +11,10 @@ from oarlock.data.parsing.scan import MAX_ROW_IDS, Ints, Text
 from oarlock.kernels.jit import helper
 
 # NumPy integers, because Numba compiles a helper again for each Python constant that it is called with.
-_CODES: Sequence[Any] = list(np.arange(1, 14))
-COUNT, ID, NUMBER, WIDTH, LEFTOVER, TOO_MANY, PAIR, FIELD, ID_COUNT, SHORT, LONG, QUOTE, CUT = _CODES
+_CODES: Sequence[Any] = list(np.arange(1, 17))
+COUNT, ID, NUMBER, WIDTH, LEFTOVER, TOO_MANY, PAIR, FIELD, ID_COUNT, SHORT, LONG, QUOTE, CUT, JSON, OBJECT, TWICE = (
+    _CODES
+)
 
 _MESSAGES = {
     COUNT: f"expected a count from 0 to {MAX_ROW_IDS:,}, found {{text}}",
@@ -29,6 +31,9 @@ _MESSAGES = {
     QUOTE: "expected a closing quote and then a separator, found {text}; if quotes are ordinary text here, set "
     "quoting = false (--no-quoting), and if quoted values span lines that look like rows, quoting = true (--quoting)",
     CUT: "expected as many values as the count says, found fewer; the line ends too soon",
+    JSON: "expected one whole JSON object on each line, found {text}",
+    OBJECT: "expected a value or a list, found an object; name its fields as `column.field`",
+    TWICE: "expected this key once, found it twice",
 }
 
 

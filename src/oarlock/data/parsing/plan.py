@@ -3,11 +3,13 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.data.names import Header
+from oarlock.data.names import Header, split_type
 from oarlock.data.parsing.block import Block, gather
+from oarlock.data.parsing.cells import NumberColumn
 from oarlock.data.parsing.faults import Faults, decode, quoted
 from oarlock.data.parsing.scan import Floats, Ints, Text, digest
 from oarlock.data.schema import Schema
+from oarlock.errors import DataError
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import borrowed
 from oarlock.table.hashing import prefetch
@@ -38,8 +40,21 @@ class ParsePlan:
     @staticmethod
     def for_header(schema: Schema, scoring: bool, header: Header) -> "ParsePlan":
         """The plan for a file that names its columns."""
+        for name, kind in map(split_type, header.names):
+            if kind == "token_seq" and name in schema.slot_names and not schema.list_separator_of(name):
+                raise DataError(f'{header.where}: {name}:{kind} holds lists; set list_separator to {{"{name}": " "}}')
         absent = frozenset(name for name in schema.target_names if scoring and name not in header)
         return ParsePlan(schema, scoring, absent - set(schema.keep_names))
+
+    def number_columns(self, header: Header) -> list[NumberColumn]:
+        """The columns of a file that fill `Block.numbers`, in order. `name[n]` is one of them, or n."""
+        columns = []
+        for name, (_, width) in self.numbers.items():
+            fields = header.spread(name, width)
+            separator = self.schema.list_separator_of(name)
+            origin = self.schema.origin_of(name)
+            columns += [NumberColumn(field, width // len(fields), separator, origin) for field in fields]
+        return columns
 
     def block(
         self,

@@ -22,6 +22,7 @@ Floats = NDArray[np.float32]
 PADDING = 64
 AHEAD = 4096  # How far ahead to ask for text. The hardware's prefetcher stops at every page.
 POINT: Any = np.int64(ord("."))  # Not a Python integer: Numba would compile a helper again for the constant.
+NO_DIGEST = np.uint64(0xCBF29CE484222325)
 MAX_LINE_BYTES = 16 << 20
 MAX_ROW_IDS = 1_000_000
 MISSING = ("", "?", "na", "n/a", "nan", "-nan", "null", "none", "\\n", "#n/a", "<na>")  # In lower case.
@@ -136,10 +137,15 @@ def lowered(text: Text, start: int, end: int) -> Any:
 @helper
 def digest(text: Text, start: int, end: int) -> int:
     """FNV-1a, to tell short names and labels apart."""
-    state = np.uint64(0xCBF29CE484222325)
+    return np.int64(extend_digest(NO_DIGEST, text, start, end))  # type: ignore[return-value]
+
+
+@helper
+def extend_digest(state: Any, text: Text, start: int, end: int) -> Any:
+    """The digest, as uint64, once more text has followed."""
     for at in range(start, end):
         state = (state ^ np.uint64(byte(text, at))) * np.uint64(0x100000001B3)
-    return np.int64(state)  # type: ignore[return-value]
+    return state
 
 
 @helper

@@ -50,7 +50,7 @@ class Spelling:
     """
 
     def __init__(
-        self, slots: Sequence[str], spaces: tuple[str, ...], separator: str | None, version: int | None
+        self, slots: Sequence[str], spaces: tuple[str, ...], separators: tuple[str, ...], version: int | None
     ) -> None:
         if version is not None and version not in HASH_NAMES:
             raise ConfigError(f"hash_version must be {' or '.join(map(str, HASH_NAMES))}, not {version!r}")
@@ -58,7 +58,7 @@ class Spelling:
         self.slots = slots
         self.respelled: set[str] = set()
         self._spaces = spaces
-        self._separator = separator
+        self._separators = separators
         self._traits = np.zeros(len(self.slots), np.int64)
         self._date_formats: dict[int, list[str]] = {}  # By slot, those that fit all its dates so far.
         self._learns = True
@@ -66,7 +66,9 @@ class Spelling:
     @classmethod
     def of(cls, schema: Schema, version: int | None = None) -> "Spelling":
         """For data that has yet to be read."""
-        return cls(schema.slot_names, schema.hash_spaces, schema.list_separator, version)
+        return cls(
+            schema.slot_names, schema.hash_spaces, tuple(map(schema.list_separator_of, schema.slot_names)), version
+        )
 
     @classmethod
     def stored(cls, schema: Schema, hash_name: str, described: Mapping[str, Sequence[str]]) -> "Spelling":
@@ -99,7 +101,7 @@ class Spelling:
         """
         slots = slice(first, first + cells.first.shape[1])
         spaces = self._spaces[slots]
-        ids, counts, found, unusual = cells.hashed(spaces, self._separator)
+        ids, counts, found, unusual = cells.hashed(spaces, self._separators[slots])
         if len(unusual):
             self._respell(cells, ids, unusual, faults, first)
         known = self._traits[slots]

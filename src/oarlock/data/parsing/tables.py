@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from oarlock.data.names import Header, fields_of
 from oarlock.data.parsing import values
 from oarlock.data.parsing.block import Block, by_row, offsets_of
-from oarlock.data.parsing.cells import check_id_limit
+from oarlock.data.parsing.cells import NumberColumn, check_id_limit, unbracketed
 from oarlock.data.parsing.faults import Faults, quoted
 from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.respell import has_lost_digits
@@ -20,23 +20,28 @@ from oarlock.data.parsing.scan import Floats, Ints
 from oarlock.data.parsing.spelling import Spelling
 from oarlock.data.parsing.typed_ids import LONG, hashed_ids, is_rounded
 from oarlock.data.parsing.values import Column, joined, to_cells, to_column
-from oarlock.data.schema import HASHED, WEIGHTED
+from oarlock.data.schema import HASHED, WEIGHTED, Schema
 from oarlock.errors import DataError
 
 
 def needed_columns(plan: ParsePlan, header: Header) -> dict[str, int]:
     """The place of each column to read. `name[n]` is one column of lists, or n columns `name[0]`, `name[1]`..."""
-    numbers = [field for name, (_, width) in plan.numbers.items() for field in header.spread(name, width)]
+    numbers = [column.name for column in plan.number_columns(header)]
     texts = [name for name in plan.texts if name not in plan.absent]
     return {name: header.find(name) for name in (*numbers, *plan.schema.slot_names, *texts)}
 
 
 def parse_table(
-    plan: ParsePlan, columns: Mapping[str, Any], rows: int, format: str, spelling: Spelling
+    plan: ParsePlan,
+    columns: Mapping[str, Any],
+    rows: int,
+    format: str,
+    spelling: Spelling,
+    faults: Faults | None = None,
 ) -> tuple[Block, Faults]:
     """Parse the `needed_columns`, each of `rows` values, to what a file of this format would give."""
     schema = plan.schema
-    faults = Faults(rows)
+    faults = faults or Faults(rows)
     numbers = np.full((rows, plan.width), np.nan, np.float32)
     remaining = {} if _plain_numbers(plan, columns, rows, numbers) else plan.numbers
     for name, (place, width) in remaining.items():
@@ -44,7 +49,8 @@ def parse_table(
         for k, (field, size) in enumerate(fields.items()):
             with _naming([field]):
                 column = to_column(columns[field], exact=False)
-                numbers[:, place + k : place + k + size] = _numbers(column, field, size, schema.list_separator, faults)
+                shape = NumberColumn(field, size, schema.list_separator_of(name), schema.origin_of(name))
+                numbers[:, place + k : place + k + size] = _numbers(column, shape, faults)
     slots = [columns[name] for name in schema.slot_names]
     weights = None
     if format in HASHED and rows:
@@ -59,10 +65,24 @@ def parse_table(
         nowhere = np.empty((rows, 0), np.int64)
         return plan.block(numbers, ids, counts, (np.empty(0, np.uint8), nowhere, nowhere), faults, weights), faults
     with _naming(plan.texts):
-        texts = [_one_text(columns.get(name, [""] * rows), schema.list_separator) for name in plan.texts]
+        texts = [_one_text(columns.get(name, [""] * rows), schema.list_separator_of(name)) for name in plan.texts]
         cells = to_cells(texts, rows)
     spans = cells.text, cells.starts[cells.first], cells.ends[cells.first]
     return plan.block(numbers, ids, counts, spans, faults, weights), faults
+
+
+def split_features(schema: Schema, cells: Any) -> dict[str, list[Any]]:
+    """The columns of libsvm rows that are given whole: one for each dense feature, and the slot with the others."""
+    rows = [_pairs(cell) for cell in (cells.to_pylist() if hasattr(cells, "to_pylist") else cells)]
+    columns: dict[str, list[Any]] = {name: [0] * len(rows) for name in schema.dense_widths}
+    others: list[list[Any]] = [[] for _ in rows]
+    for number, row in enumerate(rows):
+        for key, value in row:
+            if (name := values.spelling(key).strip()) in columns:
+                columns[name][number] = value
+            else:
+                others[number].append((key, value))
+    return columns | {schema.slot_names[0]: others}
 
 
 @contextlib.contextmanager
@@ -81,7 +101,10 @@ def _plain_numbers(plan: ParsePlan, columns: Mapping[str, Any], rows: int, numbe
     [(items, bounds), *others] = joined([columns[name] for name in plan.numbers], exact=False)
     if others or bounds is not None or not isinstance(items, np.ndarray) or not _fit(items):
         return False
-    numbers[:, : len(plan.numbers)] = items.reshape(len(plan.numbers), rows).T
+    table = items.reshape(len(plan.numbers), rows).T
+    if plan.schema.origins:
+        table = table - np.array(list(map(plan.schema.origin_of, plan.numbers)), np.float64)
+    numbers[:, : len(plan.numbers)] = table
     return True
 
 
@@ -89,24 +112,26 @@ def _fit(numbers: NDArray[Any]) -> bool:
     return not (np.abs(numbers) > np.finfo(np.float32).max).any()
 
 
-def _numbers(column: Column, name: str, width: int, separator: str | None, faults: Faults) -> Floats:
+def _numbers(column: Column, shape: NumberColumn, faults: Faults) -> NDArray[Any]:
+    width = shape.width
     rows = len(faults.bad)
     items = column.items
     if isinstance(items, np.ndarray) and len(items) == rows * width:
         even = column.bounds is None or (np.diff(column.bounds) == width).all()
         if even and _fit(items):
-            return items.reshape(rows, width)
+            return (items - np.float64(shape.origin) if shape.origin else items).reshape(rows, width)
     # Text, ragged lists and bad values take the way that a CSV cell takes, and get its messages.
-    return to_cells([column], rows).numbers([name], [width], separator, ".", faults)
+    return to_cells([column], rows).numbers([shape], ".", faults)
 
 
-def _one_text(raw: Any, separator: str | None) -> Column:
+def _one_text(raw: Any, separator: str) -> Column:
     """One string for each row. A list is joined."""
-    column = to_column(raw)
+    column = values.to_text_column(raw)
     if column.bounds is None:
         return column
     items = [values.spelling(item) for item in values.to_list(column.items)]
-    return Column([(separator or " ").join(items[start:end]) for start, end in itertools.pairwise(column.bounds)])
+    separator = unbracketed(separator) or " "
+    return Column([separator.join(items[start:end]) for start, end in itertools.pairwise(column.bounds)])
 
 
 def _written_ids(

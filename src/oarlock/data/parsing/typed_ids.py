@@ -15,8 +15,7 @@ from numpy.typing import NDArray
 from oarlock.data.parsing import traits, values
 from oarlock.data.parsing.block import by_row
 from oarlock.data.parsing.faults import Faults
-from oarlock.data.parsing.respell import spell_binary
-from oarlock.data.parsing.scan import Ints, padded
+from oarlock.data.parsing.scan import Ints
 from oarlock.data.parsing.spelling import AS_TEXT, Spelling, lost_digits
 from oarlock.data.parsing.values import Binary, Coded, Column, Items, Strings, joined, to_cells, to_column
 from oarlock.errors import DataError
@@ -51,6 +50,11 @@ def id_column(raw: Any, spelling: Spelling, slot: int) -> Column:
         return Column(values.to_strings(_respelled(items, spelling, slot)), bounds)
     except DataError as error:
         raise DataError(f"column {spelling.slots[slot]!r}: {error}") from None
+
+
+def plain_text(value: object) -> str:
+    """The text that a value is hashed by, where nothing is known of its column."""
+    return _text_of(value, Spelling([""], ("",), ("",), None), 0)
 
 
 def restore_missing_words(name: str, column: Any, words: Sequence[str]) -> Any:
@@ -100,13 +104,10 @@ def _respelled(items: Items, spelling: Spelling, slot: int) -> Items:
 
 
 def _from_binary(items: Binary, spelling: Spelling, slot: int) -> Strings:
-    size = int((items.ends - items.starts).sum())
-    text = np.empty(2 * size + 2 * len(items.starts), np.uint8)
-    edges = np.zeros(len(items.starts) + 1, np.int64)
-    spell_binary(padded(items.data), items.starts, items.ends, text, edges)
-    if edges[-1] != size:
+    text = items.as_text()
+    if len(text.data) != (items.ends - items.starts).sum():
         spelling.respelled.add(spelling.slots[slot])
-    return Strings(text[: edges[-1]].data, edges[:-1], edges[1:]) if spelling.version > 1 else items
+    return text if spelling.version > 1 else items
 
 
 def _text_of(value: Any, spelling: Spelling, slot: int) -> str:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from oarlock.data.parsing.block import offsets_of
 from oarlock.data.parsing.cells import Cells
+from oarlock.data.parsing.respell import spell_binary
 from oarlock.data.parsing.scan import Ints, Text, padded
 from oarlock.errors import DataError
 from oarlock.kernels.jit import jit
@@ -34,6 +35,13 @@ class Strings(NamedTuple):
 
 class Binary(Strings):
     """Strings of bytes, which need not be text."""
+
+    def as_text(self) -> Strings:
+        """Each as it is if it is text, and otherwise as `0x` and hex."""
+        text = np.empty(2 * int((self.ends - self.starts + 1).sum()), np.uint8)
+        edges = np.zeros(len(self.starts) + 1, np.int64)
+        spell_binary(padded(self.data), self.starts, self.ends, text, edges)
+        return Strings(text[: edges[-1]].data, edges[:-1], edges[1:])
 
 
 class Coded(NamedTuple):
@@ -65,6 +73,8 @@ class Column(NamedTuple):
 
 def to_column(values: Any, exact: bool = True) -> Column:
     """Bring one value for each row, or one list of values, to the common form. If not `exact`, floats will do."""
+    if isinstance(values, Column):
+        return values
     values = _without_pandas(values)
     if _is_arrow(values):
         return _from_arrow(values, exact)
@@ -100,13 +110,19 @@ def to_column(values: Any, exact: bool = True) -> Column:
     return Column(list(values), bounds)
 
 
+def to_text_column(values: Any) -> Column:
+    """As `to_column`, with bytes as they are shown."""
+    items, bounds = to_column(values)
+    return Column(items.as_text() if isinstance(items, Binary) else items, bounds)
+
+
 def joined(columns: list[Any], exact: bool = True) -> list[Column]:
     """`to_column` for each, or once for all if they are of one kind. With few rows, the cost is in the calls."""
     if not {list, np.ndarray}.issuperset(map(type, columns)):
         columns = list(map(_without_pandas, columns))
     if len(columns) > 1 and len(set(map(type, columns))) == 1:
         first = columns[0]
-        if isinstance(first, list | tuple):
+        if type(first) in (list, tuple):
             columns = [list(itertools.chain.from_iterable(columns))]
         elif isinstance(first, np.ndarray) and len({(column.dtype, column.shape) for column in columns}) == 1:
             columns = [np.concatenate(columns)]
@@ -148,7 +164,8 @@ def to_cells(columns: Sequence[Column], rows: int) -> Cells:
     starts = []
     ends = []
     edges = []
-    size = items = 0
+    size = 0
+    items = 0
     for column in columns:
         strings = to_strings(column.items)
         texts.append(strings.data)
