@@ -5,6 +5,7 @@ import json
 import shutil
 
 import numpy as np
+import pandas as pd
 import pyarrow.csv
 import pyarrow.parquet
 import pytest
@@ -152,3 +153,36 @@ def test_raw_libsvm_values_need_no_preparation(tmp_path, name):
     assert roc_auc_score(labels[1500:], Predictor(tmp_path / "run").predict({"ids": cells[1500:]})) == pytest.approx(
         auc
     )
+
+
+@pytest.mark.parametrize("columns", [{}, {"dense": ["time"], "sparse": ["tags", "coupon"]}])
+def test_times_lists_and_late_columns_are_read_whether_or_not_the_job_names_them(tmp_path, columns):
+    rng = np.random.default_rng(0)
+    for day in (1, 2):
+        frame = pd.DataFrame({"time": 1_767_000_000 + rng.integers(0, 100, 600)})
+        tags = [rng.integers(0, 40, rng.integers(1, 5)).tolist() for _ in range(600)]
+        frame = frame.assign(tags=tags, y=(frame.time % 1000 > 50) & (np.array(list(map(min, tags))) < 20))
+        (tmp_path / f"day{day}").mkdir()
+        frame[:300].to_csv(tmp_path / f"day{day}" / "a.csv", index=False)
+        frame[300:].assign(coupon="A").to_csv(tmp_path / f"day{day}" / "b.csv", index=False)
+    training.train(job_of(tmp_path, "train.epochs=8", train="day1", label="y", **columns), tmp_path / "first")
+    training.train(
+        job_of(tmp_path, "train.epochs=1", "train.init_from=first", train="day2", label="y", **columns),
+        tmp_path / "second",
+    )
+    first, second = Predictor(tmp_path / "first"), Predictor(tmp_path / "second")
+    assert first.schema == second.schema and roc_auc_score(frame.y, first.predict(frame)) > 0.97
+    frame.to_json(tmp_path / "rows.jsonl", orient="records", lines=True)
+    np.testing.assert_allclose(scores(tmp_path / "first", tmp_path / "rows.jsonl"), first.predict(frame), rtol=1e-5)
+    with pytest.raises(ConfigError, match=r"data\.origins: time = "):
+        keys = {"train": "day2", "label": "y", "dense": ["time"], "origins": {"time": 5}}
+        training.train(job_of(tmp_path, "train.init_from=first", **keys), tmp_path / "third")
+
+
+def test_a_job_of_one_class_stops_but_a_rare_class_is_found(tmp_path, monkeypatch):
+    monkeypatch.setattr(datasets, "SAMPLE_ROWS", 5)
+    (tmp_path / "rows.csv").write_text("rating,x\n" + "1,0.5\n2,1.5\n" * 500 + "5,0.5\n")
+    keys = {"train": "rows.csv", "label": "rating", "dense": ["x"]}
+    assert not datasets.open_all(job_of(tmp_path, "train.epochs=1", positive=[4, 5], **keys))[1].sample.label.any()
+    with pytest.raises(DataError, match=r"'rating' is 0 in every training row, where '4,5' means 1"):
+        datasets.open_all(job_of(tmp_path, positive="4,5", **keys))

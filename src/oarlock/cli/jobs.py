@@ -60,7 +60,7 @@ def train(
     dense: Annotated[list[str] | None, _without_job("A,B", "Columns that are quantities.")] = None,
     ignore: Annotated[list[str] | None, _without_job("A,B", "Columns to leave out.")] = None,
     columns: Annotated[list[str] | None, _without_job("A,B", "Every column's name, if there is no header.")] = None,
-    positive: Annotated[list[str] | None, _without_job("VALUE", "A label value that means 1.")] = None,
+    positive: Annotated[list[str] | None, _without_job("A,B", "The label values that mean 1.")] = None,
     format: Annotated[str | None, _without_job("NAME", "The files' format. Left out, it is guessed.")] = None,
     separator: Separator = None,
     quoting: Quoting = None,
@@ -80,7 +80,8 @@ def train(
 
     layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
     keys: dict[str, Any] = {"label": label, "test": test, "ignore": _split(ignore), "columns": _split(columns)}
-    keys |= {"positive": positive, "format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
+    keys |= {"positive": _split(positive), "format": format}
+    keys |= {"separator": separator, "quoting": quoting, "encoding": encoding}
     keys = {key: value for key, value in keys.items() if value or value is False}
     if len(source) == 1 and source[0].lower().endswith(".toml"):
         if key := next(iter(keys), "sparse" if sparse else "dense" if dense else None):

@@ -57,7 +57,8 @@ class Trainer:
         checkpointed = comm.lead(folder.checkpointed_job, "a look at the last checkpoint")
 
         job = warm_start.inherit_defaults(request) if warm_start else request
-        job, self.data = datasets.open_all(_with_earlier_choices(job, checkpointed or {}))
+        job = _with_earlier_choices(job, checkpointed or {})
+        job, self.data = datasets.open_all(job, is_new=not (checkpointed or warm_start))
         self.job = job
         if user_class is not None and not modules.asks_for(user_class, "table"):
             job.table.lr = None
@@ -221,6 +222,7 @@ def _with_earlier_choices(job: Job, checkpointed: dict[str, Any]) -> Job:
     job.train.batch_size = job.train.batch_size or checkpointed.get("train.batch_size")
     job.table.lr = job.table.lr or checkpointed.get("table.lr")
     job.table.pooling = job.table.pooling or checkpointed.get("table.pooling")
+    job.data.keep_cell_keys({key.removeprefix("data."): value for key, value in checkpointed.items()})
     return job
 
 

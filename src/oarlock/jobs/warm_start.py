@@ -82,6 +82,7 @@ class WarmStart:
         before = self.job
         job.table.pooling = job.table.pooling or (before.table.pooling if before else "sum")
         if before is not None:
+            job.data.keep_cell_keys(before.data.model_dump())
             job.train.batch_size = job.train.batch_size or before.train.batch_size
             if job.table.optimizer == before.table.optimizer:
                 job.table.lr = job.table.lr or before.table.lr
@@ -112,6 +113,7 @@ def _meaning_of_weights(job: Job) -> dict[str, tuple[str, ...]]:
         "data.shared": tuple(
             f"{a} as {b}" for a, b in zip(schema.slot_names, schema.hash_spaces, strict=True) if a != b
         ),
+        "data.origins": tuple(f"{name} = {origin}" for name, origin in sorted((schema.origins or {}).items())),
         "data.format": ("hashed ids" if job.data.format in HASHED else "ids as written",),
         "data.label": schema.label_names if schema.has_label_list else ("one label",),
     }

@@ -14,10 +14,8 @@ from oarlock.data.names import contract
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.config import Data, Job
-from oarlock.jobs.data import pooling
-from oarlock.log import logger
+from oarlock.jobs.data import cells, pooling
 from oarlock.metrics.unknown_ids import Sample
-from oarlock.runtime import comm
 
 _FITS_EASILY = 1 << 30
 SAMPLE_ROWS = 16_384
@@ -46,27 +44,29 @@ class Datasets:
     sample: Batch
 
 
-def open_all(request: Job) -> tuple[Job, Datasets]:
+def open_all(request: Job, *, is_new: bool = True) -> tuple[Job, Datasets]:
     """Open a job's data. Also return the job with the defaults that follow the data settled.
 
+    Unless its model `is_new`, the cells are read as they were before.
     Held-out files are tried first, so that a mistake in one costs no training.
     """
     job = request.model_copy(deep=True)
+    train = _open_training(job, is_new)
     data = job.data
-    train = _open_training(job)
     held_out: dict[str, Dataset | None] = {"test": None, "valid": None}
     for key in held_out:
         source = getattr(data, key)
         if isinstance(source, float):
             train, held_out[key] = train.split(source)
         elif source:
-            held_out[key] = files = open_to_measure(data, source, **reading_options(data))
+            files = open_to_measure(data, source, **reading_options(data))
+            held_out[key] = files
             if not len(files.head(1)):
                 raise DataError(f"data.{key}: there are no rows in {', '.join(source)}")
     sample = train.sample(SAMPLE_ROWS)
     if not len(sample):
         raise DataError(f"data.train: there are no rows to train on in {', '.join(data.train)}")
-    _warn_of_one_class(sample, train.schema)
+    _refuse_one_class(train, sample)
     job.table.pooling = job.table.pooling or pooling.choose(job.model.name, sample)
     if job.table.lr is None:
         rate = _TABLE_RATES[job.table.optimizer][job.model.is_shallow]
@@ -80,16 +80,21 @@ def open_all(request: Job) -> tuple[Job, Datasets]:
     return job, Datasets(train, held_out["valid"], held_out["test"], sample)
 
 
-def _open_training(job: Job) -> Dataset:
+def _open_training(job: Job, is_new: bool) -> Dataset:
     """Every question is put to the dataset that will train, so that its first pass takes over their filter."""
     data = job.data
-    schema, options = _keeping(data, ()), reading_options(data)
-    options.update(format=data.format, seed=job.train.seed)
+    options: dict[str, Any] = reading_options(data) | {"format": data.format, "seed": job.train.seed}
+    schema = _keeping(data, ())
     train: Dataset = QueueDataset(data.train, schema, shuffle_buffer=data.shuffle_buffer, **options)
-    if data.shuffle is None:
-        data.shuffle = not data.shuffle_buffer and train.estimated_bytes() <= _FITS_EASILY
-    if data.shuffle:
+    shuffle = data.shuffle
+    if shuffle is None:
+        shuffle = not data.shuffle_buffer and train.estimated_bytes() <= _FITS_EASILY
+    if shuffle:
         train = InMemoryDataset(data.train, schema, shuffle=True, **options)
+    if is_new and (keys := cells.choose_keys(data, train)):
+        job.data = data.model_copy(update=keys)
+        return _open_training(job, is_new=False)
+    data.shuffle = shuffle
     data.format = train.format
     if data.columns is None and (header := train.columns):
         data.columns = contract(header)
@@ -125,17 +130,17 @@ def open_to_score(
     encoding: str | None = None,
     **options: Any,
 ) -> QueueDataset:
-    """Other files with the columns of `data`, in order. CSV and Parquet give the same ids, so either will do."""
+    """Other files with the columns of `data`, in order. CSV, Parquet and JSON Lines give the same ids."""
     written = {"separator": separator, "quoting": quoting, "encoding": encoding}
     schema = _keeping(data, keep).replace(**{key: value for key, value in written.items() if value is not None})
     if format is None and data.format in HASHED:
-        is_parquet = not options.get("pipe_command") and QueueDataset(files, schema).format == "parquet"
-        format = "parquet" if is_parquet else "csv"
+        found = data.format if options.get("pipe_command") else QueueDataset(files, schema).format
+        format = found if found == "jsonl" or (found == "parquet" and not options.get("pipe_command")) else "csv"
     rows = QueueDataset(files, schema, format=format or data.format, batch_size=_SCORING_BATCH, **options)
     if (rows.format in HASHED) != (data.format in HASHED):
         raise ConfigError(
             f"the model was trained on {data.format}, and would know none of the ids in {rows.format}: "
-            "csv and parquet hash them, while the other formats use them as written"
+            "csv, parquet and jsonl hash them, while the other formats use them as written"
         )
     return rows
 
@@ -150,7 +155,7 @@ def text_sample(data: Data, files: Sequence[str], slot: str, **options: Any) -> 
     except DataError:  # Not every type of Parquet column has a text.
         return None
     space = rows.schema.hash_spaces[rows.schema.slot_names.index(slot)]
-    schema = Schema(sparse=[space], list_separator=data.list_separator)
+    schema = Schema(sparse=[space], list_separator=rows.schema.list_separator_of(slot) or None)
     return Sample(cells, lambda cells: from_columns(schema, {space: cells}, "csv").sparse.ids) if cells else None
 
 
@@ -165,9 +170,15 @@ def _keeping(data: Data, keep: Sequence[str]) -> Schema:
     return schema.replace(keep=[*schema.keep, *keep] if data.format == "multislot" else list(keep))
 
 
-def _warn_of_one_class(sample: Batch, schema: Schema) -> None:
+def _refuse_one_class(train: Dataset, sample: Batch) -> None:
+    """A rare class may miss the sample, so then the files are searched for it."""
     assert sample.label is not None
-    for name, column in zip(schema.label_names, sample.label.reshape(len(sample), -1).T, strict=True):
-        if column.min() == column.max() and comm.index() == 0:
-            advice = "Check data.label and data.positive; if the rows are sorted by label, set data.shuffle = true."
-            logger.warning("%s is %g in all %d rows sampled. %s", name, column[0], len(sample), advice)
+    labels = sample.label.reshape(len(sample), -1)
+    if (labels == labels[0]).all(0).any():
+        for name, value in train.constant_labels().items():
+            positive = train.schema.positive
+            meaning = f", where {' or '.join(map(repr, positive))} means 1" if positive else ""
+            raise DataError(
+                f"the label {name!r} is {value:g} in every training row{meaning}, so there is nothing to learn. "
+                "Check the label's column, and which values mean 1 (--positive, or data.positive)"
+            )
