@@ -114,6 +114,10 @@ class _Locator(caching._CacheLocator):  # type: ignore[misc]
 class _Impl(caching.CompileResultCacheImpl):  # type: ignore[misc]
     _locator_classes = (_Locator,)
 
+    def reduce(self, compiled: Any) -> tuple[Any, ...]:
+        """Leave out the environments of callees. Only Python objects need them, and loading them imports the compiler."""
+        return (*compiled._reduce()[:-1], ())
+
 
 class _Cache(caching.FunctionCache):  # type: ignore[misc]
     _impl_class = _Impl
