@@ -1,5 +1,8 @@
 """Three workers on one host, with their shards and their collectives in shared memory."""
 
+from pathlib import Path
+
+import processes
 from processes import oarlock, write_script
 
 SCRIPT = """
@@ -68,7 +71,8 @@ SCRIPT = """
             assert time.thread_time() - used < 0.5, "a waiter must give up its core"
 
     collectives_equal_sums_in_the_workers_order()
-    a_worker_that_does_not_come_is_named(*shards_grow_and_no_message_is_sent())
+    if world.host.size == 3:
+        a_worker_that_does_not_come_is_named(*shards_grow_and_no_message_is_sent())
 """
 
 
@@ -77,3 +81,8 @@ def test_collectives_growth_privacy_and_a_missing_worker(tmp_path):
     stderr = oarlock("launch", "--workers", 3, "--max-restarts", 0, script, check=False).stderr
     assert "AssertionError" not in stderr, stderr
     assert "after 1 s (OARLOCK_TIMEOUT): worker 2 at" in stderr and "is alive but has not got there" in stderr, stderr
+
+
+def test_collectives_on_a_host_of_two_workers_and_a_host_of_one(tmp_path):
+    two_hosts = Path(processes.__file__).with_name("two_hosts.py")
+    oarlock("launch", "--workers", 3, "--max-restarts", 0, two_hosts, write_script(SCRIPT, tmp_path))

@@ -73,10 +73,13 @@ def job():
         yield tables, heard
 
 
-def step(table, ids, wanted):
+def step(table, ids, wanted, offer=None):
+    update = Update(ids, torch.ones_like(ids), -torch.ones(len(ids), 2))
+    if offer is not None:
+        table.group.offer({table: update if offer == "same" else update._replace(gradient=update.gradient * 9)})
     table.step += 1
     with table.group.together():
-        table.group.apply([Step(table, Update(ids, torch.ones_like(ids), -torch.ones(len(ids), 2)), 1.0)])
+        table.group.apply([Step(table, update, 1.0)])
         pulled = table.pull(wanted, "zeros")
     table.group.finish_step()
     return pulled().weight[:, 0].long()
@@ -87,12 +90,15 @@ def test_a_host_sends_each_server_one_message_a_step_with_each_id_once(job):
     torch.manual_seed(0)
     counts = torch.zeros(IDS, dtype=torch.int64)
     with ThreadPoolExecutor(WORKERS) as workers:
-        for _ in range(10):
+        some_change = ["same", "changed", "same", "changed", "changed"]
+        for offers in [[None] * WORKERS, ["same"] * WORKERS, some_change] * 4:
             trained, wanted = ([torch.randperm(IDS)[: torch.randint(3, ()) * 20] for _ in tables] for _ in range(2))
             counts += torch.bincount(torch.cat(trained), minlength=IDS)
-            for ids, rows in zip(wanted, workers.map(step, tables, trained, wanted), strict=True):
+            for ids, rows in zip(wanted, workers.map(step, tables, trained, wanted, offers), strict=True):
                 assert torch.equal(rows, counts[ids])
-    assert [len(batches) for batches in heard] == [10 * len(HOSTS)] * 4
+    # One that has had to wait for a second comes again, under the same number.
+    numbers = [{(batch.fields["worker"], batch.fields["number"]) for batch in batches} for batches in heard]
+    assert list(map(len, numbers)) == [12 * len(HOSTS)] * 4
     for push, *pulls in (batch.parts for batches in heard for batch in batches):
         assert len(pulls) <= 1
         assert all(len(set(part.arrays["ids"])) == len(part.arrays["ids"]) for part in (*push.parts, *pulls))
@@ -105,3 +111,19 @@ def test_members_that_take_different_steps_are_named(job):
         steps = [workers.submit(step, table, torch.arange(9), torch.arange(9)) for table in (first, second, third)]
     named = [str(each.exception()) for each in steps if isinstance(each.exception(), ConfigError)]
     assert named and all("workers 0 and 2 step different tables" in text for text in named)
+
+
+def test_a_gradient_that_was_offered_does_not_travel_again(job, monkeypatch):
+    carried = []
+    to_agents = Team._to_agents
+
+    def watched(team, messages, what):
+        carried.append((what, sum(message.array_bytes() for message in messages)))
+        return to_agents(team, messages, what)
+
+    monkeypatch.setattr(Team, "_to_agents", watched)
+    ids = torch.arange(IDS)
+    with ThreadPoolExecutor(WORKERS) as workers:
+        for rows in workers.map(lambda table: step(table, ids, ids[:3], "same"), job[0]):
+            assert rows.tolist() == [WORKERS] * 3
+    assert set(carried) == {("the tables' gradients", IDS * (8 + 8 + 8)), ("the tables' step", 3 * 8)}

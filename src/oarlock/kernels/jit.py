@@ -115,7 +115,7 @@ class _Impl(caching.CompileResultCacheImpl):  # type: ignore[misc]
     _locator_classes = (_Locator,)
 
     def reduce(self, compiled: Any) -> tuple[Any, ...]:
-        """Leave out the environments of callees. Only Python objects need them, and loading them imports the compiler."""
+        """Leave out callees' environments. Only Python objects need them, and loading them imports the compiler."""
         return (*compiled._reduce()[:-1], ())
 
 

@@ -123,11 +123,13 @@ class SparseEmbedding(torch.nn.Module):
 
         With a `ShowClickEntry`, `clicks` and `shows` give a number for each row, by default 0 and 1.
         """
+        shards = self._backing.engine.group.shards
         if isinstance(ids, Slots):
-            return self._look_up(plan.of_slots(ids, self.padding_id), ids, ids._shape, self.pooling, clicks, shows)
+            wanted = plan.of_slots(ids, self.padding_id, shards)
+            return self._look_up(wanted, ids, ids._shape, self.pooling, clicks, shows)
         if not isinstance(ids, torch.Tensor):
             raise ConfigError(f"{_OWNER} looks up batch.sparse or an int64 tensor, not a {type(ids).__name__}")
-        return self._look_up(plan.of_tensor(ids, self.padding_id), None, ids.shape, "sum", clicks, shows)
+        return self._look_up(plan.of_tensor(ids, self.padding_id, shards), None, ids.shape, "sum", clicks, shows)
 
     @context.never_compiled
     def sequence(
@@ -154,7 +156,7 @@ class SparseEmbedding(torch.nn.Module):
         mask = np.arange(length) < lengths[:, None]
         kept = real[((ends[1:] - lengths)[:, None] + np.arange(length))[mask]]
         cells = np.concatenate([[0], np.cumsum(mask)])
-        wanted = plan.make(frozen(ids[kept]), cells, factors[kept] if len(factors) else factors, None)
+        wanted = plan.make(frozen(ids[kept]), cells, factors[kept] if len(factors) else factors, None, 1)
         vectors = self._look_up(wanted, None, mask.shape, "sum", clicks, shows)
         return vectors, torch.from_numpy(mask).to(vectors.device)
 

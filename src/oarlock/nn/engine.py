@@ -8,7 +8,7 @@ from oarlock.errors import ConfigError
 from oarlock.nn import plan
 from oarlock.nn.plan import Plan
 from oarlock.nn.prefetch import RowPrefetcher, Upcoming
-from oarlock.runtime import comm
+from oarlock.runtime import comm, helpers
 from oarlock.table import columns
 from oarlock.table.api import Step, Table, TableGroup, Update, ids_to_tensor
 from oarlock.table.columns import Columns
@@ -63,7 +63,11 @@ class Engine:
             missing = "first" if self.has_optimizer else "create"
         if slots is None:
             return table.pull(ids_to_tensor(wanted.ids), missing)().weight.numpy()
-        return self._prefetchers[table.spec.name].rows(slots, wanted.ids, missing, _upcoming(slots, padding))
+        return self._prefetchers[table.spec.name].rows(slots, wanted.ids, missing, self._upcoming(slots, padding))
+
+    def offer(self, updates: Updates) -> None:
+        """Exchange the gradients that `commit` will most likely be given, while the dense ones are on their way."""
+        self.group.offer({self._table(name): Update.of(update) for name, update in updates.items()})
 
     def squared_norm(self, updates: Updates, rates: Rates) -> float:
         """That of the step's gradients, each summed by id. `commit` must follow."""
@@ -108,6 +112,11 @@ class Engine:
     def flush(self) -> None:
         """Bring the shards up to date with this worker's steps. In lockstep they are."""
 
+    def _upcoming(self, slots: Slots, padding: int | None) -> Upcoming:
+        if helpers.crowded and not self.group.remote:  # Nothing would be gained by starting early.
+            return []
+        return [(later, plan.prepare(later, padding, self.group.shards)) for later in slots._ahead()]
+
     def _table(self, name: str) -> Table:
         if name not in self.tables:
             raise ConfigError(
@@ -147,7 +156,7 @@ class DelayedEngine(Engine):
     def fetch(self, table: Table, wanted: Plan, slots: Slots | None, padding: int | None, *, training: bool) -> Floats:
         copies = self._copies.get(table.spec.name)
         if copies is not None and training:
-            upcoming = [] if slots is None else _upcoming(slots, padding)
+            upcoming = [] if slots is None else self._upcoming(slots, padding)
             return copies.pull(wanted.ids, lambda count: [made.result().ids for _, made in upcoming[:count]])
         if copies:
             self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
@@ -207,7 +216,3 @@ def no_update(table: Table) -> Columns:
     """The gradients and counts of a step that looked nothing up."""
     counted = ("shows", "clicks") if table.spec.counts_clicks else ()
     return columns.empty(table.spec, ("ids", "counts", "gradient", *counted))
-
-
-def _upcoming(slots: Slots, padding: int | None) -> Upcoming:
-    return [(later, plan.prepare(later, padding)) for later in slots._ahead()]

@@ -11,11 +11,11 @@ from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.nn.pooling import NO_FACTORS, Cells
 from oarlock.runtime import helpers
-from oarlock.table.hashing import Floats, Ids, Ints, distinct, frozen
+from oarlock.table.hashing import Floats, Ids, Ints, by_shard, distinct, frozen
 
 
 class Plan(NamedTuple):
-    ids: Ids  # Distinct, and without the padding id.
+    ids: Ids  # Distinct, grouped by shard, and without the padding id.
     counts: Ints
     cells: Cells
 
@@ -43,32 +43,34 @@ def as_ids(ids: torch.Tensor) -> Ids:
     return frozen(ids.cpu().numpy().reshape(-1).view(np.uint64))
 
 
-def make(ids: Ids, offsets: Ints, factors: Floats, padding: int | None) -> Plan:
+def make(ids: Ids, offsets: Ints, factors: Floats, padding: int | None, shards: int) -> Plan:
     unique, places, counts = distinct(ids)
+    if shards > 1:  # Then each shard's rows and gradients are a slice, and need not be picked out.
+        unique, counts = _reorder(by_shard(frozen(unique), shards)[0], unique, counts, places)
     if padding is not None and len(found := np.flatnonzero(unique == np.uint64(padding))):
         places = np.where(places == found[0], -1, places - (places > found[0]))
         unique, counts = np.delete(unique, found), np.delete(counts, found)
     return Plan(unique, counts, Cells(places, offsets, factors))
 
 
-def of_tensor(ids: torch.Tensor, padding: int | None) -> Plan:
-    return make(as_ids(ids), np.arange(ids.numel() + 1), NO_FACTORS, padding)
+def of_tensor(ids: torch.Tensor, padding: int | None, shards: int) -> Plan:
+    return make(as_ids(ids), np.arange(ids.numel() + 1), NO_FACTORS, padding, shards)
 
 
-def of_slots(slots: Slots, padding: int | None) -> Plan:
+def of_slots(slots: Slots, padding: int | None, shards: int) -> Plan:
     """The plan for `slots`, which is made once however many tables look them up."""
-    known = work_for(slots).get(("plan", slots._key, padding))
+    known = work_for(slots).get(("plan", slots._key, padding, shards))
     if known is not None:
         stamp, made = cast("tuple[Stamp, Future[Plan]]", known)
         if stamp.fits(slots):
             return made.result()
-    return make(*checked(slots), padding)
+    return make(*checked(slots), padding, shards)
 
 
-def prepare(slots: Slots, padding: int | None) -> "Future[Plan]":
-    work, key = work_for(slots), ("plan", slots._key, padding)
+def prepare(slots: Slots, padding: int | None, shards: int) -> "Future[Plan]":
+    work, key = work_for(slots), ("plan", slots._key, padding, shards)
     if key not in work:
-        work[key] = Stamp.of(slots), helpers.start(lambda: make(*checked(slots), padding))
+        work[key] = Stamp.of(slots), helpers.start(lambda: make(*checked(slots), padding, shards))
     return cast("Future[Plan]", work[key][1])
 
 
@@ -93,3 +95,19 @@ def _rise(offsets: Ints, end: int) -> bool:
     for i in range(len(offsets) - 1):
         falls += offsets[np.uint64(i + 1)] < offsets[i]
     return bool(falls == 0 and offsets[0] == 0 and offsets[-1] == end)
+
+
+@jit
+def _reorder(order: Ints, ids: Ids, counts: Ints, places: Ints) -> tuple[Ids, Ints]:
+    """Return `ids` and `counts` in this order, and make `places` point there."""
+    new_ids = np.empty(len(ids), np.uint64)
+    new_counts = np.empty(len(ids), np.int64)
+    new_places = np.empty(len(ids), np.int32)
+    for new in range(len(order)):
+        old = np.uint64(order[new])
+        new_ids[new] = ids[old]
+        new_counts[new] = counts[old]
+        new_places[old] = new
+    for i in range(len(places)):
+        places[i] = new_places[np.uint64(places[i])]
+    return new_ids, new_counts

@@ -51,7 +51,8 @@ class Replica:
         self.steps = 0
         self._calls = 0
         self._check_same()
-        helpers.set_crowded(tuning.threads_fill_cores() and any(each.is_cpu for each in dense_only(model.parameters())))
+        on_cpu = any(parameter.is_cpu for parameter in dense_only(model.parameters()))
+        helpers.set_crowded(on_cpu and tuning.threads_fill_cores(1 if world.host is None else world.host.size))
         drift.share([*dense_only(model.parameters()), *model.buffers()])
         self.global_norms = layers.use_global_batch(model) if self.in_step else []
         if comm.size() > 1:

@@ -13,7 +13,8 @@ from numpy.typing import NDArray
 
 from oarlock import errors
 from oarlock.runtime.world import index, size, world
-from oarlock.transport import deadlines
+from oarlock.transport import deadlines, wire
+from oarlock.transport.wire import Message
 
 if TYPE_CHECKING:
     from oarlock.runtime.host_group import HostGroup
@@ -35,25 +36,34 @@ def one_host() -> "HostGroup | None":
 
 def all_reduce(tensor: torch.Tensor, op: str = "sum", what: str = "an all-reduce") -> None:
     """Combine `tensor` over the workers, in place."""
-    if (host := one_host()) and tensor.is_cpu:
+    start_all_reduce(tensor, what, op)()
+
+
+def start_all_reduce(tensor: torch.Tensor, what: str, op: str = "sum") -> Callable[[], None]:
+    """Start to combine `tensor` over the workers, in place. The result waits for that."""
+    peers = world.peers
+    host = world.host if tensor.is_cpu else None
+    if peers is None:
+        return _nothing
+    if host is None:
+        return peers.start(partial(dist.all_reduce, tensor, _OPS[op]), what)
+    if host.size == size():  # The work is all this thread's own, so there is nothing to overlap.
+        return partial(host.all_reduce, tensor, op, what)
+    # Only one worker of each host uses the network.
+    with peers.in_stages(what):
         host.all_reduce(tensor, op, what)
-    elif (host := world.host) and tensor.is_cpu:
-        # Only one worker of each host uses the network.
-        with host.peers.in_stages(what):
-            host.all_reduce(tensor, op, what)
-            if host.index == 0:
-                host.peers.run(partial(dist.all_reduce, tensor, _OPS[op]), what)
+        wait = peers.start(partial(dist.all_reduce, tensor, _OPS[op]), what) if host.index == 0 else _nothing
+
+    def finish() -> None:
+        with peers.in_stages(what):
+            wait()
             host.broadcast(tensor, what)
-    elif world.peers:
-        world.peers.run(partial(dist.all_reduce, tensor, _OPS[op]), what)
+
+    return finish
 
 
-def start_all_reduce(tensor: torch.Tensor, what: str) -> Callable[[], None]:
-    """Start to sum `tensor` over the workers, in place. The result waits for that."""
-    if not world.peers or (one_host() and tensor.is_cpu):
-        # Through shared memory the work is all this thread's own, so there is nothing to overlap.
-        return partial(all_reduce, tensor, "sum", what)
-    return world.peers.start(partial(dist.all_reduce, tensor), what)
+def _nothing() -> None:
+    pass
 
 
 def broadcast(tensor: torch.Tensor, what: str) -> None:
@@ -133,6 +143,13 @@ def all_to_all(pieces: Sequence[NDArray[np.uint8]], what: str) -> list[NDArray[n
     incoming = torch.empty(int(coming.sum()), dtype=torch.uint8)
     peers.run(partial(dist.all_to_all_single, incoming, outgoing, coming.tolist(), sent.tolist()), what)
     return [piece.numpy() for piece in incoming.split(coming.tolist())]
+
+
+def exchange_messages(outgoing: Sequence[Message], what: str) -> list[Message]:
+    """The same for messages."""
+    encoded = [b"" if k == index() else wire.encode(message) for k, message in enumerate(outgoing)]
+    incoming = all_to_all([np.frombuffer(each, np.uint8) for each in encoded], what)
+    return [outgoing[k] if k == index() else wire.decode(piece) for k, piece in enumerate(incoming)]
 
 
 def lead(function: Callable[[], T], what: str) -> T:

@@ -16,7 +16,6 @@ import numpy as np
 import torch
 import torch.distributed as dist
 import xxhash
-from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
 from oarlock.log import logger
@@ -24,8 +23,8 @@ from oarlock.runtime import environment, tuning
 from oarlock.runtime.arena import SLOT_BYTES, SLOTS, Arena, Region
 from oarlock.runtime.health import Peers
 from oarlock.runtime.semaphores import Barrier
-
-Bytes = NDArray[np.uint8]
+from oarlock.transport import wire
+from oarlock.transport.wire import Bytes, Message
 
 # Tensors pass in pieces of this size, which bounds the outboxes.
 PIECE_BYTES = 2 << 20
@@ -108,14 +107,21 @@ class HostGroup:
         self.outbox(len(data))[:] = data
         return self.exchange(kind, what)
 
-    def all_to_all(self, pieces: Sequence[Bytes], what: str) -> list[Bytes]:
-        """Pass `pieces[k]` to this host's worker k, and return a copy of what each has passed here."""
-        bounds = list(itertools.accumulate(map(len, pieces), initial=8 * (self.size + 1)))
-        np.concatenate([np.array(bounds, np.int64).view(np.uint8), *pieces], out=self.outbox(bounds[-1]))
+    def exchange_messages(self, outgoing: Sequence[Message], what: str) -> list[Message]:
+        """Pass `outgoing[k]` to this host's worker k, and return each one's. It can be read until the next exchange."""
+        encoded = [[] if k == self.index else wire.pieces(message) for k, message in enumerate(outgoing)]
+        head = 16 * self.size  # Room for the bounds, which keeps the arrays aligned.
+        bounds = list(itertools.accumulate((sum(map(len, pieces)) for pieces in encoded), initial=head))
+        outbox = self.outbox(bounds[-1]).data
+        struct.pack_into(f"{len(bounds)}q", outbox, 0, *bounds)
+        position = head
+        for piece in itertools.chain.from_iterable(encoded):
+            outbox[position : position + len(piece)] = piece
+            position += len(piece)
         incoming = []
-        for outbox in self.exchange("all-to-all", what):
-            start, stop = struct.unpack_from("2q", outbox.data, 8 * self.index)
-            incoming.append(outbox[start:stop].copy())
+        for k, theirs in enumerate(self.exchange("messages", what)):
+            start, stop = struct.unpack_from("2q", theirs.data, 8 * self.index)
+            incoming.append(outgoing[k] if k == self.index else wire.decode(theirs[start:stop]))
         return incoming
 
     def all_reduce(self, tensor: torch.Tensor, op: str, what: str) -> None:
@@ -123,7 +129,7 @@ class HostGroup:
         whole = tensor.data.contiguous()
         for piece in _pieces(whole):
             parts = [_as(part, whole) for part in self.all_gather(piece, kind, what)]
-            if self.size == 2 or len(piece) <= _SMALL_BYTES:
+            if self.size <= 2 or len(piece) <= _SMALL_BYTES:
                 _combine(op, parts, _as(piece, whole))
                 continue
             shares = [part.tensor_split(self.size)[self.index] for part in parts]

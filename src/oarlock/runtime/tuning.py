@@ -37,12 +37,13 @@ def cores() -> int:
     return count
 
 
-def threads_fill_cores() -> bool:
-    """Whether torch has several threads, and one on every core that is this process's."""
+def threads_fill_cores(workers: int = 1) -> bool:
+    """Whether this many workers, each with as many threads for torch as this one, leave no core for another thread."""
     import torch
 
     threads = torch.get_num_threads()
-    return threads > 1 and (threads >= cores() or environment.variable("OARLOCK_THREADS") == str(threads))
+    has_whole_share = threads > 1 and environment.variable("OARLOCK_THREADS") == str(threads)
+    return has_whole_share or threads * workers >= max(cores(), 2)
 
 
 @functools.cache

@@ -105,11 +105,19 @@ class TableGroup(Protocol):
     # Whether a pull is a round trip, and so worth starting a step early.
     remote: bool
     workers: int
+    # How many each table has. A step is quickest if its ids come grouped by shard.
+    shards: int
     # Whether every read sees every worker's steps so far.
     lockstep: bool
 
     def create(self, spec: TableSpec, key: str | None = None) -> Table:
         """An empty table. Every worker calls this, with the same arguments."""
+
+    def offer(self, updates: Mapping[Table, Update]) -> None:
+        """Exchange the likely updates of the next step now, beside the dense gradients. Every worker calls this.
+
+        No row changes. `apply` exchanges only those updates that have changed since.
+        """
 
     def apply(
         self, steps: Sequence[Step], *, scale: float = 1.0, covered: int = 1

@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.kernels.jit import jit
-from oarlock.kernels.runs import add_scaled, copy
+from oarlock.kernels.runs import add_scaled
 from oarlock.table.hashing import Floats, Ints, Words, distinct, frozen
 from oarlock.table.spec import TableSpec
 
@@ -69,13 +69,6 @@ def empty(spec: TableSpec, names: Iterable[str]) -> dict[str, NDArray[Any]]:
     return {name: np.empty((0, *kinds[name][1]), kinds[name][0]) for name in names}
 
 
-def put_rows(target: Floats, places: Ints, rows: Floats) -> None:
-    """`target[places] = rows`, several times as fast for narrow rows."""
-    if rows.shape != (len(places), target.shape[1]):
-        raise ValueError(f"{len(places)} rows of width {target.shape[1]} were expected, not {list(rows.shape)}")
-    _put_rows(target, places, frozen(rows))
-
-
 def take(columns: Columns, chosen: Ints) -> dict[str, NDArray[Any]]:
     return {name: array.take(chosen, 0) for name, array in columns.items()}
 
@@ -127,13 +120,6 @@ def _largest_bits(words: Words) -> Any:
     for i in range(len(words)):
         largest = max(largest, np.uint32(words[i] & np.uint32(0x7FFFFFFF)))
     return largest
-
-
-@jit
-def _put_rows(target: Floats, places: Ints, rows: Floats) -> None:
-    width = rows.shape[1]
-    for i in range(len(places)):
-        copy(target, places[i] * width, rows, i * width, width)
 
 
 @jit

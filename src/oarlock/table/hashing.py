@@ -82,6 +82,22 @@ def by_shard(ids: Ids, shards: int) -> tuple[Ints, Ints]:
 
 
 @jit
+def shard_bounds(ids: Ids, shards: int) -> Ints:
+    """The bounds of the shards' groups if `ids` are already grouped by shard, and otherwise no bounds at all."""
+    bounds = np.full(shards + 1, len(ids))
+    bounds[0] = 0
+    reached = 0
+    for i in range(len(ids)):
+        home = scale(mix(ids[i]) & LOW, shards)
+        if home < reached:
+            return bounds[:0]
+        while reached < home:
+            reached += 1
+            bounds[reached] = i
+    return bounds
+
+
+@jit
 def distinct(ids: Ids) -> tuple[Ids, Ints, Ints]:
     """Return the distinct ids in order of appearance, where each of `ids` is among them, and their counts."""
     capacity = 16

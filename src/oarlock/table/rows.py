@@ -19,7 +19,7 @@ from oarlock.errors import ConfigError
 from oarlock.kernels.jit import helper, intrinsic, jit
 from oarlock.kernels.runs import borrowed, copy, splat
 from oarlock.table.hashing import GOLDEN, HALF, LOW, ONE, Floats, Ids, Ints, Words, frozen, mix, prefetch, scale
-from oarlock.table.memory import Memory
+from oarlock.table.memory import Memory, PrivateMemory
 from oarlock.table.spec import TableSpec
 
 # A row's cells: the id in two, then these, then its weights, then its optimizer's state.
@@ -33,7 +33,6 @@ _GROUP = 8
 _RECALLED = 2
 _LEAST_INDEX = 1024
 _UNWANTED = np.empty((0, 0), np.float32)
-_IN_ORDER = np.empty(0, np.int64)
 
 
 class Rows:
@@ -45,7 +44,9 @@ class Rows:
         self._count = memory.counters(1)
         self._dim = spec.dim
         self._seeding = (np.uint64(spec.key), np.float32(spec.init_range))
-        self._pulled: collections.deque[tuple[bytes, Ints]] = collections.deque(maxlen=_RECALLED)
+        # In shared memory another process may renumber the rows, so none are remembered.
+        recalled = _RECALLED if isinstance(memory, PrivateMemory) else 0
+        self._pulled: collections.deque[tuple[bytes, Ints]] = collections.deque(maxlen=recalled)
 
     @property
     def count(self) -> int:
@@ -53,16 +54,15 @@ class Rows:
 
     def find(self, ids: Ids) -> Ints:
         """Each id's row, or -1."""
-        return self._find(ids, _IN_ORDER, _UNWANTED, _UNWANTED, first_values=False)
+        return self._find(ids, _UNWANTED, _UNWANTED, first_values=False)
 
-    def pull(self, ids: Ids, places: Ints | None, weights: Floats, states: Floats, *, first_values: bool) -> None:
-        """Copy each id's weights, and as much of its state as `states` is wide, to its place or else in order.
+    def pull(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> None:
+        """Copy each id's weights, and as much of its state as `states` is wide.
 
         An id without a row reads as its first value, or else as zeros, and its state is left as it was.
         """
-        rows = self._find(ids, _IN_ORDER if places is None else places, weights, states, first_values=first_values)
-        # Places mean that this is one of several shards in shared memory, where another process may renumber the rows.
-        if places is None:
+        rows = self._find(ids, weights, states, first_values=first_values)
+        if self._pulled.maxlen:
             self._pulled.append((ids.tobytes(), rows))
 
     def recall(self, ids: Ids) -> Ints:
@@ -111,9 +111,9 @@ class Rows:
             self._count[0] = 0
         self.matrix.clear()
 
-    def _find(self, ids: Ids, places: Ints, weights: Floats, states: Floats, *, first_values: bool) -> Ints:
+    def _find(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> Ints:
         table = self._index.values, self.matrix.words, self.matrix.floats
-        return _find(*table, frozen(ids), places, weights, states, *self._seeding, first_values)
+        return _find(*table, frozen(ids), weights, states, *self._seeding, first_values)
 
 
 @helper
@@ -213,14 +213,13 @@ def _find(
     words: Words,
     floats: Floats,
     ids: Ids,
-    places: Ints,
     weights: Floats,
     states: Floats,
     key: Any,
     reach: Any,
     first_values: bool,
 ) -> Ints:
-    """Each id's row. Unless `weights` and `states` are empty, they are filled too, at `places` if it has any."""
+    """Each id's row. Unless `weights` and `states` are empty, they are filled too."""
     index, words, weights, dim = borrowed(index), borrowed(words), borrowed(weights), weights.shape[1]
     # Two passes, each with one cache miss for an id, so that both can be prefetched: first the entry
     # with the right tag, then the row that proves it.
@@ -241,16 +240,15 @@ def _find(
             rows[i] = np.int64(index[_probe(index, words, ids[i])] & LOW) - 1
         if rows[i] >= 0:
             start = rows[i] * floats.shape[1] + WEIGHT
-            place = places[i] if len(places) else np.int64(i)
+            place = np.int64(i)
             copy(weights, place * dim, floats, start, dim)
             copy(states, place * states.shape[1], floats, start + dim, states.shape[1])
     for i in _without_row(rows) if dim else rows[:0]:
-        place = places[i] if len(places) else i
         if first_values:
-            _first_value(weights, place, 0, dim, mix(ids[i] ^ key), reach)
+            _first_value(weights, i, 0, dim, mix(ids[i] ^ key), reach)
         else:
             for j in range(dim):
-                weights[np.uint64(place), j] = 0
+                weights[np.uint64(i), j] = 0
     return rows
 
 

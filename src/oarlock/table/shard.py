@@ -68,13 +68,13 @@ class Shard:
         self.pull_into(weight, state, ids, missing)
         return {"weight": weight, "state": state}
 
-    def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing, places: Ints | None = None) -> None:
-        """Fill these `places` of `weight` and of `state`, or else all. An id without a row leaves `state` alone."""
+    def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing) -> None:
+        """Fill `weight` and `state`. An id without a row leaves `state` alone."""
         if self.spec.filters:
             missing = "zeros"
         if missing == "create":
             self._claim(ids, shows=0)
-        self.rows.pull(ids, places, weight, state, first_values=missing == "first")
+        self.rows.pull(ids, weight, state, first_values=missing == "first")
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         """Take step number `step`, counted from 1. The update's ids are distinct."""

@@ -1,16 +1,19 @@
 """What all tables that are made of shards have in common: moving whole tables in pieces, and keeping to `max_rows`."""
 
 import abc
+import itertools
 from collections.abc import Iterator, Sequence
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
 from oarlock.table import columns, eviction
+from oarlock.table.api import Pulled
 from oarlock.table.columns import Columns
-from oarlock.table.hashing import BUCKETS, Ints, by_shard, frozen, hash_order
+from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, by_shard, frozen, hash_order, shard_bounds
 from oarlock.table.shard import Sizes
 from oarlock.table.spec import TableSpec
 
@@ -63,8 +66,19 @@ class ShardedTable(abc.ABC):
         """Each shard's share of `rows`."""
         if self._count == 1:
             return [rows]
-        order, bounds = by_shard(frozen(rows["ids"]), self._count)
-        return [columns.take(rows, share) for share in np.split(order, bounds[1:-1])]
+        order, spans = self._spans(rows["ids"])
+        grouped = rows if order is None else columns.take(rows, order)
+        return [{name: array[span] for name, array in grouped.items()} for span in spans]
+
+    def _spans(self, ids: Ids) -> tuple[Ints | None, list[slice]]:
+        """The order that groups `ids` by shard, and each shard's span in it. A step's ids need no order."""
+        if self._count == 1:
+            return None, [slice(None)]
+        order = None
+        bounds = shard_bounds(frozen(ids), self._count)
+        if not len(bounds):
+            order, bounds = by_shard(frozen(ids), self._count)
+        return order, list(itertools.starmap(slice, itertools.pairwise(bounds.tolist())))
 
     def _rows_per_piece(self, names: Sequence[str]) -> int:
         empty = columns.empty(self.spec, names).values()
@@ -90,3 +104,13 @@ class ShardedTable(abc.ABC):
 
     @abc.abstractmethod
     def _sweep(self) -> None: ...
+
+
+def as_asked(weight: Floats, state: Floats, order: Ints | None) -> Pulled:
+    """Rows that were fetched in `order`, back in the order of the ids."""
+    if order is not None:
+        places = np.empty_like(order)
+        places[order] = np.arange(len(order))
+        weight = weight.take(places, 0)
+        state = state.take(places, 0)
+    return Pulled(torch.from_numpy(weight), torch.from_numpy(state))

@@ -53,6 +53,11 @@ class Message:
             raise BadMessage(f"field {name!r} is {value}, outside 0 to {limit - 1}")
         return value
 
+    def copy(self) -> "Message":
+        """The same message, with arrays of its own."""
+        arrays = {name: array.copy() for name, array in self.arrays.items()}
+        return Message(self.fields, arrays, [part.copy() for part in self.parts])
+
     def array_bytes(self) -> int:
         return sum(array.nbytes for array in self.arrays.values()) + sum(part.array_bytes() for part in self.parts)
 
@@ -72,19 +77,25 @@ _decoder = msgspec.msgpack.Decoder(_Header)
 
 
 def encode(message: Message) -> bytes:
-    body: list[Any] = []
+    return b"".join(pieces(message))
+
+
+def pieces(message: Message) -> list[memoryview]:
+    """The bytes of a message, without a copy of its arrays."""
+    body: list[memoryview] = []
     header = _encoder.encode(_describe(message, body))
     padding = bytes(-len(header) % _ALIGNMENT)
-    size = _LENGTHS.size + len(header) + len(padding) + sum(piece.nbytes for piece in body)
-    return b"".join([_LENGTHS.pack(size, len(header)), header, padding, *body])
+    size = _LENGTHS.size + len(header) + len(padding) + sum(map(len, body))
+    return [memoryview(_LENGTHS.pack(size, len(header)) + header + padding), *body]
 
 
-def _describe(message: Message, body: list[Any]) -> _Header:
+def _describe(message: Message, body: list[memoryview]) -> _Header:
     """The message's header. Its arrays are added to `body`."""
     layout = []
     for name, array in message.arrays.items():
         layout.append((name, array.dtype.str, array.shape))
-        body.append(np.ascontiguousarray(array))
+        if array.size:
+            body.append(np.ascontiguousarray(array).data.cast("B"))
         if gap := -array.nbytes % _ALIGNMENT:
             body.append(memoryview(bytes(gap)))
     return _Header(dict(message.fields), layout, [_describe(part, body) for part in message.parts])

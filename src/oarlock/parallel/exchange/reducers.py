@@ -49,8 +49,8 @@ class Reducer(abc.ABC):
         """This parameter's gradient has come. With `may_send`, the rest of the pass holds no other collective."""
 
     @abc.abstractmethod
-    def finish(self, own: Notes) -> list[Notes]:
-        """Complete the gradients, and return every worker's notes."""
+    def finish(self, own: Notes, meanwhile: Callable[[], None]) -> list[Notes]:
+        """Complete the gradients, and return every worker's notes. `meanwhile` runs while they are on their way."""
 
 
 class Buckets(Reducer):
@@ -80,7 +80,7 @@ class Buckets(Reducer):
             self._send(self._unsent.pop(0))
         self._arrived.add(parameter)
 
-    def finish(self, own: Notes) -> list[Notes]:
+    def finish(self, own: Notes, meanwhile: Callable[[], None]) -> list[Notes]:
         while len(self._unsent) > 1:
             self._send(self._unsent.pop(0))
         # A parameter that reentrant checkpoints share may get more gradient after its bucket has gone.
@@ -97,6 +97,7 @@ class Buckets(Reducer):
         table = last.spare.view(-1, width)
         table[comm.index()] = torch.tensor([*own, has_late, away])
         last.send(compress=self._compress)
+        meanwhile()
         for bucket in self._sent:
             bucket.receive()
         self._sent = []

@@ -127,7 +127,7 @@ class Scattered(Reducer):
         # A gradient from an earlier backward pass stays.
         self._earlier = {name for name, parameter in self._parameters().items() if parameter.grad is not None}
 
-    def finish(self, own: Notes) -> list[Notes]:
+    def finish(self, own: Notes, meanwhile: object) -> list[Notes]:
         parameters = self._parameters()
         used = torch.tensor([self._pass.rows > 0 and name in self._used for name in parameters], dtype=torch.float32)
         self._used = set()

@@ -16,7 +16,7 @@ from oarlock.log import logger
 from oarlock.parallel.job.profiling import Profiling
 from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.runtime import comm, environment
-from oarlock.runtime.collectives import one_host
+from oarlock.runtime.collectives import exchange_messages, one_host
 from oarlock.runtime.environment import Cluster
 from oarlock.runtime.world import world
 from oarlock.table.api import TableGroup
@@ -157,9 +157,9 @@ class Worker:
         if not hosts and world.peers is not None and self._shard is not None:
             hosts = [Caller(f"worker {k}", m.address, comm.check) for k, m in enumerate(world.peers.roster.members)]
             hosts[comm.index()] = self._shard
-            team = Team(range(comm.size()), comm.index(), comm.all_to_all, comm.abort)
+            team = Team(range(comm.size()), comm.index(), exchange_messages, comm.abort)
         elif world.host is not None and world.lockstep:
-            team = Team(world.host.members, comm.index(), world.host.all_to_all, comm.abort)
+            team = Team(world.host.members, comm.index(), world.host.exchange_messages, comm.abort)
         return Client(
             hosts, session=session, worker=comm.index(), workers=comm.size(), lockstep=world.lockstep, team=team
         )

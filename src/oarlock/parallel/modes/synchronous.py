@@ -1,6 +1,7 @@
 """Sync mode: every step is the one that a single process would take on the whole batch."""
 
 import threading
+from collections.abc import Mapping
 
 import torch
 
@@ -17,6 +18,8 @@ from oarlock.parallel.modes.base import Mode
 from oarlock.parallel.replica import Replica
 from oarlock.profiler import phases
 from oarlock.runtime import comm
+from oarlock.runtime.collectives import one_host
+from oarlock.table.columns import Columns
 
 
 class Synchronous(Mode):
@@ -132,7 +135,8 @@ class Synchronous(Mode):
             # Clipping reads the gradient on all workers together, so each must have one.
             if handle.partial and handle.requires_grad and handle.own_gradient() is None:
                 handle.set_gradient(no_update(self.replica.tables[name]._backing.table))
-        fault = finite.bad_table({name: handle.own_gradient() for name, handle in self.replica.handles.items()})
+        updates = {name: handle.own_gradient() for name, handle in self.replica.handles.items()}
+        fault = finite.bad_table(updates)
         weights = [] if self.replica.replaced else self._reducer.trainable()
         own = reducers.Notes(
             table_fault=fault is not None,
@@ -140,8 +144,17 @@ class Synchronous(Mode):
             fingerprint=drift.fingerprint(weights, self.replica.rates()),
         )
         with phases.during(phases.ALL_REDUCE):
-            notes = self._reducer.finish(own)
+            notes = self._reducer.finish(own, lambda: self._offer(updates))
         self._table_fault |= any(note.table_fault for note in notes)
         self._dense_faults |= {worker for worker, note in enumerate(notes) if note.dense_fault}
         self._buffers_changed |= any(note.buffers_changed for note in notes)
         self._drifted = len({note.fingerprint for note in notes}) > 1
+
+    def _offer(self, updates: Mapping[str, Columns | None]) -> None:
+        # On one host there is no wait to fill. A gradient on a GPU is copied anew for the step, and would go twice.
+        if updates and not one_host() and all(each.is_cpu and each.partial for each in self.replica.handles.values()):
+            with phases.during(phases.PUSH):
+                tables = self.replica.tables
+                self.engine.offer(
+                    {name: each or no_update(tables[name]._backing.table) for name, each in updates.items()}
+                )

@@ -49,7 +49,7 @@ class Client:
         ]
         self.workers = workers
         self.lockstep = lockstep
-        self._team = team
+        self.team = team
         self._lock = threading.RLock()
         self._batches: list[_Batch] | None = None
         self._pushes = 0
@@ -144,11 +144,11 @@ class Client:
                 yield
             finally:
                 self._batches = None
-                self._dispatch(batches, self._team if self._pushes > pushes else None)
+                self._dispatch(batches, self.team if self._pushes > pushes else None)
 
     def finish_step(self) -> None:
-        if self._team is not None:
-            self._team.finish()
+        if self.team is not None:
+            self.team.finish()
 
     def _dispatch(self, batches: Sequence[_Batch], team: Team | None) -> None:
         if team is not None:

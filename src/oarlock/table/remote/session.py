@@ -13,6 +13,7 @@ from oarlock.errors import ConfigError
 from oarlock.table import columns, eviction
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import BUCKETS
+from oarlock.table.pushes import check_same_tables
 from oarlock.table.remote.pace import Pace
 from oarlock.table.rows import MAX_ROWS
 from oarlock.table.shard import Missing, Shard, Sizes
@@ -125,7 +126,7 @@ class Session:
             raise BadMessage(f"workers {workers} are not among those who have yet to push this step")
         if self._held:
             other = next(iter(self._held))
-            check_same_tables(other, self._held[other][0], workers[0], push)
+            check_same_tables({other: self._held[other][0], workers[0]: push})
         self._held[workers[0]] = (push, updates)
         self._missing.difference_update(workers)
         return not self._missing
@@ -224,13 +225,6 @@ class Session:
         if (name := request.field("table", str)) not in self._shards:
             raise BadMessage(f"no table {name!r} has been declared")
         return self._shards[name]
-
-
-def check_same_tables(first: int, first_push: Message, second: int, second_push: Message) -> None:
-    """Two workers' pushes must be for the same step of the same tables."""
-    steps = [[(part.fields["table"], part.fields["step"]) for part in push.parts] for push in (first_push, second_push)]
-    if steps[0] != steps[1]:
-        raise ConfigError(f"workers {first} and {second} step different tables; all must call the same optimizer")
 
 
 def _apply(updates: Iterable[_Update], scale: float) -> None:

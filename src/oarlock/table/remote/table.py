@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.table import columns, eviction
-from oarlock.table.api import Pulled, Step, ids_to_array
+from oarlock.table.api import Pulled, Step, Table, Update, ids_to_array
 from oarlock.table.columns import Columns
-from oarlock.table.hashing import Ids, Ints, by_shard, frozen
+from oarlock.table.hashing import Ids, Ints
 from oarlock.table.remote.client import Client
 from oarlock.table.remote.link import Replies
 from oarlock.table.shard import Missing, Sizes
-from oarlock.table.sharded import ShardedTable
+from oarlock.table.sharded import ShardedTable, as_asked
 from oarlock.table.spec import TableSpec
 from oarlock.transport.wire import Message
 
@@ -30,10 +30,19 @@ class RemoteGroup:
     def __init__(self, client: Client) -> None:
         self.client = client
         self.workers = client.workers
+        self.shards = len(client)
         self.lockstep = client.lockstep
+        self._offered: dict[str, Update] = {}
 
     def create(self, spec: TableSpec, key: str | None = None) -> "RemoteTable":
         return RemoteTable(self, spec, key)
+
+    def offer(self, updates: Mapping[Table, Update]) -> None:
+        if self.client.team is None:
+            return
+        self._offered = {table.key: update for table, update in updates.items()}
+        shares = [cast(RemoteTable, table).split(update.columns()) for table, update in updates.items()]
+        self.client.team.offer(list(self._offered), list(zip(*shares, strict=True)))
 
     def apply(
         self, steps: Sequence[Step], *, scale: float = 1.0, covered: int = 1
@@ -75,7 +84,10 @@ class RemoteGroup:
         parts: list[list[Message]] = [[] for _ in range(len(self.client))]
         for table, update, lr in steps:
             about = {"table": table.key, "step": table.step, "lr": lr}
-            for shard, share in zip(parts, cast(RemoteTable, table).split(update.columns()), strict=True):
+            shares: Sequence[Columns] = [{}] * self.shards  # A part without arrays stands for what was offered.
+            if not _is_same(update, self._offered.pop(table.key, None)):
+                shares = cast(RemoteTable, table).split(update.columns())
+            for shard, share in zip(parts, shares, strict=True):
                 shard.append(Message(about, share))
         return self.client.send("push", [Message({"scale": scale, "steps": covered}, {}, shard) for shard in parts])
 
@@ -101,22 +113,19 @@ class RemoteTable(ShardedTable):
 
     def pull(self, ids: torch.Tensor, missing: Missing, *, with_state: bool = False) -> Callable[[], Pulled]:
         wanted = ids_to_array(ids)
-        if self._count == 1 and len(wanted):
-            replies = self._send("pull", [{"ids": wanted}], missing=missing, with_state=with_state)
-            return lambda: Pulled(*(torch.from_numpy(replies()[0].arrays[name]) for name in Pulled._fields))
-        order, bounds = by_shard(frozen(wanted), self._count)
-        places = np.split(order, bounds[1:-1])
-        replies = self._send(
-            "pull", [{"ids": wanted.take(each)} for each in places], missing=missing, with_state=with_state
-        )
+        order, spans = self._spans(wanted)
+        grouped = wanted if order is None else wanted.take(order)
+        replies = self._send("pull", [{"ids": grouped[span]} for span in spans], missing=missing, with_state=with_state)
 
         def wait() -> Pulled:
-            weight = np.empty((len(wanted), self.spec.dim), np.float32)
-            state = np.empty((len(wanted), self.spec.state_width * with_state), np.float32)
-            for share, reply in zip([each for each in places if len(each)], replies(), strict=True):
-                columns.put_rows(weight, share, reply.arrays["weight"])
-                columns.put_rows(state, share, reply.arrays["state"])
-            return Pulled(torch.from_numpy(weight), torch.from_numpy(state))
+            shapes = {
+                "weight": (len(wanted), self.spec.dim),
+                "state": (len(wanted), self.spec.state_width * with_state),
+            }
+            pieces = [reply.arrays for reply in replies()]
+            rows = columns.concatenate(pieces or [columns.empty(self.spec, shapes)])
+            # Kernels check no bounds, so a reply of another size must fail here.
+            return as_asked(rows["weight"].reshape(shapes["weight"]), rows["state"].reshape(shapes["state"]), order)
 
         return wait
 
@@ -168,6 +177,15 @@ class RemoteTable(ShardedTable):
 
     def _ask(self, method: str, **fields: object) -> Sequence[Message]:
         return self._client.ask_all(method, {"table": self.key, **fields})
+
+
+def _is_same(update: Update, offered: Update | None) -> bool:
+    """Whatever reads or changes a worker's part of a gradient first gathers the whole, into new memory."""
+    return offered is not None and _places(update) == _places(offered)
+
+
+def _places(update: Update) -> list[tuple[int, torch.Size]]:
+    return [(tensor.data_ptr(), tensor.shape) for tensor in update if tensor is not None]
 
 
 def _sizes(replies: Iterable[Message]) -> dict[str, Sizes]:

@@ -3,6 +3,9 @@
 Each shard has an agent among the members. In one all-to-all the members hand their calls to the agents. Each agent
 merges those for its shards and sends them on, and a second all-to-all brings every member its replies.
 
+The gradients are the bulk of that. If they have been offered earlier, while the dense gradients were on their way,
+the agents hold them already, summed.
+
 With servers, a team is the workers of one host, and they exchange through shared memory. Without, it is all the
 job's workers: each is the agent of its own shard, and they exchange through torch.distributed.
 """
@@ -15,14 +18,21 @@ import numpy as np
 
 from oarlock.errors import OarlockError
 from oarlock.table import columns
+from oarlock.table.columns import Columns
 from oarlock.table.hashing import Ints, distinct, frozen
+from oarlock.table.pushes import check_same_tables
 from oarlock.table.remote.link import Link, Replies
-from oarlock.table.remote.session import check_same_tables
-from oarlock.transport import wire
-from oarlock.transport.wire import Bytes, Message
+from oarlock.transport.wire import Message
 
-AllToAll = Callable[[Sequence[Bytes], str], Sequence[Bytes]]
-_NOTHING = np.empty(0, np.uint8)
+# Passes a message to each member, and returns each one's, which can be read until the next exchange.
+AllToAll = Callable[[Sequence[Message], str], Sequence[Message]]
+
+
+class _Offered(NamedTuple):
+    """A table's gradients for one shard."""
+
+    by_member: list[Columns]
+    summed: Columns
 
 
 class _Share(NamedTuple):
@@ -56,17 +66,28 @@ class Team:
         self._all_to_all = all_to_all
         self._abort = abort
         self._step: _Step | None = None
+        # By the shard's place among this agent's, and the table.
+        self._offered: dict[tuple[int, str], _Offered] = {}
+
+    def offer(self, tables: Sequence[str], shares: Sequence[Sequence[Columns]]) -> None:
+        """Hand the agents each shard's share of each table's gradient. Every member calls this."""
+        self.finish()
+        for_shards = [Message(parts=[Message({}, share) for share in shard]) for shard in shares]
+        from_members = self._to_agents(for_shards, "the tables' gradients")
+        self._offered = {}
+        for place, from_all in enumerate(zip(*from_members, strict=True)):
+            for number, table in enumerate(tables):
+                by_member = [theirs.parts[number].copy().arrays for theirs in from_all]
+                self._offered[place, table] = _Offered(by_member, columns.merge(by_member))
 
     def start(self, links: Sequence[Link], batches: Sequence[Sequence[Message]]) -> list[Replies]:
         """Send each shard its batch. Every member calls this, and later `finish`."""
         self.finish()
-        size = len(self._members)
-        for_agents = [[Message(parts=batch) for batch in batches[agent::size]] for agent in range(size)]
-        from_members = self._exchange(for_agents, "the tables' step")
+        from_members = self._to_agents([Message(parts=batch) for batch in batches], "the tables' step")
         forwarded = []
         try:
-            for place, link in enumerate(links[self._index :: size]):
-                calls, shares = self._merge([theirs[place].parts for theirs in from_members])
+            for place, link in enumerate(links[self._index :: len(self._members)]):
+                calls, shares = self._merge(place, [theirs[place].parts for theirs in from_members])
                 forwarded.append(_Forwarded(link.send(calls), shares))
         except OarlockError as error:
             self._abort(error)
@@ -89,9 +110,12 @@ class Team:
         except OarlockError as error:
             self._abort(error)
             raise
-        from_agents = self._exchange(for_members, "the shards' replies to the tables' step")
+        outgoing = [Message(parts=parts) for parts in for_members]
+        from_agents = self._all_to_all(outgoing, "the shards' replies to the tables' step")
         for shard, link in enumerate(step.links):
-            step.replies.append(from_agents[shard % size][shard // size].parts)
+            place, agent = divmod(shard, size)
+            own = from_agents[agent].parts[place]
+            step.replies.append((own if agent == self._index else own.copy()).parts)
             link.note_sizes(step.replies[-1])
 
     def _wait(self, step: _Step, shard: int) -> Sequence[Message]:
@@ -99,17 +123,13 @@ class Team:
             self.finish()
         return step.replies[shard]
 
-    def _exchange(self, outgoing: Sequence[Sequence[Message]], what: str) -> list[Sequence[Message]]:
-        pieces = [
-            _NOTHING if member == self._index else np.frombuffer(wire.encode(Message(parts=parts)), np.uint8)
-            for member, parts in enumerate(outgoing)
-        ]
-        return [
-            outgoing[member] if member == self._index else wire.decode(piece).parts
-            for member, piece in enumerate(self._all_to_all(pieces, what))
-        ]
+    def _to_agents(self, for_shards: Sequence[Message], what: str) -> list[Sequence[Message]]:
+        """Return each member's messages for this agent's shards."""
+        size = len(self._members)
+        outgoing = [Message(parts=for_shards[agent::size]) for agent in range(size)]
+        return [incoming.parts for incoming in self._all_to_all(outgoing, what)]
 
-    def _merge(self, batches: Sequence[Sequence[Message]]) -> tuple[list[Message], list[list[_Share]]]:
+    def _merge(self, shard: int, batches: Sequence[Sequence[Message]]) -> tuple[list[Message], list[list[_Share]]]:
         """One call for all that differ only in their ids. Every batch begins with its push, so the result does."""
         alike: dict[tuple[object, ...], list[tuple[int, int]]] = {}
         for member, batch in enumerate(batches):
@@ -122,7 +142,7 @@ class Team:
             calls = [batches[member][place] for member, place in places]
             rows: Sequence[Ints | None] = [None] * len(calls)
             if calls[0].fields["method"] == "push":
-                merged.append(self._merge_pushes(calls))
+                merged.append(self._merge_pushes(shard, calls))
             elif calls[0].fields["method"] == "pull":
                 ids, inverse, _ = distinct(frozen(np.concatenate([call.arrays["ids"] for call in calls])))
                 merged.append(Message(calls[0].fields, {"ids": ids}))
@@ -133,13 +153,17 @@ class Team:
                 shares[member][place] = _Share(number, own)
         return merged, shares
 
-    def _merge_pushes(self, pushes: Sequence[Message]) -> Message:
-        for member, push in zip(self._members[1:], pushes[1:], strict=True):
-            check_same_tables(self._members[0], pushes[0], member, push)
-        tables = [
-            Message(same[0].fields, columns.merge([part.arrays for part in same]))
-            for same in zip(*(push.parts for push in pushes), strict=True)
-        ]
+    def _merge_pushes(self, shard: int, pushes: Sequence[Message]) -> Message:
+        check_same_tables(dict(zip(self._members, pushes, strict=True)))
+        tables = []
+        for parts in zip(*(push.parts for push in pushes), strict=True):
+            updates = [part.arrays for part in parts]
+            offered = self._offered.pop((shard, parts[0].fields["table"]), None)
+            if offered is not None and not any(updates):
+                updates = [offered.summed]
+            elif offered is not None:
+                updates = [new or old for new, old in zip(updates, offered.by_member, strict=True)]
+            tables.append(Message(parts[0].fields, columns.merge(updates)))
         return Message({**pushes[0].fields, "workers": self._members}, {}, tables)
 
 

@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from oarlock.table import columns, eviction
 from oarlock.table.api import Pulled, ids_to_array
 from oarlock.table.columns import Columns
-from oarlock.table.hashing import Ids, Ints, by_shard, frozen
+from oarlock.table.hashing import Ids, Ints
 from oarlock.table.shard import Missing, Shard, Sizes
-from oarlock.table.sharded import ShardedTable
+from oarlock.table.sharded import ShardedTable, as_asked
 from oarlock.table.spec import TableSpec
 
 
@@ -54,13 +54,11 @@ class DirectTable(ShardedTable):
     def _pull(self, ids: Ids, missing: Missing, with_state: bool) -> Pulled:
         weight = np.empty((len(ids), self.spec.dim), np.float32)
         state = np.zeros((len(ids), self.spec.state_width * with_state), np.float32)
-        if len(self.shards) == 1:
-            self.shards[0].pull_into(weight, state, ids, missing)
-        else:
-            order, bounds = by_shard(frozen(ids), len(self.shards))
-            for shard, start, stop in zip(self.shards, bounds[:-1], bounds[1:], strict=True):
-                shard.pull_into(weight, state, ids.take(order[start:stop]), missing, order[start:stop])
-        return Pulled(torch.from_numpy(weight), torch.from_numpy(state))
+        order, spans = self._spans(ids)
+        grouped = ids if order is None else ids.take(order)
+        for shard, span in zip(self.shards, spans, strict=True):
+            shard.pull_into(weight[span], state[span], grouped[span], missing)
+        return as_asked(weight, state, order)
 
     def _export(self, start: int, stop: int, names: Sequence[str]) -> Sequence[Columns]:
         with self._turn(writing=False):

@@ -27,6 +27,7 @@ class LocalGroup:
     private = True
     remote = False
     workers = 1
+    shards = 1
     lockstep = True
 
     def __init__(self) -> None:
@@ -51,6 +52,9 @@ class LocalGroup:
     def stage(self, steps: Sequence[Step]) -> float:
         self._staged = steps
         return sum(columns.squares(step.update.columns()) for step in steps)
+
+    def offer(self, updates: object) -> None:
+        pass
 
     def finish_step(self) -> None:
         pass

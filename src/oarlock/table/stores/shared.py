@@ -2,11 +2,10 @@
 
 A worker reads rows straight from any shard. At the end of a step each leaves its gradients in its outbox, grouped by
 shard. After a barrier each sums the groups for its own shard and applies them. Nobody waits for that until it next
-reads, so the dense optimizer's step fills the time.
+reads.
 """
 
 import contextlib
-import itertools
 import json
 import math
 import os
@@ -14,25 +13,24 @@ import threading
 import time
 import weakref
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from typing import Any, NamedTuple, cast
+from typing import NamedTuple, cast
 
 import numpy as np
-from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
 from oarlock.runtime.arena import SLOT_BYTES, Arena
-from oarlock.runtime.host_group import Bytes, HostGroup
+from oarlock.runtime.host_group import HostGroup
 from oarlock.table import columns
 from oarlock.table.api import Step
 from oarlock.table.columns import Columns
-from oarlock.table.hashing import by_shard, frozen
+from oarlock.table.pushes import sum_pushes
 from oarlock.table.shard import Shard, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.direct import DirectTable
 from oarlock.table.stores.shared_memory import FLAGS_OFFSET, SharedMemory
+from oarlock.transport.wire import Message
 
 _STEP = "the tables' step"
-_ALIGNMENT = 64
 
 
 class _Summed(NamedTuple):
@@ -54,6 +52,7 @@ class SharedGroup:
     def __init__(self, host: HostGroup) -> None:
         self.host = host
         self.workers = host.size
+        self.shards = host.size
         self._lock = threading.RLock()
         self._staged: list[_Summed] = []
         # A child must not take the signals that its parent waits for.
@@ -94,6 +93,9 @@ class SharedGroup:
         parts = self.host.all_gather(own.view(np.uint8), "squares", "the norm of the gradients")
         return math.fsum(part.view(np.float64)[0] for part in parts)
 
+    def offer(self, updates: object) -> None:
+        pass
+
     def finish_step(self) -> None:
         pass
 
@@ -128,43 +130,17 @@ class SharedGroup:
     def _sum(self, steps: Sequence[Step]) -> list[_Summed]:
         """Exchange the workers' gradients, and sum those for this worker's shard."""
         tables = [cast(SharedTable, step.table) for step in steps]
-        updates = [step.update.columns() for step in steps]
-        self._post(tables, updates, [step.lr for step in steps])
-        outboxes = self.host.exchange(f"steps of {len(steps)} tables", _STEP)
-        heads = [self._head(outbox, len(steps)) for outbox in outboxes]
-        for worker, head in enumerate(heads):
-            if head[:, :2].tobytes() != heads[0][:, :2].tobytes():
-                raise ConfigError(f"workers 0 and {worker} step different tables; all must call the same optimizer")
-        summed = []
-        for place, (table, update) in enumerate(zip(tables, updates, strict=True)):
-            parts = []
-            for outbox, head in zip(outboxes, heads, strict=True):
-                offset, *bounds = head[place, 3:].tolist()
-                own = slice(bounds[self.host.index], bounds[self.host.index + 1])
-                parts.append({name: array[own] for name, array in _views(outbox, offset, bounds[-1], update).items()})
-            lr = float(heads[0][place, 2].view(np.float64))
-            summed.append(_Summed(table, columns.merge(parts), table.step, lr))
-        return summed
-
-    def _post(self, tables: Sequence["SharedTable"], updates: Sequence[Columns], rates: Sequence[float]) -> None:
-        """Fill this worker's outbox: the head, and then each update's columns with their rows in shard order."""
-        lengths = [sum(_padded(array.nbytes) for array in update.values()) for update in updates]
-        offsets = list(itertools.accumulate(lengths, initial=_padded(self._head_bytes(len(tables)))))
-        outbox = self.host.outbox(offsets[-1])
-        for line, table, update, lr, offset in zip(
-            self._head(outbox, len(tables)), tables, updates, rates, offsets, strict=False
-        ):
-            order, bounds = by_shard(frozen(update["ids"]), self.workers)
-            line[:] = table.slot, table.step, np.float64(lr).view(np.int64), offset, *bounds
-            for name, view in _views(outbox, offset, len(order), update).items():
-                update[name].take(order, 0, view, "clip")  # NumPy would copy twice in the mode that checks bounds.
-
-    def _head(self, outbox: Bytes, tables: int) -> NDArray[np.int64]:
-        """For each table: its slot, step and learning rate, its columns' offset, and each shard's bounds."""
-        return outbox[: self._head_bytes(tables)].view(np.int64).reshape(tables, -1)
-
-    def _head_bytes(self, tables: int) -> int:
-        return 8 * tables * (4 + self.workers + 1)
+        outgoing: list[list[Message]] = [[] for _ in range(self.workers)]
+        for table, (_, update, lr) in zip(tables, steps, strict=True):
+            about = {"table": table.key, "step": table.step, "lr": lr}
+            for parts, share in zip(outgoing, table.split(update.columns()), strict=True):
+                parts.append(Message(about, share))
+        incoming = self.host.exchange_messages([Message(parts=parts) for parts in outgoing], _STEP)
+        summed = sum_pushes(dict(enumerate(incoming)))
+        return [
+            _Summed(table, part.arrays, table.step, part.fields["lr"])
+            for table, part in zip(tables, summed, strict=True)
+        ]
 
 
 class SharedTable(DirectTable):
@@ -191,16 +167,3 @@ def _let_go(arena: Arena, slot: int, worker: int, workers: int, pid: int) -> Non
         os.pwrite(arena.descriptor, b"\1", slot + FLAGS_OFFSET + worker)
         if all(os.pread(arena.descriptor, workers, slot + FLAGS_OFFSET)):
             arena.free(slot, workers * SLOT_BYTES)
-
-
-def _views(outbox: Bytes, offset: int, rows: int, like: Columns) -> dict[str, NDArray[Any]]:
-    """The columns that lie one after another from `offset`, with `like`'s names, types and widths."""
-    views = {}
-    for name, array in like.items():
-        views[name] = np.ndarray((rows, *array.shape[1:]), array.dtype, outbox, offset)
-        offset += _padded(views[name].nbytes)
-    return views
-
-
-def _padded(size: int) -> int:
-    return size + -size % _ALIGNMENT
