@@ -71,6 +71,22 @@ def scale_gradients_by_hand(model, inner, optimizer):
     usual(model, inner, optimizer, halve)
 
 
+def scale_in_a_tensor_hook(model, inner, optimizer):
+    for parameter in model.parameters():
+        parameter.register_hook(lambda gradient: gradient * 0.1)
+    usual(model, inner, optimizer)
+
+
+def clip_in_a_step_hook(model, inner, optimizer):
+    optimizer.register_step_pre_hook(lambda *_: nn.utils.clip_grad_value_(model.parameters(), 0.01))
+    usual(model, inner, optimizer)
+
+
+def set_the_group(model, inner, optimizer, **settings):
+    inner.param_groups[0].update(settings)
+    usual(model, inner, optimizer)
+
+
 def discard_a_gradient(model, inner, optimizer, *, through, set_to_none):
     for ids in BATCHES:
         loss_of(model, ids.flip(0) % 3).backward()
@@ -141,6 +157,12 @@ HABITS = {
     "OneCycleLR": functools.partial(
         schedule, make=lambda inner: lr_scheduler.OneCycleLR(inner, LR, total_steps=7, cycle_momentum=False)
     ),
+    "CyclicLR": functools.partial(
+        schedule, make=lambda inner: lr_scheduler.CyclicLR(inner, LR / 10, LR, 2, cycle_momentum=False)
+    ),
+    "a tensor hook": scale_in_a_tensor_hook,
+    "a step hook": clip_in_a_step_hook,
+    "maximize": functools.partial(set_the_group, maximize=True),
     "rates by hand": set_rates_by_hand,
     "freezing": freeze_and_thaw,
     "closure": step_with_a_closure,
@@ -180,10 +202,45 @@ def test_a_grad_scaler_unscales_the_table_and_skips_its_overflows(fused):
     torch.testing.assert_close(*results)
 
 
-def test_two_plain_optimizers_each_step_their_own_part():
+def test_a_schedule_never_takes_a_table_above_its_own_rate():
     model = table_model()
-    head = torch.optim.Adam(model[1].parameters())
-    table = torch.optim.Adam(model[0].parameters())
+    inner = torch.optim.Adam(model.parameters())
+    optimizer = fleet.distributed_optimizer(inner, model)
+    scheduler = lr_scheduler.OneCycleLR(inner, 0.5, total_steps=10)
+    rates = []
+    for _ in range(9):
+        optimizer.step()
+        scheduler.step()
+        rates.append(optimizer.param_groups[-1]["lr"])
+    assert max(rates) == pytest.approx(LR)
+
+
+def test_an_optimizer_that_calls_its_parents_step_trains_the_table():
+    class Subclass(torch.optim.SGD):
+        def step(self):
+            super().step()
+
+    expected = dense_model()
+    usual(expected, *optimizers(expected, wrapped=False))
+    model = table_model()
+    usual(model, None, Subclass(model.parameters(), LR))
+    torch.testing.assert_close(weights(model), weights(expected))
+
+
+def test_copying_parameters_into_a_new_model_is_refused():
+    model = table_model()
+    for new, old in zip(model.parameters(), table_model().parameters(), strict=True):
+        new.data.copy_(old.data)
+    with pytest.raises(oarlock.ConfigError, match="load_state_dict"):
+        model(BATCHES[0])
+
+
+@pytest.mark.parametrize("wrapped", [False, True], ids=["plain", "wrapped"])
+def test_two_optimizers_each_step_their_own_part(wrapped):
+    model = table_model()
+    head, table = (torch.optim.Adam(part.parameters()) for part in (model[1], model[0]))
+    if wrapped:
+        head, table = (fleet.distributed_optimizer(inner, model) for inner in (head, table))
     loss_of(model, BATCHES[0]).backward()
     head.step()
     assert torch.equal(weights(model)[0], FIRST_ROWS)
@@ -205,7 +262,7 @@ def test_a_copy_trains_by_itself(duplicate):
 def test_a_loop_that_initialises_every_parameter_is_harmless():
     model = table_model()
     for parameter in model.parameters():
-        nn.init.normal_(parameter)
+        (nn.init.xavier_normal_ if parameter.ndim > 1 else nn.init.zeros_)(parameter)
     torch.testing.assert_close(model[0](torch.arange(10)), FIRST_ROWS)
 
 
@@ -220,6 +277,19 @@ def moving_average_by_hand(model, inner, optimizer):
     for slow, fast in zip(shadow.parameters(), model.parameters(), strict=True):
         slow.data.mul_(0.9).add_(fast.data, alpha=0.1)
     shadow.state_dict()
+
+
+def moving_average_of_state_dicts(model, inner, optimizer):
+    shadow = copy.deepcopy(model)
+    shadow.state_dict()["0.weight"].lerp_(model.state_dict()["0.weight"], 0.1)
+    shadow(BATCHES[0])
+
+
+def step_by_hand(model, inner, optimizer):
+    for ids in BATCHES:
+        loss_of(model, ids).backward()
+        for parameter in model.parameters():
+            parameter.data = parameter.data - LR * parameter.grad
 
 
 def train_in_eval(model, inner, optimizer):
@@ -245,6 +315,8 @@ def trace(model, inner, optimizer):
     [
         (average, "AveragedModel"),
         (moving_average_by_hand, "moving averages"),
+        (moving_average_of_state_dicts, "state dict"),
+        (step_by_hand, "written to"),
         (train_in_eval, r"Call model.train\(\)"),
         (penalise_all_parameters, "weight_decay"),
         (ask_autograd, "torch.autograd.grad"),

@@ -4,6 +4,9 @@ import update_cases
 from processes import oarlock
 from update_cases import EXACT, REFUSED, in_oarlock, in_plain_torch
 
+from oarlock import ConfigError
+from oarlock.parallel.loss.scales import Judge, Scale
+
 # Workers, servers, and whether they share memory.
 LAYOUTS = [(3, 0, 1), pytest.param((2, 1, 0), marks=pytest.mark.slow)]
 
@@ -53,6 +56,26 @@ def test_workers_that_drift_apart_stop_at_the_next_step(results, name, named):
 def test_workers_that_have_drifted_apart_are_not_saved(results, folder):
     assert "last.bias" in results["saving after drift"]
     assert not (folder / "drifted").exists()
+
+
+def test_a_table_outside_the_distributed_model_is_refused(results):
+    assert "not part of the distributed model" in results["table outside"]
+
+
+@pytest.mark.parametrize(
+    ("factor", "of_sum", "power"),
+    [(0.5 / 384, True, 1), (0.25, True, None), (1 / 3, True, None), (384, False, -1), (1 / 384, False, None)],
+)
+def test_among_slices_of_one_size_a_count_is_told_by_its_value(factor, of_sum, power):
+    counts = Judge().counts(0, [Scale("factor", 1 / factor)] * 3, [384] * 3, of_sum=of_sum)
+    assert (counts and counts.power) == power
+
+
+def test_a_number_that_was_taken_for_a_constant_and_follows_the_rows_is_reported():
+    judge = Judge()
+    assert judge.counts(0, [Scale("factor", 10 / 0.3)] * 2, [10, 10], of_sum=True) is None  # It is 0.03.
+    with pytest.raises(ConfigError, match="only now shows"):
+        judge.counts(0, [Scale("factor", 7 / 0.3)] * 2, [7, 7], of_sum=True)
 
 
 def test_workers_with_one_seed_drop_different_units_and_keep_their_other_numbers_equal(results):

@@ -140,6 +140,14 @@ EXACT = {
     "sum over len": Case(lambda s: s.each.sum() / len(s.y)),
     "mean of chosen rows": Case(lambda s: s.each[s.y > 0].mean()),
     "weighted mean by hand": Case(lambda s: (s.each * s.w).sum() / s.w.sum()),
+    "divided before the sum": Case(lambda s: (s.each / len(s.y)).sum()),
+    "sum times a factor over len": Case(lambda s: usual(s) + 0.3 / max(len(s.y), 1) * s.out.square().sum()),
+    "sum times a round factor": Case(lambda s: 0.25 * summed(s)),
+    "dot over the weights": Case(lambda s: s.each @ s.w / s.w.sum()),
+    "masked mean": Case(lambda s: s.each.masked_fill(s.y == 0, 0).sum() / (s.y > 0).sum()),
+    "loop over the rows": Case(lambda s: sum(map(F.cross_entropy, s.out, s.y), s.out.sum() * 0) / max(len(s.y), 1)),
+    "penalty on chosen weights": Case(lambda s: usual(s) + 0.1 * s.model.last.weight[[0, 2]].square().sum()),
+    "penalty over len": Case(lambda s: usual(s) + s.model.last.weight.square().sum() / max(len(s.y), 1)),
     "fleet.mean": Case(lambda s: s.mean(s.each, s.w)),
     "fleet.sum": Case(lambda s: s.sum(s.each)),
     "root of fleet.mean": Case(lambda s: s.mean(s.each).sqrt() + usual(s)),
@@ -165,6 +173,11 @@ REFUSED = {
     "root of a mean": (Case(lambda s: usual(s).sqrt()), "applies sqrt"),
     "largest loss": (Case(lambda s: s.each.max()), "takes the max"),
     "ratio of sums": (Case(lambda s: s.each.sum() / s.out.exp().sum()), "multiplies or divides"),
+    "in-batch negatives": (Case(lambda s: F.cross_entropy(s.out @ s.out.T, torch.arange(len(s.y)))), "all_gather"),
+    "centred rows": (Case(lambda s: (s.out - s.out.mean(0)).square().mean()), "all_gather"),
+    "normalised weights": (Case(lambda s: (s.each * (s.w / s.w.sum())).sum()), "normalised"),
+    "mean over a mean": (Case(lambda s: (s.each * s.w).mean() / s.w.mean()), "differs between workers"),
+    "unknown reduction": (Case(lambda s: torch.trace(s.out.T @ s.out)), "not a plain sum or mean"),
     "merged sum and mean": (Case(lambda s: summed(s) + usual(s), strategy=MERGE), "larger batch"),
     "merged root": (Case(lambda s: s.mean(s.each).sqrt(), strategy=MERGE), "larger batch"),
 }
@@ -238,6 +251,13 @@ def saving_after_drift():
     fleet.save("drifted", model)
 
 
+def table_outside_the_model():
+    fleet.init()
+    embed = oarlock.SparseEmbedding(3)
+    model = fleet.distributed_model(nn.Linear(3, 1))
+    model(embed(torch.arange(4))).mean().backward()
+
+
 def dropout_masks():
     """Each worker's mask, and a number that it draws afterwards."""
     fleet.init()
@@ -274,6 +294,7 @@ def main():
     results["rates drift"] = drifting(lambda _, optimizer: optimizer.param_groups[0].update(lr=LR / 2))
     results["weights drift"] = drifting(lambda model, _: model.last.bias.data.add_(0.01))
     results["saving after drift"] = outcome(saving_after_drift)
+    results["table outside"] = outcome(table_outside_the_model)
     results["dropout"] = dropout_masks()
     results["built-in dropout"] = built_in_masks()
     if fleet.worker_index() == 0:

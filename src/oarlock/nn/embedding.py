@@ -228,7 +228,6 @@ class SparseEmbedding(torch.nn.Module):
         return (lookup.tracked() if training else lookup.forward()).to(handle.device, handle.dtype)
 
     def _check_caller(self, *, training: bool) -> None:
-        self.handle.refuse_writes(self.name)
         if torch.jit.is_tracing():  # type: ignore[attr-defined, no-untyped-call]
             raise ConfigError(
                 f"table {self.name!r} cannot be traced, since the trace would hold this batch's rows as constants. "
@@ -239,6 +238,7 @@ class SparseEmbedding(torch.nn.Module):
                 f"DistributedDataParallel cannot share table {self.name!r} between processes. "
                 "Use fleet.distributed_model and fleet.distributed_optimizer in its place"
             )
+        self.handle.refuse_writes(self.name)
 
     def _tally(
         self, wanted: Plan, shape: Sequence[int], clicks: torch.Tensor | None, shows: torch.Tensor | None
@@ -271,6 +271,8 @@ class SparseEmbedding(torch.nn.Module):
         if not _tables_left_out.get():
             for name, array in self._backing.snapshot().items():
                 destination[prefix + name] = torch.from_numpy(array.view(_SIGNED.get(array.dtype.type, array.dtype)))
+            if not self.handle.is_meta and not torch.is_inference_mode_enabled():
+                destination[prefix + "weight"] = self.handle.watched(destination[prefix + "weight"])
 
     def _load_from_state_dict(
         self,

@@ -1,11 +1,13 @@
 """The parameter that stands for a table in `model.parameters()`, so that PyTorch's usual calls reach the table."""
 
+from collections import OrderedDict
 from collections.abc import Callable, Iterable
 from typing import Any, Self
 
 import numpy as np
 import torch
 from torch.utils._pytree import tree_leaves
+from torch.utils.hooks import RemovableHandle
 
 from oarlock.errors import ConfigError
 from oarlock.runtime import comm
@@ -17,7 +19,9 @@ _INITIAL_WRITES = 16
 
 
 class Handle(torch.nn.Parameter):
-    """One zero. Its `requires_grad` is the table's, and its `grad` is that of the rows that were looked up.
+    """One zero, as a matrix, which is what initialisers take for a weight.
+
+    Its `requires_grad` is the table's, and its `grad` is that of the rows that were looked up.
 
     The gradient has a row for each distinct id, and is the very memory that the step applies. So whatever
     clips, scales or clears `grad` does so to the table's gradient.
@@ -29,8 +33,8 @@ class Handle(torch.nn.Parameter):
     """
 
     def __new__(cls, data: torch.Tensor | None = None, requires_grad: bool = True) -> Self:
-        handle = super().__new__(cls, torch.zeros(1) if data is None else data)
-        handle.register_hook(_refuse_penalty)  # type: ignore[no-untyped-call]
+        handle = super().__new__(cls, torch.full((1, 1), -0.0) if data is None else data)
+        torch.Tensor.register_hook(handle, _refuse_penalty)  # type: ignore[no-untyped-call]
         return handle.requires_grad_(requires_grad)  # type: ignore[return-value]
 
     def __init__(self, data: torch.Tensor | None = None, requires_grad: bool = True) -> None:
@@ -38,6 +42,7 @@ class Handle(torch.nn.Parameter):
         self.backward_passes = 0
         self.read_in_eval = False
         self._unmerged: list[Columns] = []
+        self._hooks: OrderedDict[int, Callable[[torch.Tensor], torch.Tensor | None]] = OrderedDict()
         # The backward pass that last added to the gradient.
         self._task = -1
         # The ids and counts that go with `grad`.
@@ -55,6 +60,9 @@ class Handle(torch.nn.Parameter):
 
     @data.setter
     def data(self, value: torch.Tensor) -> None:
+        # `model.to(...)` assigns too, but either the same memory or another type or device.
+        if (value.dtype, value.device) == (self.dtype, self.device) and value.data_ptr() != self.data_ptr():
+            torch.autograd.graph.increment_version(self)
         torch.Tensor.data.__set__(self, value)  # type: ignore[attr-defined]
 
     @property
@@ -71,20 +79,38 @@ class Handle(torch.nn.Parameter):
         if holder is not None and value is not None:
             holder.data = value
 
+    def register_hook(self, hook: Callable[[torch.Tensor], torch.Tensor | None]) -> RemovableHandle:
+        """The hook is given each lookup's gradient, which autograd never sees."""
+        removable = RemovableHandle(self._hooks)
+        self._hooks[removable.id] = hook
+        return removable
+
     def refuse_writes(self, table: str) -> None:
         """Raise if something has tried to change the rows by writing to this parameter."""
-        if self._version > self._allowed_version:
+        # No initialiser writes minus zero, so that has been copied from another table's parameter.
+        copied = 0 < self._version < self._allowed_version and bool(((self == 0) & self.signbit()).all())
+        if copied or self._version > self._allowed_version:
             raise ConfigError(
-                f"the parameter that stands for table {table!r} was written to, as AveragedModel and moving averages "
-                "do, and that cannot reach its rows. Average only the dense modules, or set rows with write_rows"
+                f"the parameter that stands for table {table!r}, or the copy of its rows in a state dict, was written "
+                "to, as AveragedModel, moving averages and clamping do. That cannot reach the table: leave it out of "
+                "the loop, or set its rows with write_rows or load_state_dict"
             )
         self.forget_writes()
+
+    def watched(self, rows: torch.Tensor) -> torch.Tensor:
+        """The same tensor, but a write to it counts as one to this parameter."""
+        alias = self.detach()
+        alias.data = rows
+        return alias
 
     def forget_writes(self) -> None:
         self._allowed_version = self._version
 
     def add_gradient(self, update: Columns) -> None:
         """Called in backward with one lookup's gradient."""
+        for hook in self._hooks.values():
+            if (changed := hook(torch.from_numpy(update["gradient"]))) is not None:
+                update = {**update, "gradient": changed.numpy()}
         task = torch._C._current_graph_task_id()
         if task != self._task and self.own_gradient() is None:
             self.clear_gradient()

@@ -7,9 +7,10 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
-from oarlock.nn import context, pooling
+from oarlock.nn import context, pooling, stepping
 from oarlock.nn.backing import Backing
 from oarlock.nn.handle import Handle
+from oarlock.runtime import comm
 from oarlock.table.hashing import Floats
 
 _MOST_UNCLAIMED = 200
@@ -35,6 +36,8 @@ class Lookup:
         self.backing.engine.on_gradient()
         factor = 1.0
         if (current := context.backward()) is not None:
+            if comm.size() > 1 and not self.backing.engine.is_distributed:
+                raise stepping.outside_model(self.backing.spec.name)
             if not current.rows and self.backing.engine.is_distributed:
                 return
             factor = (current.share if self.handle.partial else 1.0) / current.loss_scale

@@ -1,14 +1,16 @@
 """Stepping tables from a plain torch optimizer that holds their handles, as `Adam(model.parameters())` does."""
 
 import functools
+import inspect
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any, NamedTuple, Protocol
 
 import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from oarlock.errors import ConfigError, NonFiniteError
+from oarlock.nn import context
 from oarlock.nn.backing import Backing
 from oarlock.nn.handle import Handle
 from oarlock.table import columns
@@ -17,7 +19,9 @@ from oarlock.table.columns import Columns
 # Optimizers square gradients, and the square of anything larger is infinite in float32.
 LARGEST_GRADIENT = 1e18
 # Kept in a parameter group, so that it is stored with the optimizer's state.
-_BASE_RATE = "lr_at_full_table_rate"
+_PEAK_RATE = "peak_lr"
+# Torch numbers its hooks from 0.
+_HOOK_ID = -1
 
 
 class Layer(Protocol):
@@ -50,16 +54,41 @@ def unwatch(table: Layer) -> None:
     _watched.pop(id(table.handle), None)
 
 
-def scheduled_from(group: Mapping[str, Any], defaults: Mapping[str, Any]) -> float | None:
-    """The rate that the user gave this group, if a scheduler has since replaced it."""
-    if "max_lr" in group:  # OneCycleLR makes up its own initial rate.
-        return float(defaults["lr"])
-    return float(group["initial_lr"]) if "initial_lr" in group else None
+def layer_of(parameter: torch.Tensor) -> Layer | None:
+    """The table that this parameter stands for, if it trains and no wrapper steps it."""
+    return _watched.get(id(parameter)) if parameter.requires_grad else None
 
 
-def followed(table_rate: float, rate: float, base: float) -> float:
-    """A table's rate changes by the same factor as that of the group that holds its handle."""
-    return table_rate * float(rate) / base if base else table_rate
+def rate_factor(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> float:
+    """What the rate of a table in this group is multiplied by: the group's rate, as a share of its highest so far.
+
+    So a schedule or a warm-up reaches the table, and none takes it above the rate that it was given.
+    """
+    if group.get("lr") is None:  # Some optimizers choose their own rates.
+        return 1.0
+    rate = float(group["lr"])
+    if "max_lr" in group:  # OneCycleLR ignores the optimizer's own rate.
+        peak = float(group["max_lr"])
+    else:
+        first = group[_PEAK_RATE] if _PEAK_RATE in group else _first_rate(optimizer)
+        peak = max(first, rate, float(group.get("initial_lr", 0)))
+    group[_PEAK_RATE] = peak
+    return rate / peak if peak else 0.0
+
+
+def _first_rate(optimizer: torch.optim.Optimizer) -> float:
+    """The rate that the optimizer was made with, if a warm-up may have lowered all its groups' since."""
+    given = optimizer.defaults.get("lr")
+    unspecified = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
+    one_rate = len({float(group["lr"]) for group in optimizer.param_groups}) == 1
+    return float(given) if one_rate and given is not None and given is not unspecified else 0.0
+
+
+def outside_model(table: str) -> ConfigError:
+    return ConfigError(
+        f"table {table!r} is not part of the distributed model, so each worker would train its own. "
+        "Wrap one module that holds it too, or freeze it"
+    )
 
 
 def refuse_eval(table: Layer) -> None:
@@ -72,16 +101,24 @@ def refuse_eval(table: Layer) -> None:
 
 @functools.cache
 def _register_hooks() -> None:
-    register_optimizer_step_pre_hook(_before_step)
+    register_optimizer_step_pre_hook(_queue_last)
     register_optimizer_step_post_hook(_after_step)
 
 
+@context.never_compiled
+def _queue_last(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    """Take the gradients after the optimizer's own hooks, which may clip them."""
+    if _watched:
+        optimizer._optimizer_step_pre_hooks.pop(_HOOK_ID, None)
+        optimizer._optimizer_step_pre_hooks[_HOOK_ID] = _before_step
+
+
+@context.never_compiled
 def _before_step(
     optimizer: torch.optim.Optimizer, args: tuple[Any, ...], kwargs: dict[str, Any]
 ) -> tuple[tuple[Any, ...], dict[str, Any]] | None:
     if not _watched:
         return None
-    _taken.pop(optimizer, None)  # Left by a step that raised.
     closure = args[1] if len(args) > 1 else kwargs.get("closure")
     if not callable(closure):
         _take(optimizer)
@@ -111,9 +148,11 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
             update = table.handle.take_gradient()
             if update is not None:
                 _check_optimizer(optimizer, table)
-                steps.append(_Step(table, update, _rate(table, group, optimizer.defaults)))
-    if not steps:
+                rate = table._backing.spec.optimizer.lr * rate_factor(group, optimizer)
+                steps.append(_Step(table, columns.scaled(update, -1 if group.get("maximize") else 1), rate))
+    if not steps:  # Or they were taken already, by the `step` of a subclass that has now called its parent's.
         return
+    _taken.pop(optimizer, None)  # Left by a step that raised.
     # A GradScaler leaves it to a fused optimizer to unscale, and to skip a step that overflowed.
     if getattr(optimizer, "found_inf", False):
         return
@@ -135,17 +174,7 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, table: Layer) -> None:
         )
 
 
-def _rate(table: Layer, group: dict[str, Any], defaults: Mapping[str, Any]) -> float:
-    own = table._backing.spec.optimizer.lr
-    if group.get("lr") is None:  # Some optimizers choose their own rates.
-        return own
-    if _BASE_RATE not in group:
-        # A warm-up written by hand has lowered the rate before the first step.
-        given = max(float(group["lr"]), float(defaults.get("lr") or 0))
-        group[_BASE_RATE] = scheduled_from(group, defaults) or given
-    return followed(own, group["lr"], group[_BASE_RATE])
-
-
+@context.never_compiled
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
     if not _taken:
         return

@@ -21,7 +21,6 @@ from oarlock.parallel.loss.graph import Node
 from oarlock.parallel.replica import Replica
 from oarlock.profiler import phases
 
-_CALL = "oarlock.call"
 _watched: "weakref.WeakSet[Replica]" = weakref.WeakSet()
 
 
@@ -38,7 +37,7 @@ def mark(outputs: Any, replica: Replica, call: context.Forward) -> None:
     """Let backward find out which call made these outputs, whatever has been fetched or run since."""
     for leaf in [outputs] if isinstance(outputs, torch.Tensor) else nested.leaves(outputs):
         if isinstance(leaf, torch.Tensor) and leaf.grad_fn is not None:
-            graph.notes_of(leaf)[_CALL] = weakref.ref(replica), call
+            graph.notes_of(leaf)[graph.CALL] = weakref.ref(replica), call
 
 
 @functools.cache
@@ -86,7 +85,12 @@ def _run(roots: list[Any], gradients: Any, run: Callable[[Any], None]) -> None:
         run(gradients)
         return
     phases.begin_backward()
-    loss = terms.take_apart(tensors, rows, _is_parameter) if replica.splits_batches else terms.Loss()
+    loss = terms.Loss()
+    if replica.splits_batches:
+        given = {} if gradients is None else dict(zip(map(id, roots), _as_list(gradients), strict=True))
+        loss = terms.take_apart(tensors, [given.get(id(tensor)) for tensor in tensors], rows, _is_parameter)
+    if replica.in_step:
+        loss.problem = replica.mixing.problem(loss, rows, _is_parameter)
     current, factors = replica.weigh(loss, rows)
     with contextlib.ExitStack() as stack:
         stack.callback(phases.switch, phases.OTHER)
@@ -111,9 +115,9 @@ def _find_model(nodes: list[Node]) -> tuple[Replica | None, int]:
     """A distributed model that the pass reaches, and the rows that the loss covers."""
     calls: dict[context.Forward, Replica] = {}
     owner = None
-    for node in graph.below(nodes, stop=lambda node: _CALL in node.metadata):
-        if _CALL in node.metadata:
-            reference, call = node.metadata[_CALL]
+    for node in graph.below(nodes, stop=lambda node: graph.CALL in node.metadata):
+        if graph.CALL in node.metadata:
+            reference, call = node.metadata[graph.CALL]
             if (replica := reference()) is not None:
                 calls[call] = replica
         elif owner is None and graph.operator(node) == "AccumulateGrad":

@@ -25,6 +25,7 @@ class Groups:
         optimizer: The one that steps the dense parameters. With sharding 1 it is not the one that was given.
         dense: The wrapper's groups of dense parameters.
         tables: The wrapper's group for each table.
+        held: By a table's name, the group of the given optimizer that holds it, if one does.
     """
 
     def __init__(self, given: torch.optim.Optimizer, replica: Replica) -> None:
@@ -42,11 +43,9 @@ class Groups:
         with self._without_handles():
             if replica.strategy.sharding == 1 and comm.size() > 1 and given.param_groups[0]["params"]:
                 self.optimizer = sharding.split_optimizer(given)
-        self._base_rates: list[float] = []
         self._copy()
-        for index, group in enumerate(given.param_groups):
-            if stepping.scheduled_from(group, given.defaults) is not None:
-                self._follow(index)
+        for index in range(len(given.param_groups)):
+            self._follow(index)
 
     @property
     def state(self) -> Any:
@@ -102,16 +101,21 @@ class Groups:
         self._seen = [_settings(group) for group in groups]
         self._seen_rates = [_rate(group) for group in groups]
         self.dense = [group for group in self._own if group["params"]]
-        for index in range(len(self._base_rates), len(groups)):
-            scheduled = stepping.scheduled_from(groups[index], self._given.defaults)
-            self._base_rates.append(scheduled or self._seen_rates[index])
+        self.held = {name: group for group in groups for name in self._tables_in(group)}
+        for parameter in (parameter for group in groups for parameter in group["params"]):
+            outsider = stepping.layer_of(parameter)
+            if outsider is not None and id(parameter) not in self._handles and comm.size() > 1:
+                raise stepping.outside_model(outsider.name)
 
     def _follow(self, index: int) -> None:
         given = self._given.param_groups[index]
-        names = {self._handles.get(id(parameter)) for parameter in given["params"]}
+        names = self._tables_in(given)
         for group in self.tables:
             if group["table"] in names:
-                group["lr"] = stepping.followed(self._table_rates[group["table"]], given["lr"], self._base_rates[index])
+                group["lr"] = self._table_rates[group["table"]] * stepping.rate_factor(given, self._given)
+
+    def _tables_in(self, group: Group) -> list[str]:
+        return [self._handles[id(parameter)] for parameter in group["params"] if id(parameter) in self._handles]
 
     @contextlib.contextmanager
     def _without_handles(self) -> Iterator[None]:

@@ -1,7 +1,8 @@
 """`fleet.distributed_optimizer`: one optimizer for a model's dense parameters and its tables."""
 
+import contextlib
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from oarlock import kernels
 from oarlock.errors import ConfigError, NonFiniteError
 from oarlock.log import logger
-from oarlock.nn import stepping
+from oarlock.nn import context, stepping
 from oarlock.nn.context import Backward
 from oarlock.parallel.exchange import finite
 from oarlock.parallel.exchange.finite import Statistics
@@ -17,6 +18,7 @@ from oarlock.parallel.groups import Groups
 from oarlock.parallel.model import DistributedModel, distributed_model, replica_of
 from oarlock.profiler import phases
 from oarlock.runtime import comm
+from oarlock.table import columns
 from oarlock.table.options import check_number
 
 
@@ -87,6 +89,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _link(self) -> None:
         self.state = self._groups.state
+        self._replica.held_tables |= self._groups.held.keys()
         # A learned loss scale, say, may be the optimizer's and not the model's.
         self._replica.adopt(
             (f"param_groups[{g}][{p}] of the optimizer", parameter)
@@ -100,7 +103,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
             self._link()
 
     def zero_grad(self, set_to_none: bool = True) -> None:
-        self._replica.mode.discard()
+        with self._others_tables_kept():
+            self._replica.mode.discard()
         inner = self._groups.optimizer
         if set_to_none and type(inner).zero_grad is torch.optim.Optimizer.zero_grad:
             # All that torch's would do, without the profiler's record, which costs a small model 3% of a step.
@@ -119,6 +123,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     # Torch would wrap every call as above, and the wrapped optimizer's step pays for that already.
     step.hooked = True  # type: ignore[attr-defined]
 
+    @context.never_compiled
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
         loss = None
         if closure is not None:
@@ -132,7 +137,8 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 stepping.refuse_eval(table)
         merger = self._replica.merger
         if merger is None:
-            self._update(None)
+            with self._others_tables_kept():
+                self._update(None)
         else:
             merger.take(self._replica.last_rows())
             self._replica.mode.discard()
@@ -167,6 +173,18 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _accumulating(self) -> bool:
         """Whether some training is not yet in the model that all workers share."""
         return self._replica.mode.accumulating
+
+    @contextlib.contextmanager
+    def _others_tables_kept(self) -> Iterator[None]:
+        """Set aside the gradients of the tables that another of the model's optimizers holds."""
+        handles = [self._replica.handles[name] for name in self._replica.held_tables - self._groups.held.keys()]
+        gradients = [handle.take_gradient() for handle in handles]
+        try:
+            yield
+        finally:
+            for handle, gradient in zip(handles, gradients, strict=True):
+                if gradient is not None:
+                    handle.set_gradient(gradient)
 
     def _refuse_bypass(self, *_: object) -> None:
         if not self._stepping:
@@ -203,6 +221,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
         strategy = self._replica.strategy
         self._groups.reconcile()
         rates = {group["table"]: _rate(group) for group in self._groups.tables}
+        updates = self._replica.mode.updates
+        for name, group in self._groups.held.items():
+            if group.get("maximize"):
+                updates[name] = columns.scaled(updates[name], -1)
         scale = 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates)
         # The user's optimizer goes first: if it raises, no row has moved.
         if self._groups.dense:

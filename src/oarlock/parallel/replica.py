@@ -12,6 +12,7 @@ from oarlock.nn.embedding import tables_of
 from oarlock.nn.handle import dense_only
 from oarlock.parallel import layers, recompute
 from oarlock.parallel.exchange import drift
+from oarlock.parallel.loss import mixing
 from oarlock.parallel.loss.merging import Merger
 from oarlock.parallel.loss.terms import Loss
 from oarlock.parallel.loss.weighting import Weighting
@@ -28,6 +29,7 @@ class Replica:
     Attributes:
         parameters: The dense ones, with any that only the optimizer has.
         owned: The `id` of each of those, and of each table's handle.
+        held_tables: Those whose handle a wrapped optimizer has. Any of the model's optimizers steps the others.
         in_step: Whether other workers take the same steps on other slices of the same batches.
         splits_batches: Whether an update is put together from several slices, of one worker or of many.
         rows: The size of the slice that the model was last called on with gradients, since the last step.
@@ -43,6 +45,7 @@ class Replica:
         self.parameters: dict[str, torch.Tensor] = {}
         self.handles = {name: table.handle for name, table in self.tables.items()}
         self.owned = set(map(id, self.handles.values()))
+        self.held_tables: set[str] = set()
         self.in_step = comm.size() > 1 and strategy.mode == "sync" and strategy.local_sgd is None
         self.splits_batches = self.in_step or strategy.gradient_merge > 1
         self.rows: int | None = None
@@ -65,6 +68,7 @@ class Replica:
         recompute.apply(model, strategy.recompute)
         self.precision = Precision(strategy.amp) if strategy.amp else None
         self.weighting = Weighting()
+        self.mixing = mixing.Search()
         self.merger = None
         if strategy.gradient_merge > 1:
             self.merger = Merger(self.parameters, self.handles, self.weighting, in_step=self.in_step)

@@ -66,7 +66,8 @@ def check(parameters: Mapping[str, torch.Tensor], rates: Sequence[float]) -> Non
         if names:
             raise ConfigError(
                 f"the weights of workers 0 and {worker} differ in {names[0]}. Outside optimizer.step(), change "
-                "or load parameters in the same way on every worker, or before fleet.distributed_model"
+                "or load parameters in the same way on every worker, or before fleet.distributed_model. "
+                "An nn.Embedding with max_norm changes its own"
             )
 
 

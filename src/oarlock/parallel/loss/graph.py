@@ -4,15 +4,22 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
+import xxhash
+from torch.utils._pytree import tree_leaves
 
 # `torch.autograd.graph.Node`, whose saved values differ by operator.
 Node = Any
 
 # Where `metadata` says that a node's result is the same on every worker.
 GLOBAL = "oarlock.global"
+# Where it says which call of a distributed model has returned that result.
+CALL = "oarlock.call"
+NO_DATA = 0
 
-_READS_BY_INDEX = {"Embedding", "EmbeddingBag", "Index", "IndexSelect", "Gather", "Take", "_Lookup", "_Blank"}
+_LOOKUPS = {"Embedding", "EmbeddingBag", "_Lookup", "_Blank"}
+_READS_BY_INDEX = {*_LOOKUPS, "Index", "IndexSelect", "Gather", "Take"}
 _ELEMENTWISE = {"Add", "Sub", "Rsub", "Mul", "Div", "Where", "Pow", "Maximum", "Minimum", "Lerp"}
+_PICKS = {"Unbind", "Select"}
 _RESHAPES = {"View", "Reshape", "ReshapeAlias", "UnsafeView", "Squeeze", "Unsqueeze", "Stack", "Cat"}
 
 
@@ -59,23 +66,58 @@ def is_global(node: Node) -> bool:
     return GLOBAL in node.metadata
 
 
-def depends_on_rows(root: Node, is_parameter: Callable[[torch.Tensor], bool]) -> bool:
-    """Whether a result comes from this worker's data, and not only from parameters and collectives.
+def constant(product: Node) -> torch.Tensor | float:
+    """The operand of a product or quotient that needs no gradient."""
+    first_is_constant = product.next_functions[0][0] is None
+    names = ("_saved_self",) if first_is_constant else ("_saved_other", "_saved_tensor")
+    return next((getattr(product, name) for name in names if hasattr(product, name)), 1.0)
 
+
+def factors(reduction: Node) -> Iterator[Node]:
+    """The products with constants that directly make up what a reduction adds."""
+    node = reduction
+    while len(found := inputs(node)) == 1:
+        if operator(node) in ("Mul", "Dot") or (operator(node) == "Div" and node.next_functions[0][0] is not None):
+            yield node
+        elif node is not reduction and operator(node) not in {"Neg", *_RESHAPES}:
+            return
+        node = found[0][0]
+
+
+def data_digest(root: Node, rows: int, is_parameter: Callable[[torch.Tensor], bool]) -> int | None:
+    """`NO_DATA` for a result of parameters and collectives alone, and None for one of this worker's rows.
+
+    In between are results such as `weight[chosen]`. They get a digest of their data, for the workers to compare.
     Data needs no gradient, so it is not in the graph. It shows as an operand that is missing.
     """
+    readers = []
     for node in below([root], stop=is_global):
         if is_global(node):
             continue
         name = operator(node)
-        if name == "AccumulateGrad":
-            if not is_parameter(node.variable):
-                return True
-            continue
+        # Two slices may have the same ids by chance.
+        if (CALL in node.metadata or name in _LOOKUPS) and output_shape(node)[:1] == (rows,):
+            return None
+        if name == "AccumulateGrad" and not is_parameter(node.variable):
+            return None
         has_data = any(child is None for child, _ in node.next_functions) and not _operand_is_constant(node)
         if has_data or name in _READS_BY_INDEX:
-            return True
-    return False
+            readers.append(node)
+    digest = xxhash.xxh32()
+    for node in readers:
+        if not (arrays := _saved_data(node)):
+            return None
+        for array in arrays:
+            digest.update(array.tobytes())
+    return (digest.intdigest() or 1) if readers else NO_DATA
+
+
+def _saved_data(node: Node) -> list[Any]:
+    if operator(node) == "_Lookup":
+        return [node.lookup.tally["ids"], node.lookup.tally["counts"]]
+    saved = tree_leaves([getattr(node, name) for name in dir(node) if name.startswith("_saved_")])
+    tensors = [each for each in saved if isinstance(each, torch.Tensor) and not each.requires_grad]
+    return [each.to_dense().cpu().double().numpy() for each in tensors]
 
 
 def _operand_is_constant(node: Node) -> bool:
@@ -100,10 +142,27 @@ def holds_totals(node: Node, shape: tuple[int, ...], rows: int) -> bool:
     return True
 
 
-def _reduces_rows(node: Node, shape: tuple[int, ...], rows: int) -> bool:
+def picked_from(node: Node, rows: int) -> Node | None:
+    """If a tensor was computed from one row, as in a Python loop over them, the node that made all the rows."""
+    shape: tuple[int, ...] = ()
+    while shape[:1] != (rows,) or operator(node) in _PICKS:
+        if not (found := inputs(node)) or is_global(node):
+            return None
+        child, shape = found[0]
+        if operator(node) in _PICKS and shape[0] == rows and acts_on_first_dimension(node, shape):
+            return None if holds_totals(child, shape, rows) else child
+        node = child
+    return None
+
+
+def acts_on_first_dimension(node: Node, shape: tuple[int, ...]) -> bool:
+    """Whether an operator works along that of its input, which has this shape. With no `dim` it works along all."""
+    saved = getattr(node, "_saved_dim", None)
     # Torch gives a negative dimension as an unsigned number.
-    dimensions = [each - 2**64 if each >= 2**63 else each for each in getattr(node, "_saved_dim", None) or [0]]
-    if not shape or not any(each % len(shape) == 0 for each in dimensions):
-        return False
+    dimensions = [each - 2**64 if each >= 2**63 else each for each in tree_leaves(saved or 0)]
+    return bool(shape) and any(each % len(shape) == 0 for each in dimensions)
+
+
+def _reduces_rows(node: Node, shape: tuple[int, ...], rows: int) -> bool:
     # The first dimension may be time, with the rows second.
-    return shape[0] == rows or rows not in output_shape(node)
+    return acts_on_first_dimension(node, shape) and (shape[0] == rows or rows not in output_shape(node))

@@ -8,7 +8,9 @@ from oarlock.errors import ConfigError
 from oarlock.nn.context import Backward
 from oarlock.nn.handle import Handle
 from oarlock.parallel.loss import weighting
-from oarlock.parallel.loss.terms import Loss
+from oarlock.parallel.loss.graph import NO_DATA
+from oarlock.parallel.loss.scales import refusal
+from oarlock.parallel.loss.terms import Loss, Term
 from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.columns import Columns
@@ -46,10 +48,14 @@ class Merger:
         if not rows:
             # A `fleet.sum` expects every worker to weigh the same, even one with no rows.
             return Backward(0, 1.0 if None in loss.global_counts else 0.0), [1.0] * len(loss.terms)
-        counts = [*self._weighting.counts_of(loss, rows), *loss.global_counts]
+        if loss.problem is not None:
+            raise refusal(loss.problem)
+        own = {k: self._count(k, term, rows) for k, term in enumerate(loss.terms)}
+        penalties = {k for k, term in enumerate(loss.terms) if term.data == NO_DATA and own[k] is None}
+        counts = [count for k, count in own.items() if k not in penalties] + loss.global_counts
         counts += [rows] if loss.has_unknown else []
         means = [count for count in counts if count is not None]
-        if loss.bends_global or (len(means) < len(counts) and (means or loss.has_penalty)):
+        if loss.bends_global or (len(means) < len(counts) and (means or penalties or loss.has_penalty)):
             self._proportions.add(None)
         if len(means) < len(counts):
             self._proportions.add(_SUMS)
@@ -61,7 +67,14 @@ class Merger:
             self._batch_weight = (means[0] or _NEXT_TO_NOTHING) if means else rows
         if any(means):
             self._proportions.add(tuple(sorted({round(count / self._batch_weight, 4) for count in means})))
-        return Backward(rows, self._batch_weight), [1.0 if count else 0.0 for count in means[: len(loss.terms)]]
+        return Backward(rows, self._batch_weight), [0.0 if count == 0 else 1.0 for count in own.values()]
+
+    def _count(self, index: int, term: Term, rows: int) -> float | None:
+        """What a mean divides by, or None for a sum or a penalty."""
+        counts = self._weighting.counts_of(index, term, rows)
+        if len(counts) > 1 or (counts and (counts[0].power != 1 or term.data == NO_DATA)):
+            self._proportions.add(None)
+        return counts[0].by_worker[0] if counts else None
 
     @torch.no_grad()
     def take(self, rows: int) -> None:

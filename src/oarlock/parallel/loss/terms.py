@@ -6,13 +6,14 @@ or a mean, and on how many values the mean has. `weighting` works that out from 
 
 import dataclasses
 import math
-from collections.abc import Callable, Iterable
-from typing import Literal, NamedTuple
+from collections.abc import Callable, Sequence
+from typing import NamedTuple
 
 import torch
 
-from oarlock.parallel.loss import graph
-from oarlock.parallel.loss.graph import Node
+from oarlock.parallel.loss import graph, scales
+from oarlock.parallel.loss.graph import NO_DATA, Node
+from oarlock.parallel.loss.scales import Scale
 
 _MEAN = 1
 _SUM = 2
@@ -21,34 +22,28 @@ _LINEAR = {
     *("View", "Reshape", "ReshapeAlias", "UnsafeView", "Squeeze", "Unsqueeze", "Expand"),
     *("Stack", "Cat", "Select", "Slice", "Unbind", "Sum", "Mean"),
 }
+_SUMS = {"Sum", "Nansum", "Dot"}
 _NORMS = {"LinalgVectorNorm", "Norm"}
-_NONLINEAR_REDUCTIONS = {*_NORMS, "Std", "Var", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp", "Prod"}
-
-
-class Scale(NamedTuple):
-    """A constant by which a sum is divided, or the inverse of one by which it is multiplied.
-
-    Attributes:
-        counted: Set if `divisor` equals something that this worker could have counted, such as its rows.
-    """
-
-    kind: Literal["number", "tensor", "factor"]
-    divisor: float
-    counted: float | None = None
+_NONLINEAR_REDUCTIONS = {*_NORMS, "Dist", "Std", "Var", "Max", "Min", "Amax", "Amin", "Median", "Logsumexp", "Prod"}
 
 
 @dataclasses.dataclass
 class Term:
-    """One reduction over this worker's rows.
+    """One reduction over this worker's rows, or a penalty that every worker has.
 
     Attributes:
+        nodes: Those that give it. A loop over the rows has one for each.
         count: What a mean divides by: its number of values, or their total weight. None for a sum.
-        scales: For a sum, the constants between it and the loss. One may be a count, which makes it a mean.
+        data: From `graph.data_digest`. A sum is a penalty if all workers have the same.
+        problem: Why it cannot be split between workers, unless it is a penalty.
+        scales: The constants that it is multiplied by. One may be a count, which makes a sum a mean.
         learned: Products with a learned weight above it, each with the place of that weight among its inputs.
     """
 
-    node: Node
-    count: float | None
+    nodes: list[Node]
+    count: float | None = None
+    data: int | None = None
+    problem: str | None = None
     scales: list[Scale] = dataclasses.field(default_factory=list)
     learned: tuple[tuple[Node, int], ...] = ()
 
@@ -58,10 +53,9 @@ class Loss:
     """What a loss is made of.
 
     Attributes:
-        terms: The reductions that are local to this worker.
         global_counts: This worker's `count` for each `fleet.mean` in it, and None for each `fleet.sum`.
-        has_penalty: Whether a part depends on the parameters alone.
-        has_unknown: Whether a part comes from an operator that is not known here. It counts as a mean over rows.
+        has_penalty: Whether a parameter itself is added to it.
+        has_unknown: Whether a part comes from the user's own autograd function. It counts as a mean over rows.
         bends_global: Whether a function such as `sqrt` is applied to a `fleet.mean` or `fleet.sum`.
         problem: Why it cannot be split between workers.
     """
@@ -81,12 +75,19 @@ class _Path(NamedTuple):
     learned: tuple[tuple[Node, int], ...] = ()
 
 
-def take_apart(roots: Iterable[torch.Tensor], rows: int, is_parameter: Callable[[torch.Tensor], bool]) -> Loss:
+def take_apart(
+    roots: Sequence[torch.Tensor],
+    gradients: Sequence[torch.Tensor | None],
+    rows: int,
+    is_parameter: Callable[[torch.Tensor], bool],
+) -> Loss:
     reader = _Reader(rows, is_parameter)
-    for root in roots:
+    for root, gradient in zip(roots, gradients, strict=True):
         if root.grad_fn is not None and root.numel() == 1:
             reader.read(root.grad_fn)
-        else:
+        elif root.grad_fn is not None and gradient is not None and bool((gradient == 1).all()):
+            reader.loss.terms.append(Term([root.grad_fn]))
+        else:  # The gradient comes from a loss that we cannot see.
             reader.loss.has_unknown = True
     return reader.finish()
 
@@ -96,25 +97,30 @@ class _Reader:
         self.loss = Loss()
         self._rows = rows
         self._is_parameter = is_parameter
-        self._seen: set[Node] = set()
+        self._seen: set[tuple[Node, _Path]] = set()
         self._waiting: list[tuple[Node, _Path]] = []
-        self._sums: list[tuple[Term, _Path]] = []
+        self._paths: list[tuple[Term, _Path]] = []
+        self._loops: dict[tuple[Node, _Path], Term] = {}
         self._total_weights: list[float] = []
 
     def read(self, root: Node) -> None:
         # Not recursive, since a loss that was added up in a loop is as deep as the loop is long.
         self._waiting.append((root, _Path()))
         while self._waiting:
-            node, path = self._waiting.pop()
-            if node not in self._seen:
-                self._seen.add(node)
-                self._visit(node, path)
+            visit = self._waiting.pop()
+            if visit not in self._seen:
+                self._seen.add(visit)
+                self._visit(*visit)
 
     def finish(self) -> Loss:
         # Only now, because label smoothing divides a sum by the total weight of the term beside it.
-        for term, path in self._sums:
-            scales = (self._scale(product, term.node) for product in path.products)
-            term.scales = [scale for scale in scales if scale is not None]
+        for term, path in self._paths:
+            # A mean of several terms divides by a constant, unless there is one for each row.
+            is_loop = any(term is loop for loop in self._loops.values())
+            above = [product for product in path.products if is_loop or graph.operator(product) != "Mean"]
+            if products := [*above, *_products_within(term.nodes[0])]:
+                counts = [self._rows, *self._total_weights, *_countable(term.nodes[0])]
+                term.scales = [scales.of(product, counts) for product in products]
         return self.loss
 
     def _visit(self, node: Node, path: _Path) -> None:
@@ -127,26 +133,35 @@ class _Reader:
             self.loss.has_penalty = True
         elif getattr(node, "_saved_reduction", None) in (_MEAN, _SUM):
             self._visit_torch_loss(node, found[0][1], path)
-        elif name in ("Sum", "Mean") and not graph.holds_totals(*found[0], self._rows):
+        elif (name in _SUMS or name == "Mean") and not graph.holds_totals(*found[0], self._rows):
             count = math.prod(found[0][1]) / max(math.prod(graph.output_shape(node)), 1)
             self._add(node, count if name == "Mean" else None, path)
-        elif name in ("Mul", "Div"):
+        elif name in ("Mul", "Div", "Dot"):
             self._visit_product(node, path)
-        elif name == "Pow" and self._squares_a_norm(node):
+        elif _is_sum_of_powers(node) or (name in ("Unbind", "Select") and self._picked_from(node) is found[0][0]):
             self._add(node, None, path)
         elif name in _LINEAR:
-            self._waiting += [(child, path) for child, _ in found]
-        elif name in _NONLINEAR_REDUCTIONS:
-            self._refuse(node, f"takes the {name.lower()} of this worker's rows")
-        elif all(graph.holds_totals(child, shape, self._rows) for child, shape in found):
-            if isinstance(node, torch.autograd.function.BackwardCFunction):  # The user's own, or compiled.
-                self._waiting += [(child, path) for child, _ in found]
-            else:
-                self._refuse(node, f"applies {name.lower()} to a sum or mean of this worker's rows")
-        elif name == "CompiledFunction":
-            self._refuse(node, "is reduced within torch.compile, which hides whether it is a sum or a mean")
+            above = path._replace(products=(*path.products, node)) if name == "Mean" else path
+            self._waiting += [(child, above) for child, _ in found]
         else:
+            self._visit_other(node, name, path)
+
+    def _visit_other(self, node: Node, name: str, path: _Path) -> None:
+        found = graph.inputs(node)
+        of_totals = all(graph.holds_totals(child, shape, self._rows) for child, shape in found)
+        users_own = isinstance(node, torch.autograd.function.BackwardCFunction)
+        if users_own and of_totals:
+            self._waiting += [(child, path) for child, _ in found]
+        elif name == "CompiledFunction":
+            self._add(node, None, path, "is reduced within torch.compile, which hides whether it is a sum or a mean")
+        elif users_own:
             self.loss.has_unknown = True
+        elif of_totals and name not in _NONLINEAR_REDUCTIONS:
+            self._add(node, None, path, f"applies {name.lower()} to a sum or mean of this worker's rows")
+        elif name in _NONLINEAR_REDUCTIONS:
+            self._add(node, None, path, f"takes the {name.lower()} of this worker's rows")
+        else:
+            self._add(node, None, path, "reduces this worker's rows in a way that is not a plain sum or mean")
 
     def _visit_torch_loss(self, node: Node, shape: tuple[int, ...], path: _Path) -> None:
         count = float(math.prod(shape))
@@ -157,90 +172,78 @@ class _Reader:
 
     def _visit_product(self, node: Node, path: _Path) -> None:
         operands = [child for child, _ in node.next_functions]
+        commutes = graph.operator(node) != "Div"
         if len(operands) == 1 or operands[1] is None:
             self._waiting.append((operands[0], path._replace(products=(*path.products, node))))
-        elif graph.operator(node) == "Mul" and operands[0] is None:
+        elif commutes and operands[0] is None:
             self._waiting.append((operands[1], path._replace(products=(*path.products, node))))
-        elif operands[0] is not None and not self._depends_on_rows(operands[1]):
+        elif operands[0] is not None and self._data(operands[1]) == NO_DATA:
             self._visit_weighted(node, 1, path)
-        elif graph.operator(node) == "Mul" and not self._depends_on_rows(operands[0]):
+        elif commutes and self._data(operands[0]) == NO_DATA:
             self._visit_weighted(node, 0, path)
         else:
-            self._refuse(node, "multiplies or divides by a sum or mean of this worker's rows")
+            self._add(node, None, path, "multiplies or divides by a sum or mean of this worker's rows")
 
     def _visit_weighted(self, node: Node, place: int, path: _Path) -> None:
         weight = node.next_functions[place][0]
         self.loss.bends_global |= any(map(graph.is_global, graph.below([weight])))
         self._waiting.append((node.next_functions[1 - place][0], path._replace(learned=(*path.learned, (node, place)))))
 
-    def _squares_a_norm(self, node: Node) -> bool:
-        norm = node.next_functions[0][0]
-        if graph.operator(norm) not in _NORMS or getattr(node, "_saved_exponent", None) != 2:
-            return False
-        return getattr(norm, "_saved_ord", getattr(norm, "_saved_p", None)) == 2
-
-    def _add(self, node: Node, count: float | None, path: _Path) -> None:
-        # A mean of parameters needs no such test: any weights that add up to one leave it as it is.
-        if count is None and not self._depends_on_rows(node):
-            self._note_same_everywhere(node)
-            return
-        term = Term(node, count, learned=path.learned)
-        self.loss.terms.append(term)
-        if count is None:
-            self._sums.append((term, path))
-
-    def _refuse(self, node: Node, problem: str) -> None:
-        if self._depends_on_rows(node):
-            self.loss.problem = problem
-        else:
-            self._note_same_everywhere(node)
-
-    def _note_same_everywhere(self, node: Node) -> None:
-        if any(map(graph.is_global, graph.below([node]))):
+    def _add(self, node: Node, count: float | None, path: _Path, problem: str | None = None) -> None:
+        term = Term([node], count, problem=problem, learned=path.learned)
+        if problem is None and count in (None, 1) and (whole := self._picked_from(node)) is not None:
+            # A loop over the rows is one sum, however many rows a worker has.
+            if (whole, path) in self._loops:
+                self._loops[whole, path].nodes.append(node)
+                return
+            self._loops[whole, path] = term
+            term.count = None
+        elif count is None:  # A mean needs no such test: any weights that add up to one leave a penalty as it is.
+            term.data = self._data(node)
+        if term.data == NO_DATA and any(map(graph.is_global, graph.below([node]))):
             self.loss.bends_global = True
-        else:
-            self.loss.has_penalty = True
+            return
+        self.loss.terms.append(term)
+        self._paths.append((term, path))
 
-    def _depends_on_rows(self, node: Node) -> bool:
-        return graph.depends_on_rows(node, self._is_parameter)
+    def _picked_from(self, node: Node) -> Node | None:
+        return graph.picked_from(node, self._rows)
 
-    def _scale(self, product: Node, total: Node) -> Scale | None:
-        constant = _constant(product)
-        if isinstance(constant, torch.Tensor) and constant.numel() != 1:  # A weight for each task.
-            return None
-        value = float(constant)
-        if graph.operator(product) == "Mul":
-            scale = Scale("factor", 1 / value if value else math.inf)
-        else:
-            scale = Scale("tensor" if _was_tensor(constant) else "number", value)
-        return scale._replace(counted=self._matching_count(scale, total))
-
-    def _matching_count(self, scale: Scale, total: Node) -> float | None:
-        if graph.operator(total) == "Pow":
-            total = total.next_functions[0][0]
-        summed, shape = graph.inputs(total)[0]
-        counts: list[float] = [self._rows, *self._total_weights]
-        counts += [math.prod(shape[:end]) for end in range(1, len(shape) + 1)]
-        counts.append(math.prod(shape[:1] + shape[2:]))  # All but the classes.
-        if graph.operator(summed) == "Mul" and len(graph.inputs(summed)) == 1:
-            weights = _constant(summed)
-            if isinstance(weights, torch.Tensor) and weights.ndim:
-                counts.append(float(weights.sum()))
-                if not weights.any() and scale.kind == "tensor":  # The divisor was kept from zero.
-                    return 0.0
-        return next((count for count in counts if math.isclose(count, scale.divisor, rel_tol=1e-5)), None)
+    def _data(self, node: Node) -> int | None:
+        return graph.data_digest(node, self._rows, self._is_parameter)
 
 
-def _constant(product: Node) -> torch.Tensor | float:
-    """The operand of a product or quotient that needs no gradient."""
-    first_is_constant = product.next_functions[0][0] is None
-    constant: torch.Tensor | float = product._saved_self if first_is_constant else product._saved_other
-    return constant
+def _is_sum_of_powers(node: Node) -> bool:
+    """Whether it is `x.norm(1)` or `x.norm() ** 2`."""
+    exponent = 1
+    if graph.operator(node) == "Pow":
+        exponent = getattr(node, "_saved_exponent", 0)
+        node = node.next_functions[0][0]
+    return graph.operator(node) in _NORMS and getattr(node, "_saved_ord", getattr(node, "_saved_p", None)) == exponent
 
 
-def _was_tensor(constant: torch.Tensor | float) -> bool:
-    """Torch saves a Python number as a 64-bit tensor too, but as one that yields to any other's type."""
-    if not isinstance(constant, torch.Tensor):
-        return False
-    smallest = torch.float16 if constant.is_floating_point() else torch.int8
-    return constant.dtype == smallest or torch.result_type(constant, torch.zeros((), dtype=smallest)) != smallest
+def _products_within(reduction: Node) -> list[Node]:
+    """Those by one number that come just before a sum or mean, as in `(losses / len(y)).sum()`."""
+    if graph.operator(reduction) not in ("Sum", "Mean"):
+        return []
+    return [node for node in graph.factors(reduction) if not getattr(graph.constant(node), "ndim", 0)]
+
+
+def _countable(reduction: Node) -> list[float]:
+    """What a script may have counted to turn this sum into a mean: its values, or their weights or masks."""
+    if graph.operator(reduction) == "Pow":
+        reduction = reduction.next_functions[0][0]
+    summed, shape = graph.inputs(reduction)[0]
+    counts: list[float] = [math.prod(shape[:end]) for end in range(1, len(shape) + 1)]
+    counts.append(math.prod(shape[:1] + shape[2:]))  # All but the classes.
+    weights = [graph.constant(node) for node in graph.factors(reduction)]
+    for node in (reduction, summed):
+        if hasattr(node, "_saved_ignore_index"):
+            weights.append(node._saved_target != node._saved_ignore_index)
+        elif hasattr(node, "_saved_reduction"):
+            weights.append(getattr(node, "_saved_weight", 0))
+        elif graph.operator(node) == "MaskedFill":
+            weights.append(~node._saved_mask)
+        elif graph.operator(node) == "Where":
+            weights.append(node._saved_condition if node.next_functions[0][0] is not None else ~node._saved_condition)
+    return counts + [float(each.sum()) for each in weights if isinstance(each, torch.Tensor) and each.ndim]

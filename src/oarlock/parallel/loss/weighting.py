@@ -10,25 +10,20 @@ import math
 import struct
 import zlib
 from collections.abc import Iterator, Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
-from oarlock.errors import ConfigError
 from oarlock.nn.context import Backward
-from oarlock.parallel.loss.graph import Node
-from oarlock.parallel.loss.terms import Loss, Scale, Term
+from oarlock.parallel.loss.graph import NO_DATA, Node
+from oarlock.parallel.loss.scales import Counts, Judge, Scale, refusal
+from oarlock.parallel.loss.terms import Loss, Term
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 
 EXCHANGE = "the exchange of gradients"
 # The signature of a loss that the other workers must be told about in full.
 IRREGULAR = 0
-
-_ADVICE = (
-    'Compute each value with reduction="none", and reduce with fleet.mean(values, weight) or fleet.sum(values), '
-    "which span all workers"
-)
 
 
 def exchange(weight: float, signature: int) -> tuple[list[float], set[int]]:
@@ -44,141 +39,114 @@ def signature_of(value: object) -> int:
     return zlib.crc32(repr(value).encode()) or 1
 
 
-def refusal(problem: str) -> ConfigError:
-    return ConfigError(f"this loss {problem}, so its gradient would depend on how the batch is split. {_ADVICE}")
+class _Report(NamedTuple):
+    """What the other workers are told about a `Term`."""
+
+    divisor: float | None
+    data: int | None
+    problem: str | None
+    scales: Sequence[Any]
 
 
 class Weighting:
     def __init__(self) -> None:
-        # Once a number has been seen not to be the size of a slice, a last batch of that size does not make it one.
-        self._constants: set[tuple[str, float]] = set()
+        self._judge = Judge()
 
     def weigh(self, loss: Loss, rows: int) -> tuple[Backward, list[float]]:
         """This worker's part in a step, and a factor for each term of its loss. Every worker calls this."""
         all_rows, signatures = exchange(rows, _signature(loss, rows))
         share = rows / (sum(all_rows) or 1)
-        if len(signatures) <= 1 and IRREGULAR not in signatures:
-            shares = [1.0 if term.count is None else share for term in loss.terms]
+        sizes = [int(size) for size in all_rows if size]
+        own = [_Report(term.count, term.data, term.problem, term.scales) for term in loss.terms]
+        if len(signatures) > 1 or IRREGULAR in signatures:
+            by_worker = _gather(own, loss.problem, rows)
+        else:  # The others' terms are this worker's, in proportion to their rows.
+            by_worker = [[_resized(term, size / (rows or 1)) for term in own] for size in sizes]
+        if not rows or len(sizes) == 1:  # One worker has the whole batch.
+            return Backward(rows, rows, share), [1.0] * len(own)
+        place = sum(map(bool, all_rows[: comm.index()]))
+        if len({tuple((term.divisor is None, len(term.scales)) for term in terms) for terms in by_worker}) > 1:
+            shares = [_lone_share(term, rows, share) for term in own]
         else:
-            shares = self._compare(loss, rows, share)
-        factors = [each / share if rows else 1.0 for each in shares]
-        return Backward(rows, rows, share), factors
+            shares = [self._share(k, terms, sizes, place) for k, terms in enumerate(zip(*by_worker, strict=True))]
+        return Backward(rows, rows, share), [each / share for each in shares]
 
-    def counts_of(self, loss: Loss, rows: int) -> list[float | None]:
-        """What each term divides by, or None for a sum, as far as this worker can tell alone."""
-        if loss.problem is not None:
-            raise refusal(loss.problem)
-        return [term.count if term.count is not None else self._own_count(term, rows) for term in loss.terms]
+    def counts_of(self, index: int, term: Term, rows: int) -> list[Counts]:
+        """What a term is divided or multiplied by, as far as this worker can tell alone."""
+        if term.problem is not None and term.data != NO_DATA:
+            raise refusal(term.problem)
+        return self._counts(index, [_Report(term.count, term.data, None, term.scales)], [rows])
 
-    def _own_count(self, term: Term, rows: int) -> float | None:
-        counts = self._counts_of_sum([term.scales], [rows])
-        return None if counts is None else counts[0]
+    def _share(self, index: int, terms: Sequence[_Report], rows: Sequence[int], place: int) -> float:
+        """What this worker's gradient of one term must be multiplied by in all."""
+        row_share = rows[place] / sum(rows)
+        is_penalty = terms[0].data is not None and all(term.data == terms[0].data for term in terms)
+        if not is_penalty and (problems := [term.problem for term in terms if term.problem]):
+            raise refusal(problems[0])
+        share = row_share if is_penalty else 1.0
+        for counts, power in self._counts(index, terms, rows):
+            total = math.fsum(counts)
+            share *= (counts[place] / total if total else row_share) ** power
+        return share
 
-    def _compare(self, loss: Loss, rows: int, share: float) -> list[float]:
-        """What each term's gradient must be multiplied by in all."""
-        own = {
-            "worker": comm.index(),
-            "rows": rows,
-            "problem": loss.problem,
-            "means": [term.count for term in loss.terms if term.count is not None],
-            "sums": [term.scales for term in loss.terms if term.count is None],
-        }
-        with phases.during(phases.PEERS):
-            reports = [report for report in comm.all_gather_json(own, EXCHANGE) if report["rows"]]
-        for report in reports:
-            if report["problem"] is not None:
-                raise refusal(report["problem"])
-        if len(reports) == 1:  # That worker has the whole batch.
-            return [1.0] * len(loss.terms)
-        means = self._mean_shares(reports)
-        sums = self._sum_shares(reports)
-        if not rows:
-            return [1.0] * len(loss.terms)
-        place = [report["worker"] for report in reports].index(comm.index())
-        own_means = iter(means[place])
-        own_sums = iter(sums[place])
-        shares = [next(own_sums if term.count is None else own_means) for term in loss.terms]
-        return [share if each is None else each for each in shares]
+    def _counts(self, index: int, terms: Sequence[_Report], rows: Sequence[int]) -> list[Counts]:
+        means = [term.divisor for term in terms if term.divisor is not None]
+        found = [Counts(means)] if means else []
+        for number, scales in enumerate(zip(*(term.scales for term in terms), strict=True)):
+            by_worker = [Scale(*scale) for scale in scales]
+            # A penalty's weight is a constant of any value, but for a plain `/ len(y)`.
+            is_weight = terms[0].data == NO_DATA and (by_worker[0].kind == "factor" or by_worker[0].counted is None)
+            if counts := self._judge.counts((index, number), by_worker, rows, of_sum=not (found or is_weight)):
+                found.append(counts)
+        return found
 
-    def _mean_shares(self, reports: Sequence[Any]) -> list[list[float | None]]:
-        """For each worker, the share that each of its means has in the global one. None is its share of the rows."""
-        if len({len(report["means"]) for report in reports}) == 1:
-            by_term = [_shares(counts) for counts in zip(*(report["means"] for report in reports), strict=True)]
-            return [[shares[place] for shares in by_term] for place in range(len(reports))]
-        if any(count % report["rows"] for report in reports for count in report["means"]):
-            raise refusal("has a mean over some of the rows on one worker, and not on another")
-        return [[None] * len(report["means"]) for report in reports]
 
-    def _sum_shares(self, reports: Sequence[Any]) -> list[list[float | None]]:
-        """The same for sums, which count in full unless they are divided by a count."""
-        if len({tuple(map(len, report["sums"])) for report in reports}) > 1:
-            if any(scales for report in reports for scales in report["sums"]):
-                raise refusal("has a scaled sum on one worker, and not on another")
-            return [[1.0] * len(report["sums"]) for report in reports]
-        rows = [report["rows"] for report in reports]
-        by_term: list[Sequence[float | None]] = []
-        for term in zip(*(report["sums"] for report in reports), strict=True):
-            counts = self._counts_of_sum([[Scale(*scale) for scale in scales] for scales in term], rows)
-            by_term.append([1.0] * len(reports) if counts is None else _shares(counts))
-        return [[shares[place] for shares in by_term] for place in range(len(reports))]
+def _resized(term: _Report, ratio: float) -> _Report:
+    return term if term.divisor is None else term._replace(divisor=term.divisor * ratio)
 
-    def _counts_of_sum(self, by_worker: Sequence[Sequence[Scale]], rows: Sequence[int]) -> list[float] | None:
-        """Each worker's count, if a sum is really a mean, as `total / len(y)` and torch's "batchmean" are."""
-        for scales in zip(*by_worker, strict=True):
-            kind, divisor, _ = scales[0]
-            counts = [scale.counted for scale in scales if scale.counted is not None]
-            counted = len(counts) == len(scales)
-            same = all(scale.divisor == divisor for scale in scales)
-            if same and (kind, divisor) in self._constants:
-                continue
-            if counted and (kind != "factor" or not same):
-                return counts
-            if kind == "tensor":
-                raise refusal("divides a sum by a tensor, which may have counted one worker's rows or all")
-            if not same:
-                if len({round(scale.divisor / size, 6) for scale, size in zip(scales, rows, strict=True)}) == 1:
-                    return [scale.divisor for scale in scales]
-                raise refusal("scales a sum by a number that differs between workers")
-            could_count = counted or (kind == "number" and rows[0] > 1 and divisor % rows[0] == 0)
-            if could_count and len(set(rows)) == 1 and divisor != 1:
-                raise refusal(f"divides a sum by {divisor:g}, which may be a constant or follow from a slice's rows")
-            self._constants.add((kind, divisor))
-        return None
+
+def _gather(own: Sequence[_Report], problem: str | None, rows: int) -> list[list[_Report]]:
+    """The terms of each worker that has rows."""
+    with phases.during(phases.PEERS):
+        reports = [report for report in comm.all_gather_json([rows, problem, own], EXCHANGE) if report[0]]
+    for _, its_problem, _ in reports:
+        if its_problem is not None and len(reports) > 1:
+            raise refusal(its_problem)
+    return [[_Report(*term) for term in terms] for _, _, terms in reports]
+
+
+def _lone_share(term: _Report, rows: int, row_share: float) -> float:
+    """The share of a term when the workers' losses have different terms, so that nothing can be compared."""
+    if term.data == NO_DATA or (term.divisor is not None and term.divisor % rows == 0):
+        return row_share
+    if term.divisor is not None or term.scales or term.problem:
+        raise refusal(term.problem or "has a mean over some of the rows, or a scaled sum, on some workers only")
+    return 1.0
 
 
 def _signature(loss: Loss, rows: int) -> int:
-    """Equal on all workers if their means have the same number of values for each row."""
-    if loss.problem is not None or any(term.scales for term in loss.terms):
+    """Equal on all workers if their terms differ only in proportion to their rows."""
+    if loss.problem is not None:
         return IRREGULAR
-    return signature_of([term.count / max(rows, 1) for term in loss.terms if term.count is not None])
-
-
-def _shares(counts: Sequence[float]) -> Sequence[float | None]:
-    total = math.fsum(counts)
-    return [count / total if total else None for count in counts]
+    per_row = [None if term.count is None else term.count / max(rows, 1) for term in loss.terms]
+    return signature_of([per_row, [(term.data, term.problem, term.scales) for term in loss.terms]])
 
 
 @contextlib.contextmanager
 def applied(terms: Sequence[Term], factors: Sequence[float]) -> Iterator[None]:
     """Multiply each term's gradient by its factor in the backward pass within."""
-    learned: dict[tuple[Node, int], float] = {}
+    # By a node and one of its inputs, or None for all. The gradient of a learned weight is the term's value,
+    # which is as local as the term's own gradient.
+    wanted: dict[tuple[Node, int | None], float] = {}
+    for term, factor in zip(terms, factors, strict=True):
+        for target in [*((node, None) for node in term.nodes), *term.learned]:
+            if not math.isclose(wanted.setdefault(target, factor), factor):
+                raise refusal("uses one sum, or one learned weight, in terms that are reduced in different ways")
     with contextlib.ExitStack() as hooks:
-        for term, factor in zip(terms, factors, strict=True):
-            if factor == 0:  # A mean of nothing, whose gradient may be NaN.
-                hooks.enter_context(term.node.register_hook(functools.partial(_scale_inputs, None, 0.0)))
-            elif not math.isclose(factor, 1):
-                hooks.enter_context(term.node.register_prehook(functools.partial(_scale_outputs, factor)))
-            for weight in term.learned:
-                if not math.isclose(learned.setdefault(weight, factor), factor):
-                    raise refusal("has one learned weight for terms that are reduced in different ways")
-        # The gradient of a learned weight is the term's value, which is as local as the term's own gradient.
-        for (product, place), factor in learned.items():
-            hooks.enter_context(product.register_hook(functools.partial(_scale_inputs, place, factor)))
+        for (node, place), factor in wanted.items():
+            if not math.isclose(factor, 1):
+                hooks.enter_context(node.register_hook(functools.partial(_scale_inputs, place, factor)))
         yield
-
-
-def _scale_outputs(factor: float, gradients: Sequence[torch.Tensor | None]) -> tuple[torch.Tensor | None, ...]:
-    return tuple(_times(gradient, factor) for gradient in gradients)
 
 
 def _scale_inputs(
@@ -190,4 +158,4 @@ def _scale_inputs(
 def _times(gradient: torch.Tensor | None, factor: float) -> torch.Tensor | None:
     if gradient is None:
         return None
-    return gradient * factor if factor else torch.zeros_like(gradient)
+    return gradient * factor if factor else torch.zeros_like(gradient)  # The gradient of a mean of nothing may be NaN.
