@@ -19,7 +19,8 @@ import torch
 from processes import wait_for
 
 import oarlock
-from oarlock import checkpoint, fleet
+from oarlock import fleet
+from oarlock.checkpoint import disk
 from oarlock.parallel.job import roles
 
 
@@ -61,14 +62,14 @@ def main(folder, kind="sync"):
     data = oarlock.InMemoryDataset("short", scenarios.SCHEMA, format="multislot", batch_size=32, shuffle=True)
     run = fleet.Run(folder, model, optimizer, checkpoint_every=5, state={"scheduler": scheduler}, keep=20)
 
-    add_part = checkpoint.Writer.add_part
+    write_synced = disk.write_synced
 
-    def add_part_or_die(writer, stem, data):
-        if stem.startswith("table1") and planted("save", run.step):
+    def write_or_die(path, data):
+        if path.name.startswith("table1") and planted("save", run.step):
             os.kill(os.getpid(), signal.SIGKILL)
-        return add_part(writer, stem, data)
+        write_synced(path, data)
 
-    checkpoint.Writer.add_part = add_part_or_die
+    disk.write_synced = write_or_die
     for _ in run.passes(range(2)):
         if not counting:
             model.wide.shrink(decay=0.5)

@@ -2,6 +2,7 @@
 
 import contextlib
 import glob
+import itertools
 import json
 import os
 import re
@@ -27,7 +28,7 @@ class Writer:
     """Fills a hidden folder, which takes the place of `path` only once it is complete and on disk."""
 
     def __init__(self, draft: Path, target: Path, contents: Manifest) -> None:
-        self._draft = draft
+        self.draft = draft
         self.target = target
         self.manifest = contents
 
@@ -68,19 +69,30 @@ class Writer:
             shutil.rmtree(draft, ignore_errors=True)
 
     def add_part(self, stem: str, data: bytes) -> Part:
-        part = Part(file=f"{stem}.safetensors", bytes=len(data), xxh128=manifest.checksum(data))
-        disk.write_synced(self._draft / part.file, data)
-        return part
+        return _write_part(self.draft, stem, data)
 
     def add_pieces(self, stem: str, pieces: Iterable[Mapping[str, NDArray[Any]]]) -> tuple[list[Part], int]:
         """Write a part for each piece of a table. Returns them and the number of ids."""
-
-        def add(numbered: tuple[int, Mapping[str, NDArray[Any]]]) -> tuple[Part, int]:
-            index, piece = numbered
-            return self.add_part(f"{stem}-{index:05}", safetensors.numpy.save(dict(piece))), len(piece["ids"])
-
-        added = list(overlapped(add, enumerate(pieces)))
+        added = list(write_pieces(self.draft, stem, pieces))
         return [part for part, _ in added], sum(count for _, count in added)
+
+
+def write_pieces(
+    draft: Path, stem: str, pieces: Iterable[Mapping[str, NDArray[Any]]], first: int = 0, stride: int = 1
+) -> Iterator[tuple[Part, int]]:
+    """Write parts `first`, `first + stride` and so on, and yield each with its number of ids."""
+
+    def write(numbered: tuple[int, Mapping[str, NDArray[Any]]]) -> tuple[Part, int]:
+        number, piece = numbered
+        return _write_part(draft, f"{stem}-{number:05}", safetensors.numpy.save(dict(piece))), len(piece["ids"])
+
+    return overlapped(write, zip(itertools.count(first, stride), pieces))
+
+
+def _write_part(draft: Path, stem: str, data: bytes) -> Part:
+    part = Part(file=f"{stem}.safetensors", bytes=len(data), xxh128=manifest.checksum(data))
+    disk.write_synced(draft / part.file, data)
+    return part
 
 
 class Series:

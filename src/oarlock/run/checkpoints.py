@@ -1,5 +1,6 @@
 """A run's checkpoints: everything that training depends on, as of one step."""
 
+import contextlib
 import re
 from collections.abc import Mapping
 from pathlib import Path
@@ -11,8 +12,9 @@ from oarlock.checkpoint import Reader, Writer, disk, manifest, tree
 from oarlock.errors import ConfigError, NewerFormatError, StoreError
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
+from oarlock.parallel import inputs
 from oarlock.parallel.optimizer import DistributedOptimizer
-from oarlock.run import saving
+from oarlock.run import saving, table_parts
 from oarlock.run.changes import refuse_changes
 from oarlock.run.state import random_state, set_random_state
 from oarlock.runtime import comm, environment
@@ -26,7 +28,7 @@ class Stateful(Protocol):
 
 
 class Checkpoints:
-    """Every worker calls every method. Worker 0 alone touches `folder`."""
+    """Every worker calls every method. Only worker 0 needs to see `folder`."""
 
     def __init__(
         self,
@@ -64,15 +66,35 @@ class Checkpoints:
         dense = saving.gather_dense(self._model)
         workers = saving.to_first(own, "a checkpoint")
 
-        def write() -> None:
-            with Writer.open(path, "checkpoint", {**meta, "identity": self._identity}) as writer:
-                saving.write_model(writer, self._model, dense)
-                tree.write(writer, "workers", workers)
-                tree.write(writer, "state", {name: thing.state_dict() for name, thing in self._state.items()})
-            for old in self._listed()[self._keep :]:
-                disk.remove_folder(old)
+        tables = {name: module._backing.table for name, module in tables_of(self._model).items()}
+        what = "worker 0's writing of a checkpoint"
+        with contextlib.ExitStack() as drafting:
+            writers: list[Writer] = []
 
-        comm.lead(write, "worker 0's writing of a checkpoint")
+            def begin() -> str:
+                about = {**meta, "identity": self._identity}
+                writers.append(drafting.enter_context(Writer.open(path, "checkpoint", about)))
+                return str(writers[0].draft)
+
+            def finish() -> None:
+                (writer,) = writers
+                with drafting.pop_all():
+                    if isinstance(stored, OSError):  # The writer turns it into a message that all workers then get.
+                        raise stored
+                    writer.manifest.tables = stored
+                    writer.manifest.inputs = inputs.of(self._model)
+                    tree.write(writer, "dense", dense)
+                    tree.write(writer, "workers", workers)
+                    tree.write(writer, "state", {name: thing.state_dict() for name, thing in self._state.items()})
+                for old in self._listed()[self._keep :]:
+                    disk.remove_folder(old)
+
+            draft = Path(comm.lead(begin, what))
+            try:
+                stored: dict[str, manifest.StoredTable] | OSError = table_parts.write(draft, tables)
+            except OSError as error:
+                stored = error
+            comm.lead(finish, what)
         environment.tell_launcher_of_progress()
 
     def restore(self) -> dict[str, Any] | None:

@@ -10,13 +10,13 @@ import torch
 
 from oarlock.checkpoint import Reader, Writer, tree
 from oarlock.checkpoint.chain import Chain, Identity, write_delta
-from oarlock.checkpoint.manifest import StoredTable
 from oarlock.errors import ConfigError, StoreError
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
 from oarlock.nn.engine import Engine
 from oarlock.parallel import inputs
 from oarlock.parallel.exchange import sharding
 from oarlock.parallel.model import replica_of
+from oarlock.run import table_parts
 from oarlock.runtime import comm
 from oarlock.table import columns, eviction
 from oarlock.table.api import Table
@@ -160,18 +160,6 @@ def gather_dense(model: torch.nn.Module) -> Any:
     return sharding.whole(_dense(model))
 
 
-def write_model(writer: Writer, model: torch.nn.Module, dense: object) -> None:
-    """Write the model's part of a checkpoint."""
-    tree.write(writer, "dense", dense)
-    writer.manifest.inputs = inputs.of(model)
-    for index, (name, module) in enumerate(tables_of(model).items()):
-        table = module._backing.table
-        stored = _describe(writer, name, table)
-        stored.parts, stored.rows = writer.add_pieces(f"table{index}", _paced(table.export(columns.FULL)))
-        waiting = _paced(table.export(columns.WAITING))
-        stored.waiting_parts, stored.waiting = writer.add_pieces(f"waiting{index}", waiting)
-
-
 def _write_export(
     writer: Writer, model: torch.nn.Module, dense: object, parent: Chain | None, min_score: float | None
 ) -> None:
@@ -180,19 +168,13 @@ def _write_export(
     writer.manifest.inputs = inputs.of(model) or (None if parent is None else parent.head.manifest.inputs)
     for index, (name, module) in enumerate(tables_of(model).items()):
         table = module._backing.table
-        stored = _describe(writer, name, table)
+        stored = writer.manifest.tables[name] = table_parts.describe(name, table)
         rows = identity.watch(name, _served_rows(table, min_score))
         if parent is None:
             stored.parts, stored.rows = writer.add_pieces(f"table{index}", rows)
         else:
             write_delta(writer, f"table{index}", stored, _paced(parent.rows(name)), rows, columns.PIECE_BYTES)
     identity.seal(writer)
-
-
-def _describe(writer: Writer, name: str, table: Table) -> StoredTable:
-    stored = StoredTable(spec=table.spec.to_json() | {"name": name}, step=table.sizes().step, rows=0, parts=[])
-    writer.manifest.tables[name] = stored
-    return stored
 
 
 def _served_rows(table: Table, min_score: float | None) -> Iterator[columns.Columns]:

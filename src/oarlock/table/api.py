@@ -73,8 +73,11 @@ class Table(Protocol):
     def read(self, ids: Ids, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         """These columns of those ids that have a row, in no fixed order."""
 
-    def export(self, names: Sequence[str]) -> Iterator[dict[str, NDArray[Any]]]:
-        """The table in hash order, in pieces that depend on its contents and not on its shards."""
+    def export(self, names: Sequence[str], first: int = 0, stride: int = 1) -> Iterator[dict[str, NDArray[Any]]]:
+        """The table in hash order, in pieces that depend on its contents and not on its shards.
+
+        Workers that share the work each take every `stride`-th piece, from their own `first`.
+        """
 
     def sizes(self) -> Sizes: ...
 

@@ -34,11 +34,11 @@ class ShardedTable(abc.ABC):
     @abc.abstractmethod
     def sizes(self) -> Sizes: ...
 
-    def export(self, names: Sequence[str]) -> Iterator[dict[str, NDArray[Any]]]:
+    def export(self, names: Sequence[str], first: int = 0, stride: int = 1) -> Iterator[dict[str, NDArray[Any]]]:
         sizes = self.sizes()
         total = sizes.waiting if "marks" in names else sizes.rows
         pieces = -(-total // self._rows_per_piece(names))
-        for piece in range(pieces):
+        for piece in range(first, pieces, stride):
             rows = columns.concatenate(self._export(piece * BUCKETS // pieces, (piece + 1) * BUCKETS // pieces, names))
             yield rows if self._count == 1 else columns.take(rows, hash_order(rows["ids"]))
 

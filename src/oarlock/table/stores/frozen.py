@@ -7,6 +7,7 @@ A `Shard` will not do here. It is built to grow and to be written, so it needs a
 id, and keeps counts, optimizer state and free index entries: `4 * dim + 31` bytes a row or more, to our `4 * dim + 12`.
 """
 
+import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, NoReturn
@@ -83,10 +84,10 @@ class FrozenTable:
         rows = self._rows.find(ids)
         return {name: getattr(self._rows, name)[rows[rows >= 0]] for name in names}
 
-    def export(self, names: Sequence[str]) -> Iterator[dict[str, NDArray[Any]]]:
+    def export(self, names: Sequence[str], first: int = 0, stride: int = 1) -> Iterator[dict[str, NDArray[Any]]]:
         if tuple(names) != columns.MODEL:
             self._refuse()
-        return self._rows.pieces()
+        return itertools.islice(self._rows.pieces(), first, None, stride)
 
     def sizes(self) -> Sizes:
         return Sizes(len(self._rows.ids), 0, 0)
