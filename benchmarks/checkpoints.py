@@ -21,7 +21,8 @@ from measuring import show
 import oarlock
 from oarlock import fleet, profiler
 
-ROWS, BLOCK = 10_000_000, 16 << 20
+ROWS = 10_000_000
+BLOCK = 16 << 20
 
 
 def forget(folder):
@@ -51,7 +52,8 @@ def ours(folder, embed, optimizer):
     run.close()
     size = sum(path.stat().st_size for path in folder.rglob("*.safetensors"))
     forget(folder)
-    empty, runs = table(1), []
+    empty = table(1)
+    runs = []
     loading = timed(lambda: runs.append(fleet.Run(folder, *empty)))
     assert len(empty[0]) == len(embed)
     runs[0].close()
@@ -83,11 +85,13 @@ def main():
     logging.getLogger("oarlock").setLevel(logging.WARNING)
     (measuring.HERE.parent / "build").mkdir(exist_ok=True)
     with tempfile.TemporaryDirectory(dir=measuring.HERE.parent / "build") as scratch:  # /tmp may be in memory.
-        folder, full = Path(scratch, "run"), table(ROWS)
+        folder = Path(scratch, "run")
+        full = table(ROWS)
         size = ours(folder, *full)["bytes"]
         found = measuring.medians({"ours": lambda: ours(folder, *full), "raw": lambda: raw(folder, size)})
     for what in ("save", "load"):
-        a, b = found["ours"][what], found["raw"][what]
+        a = found["ours"][what]
+        b = found["raw"][what]
         show(
             f"checkpoint {what}, against raw bytes",
             b / a,

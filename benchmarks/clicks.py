@@ -20,7 +20,8 @@ SIZES = np.array([
 EXPONENT = 1.1
 FILES = 8
 DATA = Path(__file__).resolve().parents[1] / "build" / "clicks"
-JOB = """\
+DEEP = [512, 256, 128, 32]
+_COMMON = """\
 [data]
 train = "train"
 test = "test"
@@ -30,20 +31,25 @@ dense = ["dense[13]"]
 sparse = ["C1..C26"]
 shuffle = false
 
+[train]
+batch_size = 1024
+epochs = 1
+checkpoint_every = 0
+"""
+JOB = f"""{_COMMON}lr = 0.001
+
 [model]
 name = "dnn"
 dim = 16
-hidden = [512, 256, 128, 32]
+hidden = {DEEP}
 
 [table]
 optimizer = "row_adagrad"
 lr = 0.02
-
-[train]
-batch_size = 1024
-epochs = 1
-lr = 0.001
-checkpoint_every = 0
+"""
+LR_JOB = f"""{_COMMON}
+[model]
+name = "lr"
 """
 
 

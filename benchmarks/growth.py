@@ -15,7 +15,10 @@ from measuring import show
 
 import oarlock
 
-STEPS, BATCH, SLOTS, COMMON = 200, 1024, 26, 3000
+STEPS = 200
+BATCH = 1024
+SLOTS = 26
+COMMON = 3000
 SCRAMBLE = 0x2545F4914F6CDD1D
 
 
@@ -42,5 +45,6 @@ def contestant(rows):
 
 if __name__ == "__main__":
     found = measuring.medians({"small": contestant(1_000_000), "large": contestant(10_000_000)}, rounds=9)
-    large, small = found["large"]["speed"], found["small"]["speed"]
+    large = found["large"]["speed"]
+    small = found["small"]["speed"]
     show("10 million rows against 1 million", large / small, least=0.8, detail=f"{large:,.0f} and {small:,.0f} rows/s")

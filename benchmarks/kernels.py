@@ -74,7 +74,8 @@ def gpu_seconds(action):
 
 def medians(actions, clock, seconds):
     """The median time of each action. They take turns, so that a slow spell of the machine hits them all."""
-    times, end = [[] for _ in actions], time.perf_counter() + seconds
+    times = [[] for _ in actions]
+    end = time.perf_counter() + seconds
     while len(times[0]) < 12 or time.perf_counter() < end:
         for action, taken in zip(actions, times, strict=True):
             taken.append(clock(action))
@@ -84,7 +85,8 @@ def medians(actions, clock, seconds):
 def compare(name, shape, dim, device, clock):
     """Our seconds and torch's, forward and then with backward."""
     x = torch.randn(shape, device=device)
-    pair, leaf = (getattr(kernels, name), PEERS[name]), x.detach().requires_grad_()
+    pair = (getattr(kernels, name), PEERS[name])
+    leaf = x.detach().requires_grad_()
     exact = PEERS[name](x.double(), dim).float()
     torch.testing.assert_close(pair[0](x, dim), exact)
     dy = torch.randn_like(exact)
@@ -119,7 +121,8 @@ def table(name, device, clock):
 def first_calls(name):
     """Seconds with an empty cache, and the median of three with the cache that this leaves."""
     with tempfile.TemporaryDirectory() as cache:
-        command, env = [sys.executable, "-c", FIRST_CALL.format(name)], os.environ | {"OARLOCK_CACHE": cache}
+        command = [sys.executable, "-c", FIRST_CALL.format(name)]
+        env = os.environ | {"OARLOCK_CACHE": cache}
         cold, *cached = (float(subprocess.check_output(command, env=env)) for _ in range(4))
     return cold, statistics.median(cached)
 
@@ -128,7 +131,8 @@ def on_cpu(names):
     missed = []
     print(f"torch {torch.__version__}, {torch.get_num_threads()} threads; ours / torch's")
     for name in names:
-        (speedup, slowest), (cold, cached) = table(name, "cpu", host_seconds), first_calls(name)
+        (speedup, slowest) = table(name, "cpu", host_seconds)
+        (cold, cached) = first_calls(name)
         print(f"first call {cold:.2f} s, from the cache {cached:.2f} s")
         bars = {
             "with backward": speedup >= SPEEDUPS.get(name, 0),

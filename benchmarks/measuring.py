@@ -57,6 +57,9 @@ def resident(field="VmRSS"):
 
 def show(what, value, *, least=None, most=None, detail=""):
     """Print a figure, and whether it meets its bar."""
-    bar, met = (f"at least {least:,}", value >= least) if most is None else (f"at most {most:,}", value <= most)
-    number = f"{value:,.0f}" if abs(value) >= 1000 else f"{value:.3g}"
-    print(f"{what}: {number} ({bar}: {'met' if met else 'MISSED'}){detail and '; '}{detail}", flush=True)
+    line = f"{what}: {value:,.0f}" if abs(value) >= 1000 else f"{what}: {value:.3g}"
+    if least is not None:
+        line += f" (at least {least:,}: {'met' if value >= least else 'MISSED'})"
+    if most is not None:
+        line += f" (at most {most:,}: {'met' if value <= most else 'MISSED'})"
+    print(f"{line}; {detail}" if detail else line, flush=True)

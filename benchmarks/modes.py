@@ -22,7 +22,9 @@ def work(job_file, mode, out):
 
     job = jobfile.read(Path(job_file), [f'strategy.mode="{mode}"'])
     fleet.init(job.strategy)
-    client, batches, counts = roles.worker().tables().client, fleet.Run.batches, []
+    client = roles.worker().tables().client
+    batches = fleet.Run.batches
+    counts = []
 
     def counted(run, data):
         before = client.messages
@@ -38,7 +40,8 @@ def work(job_file, mode, out):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        job, results = sys.argv[1] if sys.argv[1:] else clicks.job(), {}
+        job = sys.argv[1] if sys.argv[1:] else clicks.job()
+        results = {}
         for mode in ("sync", "async", "geo"):
             out = Path(scratch, mode)
             command = [

@@ -16,7 +16,11 @@ from pathlib import Path
 
 from measuring import resident
 
-BATCH, DIM, SLOTS, THREADS, PORT = 1024, 16, 26, 2, 36011
+BATCH = 1024
+DIM = 16
+SLOTS = 26
+THREADS = 2
+PORT = 36011
 CLUSTER = {
     "PADDLE_PSERVERS_IP_PORT_LIST": f"127.0.0.1:{PORT}",
     "PADDLE_TRAINERS_NUM": "1",
@@ -35,7 +39,8 @@ def play(task, folder, hidden):
 
     paddle.enable_static()
     fleet.init()
-    label, dense = static.data("label", [None, 1], "int64"), static.data("dense", [None, 13], "float32")
+    label = static.data("label", [None, 1], "int64")
+    dense = static.data("dense", [None, 13], "float32")
     slots = [static.data(f"C{k + 1}", [None, 1], "int64", lod_level=1) for k in range(SLOTS)]
     rows = [static.nn.sparse_embedding(slot, [1, DIM], param_attr=paddle.ParamAttr(name="table")) for slot in slots]
     layer = paddle.concat([*(row.reshape([-1, DIM]) for row in rows), dense], 1)
@@ -59,11 +64,14 @@ def play(task, folder, hidden):
     data = paddle.distributed.InMemoryDataset()
     data.init(batch_size=BATCH, thread_num=THREADS, use_var=[label, dense, *slots], pipe_command="cat")
     data.set_filelist(sorted(map(str, (folder / "train").iterdir())))
-    before, start = resident(), time.perf_counter()
+    before = resident()
+    start = time.perf_counter()
     data.load_into_memory()
-    count, result = data.get_memory_data_size(), {"grown": resident() - before, "process": resident()}
+    count = data.get_memory_data_size()
+    result = {"grown": resident() - before, "process": resident()}
     if task == "train":
-        result, start = {}, time.perf_counter()
+        result = {}
+        start = time.perf_counter()
         executor.train_from_dataset(static.default_main_program(), data)
     Path("result.json").write_text(json.dumps({"speed": count / (time.perf_counter() - start), **result}))
     fleet.stop_worker()
@@ -78,7 +86,8 @@ def supervise(command):
             environment = os.environ | CLUSTER | {"TRAINING_ROLE": role, "PADDLE_PORT": str(port)}
             return subprocess.Popen(command, env=environment, cwd=scratch, stdout=subprocess.DEVNULL, **streams)
 
-        server, trainer = start("PSERVER", PORT, stderr=subprocess.DEVNULL), start("TRAINER", PORT + 1)
+        server = start("PSERVER", PORT, stderr=subprocess.DEVNULL)
+        trainer = start("TRAINER", PORT + 1)
         try:
             trainer.wait(1800)
         finally:

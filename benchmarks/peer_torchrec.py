@@ -1,8 +1,9 @@
 """The click job on the fused CPU table of FBGEMM, which is what TorchRec runs there. Prints one line of JSON.
 
-    python benchmarks/peer_torchrec.py FOLDER [WIDTH...] [--onednn]
+    python benchmarks/peer_torchrec.py FOLDER [WIDTH...]
 
 That table has a fixed size and no reader, so parsing and renumbering the ids are done before the clock starts.
+It gets the matrix library and the allocator settings that `oarlock train` would use.
 """
 
 import itertools
@@ -18,7 +19,11 @@ from fbgemm_gpu import split_table_batched_embeddings_ops_training as fbgemm
 from fbgemm_gpu.split_embedding_configs import EmbOptimType
 from sklearn.metrics import roc_auc_score
 
-BATCH, DIM, SLOTS = 1024, 16, len(clicks.SIZES)
+from oarlock.runtime import tuning
+
+BATCH = 1024
+DIM = 16
+SLOTS = len(clicks.SIZES)
 
 
 class Net(torch.nn.Module):
@@ -49,6 +54,7 @@ def main(folder, hidden):
     batches = zip(*(torch.as_tensor(column).split(BATCH) for column in (label, dense, ids)), strict=True)
     torch.manual_seed(0)
     net = Net(len(known), hidden)
+    tuning.fit_matmul(net)
     optimizer = torch.optim.Adam(net.tower.parameters(), 0.001, fused=True)
 
     start = time.perf_counter()
@@ -64,7 +70,5 @@ def main(folder, hidden):
 
 
 if __name__ == "__main__":
-    if sys.argv[-1] == "--onednn":
-        torch.set_float32_matmul_precision("medium")
-        sys.argv.pop()
+    tuning.keep_freed_memory()
     main(Path(sys.argv[1]), [*map(int, sys.argv[2:])])

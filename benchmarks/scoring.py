@@ -26,7 +26,9 @@ from oarlock import fleet
 from oarlock.checkpoint import Reader
 from oarlock.serving import loading
 
-ROWS, REQUESTS, DELTAS = 100, 1000, 30
+ROWS = 100
+REQUESTS = 1000
+DELTAS = 30
 WIDTHS = [26 * 16 + 13, 512, 256, 128, 32, 1]
 
 
@@ -75,7 +77,8 @@ def measure(folder):
     torch.set_num_threads(1)
     predictor = oarlock.Predictor(folder / "run")
     layers = [layer for sizes in itertools.pairwise(WIDTHS) for layer in (torch.nn.Linear(*sizes), torch.nn.ReLU(True))]
-    bare, ready = torch.no_grad()(torch.nn.Sequential(*layers[:-1]).eval()), torch.randn(ROWS, WIDTHS[0])
+    bare = torch.no_grad()(torch.nn.Sequential(*layers[:-1]).eval())
+    ready = torch.randn(ROWS, WIDTHS[0])
     arrays = list(requests(folder, predictor.schema))
     forms = {"NumPy": dict, "lists": as_lists, "Arrow": as_arrow, "pandas": lambda each: as_arrow(each).to_pandas()}
     print(f"{Reader(folder / 'run/model').manifest.tables['embed'].rows:,} rows in the table")
@@ -91,7 +94,12 @@ def measure(folder):
     for name, form in forms.items():
         compare(name, form)
 
-    times, durations, memory, before, peak, stream = [], [], [], megabytes(), 0, itertools.cycle(arrays)
+    times = []
+    durations = []
+    memory = []
+    before = megabytes()
+    peak = 0
+    stream = itertools.cycle(arrays)
     with ThreadPoolExecutor(1) as pool:
         for number in range(DELTAS):
             updating = pool.submit(milliseconds, predictor.update, folder / f"deltas/{number}")

@@ -30,7 +30,8 @@ def train(job, *options, first_time=False):
 
 def main():
     with tempfile.TemporaryDirectory() as scratch:
-        job, many = clicks.make(Path(scratch), 2000), ("--workers=2", "--servers=1")
+        job = clicks.make(Path(scratch), 2000)
+        many = ("--workers=2", "--servers=1")
         train(job, *many)
         contestants = {
             "bare": lambda: timed("-c", BARE),

@@ -17,7 +17,11 @@ import time
 import psutil
 from measuring import resident
 
-WIDTH, BLOCKS, BATCH, ROUND, ROUNDS = 512, 4, 512, 4, 4
+WIDTH = 512
+BLOCKS = 4
+BATCH = 512
+ROUND = 4
+ROUNDS = 4
 STRATEGIES = {
     "default": {},
     'amp="bf16"': {"amp": "bf16"},
@@ -37,7 +41,8 @@ def written():
 
 def keep_freed_blocks(size):
     """glibc keeps freed blocks up to this size for reuse, which is quick, but hides how much memory is in use."""
-    trim_threshold, mmap_threshold = -1, -3
+    trim_threshold = -1
+    mmap_threshold = -3
     ctypes.CDLL(None).mallopt(mmap_threshold, size)
     ctypes.CDLL(None).mallopt(trim_threshold, 2 * size)
 
@@ -56,7 +61,8 @@ def work(name):
         def __init__(self):
             super().__init__()
             torch.manual_seed(0)
-            self.first, self.last = nn.Linear(32, WIDTH), nn.Linear(WIDTH, 10)
+            self.first = nn.Linear(32, WIDTH)
+            self.last = nn.Linear(WIDTH, 10)
             self.blocks = nn.ModuleList(
                 nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 2 * WIDTH), nn.GELU(), nn.Linear(2 * WIDTH, WIDTH))
                 for _ in range(BLOCKS)
@@ -75,7 +81,9 @@ def work(name):
         while True:
             inputs = [torch.randn(BATCH, 32, generator=random).chunk(2)[fleet.worker_index()] for _ in range(ROUND)]
             fleet.barrier_worker()
-            start, before, total = time.perf_counter(), written(), 0.0
+            start = time.perf_counter()
+            before = written()
+            total = 0.0
             for x in inputs:
                 loss = nn.functional.cross_entropy(model(x), (x @ teacher).argmax(1))
                 optimizer.zero_grad()
@@ -83,7 +91,8 @@ def work(name):
                 optimizer.step()
                 total += loss.item()
             fleet.barrier_worker()
-            seconds, sent = time.perf_counter() - start, written() - before
+            seconds = time.perf_counter() - start
+            sent = written() - before
             yield seconds / ROUND, fleet.all_reduce(sent) / 2 / ROUND, fleet.all_reduce(total) / 2 / ROUND
 
     def plain_ddp():

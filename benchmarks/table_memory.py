@@ -35,7 +35,8 @@ def measure(ids, max_rows=None, admit_count=None):
     def grow(count, max_rows):
         entry = admit_count and oarlock.CountFilterEntry(admit_count)
         embed = oarlock.SparseEmbedding(16, entry=entry, max_rows=max_rows)
-        optimizer, gradient = fleet.distributed_optimizer(None, embed), torch.ones(2 * NEW, 16)
+        optimizer = fleet.distributed_optimizer(None, embed)
+        gradient = torch.ones(2 * NEW, 16)
         for start in range(0, count, NEW):
             new = torch.arange(start, start + NEW)
             # Under a bound, half of the new ids come twice and are admitted, and the rest never return.
@@ -47,7 +48,9 @@ def measure(ids, max_rows=None, admit_count=None):
     for _ in grow(4 * NEW, max_rows and NEW):
         pass
     Path("/proc/self/clear_refs").write_text("5")  # Resets the peak.
-    before, began, sizes = resident("VmRSS"), time.perf_counter(), []
+    before = resident("VmRSS")
+    began = time.perf_counter()
+    sizes = []
     for seen in grow(ids, max_rows):
         if seen // NEW % 16 == 0 or seen >= ids:
             sizes.append(resident("VmRSS") - before)

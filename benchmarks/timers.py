@@ -16,12 +16,15 @@ from measuring import show
 import oarlock
 from oarlock import profiler
 
-STEPS, SPELLS = 24, 1000
+STEPS = 24
+SPELLS = 1000
 
 
 def main():
-    data, trainer = oarlock.QueueDataset(clicks.job().parent / "train", wide.SCHEMA), wide.Trainer()
-    batches, spells = itertools.chain.from_iterable(itertools.repeat(data)), []
+    data = oarlock.QueueDataset(clicks.job().parent / "train", wide.SCHEMA)
+    trainer = wide.Trainer()
+    batches = itertools.chain.from_iterable(itertools.repeat(data))
+    spells = []
     for turn in range(SPELLS):
         profiler.enable(turn % 2 == 0)
         start = time.perf_counter()

@@ -1,9 +1,10 @@
-"""Rows a second on the click job, beside TorchRec's table and Paddle's parameter server.
+"""Rows a second on the click job, beside TorchRec's table, Paddle's parameter server and Vowpal Wabbit.
 
-    python benchmarks/training.py [wide] [deep]
+    python benchmarks/training.py [wide] [deep] [lr]
 
-Our figure is `rows_per_second` of `oarlock train`, whose clock includes parsing. The peers' clocks do not.
-A ratio is the median of each round's. On AMD's CPUs, where Oarlock may use oneDNN, TorchRec also runs with that.
+Every clock runs from the first step to the last. Ours and Vowpal Wabbit's include parsing, and the others' do not.
+"With set-up" is the ratio for `rows_per_second` in metrics.json, whose clock also covers sampling the data and
+building the model. A ratio is the median of each round's. Every worker has 1,024 rows of a batch.
 """
 
 import json
@@ -14,63 +15,95 @@ from pathlib import Path
 
 import clicks
 import measuring
-from measuring import show
+from measuring import HERE, show
 
-from oarlock.runtime import tuning
-
-HIDDEN = {"wide": [], "deep": [512, 256, 128, 32]}
-ROUNDS = {"wide": 7, "deep": 3}  # A wide run is over in seconds, and so the noisier.
+ROUNDS = {"wide": 7, "deep": 3, "lr": 3}  # A wide run is over in seconds, and so the noisier.
+TWO_WORKERS = ["--workers=2", "--set=train.batch_size=2048"]
 ASYNC = ["--servers=1", '--set=strategy.mode="async"']
 
 
-def ours(hidden, *options):
+def ours(job, *options):
     with tempfile.TemporaryDirectory() as out:
-        job = [clicks.job(), f"--out={out}", f"--set=model.hidden={hidden}", *options]
-        measuring.run(sys.executable, "-m", "oarlock", "train", *job)
+        measuring.run(sys.executable, "-m", "oarlock", "train", job, f"--out={out}", *options)
         metrics = json.loads(Path(out, "metrics.json").read_text())
-    return {"speed": metrics["rows_per_second"], "auc": metrics["test"]["auc"]}
+        last_step = json.loads(Path(out, "logs", "history.jsonl").read_text().splitlines()[-1])
+    speed = metrics["rows"] / last_step["seconds"]
+    return {"speed": speed, "with set-up": metrics["rows_per_second"], "auc": metrics["test"]["auc"]}
 
 
-def race(name):
-    hidden, folder = HIDDEN[name], clicks.job().parent
-    torchrec = [measuring.HERE / "peer_torchrec.py", folder, *hidden]
-    # Those that are compared run one after the other, since a shared host's speed drifts.
-    contestants = {
-        "sync": lambda: ours(hidden, "--servers=1"),
-        "two workers": lambda: ours(hidden, "--workers=2"),
-        "TorchRec on oneDNN": lambda: measuring.figures(*torchrec, "--onednn"),
-        "one process": lambda: ours(hidden),
-        "TorchRec": lambda: measuring.figures(*torchrec),
-        "async": lambda: ours(hidden, *ASYNC),
-        "Paddle": lambda: measuring.paddle("train", folder, *hidden),
-    }
-    del contestants["two workers" if name == "wide" else "sync"]
-    if name == "wide" or not tuning.amd_family():
-        del contestants["TorchRec on oneDNN"]
-    runs = measuring.turns(contestants, ROUNDS[name])
-    found = {contestant: measuring.median(figures) for contestant, figures in runs.items()}
+class Race:
+    """Contestants that are compared should be neighbours, since a shared host's speed drifts."""
 
-    def compare(first, second, bar):
-        ratios = [a["speed"] / b["speed"] for a, b in zip(runs[first], runs[second], strict=True)]
+    def __init__(self, name, contestants):
+        self.name = name
+        self.runs = measuring.turns(contestants, ROUNDS[name])
+        self.medians = {contestant: measuring.median(runs) for contestant, runs in self.runs.items()}
+
+    def best_layout(self):
+        return max("one process", "two workers", key=lambda layout: self.medians[layout]["speed"])
+
+    def compare(self, first, second, bar=None):
+        rounds = list(zip(self.runs[first], self.runs[second], strict=True))
+        ratios = [a["speed"] / b["speed"] for a, b in rounds]
         detail = f"{min(ratios):.2f} to {max(ratios):.2f} by round; "
-        detail += f"{found[first]['speed']:,.0f} and {found[second]['speed']:,.0f} rows/s"
-        show(f"{name} job, {first} against {second}", statistics.median(ratios), least=bar, detail=detail)
+        detail += f"{self.medians[first]['speed']:,.0f} and {self.medians[second]['speed']:,.0f} rows/s"
+        if "with set-up" in self.medians[first]:
+            whole = statistics.median(a["with set-up"] / b.get("with set-up", b["speed"]) for a, b in rounds)
+            detail += f"; {whole:.2f} with set-up"
+        show(f"{self.name} job, {first} against {second}", statistics.median(ratios), least=bar, detail=detail)
 
-    if name == "wide":
-        compare("one process", "TorchRec", 2)
-        compare("async", "Paddle", 4)
-        compare("sync", "one process", 0.5)
-    else:
-        best = max("one process", "two workers", key=lambda layout: found[layout]["speed"])
-        for peer in sorted(found.keys() & {"TorchRec", "TorchRec on oneDNN"}):
-            compare(best, peer, 1.1)
-        compare("async", "Paddle", 2.5)
-    theirs = found["TorchRec"]["auc"]
-    lowest = min(figures["auc"] for layout, figures in found.items() if not layout.startswith(("TorchRec", "Paddle")))
-    show(f"{name} job, AUC less TorchRec's", lowest - theirs, least=-0.003, detail=f"{lowest:.4f} and {theirs:.4f}")
+    def compare_auc(self, peer):
+        lowest = min(figures["auc"] for figures in self.medians.values() if "with set-up" in figures)
+        theirs = self.medians[peer]["auc"]
+        show(
+            f"{self.name} job, AUC less {peer}'s",
+            lowest - theirs,
+            least=-0.003,
+            detail=f"{lowest:.4f} and {theirs:.4f}",
+        )
 
+
+def network(name, hidden, torchrec_bar, paddle_bar):
+    job = [clicks.job(), f"--set=model.hidden={hidden}"]
+    contestants = {
+        "one process": lambda: ours(*job),
+        "two workers": lambda: ours(*job, *TWO_WORKERS),
+        "TorchRec": lambda: measuring.figures(HERE / "peer_torchrec.py", clicks.DATA, *hidden),
+    }
+    if not hidden:
+        contestants["a script"] = lambda: measuring.figures("-m", "oarlock", "launch", "--workers=2", HERE / "wide.py")
+    contestants["async"] = lambda: ours(*job, *ASYNC)
+    contestants["Paddle"] = lambda: measuring.paddle("train", clicks.DATA, *hidden)
+    race = Race(name, contestants)
+    race.compare("two workers", "one process", None if hidden else 1.15)
+    race.compare(race.best_layout(), "TorchRec", torchrec_bar)
+    if not hidden:
+        race.compare("a script", "TorchRec")
+    race.compare("async", "Paddle", paddle_bar)
+    race.compare_auc("TorchRec")
+
+
+def logistic_regression():
+    job = clicks.job().with_name("lr.toml")
+    job.write_text(clicks.LR_JOB)
+    contestants = {
+        "one process": lambda: ours(job),
+        "two workers": lambda: ours(job, *TWO_WORKERS),
+        "Vowpal Wabbit": lambda: measuring.figures(HERE / "peer_vw.py", clicks.DATA),
+    }
+    race = Race("lr", contestants)
+    race.compare(race.best_layout(), "Vowpal Wabbit")
+    race.compare_auc("Vowpal Wabbit")
+
+
+JOBS = {
+    "wide": lambda: network("wide", [], torchrec_bar=1.6, paddle_bar=4),
+    "deep": lambda: network("deep", clicks.DEEP, torchrec_bar=1.15, paddle_bar=2.5),
+    "lr": logistic_regression,
+}
 
 if __name__ == "__main__":
-    ours([], *ASYNC)  # Compiles the kernels, which startup.py times.
-    for job in sys.argv[1:] or HIDDEN:
-        race(job)
+    for layout in (TWO_WORKERS, ASYNC):  # Compiles the kernels, which startup.py times.
+        ours(clicks.job(), "--set=model.hidden=[]", *layout)
+    for name in sys.argv[1:] or JOBS:
+        JOBS[name]()
