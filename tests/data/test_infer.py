@@ -79,8 +79,14 @@ def test_a_file_without_a_header_gets_names(tmp_path):
     assert [row[0] for row in rows_of(QueueDataset(path, schema))] == [0, 0, 1] * 10
 
 
-def test_one_dirty_cell_is_reported_rather_than_making_ids_of_numbers(tmp_path):
-    path = write(tmp_path / "rows", "y,x\n" + "".join(f"{k % 2},{k}.5\n" for k in range(60)) + "1,about 3\n")
+def test_a_name_may_look_like_a_range_or_a_width(tmp_path):
+    path = write(tmp_path / "rows", "y,v[0],size[2],a1..a3\n1,0.5,1.5,2.5\n")
+    assert rows_of(QueueDataset(path, infer_schema(path, "y").schema)) == [(1, [0.5, 1.5, 2.5], [])]
+
+
+@pytest.mark.parametrize("dirt", ["1,about 3\n", "1,-\n0,inf\n" * 9])
+def test_dirty_cells_are_reported_rather_than_making_ids_of_numbers(tmp_path, dirt):
+    path = write(tmp_path / "rows", "y,x\n" + "".join(f"{k % 2},{k}.5\n" for k in range(60)) + dirt)
     with pytest.raises(DataError, match="line 62, column 'x'"):
         list(QueueDataset(path, infer_schema(path, "y").schema))
 
@@ -171,6 +177,20 @@ def test_unix_times_are_quantities_and_keep_their_precision(name, unit):
     table = {"y": seconds % 2, name: seconds * unit}
     [batch] = QueueDataset(table, infer_schema(table, "y").schema)
     np.testing.assert_allclose(batch.dense[:, 0].diff() / unit, 1, rtol=1e-4)
+    with pytest.raises(DataError, match=f"row 1, column '{name}'.*write all times in one unit"):
+        list(
+            QueueDataset(
+                table | {name: seconds * (1000 if unit == 1 else unit // 1000)}, infer_schema(table, "y").schema
+            )
+        )
+
+
+@pytest.mark.parametrize("written", ["${:.2f}", "{:.1f} %", "{:.1f}kg"])
+def test_amounts_with_a_unit_are_not_dropped_as_unique_text(written):
+    table = {"y": [0, 1] * 20, "x": range(40), "price": [written.format(k / 3) for k in range(40)]}
+    with pytest.raises(DataError, match=r"column 'price': expected plain numbers, found .*which has a unit"):
+        infer_schema(table, "y")
+    assert infer_schema(table, "y", sparse=["price"]).schema.sparse == ["price"]
 
 
 def test_numbers_without_names_are_ids_if_they_are_spread_as_ids_are(tmp_path):

@@ -161,6 +161,7 @@ GOOD = {
         ("csv", "1,0.5,a,b,c", "expected 4 fields, found 5"),
         ("csv", "1,0.5,a,b,", "expected 4 fields, found 5"),
         ("csv", '1,0.5,"a,b', "'city': expected a closing quote"),
+        ("csv", r'1,0.5,"say \"hi\"",b', "'city': found .*as Spark does with escape"),
         ("csv", "1,about 5,a,b", "'unit_price': expected a finite number, found 'about 5'"),
         ("csv", "1,-Infinity,a,b", "'unit_price': expected a finite number, found '-Infinity'"),
         ("csv", '1,"1,234",a,b', "found '1,234'; write numbers with one kind of decimal mark"),

@@ -62,6 +62,21 @@ def test_a_date_whose_text_cannot_be_told_is_refused(tmp_path, texts):
         ids_of({"other": ["x"], "c": [datetime.date(2025, 1, 2)]}, trained_on(tmp_path / "rows.csv", texts)[1])
 
 
+@pytest.mark.parametrize("formats", [("%m/%d/%Y", "%Y-%m-%d"), ("%Y-%m", "%Y-%m-%d"), ("%Y-%m-%d", "%-m/%-d/%Y")])
+def test_dates_that_were_saved_again_in_another_way_are_refused(tmp_path, formats):
+    before, now = (list(TIMES.strftime(format)) for format in formats)
+    spelling = trained_on(tmp_path / "rows.csv", before)[1]
+    with pytest.raises(DataError, match=f"column 'c': expected dates written as in the training data.*found {now[0]}"):
+        ids_of({"other": now, "c": now}, spelling)
+    assert ids_of({"other": before, "c": [now[0], *before[1:]]}, spelling)[0] == [hashed("c", now[0])]
+
+
+def test_a_parsed_time_of_day_is_its_text(tmp_path):
+    for texts in (["01:30", "10:00"], ["01:30:00", "10:00:00"]):
+        ids, spelling = trained_on(tmp_path / "rows.csv", texts)
+        assert ids_of({"other": texts, "c": [datetime.time(1, 30), datetime.time(10)]}, spelling) == ids
+
+
 def test_one_instant_is_one_id_in_any_zone(tmp_path):
     times = TIMES.tz_localize("UTC") + pd.Timedelta(1500, "ns")
     expected = [[hashed("c", f"{time:%Y-%m-%d %H:%M:%S}.0000015")] for time in TIMES]
@@ -86,6 +101,9 @@ def test_every_unicode_form_has_the_id_of_nfc(tmp_path):
         (["007", "7", "12"], "leading zeros"),
         (["+4930123", "+4940555"], "plus sign"),
         (["1.10", "1.1"], "zeros after it"),
+        (["2e3", "7"], "may write in another way"),
+        (["0.000021", "0.5"], "may write in another way"),
+        (["0.466753140824853331"], "may write in another way"),
         (["1234567890123456789", ""], "lost its last digits"),
         (["NA", "null", "DE"], "keep_default_na=False"),
         (["NA", "", "DE"], "keep_default_na=False"),
@@ -98,7 +116,17 @@ def test_what_pandas_has_lost_is_refused(tmp_path, texts, message):
     assert ids_of(pd.read_csv(io.StringIO(csv_of(texts)), dtype=str, keep_default_na=False), spelling) == ids
 
 
-@pytest.mark.parametrize("texts", [["NA", "DE"], ["7", "", "12"], ["TRUE", "FALSE"], ["1.5", "2"], ["1e+05", "3"]])
+@pytest.mark.parametrize(
+    "texts",
+    [
+        ["NA", "DE"],
+        ["7", "", "12"],
+        ["TRUE", "FALSE"],
+        ["1.5", "2"],
+        ["1e+05", "3"],
+        ["0.00021", "2.1e-05", "-12.345678901234567"],
+    ],
+)
 def test_what_pandas_has_only_retyped_is_its_text(tmp_path, texts):
     ids, spelling = trained_on(tmp_path / "rows.csv", texts)
     assert ids_of(pd.read_csv(io.StringIO(csv_of(texts))), spelling) == ids

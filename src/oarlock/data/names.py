@@ -10,7 +10,7 @@ MAX_COLUMNS = 100_000
 
 _RANGE = re.compile(r"(.*?)([0-9]+)\.\.(.*?)([0-9]+)")
 _WIDTH = re.compile(r"(.+)\[([0-9]+)\]")
-_TYPED = re.compile(r"(.+):(token|token_seq|float|float_seq)")
+_TYPED = re.compile(r"(.+):(token|float)([ _]seq)?", re.IGNORECASE)
 _SPACING = re.compile(r"[\s_-]+")
 _NUMBERED = re.compile(r"(.*?)(0|[1-9][0-9]*)")
 
@@ -62,10 +62,15 @@ def split_width(entry: str) -> tuple[str, int]:
     return (match[1], int(match[2])) if match else (entry, 1)
 
 
+def literal(name: str) -> str:
+    """A file's column as a schema must name it. With a last `_`, which matching ignores, it is no range or width."""
+    return f"{name}_" if _RANGE.fullmatch(name) or _WIDTH.fullmatch(name) else name
+
+
 def split_type(name: str) -> tuple[str, str]:
     """Split RecBole's `user_id:token` into a name and a type. Any other name has the type ""."""
     match = _TYPED.fullmatch(name)
-    return (match[1], match[2]) if match else (name, "")
+    return (match[1], match[2].lower() + ("_seq" if match[3] else "")) if match else (name, "")
 
 
 def check_width(where: str, columns: int) -> None:

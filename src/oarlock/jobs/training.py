@@ -87,6 +87,7 @@ class Trainer:
         self.early_stopping = EarlyStopping()
         # As in a script of the user's own, the model's code may be mended between attempts.
         keys["files"] = files | {"model.name": None}
+        keys.pop("data.encoding", None)  # The dataset's fingerprint has it, and lets an older checkpoint gain one.
         keys["the earlier run"] = warm_start and warm_start.checksum
         self.run = fleet.Run(
             folder.path,

@@ -9,13 +9,15 @@ from numpy.typing import NDArray
 
 from oarlock.data.parsing.respell import has_lost_digits
 from oarlock.data.parsing.scan import MISSING
+from oarlock.errors import DataError
 
 Kind = Literal["sparse", "dense", "ignore"]
 Doubles = NDArray[np.float64]
 
 # `007` and `123e4567` are numbers only by accident, so a leading zero and a bare exponent do not count.
-NUMBER = re.compile(r"[+-]?(((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][+-]\d{1,3})?|\d[.,]\d+[eE]\d{1,2}|[1-9][eE]\d)")
+NUMBER = re.compile(r"[+-]?(((0|[1-9]\d*)([.,]\d*)?|[.,]\d+)([eE][+-]\d{1,3})?|\d+[.,]\d+[eE]\d{1,2}|[1-9][eE]\d)")
 _GROUPED_NUMBER = re.compile(r"[+-]?[\d.,\s]*\d[.,\s]\d{3}([.,]\d+)?")
+_AMOUNT = re.compile(r"-?[$€£¥￥₹] ?-?[\d.,]+|-?[\d.,]+ ?[$€£¥￥₹%元]|-?\d+[.,]\d+ ?[^\W\d]{1,3}")
 _ID_WORD = re.compile(
     "id|ids|uid|uuid|guid|key|code|hash|sku|zip|zipcode|postcode|no|user|customer|member|account|item|product|"
     "movie|song|video|ad|advertiser|creative|placement|publisher|site|domain|app|device|shop|store|seller|brand|"
@@ -80,9 +82,19 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
     if others := {cell for cell in distinct if not NUMBER.fullmatch(cell)}:
         # A few words among numbers are damage, which the reader will report. Codes among them are ids.
         rare = sum(cells[row] in others for row in rows) <= max(len(rows) // 50, len(rows) >= _ENOUGH_ROWS)
+        rare |= len(others) <= 2 and sum("." in cell for cell in distinct - others) > _ENOUGH_ROWS  # `-` or `inf`.
         if named.is_id or not rare or any(re.fullmatch(r"[0-9a-fA-F]+", cell) for cell in others):
             if not named.is_id and all(map(_GROUPED_NUMBER.fullmatch, others)):
                 return "dense", "numbers"
+            if (
+                not named.is_id
+                and len(others) > max(len(rows) / 2, _ENOUGH_ROWS)
+                and all(map(_AMOUNT.fullmatch, others))
+            ):
+                raise DataError(
+                    f"column {name!r}: expected plain numbers, found {min(others)!r}, which has a unit. "
+                    "Remove the unit, or name the column in --ignore or --sparse"
+                )
             return ("ignore", "unique to each row") if unique else ("sparse", "text")
         rows = [row for row in rows if cells[row] not in others]
     numbers = to_numbers([cells[row] for row in rows])

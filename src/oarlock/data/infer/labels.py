@@ -23,7 +23,7 @@ def with_label(file: str, label: str, cells: Sequence[str], given: Schema, notes
     seen = listed(map(repr, counts), 8) or "nothing"
     meanings = [schema.label_value(text) for text in counts]
     # A stray value beside two common ones is a bad row, which the reader will place.
-    common = [text for text, count in counts.most_common() if count > len(cells) / 100 or len(counts) <= 2]
+    common = [text for text, count in counts.most_common() if count > max(len(cells) / 100, 1) or len(counts) <= 2]
     if len(counts) == 1 and meanings[0] is not None:
         notes.append(f"Warning: the {len(cells):,} rows sampled have only one class, {seen}.")
     if schema.positive:

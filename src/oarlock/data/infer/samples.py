@@ -103,7 +103,9 @@ def from_csv(
     least = 0 if dialect.strips_last_fields(table, body, len(names)) and '"' not in text else len(names)
     body = [row for row in body if least <= len(row) <= max(len(names), table.width)] or body
     fields = itertools.zip_longest(names, *(body[k] for k in spread(len(body), rows)), fillvalue="")
-    return Sample({name: cells for name, *cells in itertools.islice(fields, len(names)) if name}, unnamed=unnamed)
+    cells = {name: column for name, *column in itertools.islice(fields, len(names)) if name}
+    notes = [f"Column {k} has no name, and is ignored." for k, name in enumerate(names, 1) if not name]
+    return Sample(cells, unnamed=unnamed, notes=notes[:10])
 
 
 def default_names(file: str, width: int, columns: Sequence[str]) -> list[str]:

@@ -81,6 +81,7 @@ def infer_schema(
         raise ConfigError(f"{label!r} is the label, so it cannot be in {asked[label]} too")
     untyped = collections.Counter(split_type(name)[0] for name in sample.cells)
     short = {name: split_type(name)[0] if untyped[split_type(name)[0]] == 1 else name for name in sample.cells}
+    short = {name: names.literal(own) for name, own in short.items()}
     schema = with_label(file.name, short[label], sample.cells[label], given, notes)
     value_of = {text: schema.label_value(text) for text in set(sample.cells[label])}
     clicks = np.array([value_of[text] == 1 for text in sample.cells[label]])

@@ -82,6 +82,8 @@ class Faults:
             message = _MESSAGES[code].format(text=quoted(found), wanted=first, got=second, shape=shape)
             if code in (COUNT, ID, NUMBER) and not found:
                 message += "; the line ends too soon"
+            elif code == QUOTE and '\\"' in found:
+                message = f"""found {quoted(found)}; write a quote within quotes as "", as Spark does with escape='"'"""
             elif code == ID and has_lost_digits(found):
                 message += ", a float that has lost its last digits"
             elif code == NUMBER and found.strip("+-0123456789,.") == "" and found.strip("+-0123456789"):

@@ -79,6 +79,8 @@ class ParsePlan:
                 ~(sample >= 0),
                 lambda row: f"column {schema.weight!r}: expected a weight of 0 or more, found {sample[row]:g}",
             )
+        for name, origin in (schema.origins or {}).items():
+            _check_unit(name, numbers[:, self.numbers[name][0]], origin, faults)
         starts = starts[:, :kept]
         ends = ends[:, :kept]
         weights = np.empty(0, np.float32) if weights is None else weights
@@ -103,6 +105,21 @@ class ParsePlan:
                 np.isnan(labels), lambda row: f"column {name!r}: expected {expected}, found {quoted(spelling(row))}"
             )
         return labels
+
+
+def _check_unit(name: str, numbers: Floats, origin: int, faults: Faults) -> None:
+    """Mark times in milliseconds among those in seconds, and the like."""
+    if origin < 10**8:
+        return
+    ratios = numbers.astype(np.float64) / origin + 1
+    wrong = np.logical_or.reduce([np.abs(ratios / factor - 1) < 0.25 for factor in (1e-6, 1e-3, 1e3, 1e6, 1e9)])
+    faults.add(
+        wrong,
+        lambda row: (
+            f"column {name!r}: expected a number near its origin, {origin}, found about "
+            f"{ratios[row] * origin:.3g}; write all times in one unit, such as seconds"
+        ),
+    )
 
 
 @jit

@@ -34,6 +34,7 @@ _DAYS = (
 )
 _CLOCKS = ("", " %H:%M:%S", " %H:%M", " %-H:%M")
 _DATE_LIKE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d|\w{1,9}[ ./年-]\w{1,3}([ ,./月-]+\d{1,4}日?)?( [\d:]{4,8})?")
+_ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:.*)?")
 _DATES_TRIED = 64
 _LEARNING = threading.Lock()  # Not one for each spelling, since a model that holds one can be copied.
 
@@ -108,13 +109,15 @@ class Spelling:
         widths = known >> traits.PADDED & traits.LENGTHS
         for column in np.flatnonzero(widths).tolist():
             self._check_padding(first + column, cells, column, int(found[column]), first + column in numeric)
+        for column in np.flatnonzero(((known ^ found) >> traits.ISO_DATE) & 1).tolist():
+            self._check_dates(first + column, cells, column)
         if self._learns:
             self._learn(cells, found, first)
         return ids, counts
 
-    def has(self, slot: int, trait: int) -> bool:
-        """Whether some id of a slot has had a trait."""
-        return bool(self._traits[slot] >> trait & 1)
+    def has(self, slots: int | slice, trait: int) -> bool:
+        """Whether some id of these slots has had a trait."""
+        return bool((self._traits[slots] & 1 << trait).any())
 
     def missing_words(self) -> dict[str, list[str]]:
         """For each slot with ids that pandas reads as missing: those, and "" if it has had empty cells too."""
@@ -189,6 +192,20 @@ class Spelling:
             raise ColumnError(
                 f"column {self.slots[slot]!r}: expected codes with their leading zeros or plus sign, {width} long as "
                 f"in the training data, found {short[0]}. {AS_TEXT}"
+            )
+
+    def _check_dates(self, slot: int, cells: Cells, column: int) -> None:
+        """Refuse dates that a tool has saved again in its own way, as pandas and spreadsheets do."""
+        formats = self._date_formats.get(slot)
+        if self.has(slot, traits.ISO_DATE) == bool(formats):
+            return
+        texts = list(filter(None, cells.texts(column, _DATES_TRIED)))
+        dates = list(filter((_ISO_DATE if formats else _DATE_LIKE).fullmatch, texts))
+        if 2 * len(dates) > len(texts) and (formats or _fitting_formats(dates, None)):
+            example = datetime.datetime(2025, 1, 22, 9, 30).strftime(formats[0] if formats else "%Y-%m-%d")
+            raise ColumnError(
+                f"column {self.slots[slot]!r}: expected dates written as in the training data, like {example}, "
+                f"found {dates[0]}. {AS_TEXT}"
             )
 
     def _learn(self, cells: Cells, found: Ints, first: int) -> None:

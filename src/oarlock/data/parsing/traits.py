@@ -18,12 +18,18 @@ NAMES = (
     *(f"length {size}" for size in range(LONGEST + 1)),
     *(f"padded to {size}" for size in range(LONGEST + 1)),  # `007` or `+49`.
     "trailing zero",  # `1.50`.
+    "more digits",  # `0.000021`, for which a float has an exponent, or a fraction too long for one.
+    "exponent",  # `2e3`.
+    "no seconds",  # `01:30`.
     "ISO date",
     "empty",
     *MISSING_WORDS,
 )
 PADDED = NAMES.index("padded to 0")
 TRAILING_ZERO = NAMES.index("trailing zero")
+MORE_DIGITS = NAMES.index("more digits")
+EXPONENT = NAMES.index("exponent")
+NO_SECONDS = NAMES.index("no seconds")
 ISO_DATE = NAMES.index("ISO date")
 EMPTY = NAMES.index("empty")
 FIRST_WORD = NAMES.index(MISSING_WORDS[0])
@@ -44,6 +50,9 @@ def traits_of(text: Text, start: int, end: int) -> Any:
     padded = ((first == 48) | (first == 43)) & (size > 1) & (after_digits >= end)
     traits = 1 << (min(size, LONGEST) + PADDED * padded)
     mark = byte(text, after_digits)
+    ends_in_digits = (after_digits + 2 <= end) & (end <= after_digits + 3) & (np.uint64(byte(text, end - 1) - 48) < 10)
+    traits |= np.int64(ends_in_digits & (mark | 32 == 101) & (first < 58)) << EXPONENT
+    traits |= np.int64((mark == 58) & (size == 5)) << NO_SECONDS
     if (after_digits < end) & ((mark == 46) | (mark == 45) | (byte(text, after_digits + 1) == 43)):
         traits |= _date_traits(text, start, end) if mark == 45 else _number_traits(text, start, after_digits, end)
     if (size <= 4) & (((first | 32) == 110) | (first == 35) | (first == 60)):
@@ -80,7 +89,12 @@ def _number_traits(text: Text, start: int, point: int, end: int) -> int:
     while byte(text, last) == 48:
         last -= 1
     if last > point:
-        return 1 << TRAILING_ZERO if last < end - 1 else 0
+        first = start + (byte(text, start) == 45)
+        leading = 0  # The zeros that count for nothing, and the point among them.
+        while byte(text, first + leading) in (46, 48):
+            leading += 1
+        has_more = leading > 5 or end - first - leading - (first + leading < point) > 17
+        return int(last < end - 1) << TRAILING_ZERO | int(has_more) << MORE_DIGITS
     return 1 << UNUSUAL if point - start >= 16 else 0
 
 

@@ -32,7 +32,8 @@ def hashed_ids(columns: list[Any], rows: int, spelling: Spelling, faults: Faults
         converted = []
         with contextlib.suppress(DataError):  # One by one, the column at fault is named.
             converted = joined(columns)
-        if not converted or not all(_is_plain(column.items) for column in converted):
+        is_plain = all(_is_plain(column.items, spelling.has(slice(None), traits.EXPONENT)) for column in converted)
+        if not converted or not is_plain:
             converted = [id_column(column, spelling, slot) for slot, column in enumerate(columns)]
         return spelling.ids(to_cells(converted, rows), faults, 0, numeric)
     # Long columns go one at a time, so that each stays in the processor's cache.
@@ -83,15 +84,17 @@ class _NumericSlots:
         return any(isinstance(item, numbers.Number) and not values.is_absent(item) for item in flat)
 
 
-def _is_plain(items: Items) -> bool:
-    """Whether the values have one spelling, whatever their slot."""
+def _is_plain(items: Items, had_exponents: bool) -> bool:
+    """Whether the values have one spelling."""
+    if isinstance(items, np.ndarray) and items.dtype.kind == "f":
+        return not (had_exponents or ((np.abs(items) >= _exact_below(items.dtype)) | (items % 1 > 0)).any())
     if isinstance(items, np.ndarray):
-        return items.dtype.kind != "f" or not ((np.abs(items) >= _exact_below(items.dtype)) | (items % 1 > 0)).any()
+        return True
     return type(items) is Strings or (isinstance(items, list) and _PLAIN_TYPES.issuperset(map(type, items)))
 
 
 def _respelled(items: Items, spelling: Spelling, slot: int) -> Items:
-    if _is_plain(items):
+    if _is_plain(items, spelling.has(slot, traits.EXPONENT)):
         return items
     if isinstance(items, Binary):
         return _from_binary(items, spelling, slot)
@@ -120,6 +123,8 @@ def _text_of(value: Any, spelling: Spelling, slot: int) -> str:
         value = values.python_time(value)
     if isinstance(value, datetime.date):
         return spelling.date_text(slot, value)
+    if isinstance(value, datetime.time) and spelling.has(slot, traits.NO_SECONDS):
+        return str(value).removesuffix(":00")
     keeps_zeros = spelling.has(slot, traits.TRAILING_ZERO)
     if isinstance(value, decimal.Decimal):
         text = f"{value:f}"
@@ -134,6 +139,8 @@ def _text_of(value: Any, spelling: Spelling, slot: int) -> str:
             raise DataError(
                 f"found the number {value}, which the training data may have with zeros after it. {AS_TEXT}"
             )
+        if spelling.has(slot, traits.EXPONENT) or (spelling.has(slot, traits.MORE_DIGITS) and not value.is_integer()):
+            raise DataError(f"found the number {value}, which the training data may write in another way. {AS_TEXT}")
     return values.spelling(value)
 
 
