@@ -4,7 +4,7 @@ python examples/clicks.py
 oarlock launch --workers 2 --servers 1 examples/clicks.py
 torchrun --standalone --nproc-per-node 2 examples/clicks.py
 
-Bring your own data: a line has a label, 13 numbers and 26 slots of ids, in the `multislot` format of docs/data.md.
+Bring your own data: a line has a label, 13 numbers and 26 slots of ids, in the `multislot` format of docs/files.md.
 examples/tour.py needs only what `make demo` leaves.
 """
 
