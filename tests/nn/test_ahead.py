@@ -18,7 +18,7 @@ import oarlock
 from oarlock import fleet
 from oarlock.data.io.prefetch import Prefetcher
 from oarlock.nn import prefetch
-from oarlock.runtime import helpers
+from oarlock.runtime import background
 from oarlock.table.hashing import frozen, places_in
 from oarlock.table.shard import Shard
 
@@ -134,7 +134,7 @@ def test_a_step_that_is_cut_short_does_not_repeat_the_one_before(rows, monkeypat
 
 
 def test_with_no_core_to_spare_the_reader_works_only_while_the_loop_waits(monkeypatch):
-    monkeypatch.setattr(helpers, "crowded", True)
+    monkeypatch.setattr(background, "cores_are_full", True)
     monkeypatch.setattr(time, "thread_time", time.perf_counter)  # As if it never waited for a disk.
     made = []
 
@@ -149,12 +149,12 @@ def test_with_no_core_to_spare_the_reader_works_only_while_the_loop_waits(monkey
         time.sleep(0.05)
         assert made[-1] == number
     reader.close()
-    assert helpers.start(threading.get_ident).result() == threading.get_ident()
+    assert background.start(threading.get_ident).result() == threading.get_ident()
 
 
 def test_work_can_be_started_from_an_exit_hook():
-    hook = "atexit.register(lambda: (print(helpers.start(int).result()), helpers.finish()))"
-    result = processes.run([sys.executable, "-c", f"import atexit; from oarlock.runtime import helpers; {hook}"])
+    hook = "atexit.register(lambda: (print(background.start(int).result()), background.finish()))"
+    result = processes.run([sys.executable, "-c", f"import atexit; from oarlock.runtime import background; {hook}"])
     assert (result.stdout, result.stderr) == ("0\n", "")
 
 

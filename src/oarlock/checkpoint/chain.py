@@ -28,7 +28,8 @@ class Chain:
         self.links = [self.head]
         seen = {self.head.path.resolve()}
         while (parent := self.links[0].manifest.parent) is not None:
-            child, place = self.links[0].path, _locate(self.links[0], parent)
+            child = self.links[0].path
+            place = _locate(self.links[0], parent)
             try:
                 link = Reader(place)
             except StoreError as error:
@@ -57,7 +58,8 @@ class Chain:
         if writer.target in [link.path.resolve() for link in self.links]:
             raise ConfigError(f"a delta cannot replace {writer.target}, which it rests on; give each a path of its own")
         place = os.path.relpath(self.head.path.resolve(), writer.target.parent)
-        writer.manifest.kind, writer.manifest.parent = "delta", Parent(path=place, id=self.head.manifest.id)
+        writer.manifest.kind = "delta"
+        writer.manifest.parent = Parent(path=place, id=self.head.manifest.id)
         writer.manifest.meta = self.head.meta | writer.manifest.meta
 
 
@@ -69,7 +71,8 @@ class Identity:
 
     def watch(self, name: str, pieces: Iterable[Columns]) -> Iterator[Columns]:
         """Pass a table's pieces on."""
-        ids, weights = xxhash.xxh3_128(), xxhash.xxh3_128()
+        ids = xxhash.xxh3_128()
+        weights = xxhash.xxh3_128()
         for piece in pieces:
             ids.update(piece["ids"].data)
             weights.update(piece["weight"].ravel().data)
@@ -87,7 +90,8 @@ def write_delta(
 ) -> None:
     """Write the rows and ids by which `new` differs from `old`, and describe them in `table`."""
     size = piece_bytes // 8  # A reader holds a part of every link of a chain at once.
-    changed, removed = Series(writer, stem, size), Series(writer, f"{stem}-removed", size)
+    changed = Series(writer, stem, size)
+    removed = Series(writer, f"{stem}-removed", size)
 
     def counted() -> Iterator[Columns]:
         for piece in new:

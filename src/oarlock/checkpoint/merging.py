@@ -31,7 +31,8 @@ def applied(base: Pieces, deltas: Sequence[tuple[Pieces, Pieces]], empty: Column
 def differences(old: Pieces, new: Pieces, empty: Columns) -> Iterator[tuple[Columns, Columns]]:
     """Piece by piece, the rows of `new` that `old` lacks or has with other bits, and the ids that only `old` has."""
     for before, after in _side_by_side([old, new], empty):
-        kept, same = np.zeros(len(before["ids"]), np.bool_), np.zeros(len(after["ids"]), np.bool_)
+        kept = np.zeros(len(before["ids"]), np.bool_)
+        same = np.zeros(len(after["ids"]), np.bool_)
         if len(kept):
             places = np.searchsorted(mix(before["ids"]), mix(after["ids"])).clip(max=len(kept) - 1)
             found = before["ids"][places] == after["ids"]
@@ -55,17 +56,21 @@ def _side_by_side(streams: Sequence[Pieces], empty: Columns) -> Iterator[list[Co
 
 class _Cursor:
     def __init__(self, pieces: Pieces, empty: Columns) -> None:
-        self._pieces, self._piece = iter(pieces), empty
+        self._pieces = iter(pieces)
+        self._piece = empty
         self.hashes: Ids = empty["ids"]
 
     def fill(self) -> bool:
         """Whether there are more rows."""
         while not len(self.hashes) and (piece := next(self._pieces, None)) is not None:
-            self._piece, self.hashes = piece, mix(piece["ids"])
+            self._piece = piece
+            self.hashes = mix(piece["ids"])
         return len(self.hashes) > 0
 
     def take(self, bound: np.uint64) -> Columns:
         """The rows at hand whose hashes are at most `bound`."""
-        count, piece = int(self.hashes.searchsorted(bound, "right")), self._piece
-        self._piece, self.hashes = {name: array[count:] for name, array in piece.items()}, self.hashes[count:]
+        count = int(self.hashes.searchsorted(bound, "right"))
+        piece = self._piece
+        self._piece = {name: array[count:] for name, array in piece.items()}
+        self.hashes = self.hashes[count:]
         return {name: array[:count] for name, array in piece.items()}

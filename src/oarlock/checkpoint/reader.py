@@ -23,7 +23,8 @@ class Reader:
             raise StoreError(f"{path} is not a folder; give the folder of a saved model or checkpoint")
         if not (self.path / manifest.NAME).exists() and (self.path / "model" / manifest.NAME).exists():
             raise StoreError(f"{path} is a run's folder; its model is {self.path / 'model'}")
-        text, where = self._read(manifest.NAME), self.path / manifest.NAME
+        text = self._read(manifest.NAME)
+        where = self.path / manifest.NAME
         self.checksum = manifest.checksum(text)
         intact = self.checksum.encode() == self._read(manifest.CHECKSUM_NAME).strip()
         try:

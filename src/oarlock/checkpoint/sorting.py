@@ -21,7 +21,8 @@ def in_hash_order(pieces: Iterable[NDArray[Any]], scratch: Path) -> Iterator[NDA
         files = [stack.enter_context(tempfile.TemporaryFile(dir=scratch)) for _ in range(_BUCKETS)]
         dtype = None
         for piece in pieces:
-            dtype, buckets = piece.dtype, (mix(piece["ids"]) >> np.uint64(56)).astype(np.uint8)
+            dtype = piece.dtype
+            buckets = (mix(piece["ids"]) >> np.uint64(56)).astype(np.uint8)
             ends = np.bincount(buckets, minlength=_BUCKETS).cumsum()
             shares = np.split(piece.take(buckets.argsort(kind="stable")), ends[:-1])
             for file, share in zip(files, shares, strict=True):

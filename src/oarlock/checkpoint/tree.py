@@ -37,7 +37,8 @@ def write(writer: Writer, name: str, value: object) -> None:
 
 
 def read(reader: Reader, name: str) -> Any:
-    stored, tensors = reader.manifest.trees[name], {}
+    stored = reader.manifest.trees[name]
+    tensors: Tensors = {}
     for part in stored.parts:
         tensors.update(safetensors.torch.load(reader.read_part(part)))
     return _rebuild(stored.structure, tensors)
@@ -61,8 +62,10 @@ def _groups(tensors: Tensors) -> Iterator[Tensors]:
     for name, tensor in tensors.items():
         if group and size + tensor.nbytes > _PART_BYTES:
             yield group
-            group, size = {}, 0
-        group[name], size = tensor, size + tensor.nbytes
+            group = {}
+            size = 0
+        group[name] = tensor
+        size += tensor.nbytes
     if group:
         yield group
 

@@ -99,7 +99,9 @@ class Series:
     """Cuts and joins pieces of any size into parts of `part_bytes`, and a smaller last one."""
 
     def __init__(self, writer: Writer, stem: str, part_bytes: int) -> None:
-        self._writer, self._stem, self._part_bytes = writer, stem, part_bytes
+        self._writer = writer
+        self._stem = stem
+        self._part_bytes = part_bytes
         self._held: list[Mapping[str, NDArray[Any]]] = []
         self._parts: list[Part] = []
         self._count = 0
@@ -109,7 +111,8 @@ class Series:
             full = max(self._part_bytes * rows // sum(array.nbytes for array in piece.values()), 1)
             taken = min(rows, full - self._count % full)
             self._held.append({name: array[:taken] for name, array in piece.items()})
-            piece, self._count = {name: array[taken:] for name, array in piece.items()}, self._count + taken
+            piece = {name: array[taken:] for name, array in piece.items()}
+            self._count += taken
             if not self._count % full:
                 self._flush()
 

@@ -35,7 +35,8 @@ def examine(layout: Layout, seconds: float) -> Iterator[Finding]:
         security.tls_for_listening()
         security.tls_for_calling()
         scheduled = layout.nnodes == 1 and environment.described()
-        size, first = layout.nnodes * layout.workers, layout.node_rank * layout.workers
+        size = layout.nnodes * layout.workers
+        first = layout.node_rank * layout.workers
         servers = environment.named_servers()
         me = (
             environment.current()
@@ -76,7 +77,8 @@ def _network(me: Cluster, *, several_hosts: bool) -> Iterator[Finding]:
         )
         host, port = net.split_address(address)
         try:
-            target, source = net.resolve(host)[0], net.source_address(host)
+            target = net.resolve(host)[0]
+            source = net.source_address(host)
         except OSError as error:
             yield Finding("FAIL", f"cannot reach {whom}, {address}: {error}")
         else:

@@ -24,10 +24,12 @@ def infiniband_ports(root: Path = Path("/sys/class/infiniband")) -> dict[str, bo
 
 def selected(setting: str, names: Sequence[str]) -> list[str]:
     """The names that an NCCL filter keeps: a list of `prefix[:port]`, inverted by ^ and made exact by =."""
-    inverted, exact = setting.startswith("^"), setting.removeprefix("^").startswith("=")
+    inverted = setting.startswith("^")
+    exact = setting.removeprefix("^").startswith("=")
 
     def matches(name: str, pattern: str) -> bool:
-        (device, _, port), (wanted, *wanted_port) = name.partition(":"), pattern.split(":")
+        (device, _, port) = name.partition(":")
+        (wanted, *wanted_port) = pattern.split(":")
         return (device == wanted if exact else device.startswith(wanted)) and wanted_port[:1] in ([], [""], [port])
 
     patterns = [pattern for pattern in setting.lstrip("^=").split(",") if pattern]

@@ -11,7 +11,8 @@ from oarlock.errors import ConfigError
 
 Manifest = dict[str, Any]
 
-_SERVER_PORT, _MASTER_PORT = 7100, 7000
+_SERVER_PORT = 7100
+_MASTER_PORT = 7000
 _MOUNT = "/oarlock"
 _USER = 10001
 _OURS = ("--servers", "--nnodes", "--node-rank", "--master")
@@ -98,7 +99,8 @@ class Deployment:
         servers = ",".join(f"{self.name}-server-{k}.{self.name}:{_SERVER_PORT}" for k in range(self.servers))
         variables = [{"name": "NODE_RANK", "valueFrom": index}, {"name": "OARLOCK_SERVERS", "value": servers}]
         place = [f"--nnodes={self.workers}", "--node-rank=$(NODE_RANK)"]
-        place += [f"--master={self.name}-worker-0.{self.name}:{_MASTER_PORT}"] * (self.workers > 1)
+        if self.workers > 1:
+            place.append(f"--master={self.name}-worker-0.{self.name}:{_MASTER_PORT}")
         # Kubernetes expands $(NAME) in arguments, and reads $$ as $.
         arguments = [self.command[0], *place, *(word.replace("$", "$$") for word in self.command[1:])]
         container = self._container("worker", arguments, self.memory, variables)

@@ -38,7 +38,8 @@ def try_all_reduce(versions: dict[str, Any]) -> dict[str, Any]:
     from oarlock.runtime.world import world
 
     me = environment.current()
-    world.peers = peers = Peers(me, "doctor")
+    peers = Peers(me, "doctor")
+    world.peers = peers
     try:
         peers.connect({})
         everyone = comm.all_gather_json(versions, "the doctor's exchange of versions")

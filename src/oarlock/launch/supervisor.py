@@ -39,10 +39,14 @@ class _Process:
     def signal(self, number: int, *, group: bool = False) -> None:
         # The group's watcher keeps its number from being reused while we may still signal it.
         with contextlib.suppress(ProcessLookupError, PermissionError):
-            os.killpg(self.popen.pid, number) if group else self.popen.send_signal(number)
+            if group:
+                os.killpg(self.popen.pid, number)
+            else:
+                self.popen.send_signal(number)
 
     def describe(self) -> str:
-        name, code = self.name.replace("-", " "), self.code or 0
+        name = self.name.replace("-", " ")
+        code = self.code or 0
         if code < 0:
             hint = " (out of memory?)" if code == -signal.SIGKILL else ""
             return f"{name} was killed by {signal.Signals(-code).name}{hint}"
@@ -63,25 +67,25 @@ def supervise(command: Sequence[str], layout: Layout, folder: Path | None = None
         raise ConfigError(f"there is no script {command[0]}")
     if command[0].endswith(".toml"):
         raise ConfigError(f"{command[0]} is a job file and no script; give it to `oarlock train`")
-    restarts = fruitless = 0
+    restarts = 0
+    # Attempts since the last new checkpoint.
+    fruitless = 0
     with tempfile.TemporaryDirectory(prefix="oarlock-") as scratch, _signals() as signals:
         progress = Path(scratch, "progress")
         while True:
             with roles(command, layout, restarts, progress) as planned:
-                code, story = _attempt(planned, Path(scratch, str(restarts)), signals)
+                code, summary = _attempt(planned, Path(scratch, str(restarts)), signals)
             fruitless = 1 if progress.exists() else fruitless + 1
             progress.unlink(missing_ok=True)
             again = code == RETRY and layout.nnodes == 1 and not signals
             if again and fruitless <= layout.max_restarts:
-                _tell(f"{story}; restarting from the last checkpoint, if there is one", folder)
+                _tell(f"{summary}; restarting from the last checkpoint, if there is one", folder)
                 restarts += 1
                 continue
-            if story:
-                _tell(
-                    story
-                    + f"\ngiving up after {fruitless - 1} restarts without a new checkpoint" * (again and restarts > 0),
-                    folder,
-                )
+            if summary and again and restarts:
+                summary += f"\ngiving up after {fruitless - 1} restarts without a new checkpoint"
+            if summary:
+                _tell(summary, folder)
             return code
 
 
@@ -148,13 +152,13 @@ def _blame(process: _Process) -> tuple[int, int]:
     return rank, process.report.stat().st_mtime_ns if process.report.exists() else 0
 
 
-def _tell(story: str, folder: Path | None) -> None:
-    logger.error("%s", story)
+def _tell(summary: str, folder: Path | None) -> None:
+    logger.error("%s", summary)
     if folder is not None:
         with contextlib.suppress(OSError), (folder / ".lock").open("r+") as lock:
             os.lockf(lock.fileno(), os.F_TEST, 0)  # Our processes have ended, so whoever holds it is another job.
             with (folder / "logs" / "launcher.log").open("a") as file:
-                file.write(f"{time.strftime('%F %T')} {story}\n")
+                file.write(f"{time.strftime('%F %T')} {summary}\n")
 
 
 @contextlib.contextmanager

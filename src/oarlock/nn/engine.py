@@ -8,7 +8,7 @@ from oarlock.errors import ConfigError
 from oarlock.nn import plan
 from oarlock.nn.plan import Plan
 from oarlock.nn.prefetch import RowPrefetcher, Upcoming
-from oarlock.runtime import comm, helpers
+from oarlock.runtime import background, comm
 from oarlock.table import columns
 from oarlock.table.api import Step, Table, TableGroup, Update, ids_to_tensor
 from oarlock.table.columns import Columns
@@ -113,7 +113,7 @@ class Engine:
         """Bring the shards up to date with this worker's steps. In lockstep they are."""
 
     def _upcoming(self, slots: Slots, padding: int | None) -> Upcoming:
-        if helpers.crowded and not self.group.remote:  # Nothing would be gained by starting early.
+        if background.cores_are_full and not self.group.remote:  # Nothing would be gained by starting early.
             return []
         return [(later, plan.prepare(later, padding, self.group.shards)) for later in slots._ahead()]
 

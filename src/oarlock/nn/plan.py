@@ -10,7 +10,7 @@ from oarlock.data.slots import Slots, Stamp
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.nn.pooling import NO_FACTORS, Cells
-from oarlock.runtime import helpers
+from oarlock.runtime import background
 from oarlock.table.hashing import Floats, Ids, Ints, by_shard, distinct, frozen
 
 
@@ -49,7 +49,8 @@ def make(ids: Ids, offsets: Ints, factors: Floats, padding: int | None, shards: 
         unique, counts = _reorder(by_shard(frozen(unique), shards)[0], unique, counts, places)
     if padding is not None and len(found := np.flatnonzero(unique == np.uint64(padding))):
         places = np.where(places == found[0], -1, places - (places > found[0]))
-        unique, counts = np.delete(unique, found), np.delete(counts, found)
+        unique = np.delete(unique, found)
+        counts = np.delete(counts, found)
     return Plan(unique, counts, Cells(places, offsets, factors))
 
 
@@ -68,15 +69,17 @@ def of_slots(slots: Slots, padding: int | None, shards: int) -> Plan:
 
 
 def prepare(slots: Slots, padding: int | None, shards: int) -> "Future[Plan]":
-    work, key = work_for(slots), ("plan", slots._key, padding, shards)
+    work = work_for(slots)
+    key = ("plan", slots._key, padding, shards)
     if key not in work:
-        work[key] = Stamp.of(slots), helpers.start(lambda: make(*checked(slots), padding, shards))
+        work[key] = Stamp.of(slots), background.start(lambda: make(*checked(slots), padding, shards))
     return cast("Future[Plan]", work[key][1])
 
 
 def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
     """The arrays of `slots`. Users can build Slots, and the kernels check no bounds."""
-    ids, offsets = as_ids(slots.ids), np.ascontiguousarray(slots.offsets.numpy(), np.int64)
+    ids = as_ids(slots.ids)
+    offsets = np.ascontiguousarray(slots.offsets.numpy(), np.int64)
     factors = NO_FACTORS if slots.weights is None else np.ascontiguousarray(slots.weights.detach().numpy(), np.float32)
     if (
         offsets.shape != (len(slots) * len(slots.names) + 1,)

@@ -50,7 +50,8 @@ def unpool(rows: Floats, cells: Cells, pooling: Pooling, gradient: torch.Tensor)
     lines = gradient.reshape(len(gradient), -1)
     if lines.stride(1) != 1:
         lines = lines.contiguous()
-    stride, width = lines.stride(0), lines.shape[1]
+    stride = lines.stride(0)
+    width = lines.shape[1]
     flat = lines.as_strided([(len(lines) - 1) * stride + width], [1]).numpy()
     _sum_backward(*cells, flat, stride, width // rows.shape[1], totals)
     return totals
@@ -64,7 +65,8 @@ def _compares(cells: Cells, pooling: Pooling) -> bool:
 def _one_id_each(cells: Cells) -> tuple[Cells, torch.Tensor]:
     """A cell for each id that is not padding, and the offsets of the given cells among those."""
     real = cells.places >= 0
-    places, factors = cells.places[real], cells.factors[real] if len(cells.factors) else NO_FACTORS
+    places = cells.places[real]
+    factors = cells.factors[real] if len(cells.factors) else NO_FACTORS
     offsets = np.concatenate([[0], np.cumsum(real)])[cells.offsets]
     return Cells(places, np.arange(len(places) + 1), factors), torch.from_numpy(offsets)
 
@@ -96,7 +98,8 @@ def _shares(places: Ints, offsets: Ints, factors: Floats) -> Floats:
 
 @jit
 def _sum(rows: Floats, places: Ints, offsets: Ints, factors: Floats, pooled: Floats) -> None:
-    dim, factors = rows.shape[1], borrowed(factors)
+    dim = rows.shape[1]
+    factors = borrowed(factors)
     for cell in range(len(pooled)):
         empty = True
         for i in range(np.uint64(offsets[cell]), np.uint64(offsets[cell + 1])):
@@ -116,10 +119,12 @@ def _sum(rows: Floats, places: Ints, offsets: Ints, factors: Floats, pooled: Flo
 def _sum_backward(
     places: Ints, offsets: Ints, factors: Floats, gradient: Floats, stride: int, slots: int, totals: Floats
 ) -> None:
-    dim, factors = totals.shape[1], borrowed(factors)
+    dim = totals.shape[1]
+    factors = borrowed(factors)
     for line in range((len(offsets) - 1) // slots):
         for slot in range(slots):
-            cell, start = line * slots + slot, line * stride + slot * dim
+            cell = line * slots + slot
+            start = line * stride + slot * dim
             for i in range(np.uint64(offsets[np.uint64(cell)]), np.uint64(offsets[np.uint64(cell + 1)])):
                 if places[i] >= 0:
                     add_scaled(totals, places[i] * dim, gradient, start, _factor(factors, i), dim)

@@ -8,7 +8,7 @@ import torch
 
 from oarlock.data.slots import Slots
 from oarlock.nn.plan import Plan, work_for
-from oarlock.runtime import helpers
+from oarlock.runtime import background
 from oarlock.table import optimizers
 from oarlock.table.api import Pulled, Step, Table, ids_to_tensor
 from oarlock.table.columns import Columns
@@ -35,7 +35,8 @@ class RowPrefetcher:
 
     def __init__(self, table: Table) -> None:
         self._table = table
-        group, spec = table.group, table.spec
+        group = table.group
+        spec = table.spec
         # Admission and eviction depend on what only the shards know.
         self._replays = group.lockstep and group.workers == 1 and not spec.filters and spec.max_rows is None
         self._last: tuple[Columns, float] | None = None
@@ -54,7 +55,7 @@ class RowPrefetcher:
         work_for(slots).pop((self, slots._key, missing), None)
         stepping = torch.is_grad_enabled() and missing == "first"
         remote = self._table.group.remote and missing != "create"  # A loop may never get to the next batch.
-        if remote or (stepping and self._replays and not helpers.crowded):
+        if remote or (stepping and self._replays and not background.cores_are_full):
             self._upcoming[slots._key] = missing, upcoming
             if not torch.is_grad_enabled():  # No step will come between this batch and the next.
                 self._fetch(1)
@@ -78,7 +79,8 @@ class RowPrefetcher:
 
     def _fetch(self, most: int) -> None:
         """A reply is taken one step later, so where rows may lag it brings those of the batch after the next."""
-        upcoming, self._upcoming = self._upcoming, {}
+        upcoming = self._upcoming
+        self._upcoming = {}
         for missing, ahead in upcoming.values():
             replayed = self._last is not None and missing == "first"
             for slots, planned in ahead[: min(most, 1 + (replayed or not self._table.group.lockstep))]:

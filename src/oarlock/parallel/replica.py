@@ -19,7 +19,7 @@ from oarlock.parallel.loss.weighting import Weighting
 from oarlock.parallel.precision import Precision
 from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.profiler import phases
-from oarlock.runtime import comm, helpers, tuning
+from oarlock.runtime import background, comm, tuning
 from oarlock.runtime.world import world
 
 
@@ -55,7 +55,7 @@ class Replica:
         self._calls = 0
         self._check_same()
         on_cpu = any(parameter.is_cpu for parameter in dense_only(model.parameters()))
-        helpers.set_crowded(on_cpu and tuning.threads_fill_cores(1 if world.host is None else world.host.size))
+        background.set_cores_full(on_cpu and tuning.threads_fill_cores(1 if world.host is None else world.host.size))
         drift.share([*dense_only(model.parameters()), *model.buffers()])
         self.global_norms = layers.use_global_batch(model) if self.in_step else []
         if comm.size() > 1:

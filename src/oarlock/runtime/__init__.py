@@ -1,1 +1,1 @@
-"""A process's place in its job and on its host. `environment`, `tuning` and `helpers` import no torch."""
+"""A process's place in its job and on its host. `environment`, `tuning` and `background` import no torch."""

@@ -112,7 +112,8 @@ def _torchrun() -> Cluster:
 
 
 def _paddle() -> Cluster:
-    role, servers = _get("TRAINING_ROLE"), _list("PADDLE_PSERVERS_IP_PORT_LIST")
+    role = _get("TRAINING_ROLE")
+    servers = _list("PADDLE_PSERVERS_IP_PORT_LIST")
     workers = _number("PADDLE_TRAINERS_NUM")
     if role == "PSERVER":
         _require((*_PADDLE[:3], "POD_IP", "PADDLE_PORT"), "Paddle")

@@ -87,17 +87,15 @@ class Peers:
 
         def start() -> None:
             # The default group is for torch's own wrappers and for users, and needs Gloo's timeout.
-            backend, patience = (
-                "cpu:gloo,cuda:nccl" if nccl else "gloo",
-                datetime.timedelta(seconds=deadlines.timeout()),
-            )
+            backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
+            patience = datetime.timedelta(seconds=deadlines.timeout())
             dist.init_process_group(backend, store=store, rank=self.index, world_size=self.size, timeout=patience)
             self._groups = [dist.new_group(timeout=_NEVER), dist.new_group(timeout=_NEVER, backend="gloo")]
 
         started = _in_background(start)
         self.wait_until(lambda: _done(started), "connecting Gloo")
         self.run(functools.partial(dist.all_reduce, torch.zeros(1)), "a first all-reduce")
-        _calm_gloo()
+        _lower_gloo_priority()
         return self.roster
 
     def connect_hosts(self, firsts: list[int]) -> None:
@@ -109,7 +107,7 @@ class Peers:
         self.begin("connecting the hosts", roll_call=False)
         started = _in_background(start)
         self.wait_until(lambda: _done(started), "connecting the hosts")
-        _calm_gloo()
+        _lower_gloo_priority()
 
     def check(self) -> None:
         if self.failure is not None:
@@ -229,8 +227,8 @@ class Peers:
             return error
         time.sleep(0.2)  # A worker that failed is telling us why.
         if self.failure is None:
-            blame = self._diagnose()[0] or "all workers answer, so they may have called different collectives"
-            self.abort(PeerError(f"worker {self.index} gave up on a collective of torch's: {blame} ({error})"))
+            cause = self._diagnose()[0] or "all workers answer, so they may have called different collectives"
+            self.abort(PeerError(f"worker {self.index} gave up on a collective of torch's: {cause} ({error})"))
         return self.failure or error
 
     def wait_until(self, done: Callable[[], bool], what: str, missing: Callable[[], list[int]] = list) -> None:
@@ -239,7 +237,10 @@ class Peers:
         The deadline does not run while all who are missing say that they are waiting for data. `missing` gives
         the workers that are waited for, where the caller knows them.
         """
-        start, next_look, next_log, excused = time.monotonic(), 2.0, 10.0, False
+        start = time.monotonic()
+        next_look = 2.0
+        next_log = 10.0
+        was_idle = False
         while True:
             try:
                 if done():
@@ -250,21 +251,25 @@ class Peers:
             self.check()
             if (waited := time.monotonic() - start) < min(next_look, limit := deadlines.timeout()):
                 continue
-            blame, certain = self._diagnose()
+            cause, certain = self._diagnose()
             if certain and not done():
-                self._fail(what, blame)
-            if blame == _IDLE:
-                start, next_look, next_log, excused = time.monotonic(), 2.0, 10.0, True
+                self._fail(what, cause)
+            if cause == _IDLE:
+                start = time.monotonic()
+                next_look = 2.0
+                next_log = 10.0
+                was_idle = True
                 continue
-            if excused:  # The idle may have woken only just now.
-                start, excused = time.monotonic(), False
+            if was_idle:  # Its data may have come only just now.
+                start = time.monotonic()
+                was_idle = False
                 continue
-            blame = blame or "; ".join(f"{self._callers[index].whom} is alive but busy" for index in missing())
-            blame = blame or "all workers answer, so Gloo's own connections may be blocked; run `oarlock doctor`"
+            cause = cause or "; ".join(f"{self._callers[index].whom} is alive but busy" for index in missing())
+            cause = cause or "all workers answer, so Gloo's own connections may be blocked; run `oarlock doctor`"
             if waited >= limit:
-                self._fail(f"{what} after {limit:g} s (OARLOCK_TIMEOUT)", blame)
+                self._fail(f"{what} after {limit:g} s (OARLOCK_TIMEOUT)", cause)
             if waited >= next_log:
-                logger.warning("worker %d is waiting in %s, %.0f of %g s: %s", self.index, what, waited, limit, blame)
+                logger.warning("worker %d is waiting in %s, %.0f of %g s: %s", self.index, what, waited, limit, cause)
                 next_log = waited + min(waited, 30)
             next_look = waited + min(waited, 10)
 
@@ -284,13 +289,15 @@ class Peers:
     def _session(self) -> str | None:
         return self.roster.session if self._callers else None
 
-    def _fail(self, what: str, blame: str) -> None:
-        self.abort(PeerError(f"worker {self.index} gave up on {what}: {blame}"))
+    def _fail(self, what: str, cause: str) -> None:
+        self.abort(PeerError(f"worker {self.index} gave up on {what}: {cause}"))
         self.check()
 
     def _diagnose(self) -> tuple[str, bool]:
         """Say who holds us up, and whether it is certain that they will never come."""
-        lost, late, idle = [], [], False
+        lost = []
+        late = []
+        idle = False
         for index, answer in self.ask(self._callers, "status", Message()).items():
             whom = self._callers[index].whom
             if index in self._finished:
@@ -306,7 +313,9 @@ class Peers:
                 late.append(f"{whom} is alive but has not got there")
             elif answer.fields["doing"][1:] == [not self._doing[1], self._begun]:
                 self.disagree(index, answer.fields["doing"][0])
-        return "; ".join(lost or late) or _IDLE * idle, bool(lost)
+        if idle and not lost and not late:
+            return _IDLE, False
+        return "; ".join(lost or late), bool(lost)
 
     def _is_dead(self, answer: Message | Exception) -> bool:
         if isinstance(answer, Message):  # Its successor may answer on the same port.
@@ -344,7 +353,7 @@ class Peers:
         return Message()
 
 
-def _calm_gloo() -> None:
+def _lower_gloo_priority() -> None:
     """Keep Gloo's socket thread from preempting the thread whose lock it then spins on.
 
     Where the workers fill the cores, that costs a time slice for each message and doubles a collective's time.

@@ -1,6 +1,6 @@
 """How workers find each other, whatever order they start or restart in.
 
-Worker 0 listens and the others ask to join until all are there. Each meeting yields a new session
+Worker 0 listens and the others ask to join until all are there. Each rendezvous yields a new session
 name and a new torch store, so that nothing of an earlier attempt can be mistaken for this one's.
 """
 
@@ -68,7 +68,7 @@ class Rendezvous:
         self.member = Member(listener.address, os.getpid(), secrets.token_hex(8), list(environment.host_servers()))
         self._changed = threading.Condition()
         self._heard: dict[int, tuple[Member, float]] = {}
-        self._quarrel: str | None = None
+        self._mismatch: str | None = None
         self._roster: Roster | None = None
         self._notices: Any = None
         if me.index == 0:
@@ -83,16 +83,16 @@ class Rendezvous:
         port_holder = socket.create_server((host, 0), family=net.family(host), backlog=1024)
         port = port_holder.getsockname()[1]
         store = TCPStore(
-            host, port, is_master=True, timeout=_patience(), wait_for_workers=False,
+            host, port, is_master=True, timeout=_timeout(), wait_for_workers=False,
             master_listen_fd=port_holder.detach(),
         )  # fmt: skip
         retry = deadlines.Retry("the other workers")
         while True:
             self._post_address()  # Again each time: the server that holds it may have restarted.
             with self._changed:
-                if self._changed.wait_for(lambda: self._quarrel or not self._absent(), min(1, max(retry.left, 0))):
-                    if self._quarrel:
-                        raise ConfigError(self._quarrel)
+                if self._changed.wait_for(lambda: self._mismatch or not self._absent(), min(1, max(retry.left, 0))):
+                    if self._mismatch:
+                        raise ConfigError(self._mismatch)
                     others = [self._heard[index][0] for index in range(1, self._me.workers)]
                     self._roster = Roster(secrets.token_hex(8), port, [self.member, *others])
                     self._changed.notify_all()
@@ -105,15 +105,16 @@ class Rendezvous:
         return f"{', '.join(names)} {'has' if len(names) == 1 else 'have'} not joined" if names else ""
 
     def _on_join(self, request: Message) -> Message:
-        index, theirs = request.field("index", int), request.field("terms", dict)
+        index = request.field("index", int)
+        theirs = request.field("terms", dict)
         member = Member(**request.field("member", dict))
         with self._changed:
             if differing := [key for key in self._terms if theirs.get(key) != self._terms[key]]:
                 key = differing[0]
-                quarrel = f"worker {index} has {key} = {theirs.get(key)}, but worker 0 has {self._terms[key]}"
-                self._quarrel = f"{quarrel}; start every process with the same settings"
+                mismatch = f"worker {index} has {key} = {theirs.get(key)}, but worker 0 has {self._terms[key]}"
+                self._mismatch = f"{mismatch}; start every process with the same settings"
                 self._changed.notify_all()
-                raise ConfigError(self._quarrel)
+                raise ConfigError(self._mismatch)
             if request.number("index", self._me.workers) == 0:
                 raise ConfigError("two processes both say that they are worker 0")
             if self._roster is None:
@@ -143,7 +144,7 @@ class Rendezvous:
         first, *others = (Member(**member) for member in fields["members"])
         roster = Roster(fields["session"], fields["store_port"], [dataclasses.replace(first, address=address), *others])
         try:
-            return roster, TCPStore(net.split_address(address)[0], roster.store_port, timeout=_patience())
+            return roster, TCPStore(net.split_address(address)[0], roster.store_port, timeout=_timeout())
         except RuntimeError as error:
             raise PeerError(
                 f"cannot reach worker 0's second port, {roster.store_port}, at {address}: {error}"
@@ -174,9 +175,9 @@ class Rendezvous:
         if self._notices is None and self._me.master is None:
             self._notices = Caller("server 0", self._me.servers[0])
         elif self._notices is None and self._me.master is not None:
-            self._notices = TCPStore(*net.split_address(self._me.master), timeout=_patience())
+            self._notices = TCPStore(*net.split_address(self._me.master), timeout=_timeout())
         return self._notices
 
 
-def _patience() -> datetime.timedelta:
+def _timeout() -> datetime.timedelta:
     return datetime.timedelta(seconds=deadlines.timeout())

@@ -120,7 +120,8 @@ def _add(keys: Ids, marks: Words, ids: Ids, counts: Ints, limit: int) -> tuple[I
         slot = _probe(keys, marks, ids[i])
         new += marks[slot] == 0
         before[i] = np.int64(marks[slot]) >> 1
-        keys[slot], marks[slot] = ids[i], 2 * min(before[i] + counts[i], limit) + 1
+        keys[slot] = ids[i]
+        marks[slot] = 2 * min(before[i] + counts[i], limit) + 1
     return before, new
 
 
@@ -136,10 +137,12 @@ def _remove(keys: Ids, marks: Words, ids: Ids) -> int:
         # The entries that probed past this one are placed anew, so that no tombstone is needed.
         slot = _next(slot, len(keys))
         while marks[slot] != 0:
-            key, mark = keys[slot], marks[slot]
+            key = keys[slot]
+            mark = marks[slot]
             marks[slot] = 0
             home = _probe(keys, marks, key)
-            keys[home], marks[home] = key, mark
+            keys[home] = key
+            marks[home] = mark
             slot = _next(slot, len(keys))
     return removed
 
@@ -151,5 +154,6 @@ def _copy(ids: Ids, given: Words, keys: Ids, marks: Words) -> int:
         if given[i] != 0:
             slot = _probe(keys, marks, ids[i])
             new += marks[slot] == 0
-            keys[slot], marks[slot] = ids[i], given[i]
+            keys[slot] = ids[i]
+            marks[slot] = given[i]
     return new

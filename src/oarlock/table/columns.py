@@ -50,7 +50,8 @@ def problem(spec: TableSpec, columns: Columns, required: Collection[str], allowe
     """Why these columns must not reach a kernel, if there is a reason."""
     if missing := [name for name in required if name not in columns]:
         return f"column {missing[0]!r} is missing"
-    expected, count = layout(spec), columns["ids"].size
+    expected = layout(spec)
+    count = columns["ids"].size
     for name, array in columns.items():
         if name not in required and name not in allowed:
             return f"column {name!r} is not expected"
@@ -87,7 +88,8 @@ def merge(updates: Sequence[Columns]) -> Columns:
     merged: dict[str, NDArray[Any]] = {"ids": ids}
     for name, first in updates[0].items():
         if name in ("gradient", "difference"):
-            merged[name], start = np.zeros((len(ids), first.shape[1]), np.float32), 0
+            merged[name] = np.zeros((len(ids), first.shape[1]), np.float32)
+            start = 0
             for update in updates:
                 _add_rows(merged[name], places[start : start + len(update[name])], frozen(update[name]))
                 start += len(update[name])

@@ -25,7 +25,8 @@ class Copies:
     def clear(self) -> None:
         plain = dataclasses.replace(self._table.spec, entries=(), max_rows=None)
         # `_fetched` has a row for every id asked for. One that the servers have not admitted has no copy.
-        self._copies, self._fetched = Shard(plain), Shard(plain)
+        self._copies = Shard(plain)
+        self._fetched = Shard(plain)
         self._tallies: list[Columns] = []
 
     def __len__(self) -> int:
@@ -44,7 +45,8 @@ class Copies:
         return self._copies.pull(ids, "zeros")["weight"]
 
     def train(self, update: Columns, lr: float) -> None:
-        spec, rows = self._table.spec, self._copies.rows
+        spec = self._table.spec
+        rows = self._copies.rows
         target = optimizers.Target.in_table(rows.matrix.floats, spec.dim)
         optimizers.update(spec.optimizer, lr, target, rows.find(update["ids"]), update["gradient"])
         self._tallies.append({name: array for name, array in update.items() if name != "gradient"})
@@ -52,7 +54,8 @@ class Copies:
     def drain(self) -> Columns:
         """Return the differences made since the last exchange, and drop the copies. Needs a step to have been taken."""
         update = dict(columns.merge(self._tallies))
-        ids, spec = update["ids"], self._table.spec
+        ids = update["ids"]
+        spec = self._table.spec
         copied = self._copies.rows.find(ids) >= 0
         now, then = (shard.read(ids[copied], _TRAINED[1:]) for shard in (self._copies, self._fetched))
         update["difference"] = np.zeros((len(ids), spec.dim + spec.state_width), np.float32)

@@ -110,7 +110,8 @@ def distinct(ids: Ids) -> tuple[Ids, Ints, Ints]:
     found = np.uint64(0)
     for i in range(len(ids)):
         # Whether an id is new cannot be predicted, so nothing branches on it: a free entry leads to this copy.
-        unique[found] = wanted = ids[i]
+        wanted = ids[i]
+        unique[found] = wanted
         slot = mix(wanted) >> HALF
         while True:
             slot &= np.uint64(capacity - 1)
@@ -128,11 +129,13 @@ def distinct(ids: Ids) -> tuple[Ids, Ints, Ints]:
 @jit
 def places_in(known: Ids, ids: Ids) -> Ints:
     """Where each of `ids` is among the distinct ids `known`, or -1."""
-    places, bits = np.full(len(ids), -1), 4
+    places = np.full(len(ids), -1)
+    bits = 4
     while 1 << bits < 4 * len(known):
         bits += 1
     entries = np.zeros(1 << bits, np.uint32)  # An id's place plus one.
-    shift, last = np.uint64(64 - bits), np.uint64(len(entries) - 1)
+    shift = np.uint64(64 - bits)
+    last = np.uint64(len(entries) - 1)
     for place in range(len(known)):
         slot = mix(known[place]) >> shift
         while entries[slot]:

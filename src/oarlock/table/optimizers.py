@@ -59,7 +59,9 @@ def add(rule: options.SparseOptimizer, dim: int, cells: Floats, rows: Ints, diff
 @helper
 def _split(target: Any, rows: Ints, i: int, dim: int) -> tuple[Floats, Floats]:
     """The weights and the state of `rows[i]`."""
-    weights, states, row = borrowed(target[0]), borrowed(target[1]), np.uint64(rows[i])
+    weights = borrowed(target[0])
+    states = borrowed(target[1])
+    row = np.uint64(rows[i])
     return weights[row][target[2] : target[2] + dim], states[row][target[3] :]
 
 
@@ -90,12 +92,14 @@ def _adagrad(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, st
 @jit
 def _row_adagrad(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, start: Any, eps: Any) -> None:
     weights, states, weight_at, state_at = target
-    dim, width = gradients.shape[1], weights.shape[1]
+    dim = gradients.shape[1]
+    width = weights.shape[1]
     decayed = np.empty(dim, np.float32)
     for i in range(len(rows)):
         prefetch_row(weights, rows, i)
         if rows[i] >= 0:
-            row, weight = np.uint64(rows[i]), rows[i] * width + weight_at
+            row = np.uint64(rows[i])
+            weight = rows[i] * width + weight_at
             copy(decayed, 0, gradients, i * dim, dim)
             if decay:
                 add_scaled(decayed, 0, weights, weight, decay, dim)
@@ -107,12 +111,14 @@ def _row_adagrad(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any
 @jit
 def _adam(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, b1: float, b2: float, eps: Any) -> None:
     dim = gradients.shape[1]
-    gain1, gain2 = np.float32(1 - b1), np.float32(1 - b2)
+    gain1 = np.float32(1 - b1)
+    gain2 = np.float32(1 - b2)
     for i in range(len(rows)):
         prefetch_row(target[0], rows, i)
         if rows[i] >= 0:
             weight, state = _split(target, rows, i, dim)
-            first, second = state[:dim], state[dim:]
+            first = state[:dim]
+            second = state[dim:]
             state[2 * dim] += 1
             steps = float(state[2 * dim])
             rate = np.float32(lr / (1 - math.pow(b1, steps)))
@@ -131,10 +137,12 @@ def _ftrl(target: Any, rows: Ints, gradients: Floats, lr: Any, decay: Any, beta:
         prefetch_row(target[0], rows, i)
         if rows[i] >= 0:
             weight, state = _split(target, rows, i, dim)
-            z, n = state[:dim], state[dim:]
+            z = state[:dim]
+            n = state[dim:]
             for j in range(dim):
                 g = gradients[i, j] + decay * weight[j]
-                before, after = np.sqrt(n[j]), np.sqrt(n[j] + g * g)
+                before = np.sqrt(n[j])
+                after = np.sqrt(n[j] + g * g)
                 # after - before, in a form that does not cancel when n is large.
                 sigma = g * g / max(after + before, _TINY) / lr
                 z[j] += g - sigma * weight[j]

@@ -23,7 +23,10 @@ from oarlock.table.memory import Memory, PrivateMemory
 from oarlock.table.spec import TableSpec
 
 # A row's cells: the id in two, then these, then its weights, then its optimizer's state.
-SHOWS, CLICKS, SEEN, WEIGHT = 2, 3, 4, 5
+SHOWS = 2
+CLICKS = 3
+SEEN = 4
+WEIGHT = 5
 MAX_ROWS = 3_000_000_000
 _MAX_LOAD = 0.7
 AHEAD = 24
@@ -184,7 +187,8 @@ def _probe(index: Ids, words: Words, wanted: Any) -> Any:
 @helper
 def _without_row(rows: Ints) -> Ints:
     """Where `rows` is -1, found without a branch."""
-    places, count = np.empty(len(rows), np.int64), 0
+    places = np.empty(len(rows), np.int64)
+    count = 0
     for i in range(len(rows)):
         places[np.uint64(count)] = i
         count += rows[i] == -1
@@ -220,11 +224,15 @@ def _find(
     first_values: bool,
 ) -> Ints:
     """Each id's row. Unless `weights` and `states` are empty, they are filled too."""
-    index, words, weights, dim = borrowed(index), borrowed(words), borrowed(weights), weights.shape[1]
+    index = borrowed(index)
+    words = borrowed(words)
+    weights = borrowed(weights)
+    dim = weights.shape[1]
     # Two passes, each with one cache miss for an id, so that both can be prefetched: first the entry
     # with the right tag, then the row that proves it.
     rows = np.empty(len(ids), np.int64)
-    found, count = np.empty(len(ids), np.uint64), 0
+    found = np.empty(len(ids), np.uint64)
+    count = 0
     for i in range(len(ids)):
         if i + AHEAD < len(ids):
             _prefetch_home(index, ids[i + AHEAD])
@@ -266,7 +274,10 @@ def _insert(
     reach: Any,
 ) -> int:
     """Return the new count of rows. If that may be over `room`, do nothing."""
-    index, words, floats, missing = borrowed(index), borrowed(words), borrowed(floats), _without_row(rows)
+    index = borrowed(index)
+    words = borrowed(words)
+    floats = borrowed(floats)
+    missing = _without_row(rows)
     if count + len(missing) > room:
         return count + len(missing)
     for k in range(len(missing)):
@@ -278,7 +289,8 @@ def _insert(
             index[slot] = (mix(ids[i]) & ~LOW) | np.uint64(count + 1)
             for j in range(words.shape[1]):
                 words[np.uint64(count), j] = 0
-            words[count, 0], words[count, 1] = ids[i] & LOW, ids[i] >> HALF
+            words[count, 0] = ids[i] & LOW
+            words[count, 1] = ids[i] >> HALF
             _first_value(floats, count, WEIGHT, dim, mix(ids[i] ^ key), reach)
             count += 1
         rows[i] = np.int64(index[slot] & LOW) - 1
@@ -294,18 +306,22 @@ def _rehash(old: Ids, new: Ids) -> None:
 
 @jit
 def _walk(index: Ids, words: Words, start: int, stop: int) -> Ints:
-    first, last = scale(start, len(index)), scale(stop - 1, len(index))
+    first = scale(start, len(index))
+    last = scale(stop - 1, len(index))
     # Probing carries entries past their own slot, as far as the next free one.
     while index[(last + 1) & (len(index) - 1)] != 0 and last + 1 - first < len(index):
         last += 1
-    entries, found = np.empty(last + 1 - first, np.uint64), 0
+    entries = np.empty(last + 1 - first, np.uint64)
+    found = 0
     for slot in range(first, last + 1):
-        entries[np.uint64(found)] = entry = index[np.uint64(slot & (len(index) - 1))]
+        entry = index[np.uint64(slot & (len(index) - 1))]
+        entries[np.uint64(found)] = entry
         found += (entry != 0) & (start <= np.int64(entry >> HALF)) & (np.int64(entry >> HALF) < stop)
     # An insertion sort, since no entry is far from its place.
     words = borrowed(words)
     for k in range(1, found):
-        entry, at = entries[np.uint64(k)], np.uint64(k)
+        entry = entries[np.uint64(k)]
+        at = np.uint64(k)
         while at > 0 and _comes_before(words, entry, entries[at - ONE]):
             entries[at] = entries[at - ONE]
             at -= ONE

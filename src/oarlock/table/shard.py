@@ -78,11 +78,14 @@ class Shard:
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         """Take step number `step`, counted from 1. The update's ids are distinct."""
-        ids, counts = update["ids"], update["counts"]
-        trained = rows = self.rows.find(ids) if self.spec.filters else self.rows.recall(ids)
+        ids = update["ids"]
+        counts = update["counts"]
+        rows = self.rows.find(ids) if self.spec.filters else self.rows.recall(ids)
+        trained = rows
         if self.spec.filters:
             # A row admitted now read as zeros in this step, so the step's gradient is not its own.
-            trained, new = rows.copy(), np.flatnonzero(rows < 0)
+            trained = rows.copy()
+            new = np.flatnonzero(rows < 0)
             rows[new[~admission.admit(self.spec, self.waiting, ids[new], counts[new], step)]] = -2
         self.rows.insert(ids, rows)
         if (counted := self.spec.entry(options.CountFilterEntry)) and (
@@ -142,7 +145,8 @@ class Shard:
         return dropped
 
     def _claim(self, ids: Ids, shows: int, first_values: bool = True) -> Ints:
-        rows, before = self.rows.find(ids), self.rows.count
+        rows = self.rows.find(ids)
+        before = self.rows.count
         self.rows.insert(ids, rows, first_values=first_values)
         self.rows.matrix.words[before : self.rows.count, SEEN] = self.step
         self.rows.matrix.floats[before : self.rows.count, SHOWS] = shows
@@ -184,7 +188,8 @@ def _tally(words: Words, floats: Floats, rows: Ints, counts: Ints, shows: Floats
 def _gather(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[int, ...]) -> None:
     for block in range(0, len(rows), _BLOCK):
         for k in range(len(columns)):
-            column, width = columns[k], columns[k].shape[1]
+            column = columns[k]
+            width = columns[k].shape[1]
             for i in range(block, min(block + _BLOCK, len(column))):
                 prefetch_row(cells, rows, i)
                 copy(column, i * width, cells, rows[np.uint64(i)] * cells.shape[1] + starts[k], width)
@@ -194,6 +199,7 @@ def _gather(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[
 def _scatter(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[int, ...]) -> None:
     for block in range(0, len(rows), _BLOCK):
         for k in range(len(columns)):
-            column, width = columns[k], columns[k].shape[1]
+            column = columns[k]
+            width = columns[k].shape[1]
             for i in range(block, min(block + _BLOCK, len(column))):
                 copy(cells, rows[np.uint64(i)] * cells.shape[1] + starts[k], column, i * width, width)

@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 30
 _LENGTHS = struct.Struct("<QQ")
 _MAX_HEADER = 1 << 22
 _ALIGNMENT = 16
-_TYPES = {np.dtype(code).str: np.dtype(code) for code in ("<u8", "<i8", "<u4", "<f4", "<f8", "u1")}
+_TYPES = {np.dtype(code).str: np.dtype(code) for code in ("<u8", "<i8", "<u4", "<i4", "<f4", "<f8", "u1")}
 
 T = TypeVar("T")
 Bytes = NDArray[np.uint8]
@@ -109,7 +109,8 @@ def decode(data: Bytes) -> Message:
         nonlocal position
         arrays = {}
         for name, code, shape in header.arrays:
-            arrays[name] = array = np.frombuffer(data, _TYPES[code], math.prod(shape), position).reshape(shape)
+            array = np.frombuffer(data, _TYPES[code], math.prod(shape), position).reshape(shape)
+            arrays[name] = array
             position += array.nbytes + -array.nbytes % _ALIGNMENT
         return Message(header.fields, arrays, [build(part) for part in header.parts])
 

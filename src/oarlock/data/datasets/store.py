@@ -10,6 +10,7 @@ from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.scan import Ints, Text
 from oarlock.data.schema import Schema
 from oarlock.runtime import comm
+from oarlock.transport.wire import Message
 
 _ROUND_BYTES = 32 << 20
 
@@ -28,17 +29,15 @@ class Store:
         builder = Builder(schema)
         for done, rows in enumerate(np.array_split(np.arange(len(self.block)), rounds)):
             shares = (rows[owners[rows] == worker] for worker in range(comm.size()))
-            parcels = [_pack((*self.block.take(mine).arrays, self.numbers[mine])) for mine in shares]
-            for k, parcel in enumerate(comm.all_to_all(parcels, "rows being shuffled"), 1):
-                builder.add(*_unpack(parcel, schema), (done + k / comm.size()) / rounds)
+            parcels = [_pack(self.block.take(mine), self.numbers[mine]) for mine in shares]
+            for k, parcel in enumerate(comm.exchange_messages(parcels, "rows being shuffled"), 1):
+                builder.add(*_unpack(parcel), (done + k / comm.size()) / rounds)
         return builder.finish(self.block.absent)
 
     def gather(self, rows: Ints, schema: Schema) -> Block:
         """Some rows of each worker, in the order of the dataset. Every worker must call this."""
-        parcel = _pack((*self.block.take(rows).arrays, self.numbers[rows]))
-        blocks, numbers = zip(
-            *(_unpack(each, schema) for each in comm.all_gather_arrays(parcel, "a sample of rows")), strict=True
-        )
+        parcels = [_pack(self.block.take(rows), self.numbers[rows])] * comm.size()
+        blocks, numbers = zip(*map(_unpack, comm.exchange_messages(parcels, "a sample of rows")), strict=True)
         block = dataclasses.replace(Block.join(blocks), absent=self.block.absent)
         return block.take(np.argsort(np.concatenate(numbers)))
 
@@ -101,15 +100,10 @@ def _shaped(raw: Text, like: NDArray[Any], rows: int) -> NDArray[Any]:
     return values.reshape(rows, like.shape[1]) if like.ndim == 2 else values
 
 
-def _pack(arrays: tuple[NDArray[Any], ...]) -> Text:
-    sizes = np.array([array.nbytes for array in arrays], np.int64)
-    return np.concatenate([_raw(array) for array in (sizes, *arrays)])
+def _pack(block: Block, numbers: Ints) -> Message:
+    return Message({}, {str(place): array for place, array in enumerate((*block.arrays, numbers))})
 
 
-def _unpack(parcel: Text, schema: Schema) -> tuple[Block, Ints]:
-    kinds = Block.empty(schema).arrays
-    header = 8 * (len(kinds) + 1)
-    sizes = parcel[:header].view(np.int64)
-    *parts, numbers = np.split(parcel[header:], sizes.cumsum()[:-1])
-    arrays: list[Any] = [_shaped(part, kind, len(numbers) // 8) for part, kind in zip(parts, kinds, strict=True)]
-    return Block(*arrays), numbers.view(np.int64)
+def _unpack(parcel: Message) -> tuple[Block, Ints]:
+    *arrays, numbers = parcel.arrays.values()
+    return Block(*arrays), numbers  # type: ignore[arg-type]

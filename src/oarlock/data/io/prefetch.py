@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Generator, Iterator
 from typing import Generic, TypeVar
 
-from oarlock.runtime import comm, helpers
+from oarlock.runtime import background, comm
 
 T = TypeVar("T")
 
@@ -65,7 +65,7 @@ class Prefetcher(Generic[T]):
                     computes = time.perf_counter() - clock < 2 * (time.thread_time() - work)
                     self._wanted.clear()
                     self._queue.put((item,))
-                    if helpers.crowded and computes and not self._stop.is_set():
+                    if background.cores_are_full and computes and not self._stop.is_set():
                         self._wanted.wait()
                     if self._stop.is_set():
                         break

@@ -98,7 +98,8 @@ class Scattered(Reducer):
                 "Upgrade torch, or use sharding 1"
             )
         super().__init__(lambda: replica.parameters)
-        model, before = replica.model, dict(replica.model.named_parameters())
+        model = replica.model
+        before = dict(replica.model.named_parameters())
         if scalars := [name for name, parameter in before.items() if not parameter.ndim]:
             raise ConfigError(f"sharding 3 cannot split {scalars[0]}, which has no dimensions; give it the shape [1]")
         self.on_gradient: Callable[[], None] = lambda: None

@@ -29,10 +29,10 @@ class Profiling(job.Job):
         self._settings = settings
         self.index = comm.index()
         self.size = comm.size()
-        self._last_words: dict[int, dict[str, Any]] = {}
+        self._final_records: dict[int, dict[str, Any]] = {}
         self._has_run = False
         if world.peers is not None:
-            handlers = {"clock": self._on_clock, "record": self._on_record, "last_words": self._on_last_words}
+            handlers = {"clock": self._on_clock, "record": self._on_record, "final_record": self._on_final_record}
             world.peers.listener.add(handlers | {"trace_part": self._on_part})
         job.current = self
         self._window: Profiler | None = None
@@ -45,23 +45,28 @@ class Profiling(job.Job):
             self._window.path = folder.absolute() / "trace.json"
 
     def snapshots(self) -> dict[int, dict[str, Any]]:
-        known = super().snapshots() | self._last_words
+        known = super().snapshots() | self._final_records
         if world.peers is not None and (others := sorted(set(range(self.size)) - known.keys())):
             for index, answer in world.peers.ask(others, "record", Message()).items():
                 if isinstance(answer, Message):
                     known[index] = _unpacked(answer)
-                elif index not in self._last_words:
+                elif index not in self._final_records:
                     logger.warning("the timings lack worker %d: %s", index, answer)
-        return dict(sorted((known | self._last_words).items()))
+        return dict(sorted((known | self._final_records).items()))
 
     def hand_in(self, window: int, part: dict[str, Any]) -> None:
         if world.peers is None or self.index == 0:
             super().hand_in(window, part)
             return
-        first, low, high = world.peers.caller(0), -math.inf, math.inf
+        first = world.peers.caller(0)
+        low = -math.inf
+        high = math.inf
         for _ in range(_CLOCK_READINGS):
-            asked, theirs, answered = perf_counter(), first.call("clock", Message()).fields["now"], perf_counter()
-            low, high = max(low, theirs - answered), min(high, theirs - asked)
+            asked = perf_counter()
+            theirs = first.call("clock", Message()).fields["now"]
+            answered = perf_counter()
+            low = max(low, theirs - answered)
+            high = min(high, theirs - asked)
         part |= {"offset": trace.offset_within(low, high)}
         first.call("trace_part", _packed(part, window=window, worker=self.index))
 
@@ -76,7 +81,7 @@ class Profiling(job.Job):
         if self._window is not None:
             self._window._end()
         if world.peers is not None and self.index:
-            world.peers.tell(0, "last_words", _packed(record.snapshot(), worker=self.index))
+            world.peers.tell(0, "final_record", _packed(record.snapshot(), worker=self.index))
 
     def conclude(self) -> None:
         """On worker 0, once the others have left."""
@@ -84,7 +89,7 @@ class Profiling(job.Job):
             self._window._write(0)
         record.flush()
         wanted = self._has_run or self._window is not None
-        if wanted and STEP in record.phases and len(self._last_words) == self.size - 1:
+        if wanted and STEP in record.phases and len(self._final_records) == self.size - 1:
             logger.info("%s", verdict())
 
     def _on_clock(self, _: Message) -> Message:
@@ -93,12 +98,13 @@ class Profiling(job.Job):
     def _on_record(self, _: Message) -> Message:
         return _packed(record.snapshot())
 
-    def _on_last_words(self, request: Message) -> Message:
-        self._last_words[request.number("worker", self.size)] = _unpacked(request)
+    def _on_final_record(self, request: Message) -> Message:
+        self._final_records[request.number("worker", self.size)] = _unpacked(request)
         return Message()
 
     def _on_part(self, request: Message) -> Message:
-        window, worker = request.field("window", int), request.number("worker", self.size)
+        window = request.field("window", int)
+        worker = request.number("worker", self.size)
         self.parts.setdefault(window, {})[worker] = _unpacked(request)
         return Message()
 

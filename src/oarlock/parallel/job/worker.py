@@ -16,7 +16,7 @@ from oarlock.log import logger
 from oarlock.parallel.job.profiling import Profiling
 from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.runtime import comm, environment
-from oarlock.runtime.collectives import exchange_messages, one_host
+from oarlock.runtime.collectives import one_host
 from oarlock.runtime.environment import Cluster
 from oarlock.runtime.world import world
 from oarlock.table.api import TableGroup
@@ -55,7 +55,7 @@ class Worker:
         self._pid = os.getpid()
         self._earlier_error = _uncaught_error()
         # Plain atexit runs after thread pools have shut down. These hooks run last in, first out, and the pools'
-        # own was registered when `runtime.helpers` imported them.
+        # own was registered when `runtime.background` imported them.
         threading._register_atexit(self.finish)  # type: ignore[attr-defined]
         if torch.cuda.is_available():
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
@@ -78,7 +78,8 @@ class Worker:
             comm.barrier("fleet.init")
             comm.lead(lambda: self._close_session(succeeded=False), "fleet.init")
             self._client.leave()
-        self._client = client = self._connect(comm.lead(lambda: secrets.token_hex(8), "fleet.init"))
+        client = self._connect(comm.lead(lambda: secrets.token_hex(8), "fleet.init"))
+        self._client = client
         self._tables = RemoteGroup(client)
         pids = comm.lead(lambda: client.open(*_pace_of(strategy)), "waiting for worker 0 to reach the servers")
         if self.servers:
@@ -139,7 +140,8 @@ class Worker:
         from oarlock.runtime import host_group
         from oarlock.runtime.health import Peers
 
-        world.peers = peers = Peers(self.cluster, self.strategy.model_dump(mode="json"))
+        peers = Peers(self.cluster, self.strategy.model_dump(mode="json"))
+        world.peers = peers
         if not self.servers and (security.token() is not None or net.is_loopback(peers.listener.host)):
             self._shard = Service()
         members = peers.connect(self._shard.handlers() if self._shard else {}).members
@@ -157,7 +159,7 @@ class Worker:
         if not hosts and world.peers is not None and self._shard is not None:
             hosts = [Caller(f"worker {k}", m.address, comm.check) for k, m in enumerate(world.peers.roster.members)]
             hosts[comm.index()] = self._shard
-            team = Team(range(comm.size()), comm.index(), exchange_messages, comm.abort)
+            team = Team(range(comm.size()), comm.index(), comm.exchange_messages, comm.abort)
         elif world.host is not None and world.lockstep:
             team = Team(world.host.members, comm.index(), world.host.exchange_messages, comm.abort)
         return Client(

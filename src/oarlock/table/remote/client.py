@@ -138,7 +138,8 @@ class Client:
             if self._batches is not None:
                 yield
                 return
-            self._batches = batches = [_Batch() for _ in self._links]
+            batches = [_Batch() for _ in self._links]
+            self._batches = batches
             pushes = self._pushes
             try:
                 yield

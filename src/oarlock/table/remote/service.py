@@ -114,7 +114,8 @@ class Service:
             raise BadMessage("the reply would be over 1 GiB; use smaller batches or more servers")
         done = time.perf_counter()
         batch.replies.append(Message({**reply.fields, "served": [batch.came, batch.turn, ready, done]}, reply.arrays))
-        batch.came = batch.turn = done
+        batch.came = done
+        batch.turn = done
         if session.progress != progress:
             self._changed.notify_all()
 

@@ -92,7 +92,8 @@ class Team:
         except OarlockError as error:
             self._abort(error)
             raise
-        self._step = step = _Step(links, forwarded, [])
+        step = _Step(links, forwarded, [])
+        self._step = step
         return [functools.partial(self._wait, step, shard) for shard in range(len(links))]
 
     def finish(self) -> None:

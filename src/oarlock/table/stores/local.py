@@ -10,7 +10,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 
-from oarlock.runtime import helpers
+from oarlock.runtime import background
 from oarlock.table import columns
 from oarlock.table.api import Pulled, Step, ids_to_array
 from oarlock.table.columns import Columns
@@ -22,7 +22,7 @@ T = TypeVar("T")
 
 
 class LocalGroup:
-    """Calls take effect in their order, though steps and early pulls may run on the helper's thread."""
+    """Calls take effect in their order, though steps and early pulls may run on the background thread."""
 
     private = True
     remote = False
@@ -45,7 +45,7 @@ class LocalGroup:
     ) -> Callable[[], Mapping[str, Sizes]]:
         steps = steps or self._staged
         self._staged = ()
-        # The tables' numbers are read now, since they may have moved on by the time that the helper gets here.
+        # The tables' numbers are read now, since they may have moved on before the work is done.
         work = [(cast(LocalTable, step.table), step.update.columns(), step.table.step, step.lr) for step in steps]
         return self.start(functools.partial(_apply, work, scale))
 
@@ -76,12 +76,12 @@ class LocalGroup:
         with self._lock:
             while self._behind and self._behind[0].done():
                 self._behind.popleft().result()
-            self._behind.append(helpers.start(work))
+            self._behind.append(background.start(work))
             return self._behind[-1].result
 
     @contextlib.contextmanager
     def turn(self) -> Iterator[None]:
-        """Wait for the helper, and raise what it has failed with. Nothing else touches the shards within this."""
+        """Wait for the background thread, and raise its error. Nothing else touches the shards within this."""
         with self._lock:
             while self._behind:
                 self._behind[0].exception()  # Only a wait, which Ctrl-C may end.

@@ -6,7 +6,6 @@ reads.
 """
 
 import contextlib
-import json
 import math
 import os
 import threading
@@ -59,9 +58,8 @@ class SharedGroup:
         os.register_at_fork(before=self._catch_up)
 
     def create(self, spec: TableSpec, key: str | None = None) -> "SharedTable":
-        own = np.frombuffer(json.dumps(spec.to_json()).encode(), np.uint8)
-        for text in self.host.all_gather(own, "a new table", "setting up a table"):
-            if (theirs := TableSpec.from_json(json.loads(text.tobytes()))) != spec:
+        for message in self.host.exchange_messages([Message(spec.to_json())] * self.workers, "setting up a table"):
+            if (theirs := TableSpec.from_json(dict(message.fields))) != spec:
                 raise ConfigError(
                     f"workers describe one table in two ways, {theirs} and {spec}; build the same model on all"
                 )

@@ -10,18 +10,18 @@ T = TypeVar("T")
 
 # Set when torch has a thread on every core. Another that ran meanwhile would hold one of them up, and the rest
 # would wait for it, so the work costs several times what it does in turns.
-crowded = False
+cores_are_full = False
 
 
-def set_crowded(value: bool) -> None:
-    global crowded
+def set_cores_full(value: bool) -> None:
+    global cores_are_full
     finish()  # So that nothing that is done at once overtakes it.
-    crowded = value
+    cores_are_full = value
 
 
 def start(work: Callable[[], T]) -> "Future[T]":
-    """Do `work` after all that was started before it: on the helper's thread, or at once if no core is free."""
-    if not crowded:
+    """Do `work` after all that was started before it: on the background thread, or at once if no core is free."""
+    if not cores_are_full:
         try:
             return _thread().submit(work)
         except RuntimeError:  # Pools take no work once the script has ended, though its exit hooks may yet evaluate.
@@ -42,7 +42,7 @@ def finish() -> None:
 
 @functools.cache
 def _thread() -> ThreadPoolExecutor:
-    return ThreadPoolExecutor(1, "oarlock-helper")
+    return ThreadPoolExecutor(1, "oarlock-background")
 
 
 # A child has no such thread, so it must not inherit a table in the midst of a step.
