@@ -16,7 +16,7 @@ test-slow: .venv/installed
 # Not in .venv, whose torch is built for CPUs: run it where a CUDA build and '.[dev]' are installed.
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this torch sees no GPU")'
-	$(PYTHON) -m pytest -n auto --maxprocesses 12 --dist worksteal -m gpu
+	$(PYTHON) -m pytest -p no:benchmark -n auto --maxprocesses 12 --dist worksteal -m gpu
 
 lint: .venv/installed
 	$(BIN)/ruff check .

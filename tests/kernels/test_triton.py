@@ -17,24 +17,11 @@ def test_the_interpreter_passes_the_same_cases_as_the_cpu():
     assert re.fullmatch(r"(\d+) passed, \1 deselected in .*", summary)
 
 
-# Every launch is turned into a compilation for an H100, with the arguments that it would have had.
 COMPILE = """
-import types, torch, triton
-from triton.backends.compiler import GPUTarget
+import compile_only, torch
 from oarlock import kernels
 from oarlock.kernels import engine
 
-triton.runtime.driver.set_active(types.SimpleNamespace(
-    get_current_device=lambda: 0, get_current_stream=lambda _: 0, get_current_target=lambda: GPUTarget("cuda", 90, 32)
-))
-
-def compile_only(kernel, grid):
-    def launch(*arguments, **constants):
-        code = kernel.run(*arguments, grid=grid, warmup=True, **constants).asm
-        print(kernel.__name__, ".target sm_90" in code["ptx"], code["cubin"][:4] == b"\\x7fELF")
-    return launch
-
-triton.JITFunction.__getitem__ = compile_only
 engine.BACK_ENDS["cpu"] = engine.BACK_ENDS["cuda"]
 
 def both_ways(operator, shape, dtype, *arguments):

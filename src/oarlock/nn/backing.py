@@ -1,24 +1,29 @@
 """The table behind a `SparseEmbedding`, and all that is done to it outside a step."""
 
 import dataclasses
+import importlib.util
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
+from oarlock.errors import ConfigError
 from oarlock.nn.engine import Engine
 from oarlock.runtime import comm
 from oarlock.table import columns
-from oarlock.table.api import Table, ids_to_tensor
+from oarlock.table.api import Table, TableGroup, ids_to_tensor
 from oarlock.table.hashing import Floats, Ids
 from oarlock.table.shard import Sizes
 from oarlock.table.spec import TableSpec
-from oarlock.table.stores.local import LocalGroup
+from oarlock.table.stores.local import DeviceTable, LocalGroup, LocalTable
 
 T = TypeVar("T")
 
 _WAITING = "waiting_"
+# Tests add "cpu", to run the GPU's kernels in Triton's interpreter.
+GPU_TYPES = {"cuda"}
 
 
 class Backing:
@@ -26,9 +31,13 @@ class Backing:
 
     Attributes:
         changes: Counts the changes made outside steps.
+        gpu: The model's, on which lookups pool. The rows are there too if this process has them all.
+        gpu_bytes: The most that the rows may take there. With 0 all of a lookup's work is done on the host.
     """
 
-    def __init__(self, spec: TableSpec, table: Table | None = None) -> None:
+    def __init__(self, spec: TableSpec, table: Table | None = None, gpu_bytes: int | None = None) -> None:
+        self.gpu: torch.device | None = None
+        self.gpu_bytes = gpu_bytes
         self.table = table or LocalGroup().create(spec)
         self.engine = Engine(self.table.group)
         self.engine.add(self.table)
@@ -37,6 +46,24 @@ class Backing:
     @property
     def spec(self) -> TableSpec:
         return self.table.spec
+
+    @property
+    def on_gpu(self) -> bool:
+        return isinstance(self.table, DeviceTable)
+
+    def follow(self, device: torch.device) -> bool:
+        """Go where the model is, and say whether that was a move."""
+        gpu = device if device.type in GPU_TYPES and self.gpu_bytes != 0 else None
+        if gpu == self.gpu:
+            return False
+        if gpu is not None and importlib.util.find_spec("triton") is None:
+            raise ConfigError("a table on a GPU needs Triton: pip install 'oarlock[gpu]', or give it gpu_memory=0")
+        self.gpu = gpu
+        if isinstance(self.table, LocalTable | DeviceTable):
+            changes = self.changes
+            self.move(self.engine, self.spec.name, self.table.key)
+            self.changes = changes  # The rows are the same ones.
+        return True
 
     def note_change(self) -> None:
         """The table is about to change outside a step."""
@@ -60,8 +87,8 @@ class Backing:
         """Continue on the shards of `engine`, with worker 0's rows."""
         old = self.table
         self.engine.flush()
+        self.table = self._create(engine.group, dataclasses.replace(self.spec, name=name), key)
         self.engine.remove(old)
-        self.table = engine.group.create(dataclasses.replace(self.spec, name=name), key)
         self.engine = engine
         engine.add(self.table)
         # Rows that a trial forward has made must not depend on who had which slice.
@@ -112,12 +139,19 @@ class Backing:
         self.change(replace, "load_state_dict")
         return None
 
+    def _create(self, group: TableGroup, spec: TableSpec, key: str) -> Table:
+        if self.gpu is None or not isinstance(group, LocalGroup):
+            return group.create(spec, key)
+        from oarlock.table.stores.gpu.table import GpuTable
+
+        return GpuTable(group, spec, key, self.gpu, self.gpu_bytes)
+
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has all the rows, in a shard of its own, and belongs to no job."""
-        return _rebuild, (self.spec, self.snapshot())
+        return _rebuild, (self.spec, self.snapshot(), self.gpu_bytes)
 
 
-def _rebuild(spec: TableSpec, snapshot: Mapping[str, NDArray[Any]]) -> Backing:
-    backing = Backing(spec)
+def _rebuild(spec: TableSpec, snapshot: Mapping[str, NDArray[Any]], gpu_bytes: int | None) -> Backing:
+    backing = Backing(spec, gpu_bytes=gpu_bytes)
     backing.restore(snapshot)
     return backing

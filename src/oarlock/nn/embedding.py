@@ -7,21 +7,19 @@ from typing import Any, Self, cast, get_args
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch.nn.parallel import DistributedDataParallel
 
 from oarlock.data.slots import Slots
 from oarlock.errors import ConfigError
-from oarlock.nn import context, plan, stepping
+from oarlock.nn import context, fetching, plan, stepping
 from oarlock.nn.backing import Backing
+from oarlock.nn.fetching import Lists, Source
 from oarlock.nn.handle import Handle
 from oarlock.nn.lookup import Lookup, blank
-from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Pooling
-from oarlock.profiler import phases
 from oarlock.table import columns
 from oarlock.table.hashing import frozen
-from oarlock.table.options import Entry, RowAdagrad, SparseOptimizer, check_number, check_whole
+from oarlock.table.options import Entry, RowAdagrad, SparseOptimizer, check_bytes, check_number, check_whole
 from oarlock.table.spec import TableSpec
 
 _OWNER = "SparseEmbedding"
@@ -48,6 +46,7 @@ class SparseEmbedding(torch.nn.Module):
         init_range: First values are uniform between this and its negative.
         entry: A `CountFilterEntry`, `ProbabilityEntry` or `ShowClickEntry`, or a list of them.
         max_rows: When a step leaves more rows than this, the lowest scores go until nine tenths remain.
+        gpu_memory: The most that the rows may take on a GPU, in bytes or as in "20GB". The rest stay in host memory.
 
     Examples:
         >>> schema = oarlock.Schema(sparse=["user", "item", "tags"], list_separator="|")
@@ -78,6 +77,7 @@ class SparseEmbedding(torch.nn.Module):
         init_range: float = 0.01,
         entry: Entry | Sequence[Entry] | None = None,
         max_rows: int | None = None,
+        gpu_memory: int | str | None = None,
     ) -> None:
         super().__init__()
         if pooling not in get_args(Pooling):
@@ -91,7 +91,9 @@ class SparseEmbedding(torch.nn.Module):
         self.pooling = pooling
         self.padding_id = padding_id
         self._given_name = name
-        self._backing = Backing(spec)
+        self._backing = Backing(
+            spec, gpu_bytes=None if gpu_memory is None else check_bytes(_OWNER, "gpu_memory", gpu_memory)
+        )
         # Results take its device and type, which follow `model.to(...)`.
         self.handle = Handle()
         stepping.watch(self)
@@ -123,13 +125,11 @@ class SparseEmbedding(torch.nn.Module):
 
         With a `ShowClickEntry`, `clicks` and `shows` give a number for each row, by default 0 and 1.
         """
-        shards = self._backing.engine.group.shards
         if isinstance(ids, Slots):
-            wanted = plan.of_slots(ids, self.padding_id, shards)
-            return self._look_up(wanted, ids, ids._shape, self.pooling, clicks, shows)
+            return self._look_up(ids, ids._shape, self.pooling, clicks, shows)
         if not isinstance(ids, torch.Tensor):
             raise ConfigError(f"{_OWNER} looks up batch.sparse or an int64 tensor, not a {type(ids).__name__}")
-        return self._look_up(plan.of_tensor(ids, self.padding_id, shards), None, ids.shape, "sum", clicks, shows)
+        return self._look_up(ids, ids.shape, "sum", clicks, shows)
 
     @context.never_compiled
     def sequence(
@@ -156,8 +156,8 @@ class SparseEmbedding(torch.nn.Module):
         mask = np.arange(length) < lengths[:, None]
         kept = real[((ends[1:] - lengths)[:, None] + np.arange(length))[mask]]
         cells = np.concatenate([[0], np.cumsum(mask)])
-        wanted = plan.make(frozen(ids[kept]), cells, factors[kept] if len(factors) else factors, None, 1)
-        vectors = self._look_up(wanted, None, mask.shape, "sum", clicks, shows)
+        wanted = Lists(frozen(ids[kept]), cells, factors[kept] if len(factors) else factors)
+        vectors = self._look_up(wanted, mask.shape, "sum", clicks, shows)
         return vectors, torch.from_numpy(mask).to(vectors.device)
 
     def read_rows(self, ids: torch.Tensor) -> torch.Tensor:
@@ -206,8 +206,7 @@ class SparseEmbedding(torch.nn.Module):
 
     def _look_up(
         self,
-        wanted: Plan,
-        slots: Slots | None,
+        source: Source,
         shape: Sequence[int],
         how: Pooling,
         clicks: torch.Tensor | None,
@@ -221,10 +220,11 @@ class SparseEmbedding(torch.nn.Module):
         if context.on_blank_rows():
             zeros = blank(self._backing, handle, (*shape, self.dim))
             return zeros if training else zeros.detach()
-        tally = self._tally(wanted, shape, clicks, shows)
-        with phases.during(phases.PULL):
-            rows = self._backing.engine.fetch(self._backing.table, wanted, slots, self.padding_id, training=training)
-        lookup = Lookup(self._backing, handle, rows, wanted.cells.pooled_by(how), how, (*shape, self.dim), tally)
+        self._follow_model()
+        per_cell = self._per_cell(shape, clicks, shows)
+        fetched = fetching.fetch(self._backing, source, self.padding_id, how, training=training)
+        tally = fetched.tally() | {name: fetched.totals(values) for name, values in per_cell.items() if training}
+        lookup = Lookup(self._backing, handle, fetched, (*shape, self.dim), tally)
         return (lookup.tracked() if training else lookup.forward()).to(handle.device, handle.dtype)
 
     def _check_caller(self, *, training: bool) -> None:
@@ -240,30 +240,33 @@ class SparseEmbedding(torch.nn.Module):
             )
         self.handle.refuse_writes(self.name)
 
-    def _tally(
-        self, wanted: Plan, shape: Sequence[int], clicks: torch.Tensor | None, shows: torch.Tensor | None
-    ) -> dict[str, NDArray[Any]]:
-        tally: dict[str, NDArray[Any]] = {"ids": wanted.ids, "counts": wanted.counts}
+    def _per_cell(
+        self, shape: Sequence[int], clicks: torch.Tensor | None, shows: torch.Tensor | None
+    ) -> dict[str, torch.Tensor]:
+        """The shows and clicks of each cell, if the table counts them."""
         if not self._backing.spec.counts_clicks:
             if clicks is not None or shows is not None:
                 raise ConfigError(f"table {self.name!r} counts no clicks; give it entry=oarlock.ShowClickEntry()")
-            return tally
-        for name, given, default in (("shows", shows, 1), ("clicks", clicks, 0)):
-            if given is None or not self.training:
-                tally[name] = (wanted.counts * default).astype(np.float32)
-                continue
-            values = given.detach().to("cpu", torch.float32)
+            return {}
+        per_cell = {}
+        for name, given, default in (("shows", shows, 1.0), ("clicks", clicks, 0.0)):
+            values = torch.tensor(default) if given is None or not self.training else given.detach()
             if values.shape != tuple(shape[: values.ndim]) or not (values.isfinite() & (values >= 0)).all():
                 raise ConfigError(f"{name} must hold a number, 0 or more, for each of the batch's {shape[0]} rows")
-            each_cell = values.reshape(*values.shape, *[1] * (len(shape) - values.ndim)).expand(shape)
-            tally[name] = wanted.totals(each_cell.reshape(-1).numpy())
-        return tally
+            by_row = values.float().view(*values.shape, *[1] * (len(shape) - values.ndim))
+            per_cell[name] = by_row.expand(shape).reshape(-1).contiguous()
+        return per_cell
+
+    def _follow_model(self) -> None:
+        if self._backing.follow(self.handle.device):
+            self.handle.clear_gradient()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:
         super()._apply(fn, recurse)  # type: ignore[no-untyped-call]
         if not isinstance(self.handle, Handle):  # Torch makes a plain parameter on the way to or from "meta".
             self.handle = Handle(torch.zeros_like(self.handle), self.handle.requires_grad)
             stepping.watch(self)
+        self._follow_model()
         return self
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:

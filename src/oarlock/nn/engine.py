@@ -8,6 +8,7 @@ from oarlock.errors import ConfigError
 from oarlock.nn import plan
 from oarlock.nn.plan import Plan
 from oarlock.nn.prefetch import RowPrefetcher, Upcoming
+from oarlock.nn.updates import on_gpu, squares
 from oarlock.runtime import background, comm
 from oarlock.table import columns
 from oarlock.table.api import Step, Table, TableGroup, Update, ids_to_tensor
@@ -56,14 +57,18 @@ class Engine:
 
     def fetch(self, table: Table, wanted: Plan, slots: Slots | None, padding: int | None, *, training: bool) -> Floats:
         """The rows of `wanted`. If they are a dataset's `slots`, work on the next batches starts too."""
-        # A row is stored by its first step, so that what a worker reads never depends on how far the
-        # others have got. Only a table that no optimizer steps stores rows as they are looked up.
-        missing: Missing = "zeros"
-        if training:
-            missing = "first" if self.has_optimizer else "create"
+        missing = self.missing(training=training)
         if slots is None:
             return table.pull(ids_to_tensor(wanted.ids), missing)().weight.numpy()
         return self._prefetchers[table.spec.name].rows(slots, wanted.ids, missing, self._upcoming(slots, padding))
+
+    def missing(self, *, training: bool) -> Missing:
+        """What a lookup makes of an id that has no row."""
+        if not training:
+            return "zeros"
+        # A row is stored by its first step, so that what a worker reads never depends on how far the
+        # others have got. Only a table that no optimizer steps stores rows as they are looked up.
+        return "first" if self.has_optimizer else "create"
 
     def offer(self, updates: Updates) -> None:
         """Exchange the gradients that `commit` will most likely be given, while the dense ones are on their way."""
@@ -72,7 +77,7 @@ class Engine:
     def squared_norm(self, updates: Updates, rates: Rates) -> float:
         """That of the step's gradients, each summed by id. `commit` must follow."""
         if self.group.workers == 1:
-            return sum(map(columns.squares, updates.values()))
+            return sum(map(squares, updates.values()))
         # Only an id's shard can sum what several workers have for it.
         self._staged = True
         return self.group.stage(self._next_steps(updates, rates))
@@ -89,7 +94,7 @@ class Engine:
                 self.group.apply(self._next_steps(updates, rates), scale=scale)
             else:  # A lone worker scales the step itself, and so knows it as the shards do.
                 steps = self._next_steps({name: columns.scaled(each, scale) for name, each in updates.items()}, rates)
-                known = dict(zip(updates, steps, strict=True))
+                known = {name: step for name, step in zip(updates, steps, strict=True) if not on_gpu(updates[name])}
                 self.group.apply(steps)
             # Shards answer these once the step is whole.
             for name, prefetcher in prefetchers.items():
@@ -163,7 +168,7 @@ class DelayedEngine(Engine):
         return super().fetch(table, wanted, slots, padding, training=training)
 
     def squared_norm(self, updates: Updates, rates: Rates) -> float:
-        return sum(map(columns.squares, updates.values()))
+        return sum(map(squares, updates.values()))
 
     def commit(self, updates: Updates, rates: Rates, scale: float = 1.0) -> None:
         self._committed = True

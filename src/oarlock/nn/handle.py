@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from oarlock.errors import ConfigError
+from oarlock.nn.updates import merge, on_gpu
 from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.columns import Columns
@@ -109,8 +110,8 @@ class Handle(torch.nn.Parameter):
     def add_gradient(self, update: Columns) -> None:
         """Called in backward with one lookup's gradient."""
         for hook in self._hooks.values():
-            if (changed := hook(torch.from_numpy(update["gradient"]))) is not None:
-                update = {**update, "gradient": changed.numpy()}
+            if (changed := hook(torch.as_tensor(update["gradient"]))) is not None:
+                update = _with_gradient(update, changed)
         task = torch._C._current_graph_task_id()
         if task != self._task and self.own_gradient() is None:
             self.clear_gradient()
@@ -126,7 +127,7 @@ class Handle(torch.nn.Parameter):
 
     def set_gradient(self, update: Columns) -> None:
         """Make `update` the gradient."""
-        self.grad = torch.from_numpy(update["gradient"]).to(self.device)
+        self.grad = torch.as_tensor(update["gradient"]).to(self.device)
         self._tally = update
         self._whole = False
         if self.partial:
@@ -143,7 +144,7 @@ class Handle(torch.nn.Parameter):
             return None
         if not fits:
             raise ConfigError("a table's gradient has a row for each id, and was replaced by one of another shape")
-        update = {**self._tally, "gradient": gradient.to("cpu", torch.float32).numpy()}
+        update = _with_gradient(self._tally, gradient)
         if self._whole:
             return columns.take(update, np.arange(comm.index(), len(gradient), comm.size()))
         return update
@@ -164,7 +165,7 @@ class Handle(torch.nn.Parameter):
         self._unmerged = []
         if updates:
             earlier = self.own_gradient()
-            self.set_gradient(columns.merge(updates if earlier is None else [earlier, *updates]))
+            self.set_gradient(merge(updates if earlier is None else [earlier, *updates]))
 
     def _gather(self) -> None:
         """Give every worker the whole gradient, as one process would have it. Each later applies a part of it."""
@@ -186,6 +187,11 @@ class Handle(torch.nn.Parameter):
 
 def dense_only(parameters: Iterable[torch.Tensor]) -> list[torch.Tensor]:
     return [parameter for parameter in parameters if not isinstance(parameter, Handle)]
+
+
+def _with_gradient(update: Columns, gradient: torch.Tensor) -> Columns:
+    kept: Any = gradient.float() if on_gpu(update) else gradient.to("cpu", torch.float32).numpy()
+    return {**update, "gradient": kept}
 
 
 def _refuse_penalty(gradient: torch.Tensor | None) -> None:

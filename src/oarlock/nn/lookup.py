@@ -4,14 +4,13 @@ import dataclasses
 from typing import Any, cast
 
 import torch
-from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
-from oarlock.nn import context, pooling, stepping
+from oarlock.nn import context, stepping
 from oarlock.nn.backing import Backing
+from oarlock.nn.fetching import Fetched
 from oarlock.nn.handle import Handle
 from oarlock.runtime import comm
-from oarlock.table.hashing import Floats
 
 _MOST_UNCLAIMED = 200
 
@@ -22,14 +21,13 @@ class Lookup:
 
     backing: Backing
     handle: Handle
-    rows: Floats
-    cells: pooling.Cells
-    how: pooling.Pooling
+    fetched: Fetched
     shape: tuple[int, ...]
-    tally: dict[str, NDArray[Any]]
+    tally: dict[str, Any]
 
     def forward(self) -> torch.Tensor:
-        return torch.from_numpy(pooling.pool(self.rows, self.cells, self.how).reshape(self.shape))
+        # Detached from its base, or autograd would forbid the caller to change it in place.
+        return self.fetched.pool().view(self.shape).detach()
 
     def backward(self, gradient: torch.Tensor) -> None:
         self._check_pass()
@@ -41,7 +39,7 @@ class Lookup:
             if not current.rows and self.backing.engine.is_distributed:
                 return
             factor = (current.share if self.handle.partial else 1.0) / current.loss_scale
-        totals = pooling.unpool(self.rows, self.cells, self.how, torch.atleast_2d(gradient.detach()))
+        totals = self.fetched.unpool(gradient.detach())
         if factor != 1:
             totals *= factor
         self.handle.add_gradient(self.tally | {"gradient": totals})

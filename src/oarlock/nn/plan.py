@@ -36,11 +36,16 @@ def work_for(slots: Slots) -> dict[object, Any]:
     return cast(_Work, slots._prepared.setdefault("work", _Work()))
 
 
-def as_ids(ids: torch.Tensor) -> Ids:
+def as_int64(ids: torch.Tensor) -> torch.Tensor:
     if ids.dtype not in (torch.int64, torch.uint64, torch.int32):
         raise ConfigError(f"ids must be an int64 tensor, not {ids.dtype}; oarlock.hash_ids turns text into ids")
-    ids = ids.long() if ids.dtype == torch.int32 else ids
-    return frozen(ids.cpu().numpy().reshape(-1).view(np.uint64))
+    if ids.dtype == torch.uint64:
+        return ids.view(torch.int64)
+    return ids.long()
+
+
+def as_ids(ids: torch.Tensor) -> Ids:
+    return frozen(as_int64(ids).cpu().numpy().reshape(-1).view(np.uint64))
 
 
 def make(ids: Ids, offsets: Ints, factors: Floats, padding: int | None, shards: int) -> Plan:

@@ -13,11 +13,10 @@ from oarlock.errors import ConfigError, NonFiniteError
 from oarlock.nn import context
 from oarlock.nn.backing import Backing
 from oarlock.nn.handle import Handle
+from oarlock.nn.updates import is_finite
 from oarlock.table import columns
 from oarlock.table.columns import Columns
 
-# Optimizers square gradients, and the square of anything larger is infinite in float32.
-LARGEST_GRADIENT = 1e18
 # Kept in a parameter group, so that it is stored with the optimizer's state.
 _PEAK_RATE = "peak_lr"
 # Torch numbers its hooks from 0.
@@ -159,7 +158,7 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
     if (scale := getattr(optimizer, "grad_scale", None)) is not None:
         steps = [step._replace(update=columns.scaled(step.update, 1 / float(scale))) for step in steps]
     for step in steps:
-        if not columns.all_below(step.update["gradient"], LARGEST_GRADIENT):
+        if not is_finite(step.update):
             raise NonFiniteError(f"the gradient of table {step.table.name!r} is not finite, so nothing was updated")
     _taken[optimizer] = steps
 

@@ -91,12 +91,16 @@ def admit(spec: TableSpec, waiting: Waiting, ids: Ids, counts: Ints, step: int) 
         chances = np.clip(before + counts - threshold.n + 1, 0, counts)  # Occurrences from the nth on.
     admitted = chances > 0
     if lottery := spec.entry(options.ProbabilityEntry):
-        salt = mix(np.array([step + 1], np.uint64) * GOLDEN ^ ~np.uint64(spec.key))
-        draws = (mix(mix(ids ^ salt)) >> np.uint64(11)) * 2.0**-53
+        draws = (mix(mix(ids ^ salt(spec, step))) >> np.uint64(11)) * 2.0**-53
         admitted &= draws >= (1 - lottery.p) ** chances
     if threshold:
         waiting.remove(ids[admitted])
     return admitted
+
+
+def salt(spec: TableSpec, step: int) -> Ids:
+    """One number that gives each table and step draws of their own."""
+    return mix(np.array([step + 1], np.uint64) * GOLDEN ^ ~np.uint64(spec.key))  # type: ignore[no-any-return]
 
 
 @helper

@@ -38,7 +38,9 @@ class Update(NamedTuple):
     clicks: torch.Tensor | None = None
 
     @classmethod
-    def of(cls, columns: Columns) -> "Update":
+    def of(cls, columns: Mapping[str, Any]) -> "Update":
+        if isinstance(columns["ids"], torch.Tensor):
+            return cls(**columns)
         tensors = {name: torch.from_numpy(array) for name, array in columns.items() if name != "ids"}
         return cls(ids_to_tensor(columns["ids"]), **tensors)
 

@@ -100,7 +100,7 @@ def merge(updates: Sequence[Columns]) -> Columns:
 
 
 def scaled(update: Columns, factor: float) -> Columns:
-    return update if factor == 1 else {**update, "gradient": update["gradient"] * np.float32(factor)}
+    return update if factor == 1 else {**update, "gradient": update["gradient"] * float(factor)}
 
 
 def squares(update: Columns) -> float:

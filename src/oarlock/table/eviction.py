@@ -3,6 +3,8 @@
 Rows are ranked by their score, halved for every half-life that they have been idle, then by the step that last
 touched them, then by their id's hash: a 128-bit key with no ties. The key that leaves a given number of rows is
 found 16 bits at a time from histograms, which add up over shards, so the same rows go however the table is split.
+
+`words` are a shard's rows, or only their cells that come before the weights.
 """
 
 from collections.abc import Callable
@@ -14,7 +16,7 @@ from numpy.typing import NDArray
 from oarlock.kernels.jit import helper, jit
 from oarlock.table import options
 from oarlock.table.hashing import HALF, Floats, Ints, Words, mix
-from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, id_at
+from oarlock.table.rows import CLICKS, SEEN, SHOWS, id_at
 
 DIGITS = 8
 BASE = 1 << 16
@@ -57,29 +59,25 @@ def find_cutoff(keep: int, now: int, half_life: int, histogram: Callable[[Cutoff
     return Cutoff(now, half_life, digits)
 
 
-def idle_lengths(rows: Rows, now: int) -> Ints:
+def idle_lengths(words: Words, now: int) -> Ints:
     """Count the rows by the bit length of the number of steps since they were last touched."""
-    return _idle_lengths(_cells(rows)[0], now)
+    return _idle_lengths(words, now)
 
 
-def histogram(rows: Rows, rule: options.ShowClickEntry, cutoff: Cutoff) -> Ints:
-    return _histogram(*_cells(rows), _ranking(rule, cutoff), np.array(cutoff.digits, np.int64))
+def histogram(words: Words, rule: options.ShowClickEntry, cutoff: Cutoff) -> Ints:
+    return _histogram(words, words.view(np.float32), _ranking(rule, cutoff), np.array(cutoff.digits, np.int64))
 
 
-def at_least(rows: Rows, rule: options.ShowClickEntry, cutoff: Cutoff) -> NDArray[np.bool_]:
-    return _at_least(*_cells(rows), _ranking(rule, cutoff), np.array(cutoff.digits, np.int64))
+def at_least(words: Words, rule: options.ShowClickEntry, cutoff: Cutoff) -> NDArray[np.bool_]:
+    return _at_least(words, words.view(np.float32), _ranking(rule, cutoff), np.array(cutoff.digits, np.int64))
 
 
 def decay(
-    rows: Rows, rule: options.ShowClickEntry, factor: float, min_score: float, oldest_step: int
+    words: Words, rule: options.ShowClickEntry, factor: float, min_score: float, oldest_step: int
 ) -> NDArray[np.bool_]:
     """Decay the counts, and say which rows may stay."""
     weights = rule.show_weight, rule.click_weight
-    return _decay(*_cells(rows), *weights, np.float32(factor), np.float32(min_score), oldest_step)
-
-
-def _cells(rows: Rows) -> tuple[Words, Floats]:
-    return rows.matrix.words[: rows.count], rows.matrix.floats[: rows.count]
+    return _decay(words, words.view(np.float32), *weights, np.float32(factor), np.float32(min_score), oldest_step)
 
 
 def _ranking(rule: options.ShowClickEntry, cutoff: Cutoff) -> tuple[float, float, int, int]:

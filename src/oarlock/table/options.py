@@ -18,6 +18,15 @@ def check_number(owner: str, name: str, value: object, low: float = 0, high: flo
     return float(value)
 
 
+def check_bytes(owner: str, name: str, value: object) -> int:
+    import pydantic
+
+    try:
+        return int(pydantic.TypeAdapter(pydantic.ByteSize).validate_python(str(value)))
+    except pydantic.ValidationError:
+        raise ConfigError(f'{owner}: {name} is {value!r}; give bytes, or a size such as "20GB"') from None
+
+
 def check_whole(owner: str, name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         bound = f"from {low} to {high}" if high < 2**63 - 1 else f"of {low} or more"

@@ -38,6 +38,11 @@ _LEAST_INDEX = 1024
 _UNWANTED = np.empty((0, 0), np.float32)
 
 
+def first_cells(spec: TableSpec) -> dict[str, int]:
+    """Where each column starts in a row."""
+    return {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT, "state": WEIGHT + spec.dim}
+
+
 class Rows:
     """Not thread-safe. A row's number holds until `keep` or `clear` is called."""
 
@@ -54,6 +59,10 @@ class Rows:
     @property
     def count(self) -> int:
         return int(self._count[0])
+
+    @property
+    def words(self) -> Words:
+        return self.matrix.words[: self.count]
 
     def find(self, ids: Ids) -> Ints:
         """Each id's row, or -1."""

@@ -12,7 +12,7 @@ from oarlock.table import admission, eviction, optimizers, options
 from oarlock.table.columns import WAITING, Columns, layout
 from oarlock.table.hashing import Floats, Ids, Ints, Words, frozen
 from oarlock.table.memory import Memory, PrivateMemory
-from oarlock.table.rows import CLICKS, SEEN, SHOWS, WEIGHT, Rows, prefetch_row
+from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, first_cells, prefetch_row
 from oarlock.table.spec import TableSpec
 
 # What a lookup makes of an id that has no row and need not be admitted: zeros, its first value, or a new row.
@@ -113,7 +113,7 @@ class Shard:
             self.waiting.restore(columns["ids"], columns["marks"])
             return
         rows = self._claim(columns["ids"], shows=1, first_values="weight" not in columns)
-        given = {name: frozen(_as_words(values)) for name, values in columns.items() if name != "ids"}
+        given = {name: frozen(as_words(values)) for name, values in columns.items() if name != "ids"}
         _scatter(self.rows.matrix.words, rows, *self._arranged(given, frozen(_UNWANTED)))
         if self.waiting.count:
             self.waiting.remove(columns["ids"])
@@ -128,16 +128,16 @@ class Shard:
         """Decay the counts and drop weak or idle rows. Returns how many went."""
         self.waiting.sweep()
         oldest = 0 if max_idle is None else self.step - max_idle + 1
-        return self._keep(eviction.decay(self.rows, self._scoring, decay, min_score, oldest))
+        return self._keep(eviction.decay(self.rows.words, self._scoring, decay, min_score, oldest))
 
     def idle_lengths(self, now: int) -> Ints:
-        return eviction.idle_lengths(self.rows, now)
+        return eviction.idle_lengths(self.rows.words, now)
 
     def histogram(self, cutoff: eviction.Cutoff) -> Ints:
-        return eviction.histogram(self.rows, self._scoring, cutoff)
+        return eviction.histogram(self.rows.words, self._scoring, cutoff)
 
     def evict(self, cutoff: eviction.Cutoff) -> int:
-        return self._keep(eviction.at_least(self.rows, self._scoring, cutoff))
+        return self._keep(eviction.at_least(self.rows.words, self._scoring, cutoff))
 
     def _keep(self, wanted: NDArray[np.bool_]) -> int:
         if dropped := len(wanted) - int(np.count_nonzero(wanted)):
@@ -155,18 +155,17 @@ class Shard:
     def _columns(self, rows: Ints, names: Collection[str]) -> dict[str, NDArray[Any]]:
         kinds = layout(self.spec)
         result = {name: np.empty((len(rows), *kinds[name][1]), kinds[name][0]) for name in names}
-        wanted = {name: _as_words(column) for name, column in result.items()}
+        wanted = {name: as_words(column) for name, column in result.items()}
         _gather(self.rows.matrix.words, rows, *self._arranged(wanted, _UNWANTED))
         return result
 
     def _arranged(self, columns: Mapping[str, Words], absent: Words) -> tuple[tuple[Words, ...], tuple[int, ...]]:
         """Every column, so that one compiled kernel serves, and where each starts in a row."""
-        starts = {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT}
-        starts["state"] = WEIGHT + self.spec.dim
+        starts = first_cells(self.spec)
         return tuple(columns.get(name, absent) for name in starts), tuple(starts.values())
 
 
-def _as_words(column: NDArray[Any]) -> Words:
+def as_words(column: NDArray[Any]) -> Words:
     """The column as the cells that it fills in each row. Ids fill two, low half first."""
     column = np.ascontiguousarray(column)
     return (column if column.ndim == 2 else column[:, None]).view(np.uint32)

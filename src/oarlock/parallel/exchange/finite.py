@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
-from oarlock.nn.stepping import LARGEST_GRADIENT
-from oarlock.table.columns import Columns, all_below
+from oarlock.nn.updates import is_finite
+from oarlock.table.columns import Columns
 
 
 def local(tensor: torch.Tensor) -> torch.Tensor:
@@ -16,7 +16,7 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 
 def bad_table(updates: Mapping[str, Columns | None]) -> str | None:
     for name, update in updates.items():
-        if update is not None and not all_below(update["gradient"], LARGEST_GRADIENT):
+        if update is not None and not is_finite(update):
             return f"table {name!r}"
     return None
 

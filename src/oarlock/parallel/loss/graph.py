@@ -114,7 +114,8 @@ def data_digest(root: Node, rows: int, is_parameter: Callable[[torch.Tensor], bo
 
 def _saved_data(node: Node) -> list[Any]:
     if operator(node) == "_Lookup":
-        return [node.lookup.tally["ids"], node.lookup.tally["counts"]]
+        tally = node.lookup.tally
+        return [each.cpu().numpy() if torch.is_tensor(each) else each for each in (tally["ids"], tally["counts"])]
     saved = tree_leaves([getattr(node, name) for name in dir(node) if name.startswith("_saved_")])
     tensors = [each for each in saved if isinstance(each, torch.Tensor) and not each.requires_grad]
     return [each.to_dense().cpu().double().numpy() for each in tensors]

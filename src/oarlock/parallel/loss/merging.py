@@ -7,6 +7,7 @@ import torch
 from oarlock.errors import ConfigError
 from oarlock.nn.context import Backward
 from oarlock.nn.handle import Handle
+from oarlock.nn.updates import merge
 from oarlock.parallel.loss import weighting
 from oarlock.parallel.loss.graph import NO_DATA
 from oarlock.parallel.loss.scales import refusal
@@ -108,7 +109,7 @@ class Merger:
             for parameter in self._parameters.values():
                 parameter.grad = self._dense[parameter].div_(divisor) if parameter in self._dense else None
             for name, updates in self._sparse.items():
-                self._handles[name].set_gradient(columns.scaled(columns.merge(updates), share / divisor))
+                self._handles[name].set_gradient(columns.scaled(merge(updates), share / divisor))
             return Backward(int(self._weight > 0), self._weight, share)
         finally:
             self._clear()

@@ -1,5 +1,6 @@
 """Tables that belong to this process alone, with one shard each."""
 
+import abc
 import collections
 import contextlib
 import functools
@@ -12,13 +13,22 @@ import torch
 
 from oarlock.runtime import background
 from oarlock.table import columns
-from oarlock.table.api import Pulled, Step, ids_to_array
+from oarlock.table.api import Pulled, Step, Update, ids_to_array
 from oarlock.table.columns import Columns
 from oarlock.table.shard import Missing, Shard, Sizes
+from oarlock.table.sharded import ShardedTable
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.direct import DirectTable
 
 T = TypeVar("T")
+
+
+class DeviceTable(ShardedTable):
+    """A table whose device keeps its own work in order, so that it needs no turns."""
+
+    @abc.abstractmethod
+    def apply(self, update: Update, step: int, lr: float, scale: float) -> None:
+        """Take step number `step`, counted from 1, on gradients times `scale`."""
 
 
 class LocalGroup:
@@ -45,6 +55,10 @@ class LocalGroup:
     ) -> Callable[[], Mapping[str, Sizes]]:
         steps = steps or self._staged
         self._staged = ()
+        for step in steps:
+            if isinstance(step.table, DeviceTable):
+                step.table.apply(step.update, step.table.step, step.lr, scale)
+        steps = [step for step in steps if isinstance(step.table, LocalTable)]
         # The tables' numbers are read now, since they may have moved on before the work is done.
         work = [(cast(LocalTable, step.table), step.update.columns(), step.table.step, step.lr) for step in steps]
         return self.start(functools.partial(_apply, work, scale))

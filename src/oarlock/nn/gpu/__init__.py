@@ -1,0 +1,1 @@
+"""Lookups on a GPU: finding a batch's distinct ids, pooling, and summing gradients by id in a fixed order."""
