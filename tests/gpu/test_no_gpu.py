@@ -1,11 +1,15 @@
-"""What can be checked of the GPU's table without one. Triton chooses whether to interpret as it is imported."""
+"""What can be checked of the GPU's code without one. Triton chooses whether to interpret as it is imported."""
 
 import re
 import sys
 from pathlib import Path
 
 import pytest
+import torch
 from processes import run
+
+from oarlock import ConfigError
+from oarlock.profiler import trace
 
 pytestmark = pytest.mark.slow
 
@@ -14,6 +18,7 @@ import compile_only, torch, oarlock
 from oarlock.nn import backing
 
 backing.GPU_TYPES = {"cpu"}
+backing.has_triton = lambda: True
 ids, offsets = torch.arange(300), torch.tensor([0, 100, 300])
 
 def step(dim, given, **options):
@@ -49,3 +54,45 @@ def test_every_kernel_compiles_for_sm_90():
     compiled = run([sys.executable, "-c", COMPILE], env={"TRITON_INTERPRET": 0}).stdout.splitlines()
     names = ["find", "place", "start", "pull", "copy", "tally", "update", "pool", "sum_blocks", "sum_by_id"]
     assert set(compiled) == {f"{name} True True" for name in names}
+
+
+REPEAT = """
+import compile_only, torch, triton
+from oarlock import kernels
+from oarlock.kernels import engine
+
+def note(kernel, grid, way):
+    return lambda *arguments: print(way, grid, len(arguments) == len(kernel.arg_names))
+
+class Compiled:
+    def __init__(self, kernel):
+        self.kernel = kernel
+
+    def __getitem__(self, grid):
+        return note(self.kernel, grid, "direct")
+
+def find(kernel, grid):
+    return lambda *arguments: note(kernel, grid, "found")(*arguments) or Compiled(kernel)
+
+triton.JITFunction.__getitem__ = find
+engine.BACK_ENDS["cpu"] = engine.BACK_ENDS["cuda"]
+x = torch.ones(9)
+for part in (x[:8], x[:8], x[1:]):
+    kernels.amax(part)
+"""
+
+
+def test_a_reduction_reuses_its_launch_unless_the_alignment_differs():
+    launches = run([sys.executable, "-c", REPEAT], env={"TRITON_INTERPRET": 0}).stdout.splitlines()
+    assert launches == [f"{way} (1, 1, 1) True" for way in ("found", "direct", "found")]
+
+
+def test_a_job_that_asks_for_a_gpu_that_is_absent_says_so(clicks, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    with pytest.raises(ConfigError, match="no GPU to use"):
+        clicks.train(tmp_path, "train.device=cuda")
+
+
+def test_arrows_without_a_start_are_left_out_of_a_trace():
+    events = [{"ph": ph, "id": id, "ts": ts} for ph, id, ts in [("f", 1, 0), ("s", 2, 1), ("f", 2, 1), ("f", 2, 5)]]
+    assert trace._without_loose_arrows(events) == [events[1], events[3]]

@@ -25,6 +25,7 @@ SECOND_ID = 0xD1B54A32D192ED03
 def small_pages(monkeypatch, lone_worker):
     monkeypatch.setattr("oarlock.table.stores.gpu.pages.PAGE_BYTES", PAGE)
     monkeypatch.setattr(backing, "GPU_TYPES", {DEVICE})
+    monkeypatch.setattr(backing, "has_triton", lambda: True)  # The interpreter needs no compiler.
     with np.errstate(all="ignore"):  # The interpreter computes the lanes that are masked too.
         yield
 

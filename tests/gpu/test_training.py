@@ -6,6 +6,7 @@ import sys
 import gpu_scenarios
 import pytest
 import scenarios
+import torch
 from processes import OARLOCK, finish, free_port, oarlock, run_workers, started, write_script
 
 pytestmark = pytest.mark.gpu
@@ -45,6 +46,19 @@ def launch(folder, names, workers, servers):
 @pytest.mark.parametrize("name", SCENARIOS)
 def test_one_process(folder, lone_worker, name):
     getattr(gpu_scenarios, name)()
+
+
+def test_a_job_uses_the_gpu_repeats_and_agrees_with_the_cpu(clicks, tmp_path):
+    before = torch.cuda.memory_stats().get("allocation.all.allocated", 0)
+    first, again = (clicks.train(tmp_path / name, "train.epochs=1")["test"] for name in ("first", "again"))
+    assert torch.cuda.memory_stats()["allocation.all.allocated"] > before
+    assert first == again
+    on_cpu = clicks.train(tmp_path / "cpu", "train.epochs=1", "train.device=cpu")["test"]
+    assert first["logloss"] == pytest.approx(on_cpu["logloss"], abs=1e-3)
+
+
+def test_one_process_that_is_killed_ends_as_an_unbroken_one(folder):
+    launch(folder, ["a_kill_changes_nothing"], 1, 0)
 
 
 def test_one_worker_with_a_server(folder):

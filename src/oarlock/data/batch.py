@@ -37,7 +37,9 @@ class Batch:
         return self.keep[name]
 
     def to(self, device: torch.device | str, non_blocking: bool = False) -> "Batch":
-        """Return the batch with its tensors on `device`. The ids stay on the CPU, where the tables are."""
+        """Return the batch with its tensors on `device`. The ids stay on the CPU until a table looks them up."""
+        if self.dense.device == device:
+            return self
         moved = {
             name: tensor.to(device, non_blocking=non_blocking)
             for name, tensor in vars(self).items()

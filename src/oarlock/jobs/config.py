@@ -164,6 +164,7 @@ class Table(_Section):
     admit_probability: Factor | None = None
     show_click: bool = False
     max_rows: Count | None = None
+    gpu_memory: int | str | None = None
     shrink_every: Count | None = None
     shrink_decay: Factor | None = None
     shrink_min_score: Amount | None = None
@@ -173,6 +174,8 @@ class Table(_Section):
     def _refuse_idle_keys(self) -> Self:
         if self.optimizer != "ftrl" and (self.l1 is not None or self.l2 is not None):
             raise ValueError(f'l1 and l2 belong to optimizer = "ftrl"; with "{self.optimizer}" use weight_decay')
+        if self.gpu_memory is not None:
+            options.check_bytes("table", "gpu_memory", self.gpu_memory)
         if self.shrink_every is None and self.shrink_arguments():
             raise ValueError("the other shrink keys do nothing without shrink_every; set it to a number of steps")
         return self
@@ -185,7 +188,7 @@ class Table(_Section):
             entry.append(options.CountFilterEntry(self.admit_count))
         if self.admit_probability is not None:
             entry.append(options.ProbabilityEntry(self.admit_probability))
-        shared = self.model_dump(include={"init_range", "max_rows"}) | {"pooling": self.pooling or "sum"}
+        shared = self.model_dump(include={"init_range", "max_rows", "gpu_memory"}) | {"pooling": self.pooling or "sum"}
         return {"optimizer": options.OPTIMIZERS[self.optimizer](**settings), "entry": entry or None, **shared}
 
     def shrink_arguments(self) -> dict[str, Any]:
@@ -206,6 +209,7 @@ class Train(_Section):
     checkpoint_every: int | None = Field(default=None, ge=0)
     tensorboard: bool = False
     init_from: Name | None = None
+    device: Literal["auto", "cpu", "cuda"] | None = None
 
 
 class Job(_Section):

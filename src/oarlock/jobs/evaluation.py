@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from oarlock.data import Batch, Schema
 from oarlock.data.datasets.base import Dataset
 from oarlock.errors import ConfigError
+from oarlock.jobs import devices
 from oarlock.metrics.binary import AUC, Calibration, GroupedAUC, LogLoss
 from oarlock.metrics.curves import Curves
 from oarlock.metrics.unknown_ids import UnknownIds
@@ -37,7 +38,7 @@ def logits_of(model: torch.nn.Module, batch: Batch, schema: Schema) -> torch.Ten
 def probabilities(model: torch.nn.Module, batch: Batch, schema: Schema) -> NDArray[np.float64]:
     """The scores of a model in `eval()` mode. In float32 every logit above 17 would give exactly 1, and tie."""
     with torch.no_grad():
-        return logits_of(model, batch, schema).double().sigmoid().numpy()
+        return logits_of(model, batch.to(devices.of(model)), schema).double().sigmoid().cpu().numpy()
 
 
 def measure(model: torch.nn.Module, data: Dataset, curves: Sequence[Curves] = ()) -> dict[str, Any]:

@@ -13,7 +13,7 @@ from torch.nn.functional import binary_cross_entropy_with_logits
 from oarlock import fleet
 from oarlock.data import HASH_NAMES, Batch
 from oarlock.errors import ConfigError
-from oarlock.jobs import building, modules
+from oarlock.jobs import building, devices, modules
 from oarlock.jobs.building import Transforms
 from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.data import datasets, sources
@@ -47,6 +47,7 @@ class Trainer:
 
     def __init__(self, request: Job, folder: RunFolder) -> None:
         self.folder = folder
+        device = devices.choose_together(request.train.device)
         user_class = building.user_class(request)
         files = fingerprints(request)
         asked = fixed_keys(request.to_dict())
@@ -74,7 +75,7 @@ class Trainer:
         if checkpointed is None or "transforms" in checkpointed:
             keys["transforms"] = transforms.record()
         torch.manual_seed(job.train.seed)
-        model = building.build(job, transforms, user_class)
+        model = building.build(job, transforms, user_class).to(device)
         tuning.fit_matmul(model)
         if tables_of(model):
             tuning.fit_threads(model)
@@ -171,7 +172,9 @@ class Trainer:
 
     def _train_epoch(self) -> None:
         shrink_every = self.job.table.shrink_every
-        for batch in self.run.batches(self.data.train):
+        device = devices.of(self.model)
+        for on_host in self.run.batches(self.data.train):
+            batch = on_host.to(device, non_blocking=True)
             loss = _loss(logits_of(self.model, batch, self.data.train.schema), batch)
             self.optimizer.zero_grad()
             loss.backward()

@@ -48,6 +48,12 @@ class FM(ClickModel):
         # Squares cannot be had from a sum, so these ids are pooled here instead of in the table.
         cells = torch.repeat_interleave(lengths).to(batch.dense.device)
         ids = self.ids(batch, cells)
-        fields = ids.new_zeros(len(lengths), self.width).index_add_(0, cells, ids)
-        squares = ids.new_zeros(len(batch), self.width).index_add_(0, cells // self.inputs.slots, ids * ids)
+        fields = _add_up(ids, cells, len(lengths))
+        squares = _add_up(ids * ids, cells // self.inputs.slots, len(batch))
         return fields.view(len(batch), self.inputs.slots, self.width), squares
+
+
+def _add_up(rows: torch.Tensor, groups: torch.Tensor, count: int) -> torch.Tensor:
+    """Each group's sum. Each device has one operator that adds in a fixed order."""
+    totals = rows.new_zeros(count, rows.shape[1])
+    return totals.index_add_(0, groups, rows) if rows.is_cpu else totals.index_put_((groups,), rows, accumulate=True)

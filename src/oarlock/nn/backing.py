@@ -2,6 +2,8 @@
 
 import dataclasses
 import importlib.util
+import os
+import shutil
 from collections.abc import Callable, Mapping
 from typing import Any, TypeVar
 
@@ -56,8 +58,10 @@ class Backing:
         gpu = device if device.type in GPU_TYPES and self.gpu_bytes != 0 else None
         if gpu == self.gpu:
             return False
-        if gpu is not None and importlib.util.find_spec("triton") is None:
-            raise ConfigError("a table on a GPU needs Triton: pip install 'oarlock[gpu]', or give it gpu_memory=0")
+        if gpu is not None and not has_triton():
+            raise ConfigError(
+                "a table on a GPU needs Triton (pip install 'oarlock[gpu]') and a C compiler, or else gpu_memory=0"
+            )
         self.gpu = gpu
         if isinstance(self.table, LocalTable | DeviceTable):
             changes = self.changes
@@ -149,6 +153,12 @@ class Backing:
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy has all the rows, in a shard of its own, and belongs to no job."""
         return _rebuild, (self.spec, self.snapshot(), self.gpu_bytes)
+
+
+def has_triton() -> bool:
+    """Whether it can run. It builds the code that launches its kernels."""
+    compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
+    return bool(compiler and importlib.util.find_spec("triton"))
 
 
 def _rebuild(spec: TableSpec, snapshot: Mapping[str, NDArray[Any]], gpu_bytes: int | None) -> Backing:

@@ -81,7 +81,7 @@ class _Trace:
             self.events.append(arrow | self._track(shard, track) | {"ph": "f", "bp": "e", "ts": lands})
 
     def _from_torch(self, worker: str, events: list[Event], origin: float) -> Iterator[Event]:
-        for event in sorted(events, key=lambda event: (event["ts"], -event.get("dur", 0))):
+        for event in sorted(_without_loose_arrows(events), key=lambda event: (event["ts"], -event.get("dur", 0))):
             on_gpu = event.get("cat", "").startswith(("kernel", "gpu_")) or (event.get("cat"), event["ph"]) == _LANDING
             track = f"GPU {event['pid']} stream {event['tid']}" if on_gpu else f"torch thread {event['tid']}"
             moved = event | self._track(worker, track) | {"ts": self._time(origin + event["ts"] / 1e6)}
@@ -118,3 +118,18 @@ class _Trace:
             self._tracks[process, name] = where
             self.events.append({"ph": "M", "name": "thread_name", "args": {"name": name}} | where)
         return self._tracks[process, name]
+
+
+def _without_loose_arrows(events: list[Event]) -> list[Event]:
+    """Torch writes an arrow's end for every call to CUDA, and a start only for those that launch something."""
+    ends: dict[tuple[object, object], list[Event]] = {}
+    for event in events:
+        if event["ph"] in ("s", "f"):
+            ends.setdefault((event.get("cat"), event["id"]), []).append(event)
+    kept = [event for event in events if event["ph"] not in ("s", "f")]
+    for found in ends.values():
+        starts = [event for event in found if event["ph"] == "s"]
+        last = max(found, key=lambda event: (event["ts"], event["ph"] == "f"))
+        if starts and last["ph"] == "f":
+            kept += [starts[0], last]
+    return kept

@@ -141,6 +141,9 @@ class Peers:
         if self.failure is None and dist.is_initialized():
             dist.destroy_process_group()
         elif dist.is_initialized():
+            if self._has_nccl:  # Or its watchdog would still be calling CUDA while the process unloads it.
+                for group in self._groups:
+                    group._get_backend(torch.device("cuda")).abort()
             # Gloo cannot abandon a collective, and destroying the group would wait for it for ever.
             ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, *self._groups, *self._host_groups]))
         self.listener.stop()

@@ -10,6 +10,7 @@ import triton
 from oarlock.kernels.engine import Launch
 from oarlock.kernels.functors import Functor
 from oarlock.kernels.gpu import kernels, source
+from oarlock.kernels.gpu.launching import Repeated
 from oarlock.kernels.programs import Axis, Program, Space, state_names, volume
 
 _TILE = 1024  # Elements that a program holds at once.
@@ -28,24 +29,27 @@ def _prepare(program: Program, dtype: torch.dtype, space: Space, *, splits: bool
     tiles = -(-column_count // columns)
     parts = max(1, min(_PROGRAMS // tiles, step_count // (steps * _BATCH))) if splits else 1
     share = -(-step_count // (parts * steps)) * steps
-    grid = (tiles * (space.segments.size if space.segments else parts),)
+    programs = tiles * (space.segments.size if space.segments else parts)
     segment_strides = space.segments.strides if space.segments else (0,) * len(space.kept[0].strides)
     geometry = (*_unzip(space.kept), *_unzip(space.reduced), segment_strides, column_count, step_count, share)
-    constants = _functors(program, dtype) | {"COLUMNS": columns, "STEPS": steps}
+    constants = _functors(program, dtype) | {"COLUMNS": columns, "STEPS": steps, "BATCH": _BATCH}
+    kernel = Repeated(kernels.apply if program.fold is None else kernels.fold, programs, constants)
     if parts > 1 and program.fold is not None:
         gather = _prepare(_gathering(program), dtype, _of_parts(space, program, parts), splits=False)
 
     def launch(tensors: Sequence[torch.Tensor], offsets: torch.Tensor | None, n: int) -> None:
         out = tensors[-1]
         arguments = (tuple(tensors), *geometry, n, offsets)
+        pointers = tensors if offsets is None else [*tensors, offsets]
+        form = (out.device, n, *[tensor.data_ptr() % 16 for tensor in pointers])
         with torch.cuda.device_of(out):
             if program.fold is None:
-                kernels.apply[grid](*arguments, **constants)
+                kernel(form, *arguments)
             elif parts == 1:
-                kernels.fold[grid](*arguments, None, BATCH=_BATCH, **constants)
+                kernel(form, *arguments, None)
             else:
                 partials = tuple(out.new_empty(parts * column_count, dtype=dtype) for _ in range(program.state_size))
-                kernels.fold[grid](*arguments, partials, BATCH=_BATCH, **constants)
+                kernel(form, *arguments, partials)
                 gather([*partials, out], None, n)
 
     return launch

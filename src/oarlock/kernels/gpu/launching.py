@@ -1,5 +1,6 @@
-"""Launching kernels that work on tiles of rows."""
+"""Launching Triton's kernels, and copying their inputs to the GPU."""
 
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
@@ -20,6 +21,28 @@ def launch(kernel: Any, items: torch.Tensor, *arguments: object, **constants: An
     if len(items):
         with torch.cuda.device_of(items):
             kernel[(triton.cdiv(len(items), constants["TILE"]),)](items, len(items), *arguments, **constants)
+
+
+class Repeated:
+    """A kernel that is launched again and again with the same grid and constants.
+
+    Triton works out which compiled form fits from every argument of every call, which takes longer than a small kernel.
+    """
+
+    def __init__(self, kernel: Any, programs: int, constants: dict[str, Any]) -> None:
+        self._kernel = kernel
+        self._grid = (programs, 1, 1)
+        self._constants = [constants[name] for name in kernel.arg_names if name in constants]
+        self._compiled: dict[Hashable, Callable[..., None]] = {}
+
+    def __call__(self, form: Hashable, *arguments: object) -> None:
+        """`form` must differ whenever the device, a number or a tensor's alignment does."""
+        if (compiled := self._compiled.get(form)) is not None:
+            compiled(*arguments, *self._constants)
+            return
+        kernel = self._kernel[self._grid](*arguments, *self._constants)
+        if kernel is not None:  # Triton's interpreter compiles nothing.
+            self._compiled[form] = kernel[self._grid]
 
 
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
