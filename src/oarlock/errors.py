@@ -32,7 +32,15 @@ class PeerError(OarlockError):
     """Another process is missing, frozen or dead. Restarting the job can cure it."""
 
 
+class PeerScriptError(PeerError):
+    """Another worker's script raised, and would again after a restart. Users catch it as a `PeerError`."""
+
+
+def exit_code(error: OarlockError) -> int:
+    return RETRY if isinstance(error, PeerError) and not isinstance(error, PeerScriptError) else 1
+
+
 def from_name(kind: str, message: str) -> OarlockError:
     """Rebuild an error that another process described. Kinds that are not ours become a `PeerError`."""
-    known = (ConfigError, DataError, StoreError, NewerFormatError, NonFiniteError)
+    known = (ConfigError, DataError, StoreError, NewerFormatError, NonFiniteError, PeerScriptError)
     return {error.__name__: error for error in known}.get(kind, PeerError)(message)

@@ -9,7 +9,7 @@ import numpy as np
 import psutil
 import pytest
 import torch
-from processes import OARLOCK, alive, finish, oarlock, run, run_workers, started, wait_for, write_script
+from processes import OARLOCK, alive, finish, free_port, oarlock, run, run_workers, started, wait_for, write_script
 
 from oarlock import checkpoint
 from oarlock.checkpoint import tree
@@ -134,6 +134,31 @@ def test_restarts_are_bounded_and_progress_renews_them(tmp_path):
     result = oarlock("launch", "--max-restarts", 2, write_script(script, tmp_path), check=False)
     assert (result.returncode, result.stdout.split()) == (75, ["0", "1", "2", "3", "4"])
     assert "worker 0 was killed by SIGKILL" in result.stderr and "giving up after 2 restarts" in result.stderr
+
+
+def test_a_host_restarts_after_losing_a_peer_or_its_eviction_but_not_after_its_mistake(tmp_path):
+    script = """
+        import os, sys
+        from oarlock import fleet
+        from oarlock.runtime import environment
+        attempt = environment.launcher_restarts()
+        if attempt == 0:
+            sys.exit(143)  # As every worker does when one has had SIGTERM.
+        fleet.init()
+        if fleet.worker_index() == 1 and attempt == 1:
+            os.kill(os.getpid(), 9)
+        if fleet.worker_index() == 1:
+            raise KeyError("a slip")
+        fleet.barrier_worker()
+    """
+    host = [*OARLOCK, "launch", "--nnodes", 2, "--master", f"127.0.0.1:{free_port()}", "--node-rank"]
+    path = write_script(script, tmp_path)
+    assert run([*host, 0, path], check=False).returncode == 143
+    rejoin = {"OARLOCK_REJOIN": 1}
+    with started([*host, 0, path], env=rejoin) as first, started([*host, 1, path], env=rejoin) as second:
+        ends = [finish(launcher, check=False) for launcher in (first, second)]
+    assert [(end.returncode, end.stderr.count("restarting")) for end in ends] == [(1, 2), (1, 2)], ends
+    assert "worker 1 failed with KeyError: 'a slip'" in ends[0].stderr
 
 
 def test_a_second_signal_stops_a_job_that_ignores_the_first(tmp_path):

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import re
 import shutil
 import subprocess
 import time
@@ -81,14 +82,12 @@ def test_a_job_rides_out_a_cut_link_and_the_loss_of_a_host(tmp_path, hosts, monk
         for process in [top := psutil.Process(launchers[2].pid), *top.children(recursive=True)]:
             with contextlib.suppress(psutil.NoSuchProcess):
                 process.kill()
-        # The scheduler: it starts each host again as soon as it has ended, so new workers meet old ones.
+        # The scheduler starts the lost host again at once, so its new worker meets old ones.
         launchers[2] = start(2)
-        for rank in (1, 0):
-            ended = finish(launchers[rank], check=False)
-            assert ended.returncode == 75 and "10.77.0.3" in ended.stderr.splitlines()[-1], ended.stderr
-            launchers[rank] = start(rank)
-            (tmp_path / "go-23").touch()
-        first, *_ = map(finish, launchers)
+        (tmp_path / "go-23").touch()
+        first, second, _ = map(finish, launchers)
+        for survivor in (first, second):
+            assert re.search(r"10\.77\.0\.3.*; restarting", survivor.stderr), survivor.stderr
         assert "resuming run from step 20" in first.stderr
 
     oarlock("launch", resumable.__file__, "alone", "plain", cwd=tmp_path)

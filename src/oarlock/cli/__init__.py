@@ -7,7 +7,7 @@ import typer
 
 from oarlock import __version__, log
 from oarlock.cli import cluster, jobs, stored
-from oarlock.errors import RETRY, OarlockError, PeerError
+from oarlock.errors import OarlockError, exit_code
 from oarlock.runtime import tuning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
@@ -42,4 +42,4 @@ def main() -> None:
         if (roles := sys.modules.get("oarlock.parallel.job.roles")) is not None:  # It may have joined a job.
             roles.fail(error)
         print(f"error: {error}", file=sys.stderr)
-        sys.exit(RETRY if isinstance(error, PeerError) else 1)
+        sys.exit(exit_code(error))

@@ -14,7 +14,7 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oarlock import log
-from oarlock.errors import RETRY, OarlockError, PeerError
+from oarlock.errors import OarlockError, exit_code
 from oarlock.launch.supervisor import STOPPED
 from oarlock.runtime import tuning
 
@@ -38,7 +38,7 @@ def main(lifeline: str, report: str, *command: str) -> None:
             raise
         _fail(stop, report, *(("", stop.code) if isinstance(stop.code, int) else (str(stop.code), 1)))
     except OarlockError as error:
-        _fail(error, report, f"error: {error}", RETRY if isinstance(error, PeerError) else 1)
+        _fail(error, report, f"error: {error}", exit_code(error))
     except BaseException as error:
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):

@@ -15,6 +15,7 @@ from oarlock import log
 from oarlock.errors import RETRY, ConfigError
 from oarlock.launch.layout import Layout, Role, roles
 from oarlock.log import logger
+from oarlock.runtime import environment
 from oarlock.transport import deadlines
 
 STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT)
@@ -60,7 +61,8 @@ def supervise(command: Sequence[str], layout: Layout, folder: Path | None = None
     """Run `python COMMAND` as this host's workers, beside its servers, and return an exit code.
 
     A job that loses a process is restarted, until it has failed `max_restarts` more times without a new
-    checkpoint. On several hosts that is the scheduler's task. Errors are also logged under `folder`.
+    checkpoint. On several hosts each launcher restarts its own processes, which then wait for the others.
+    Errors are also logged under `folder`.
     """
     log.to_stderr()
     if command[0] != "-m" and not Path(command[0]).is_file():
@@ -77,7 +79,10 @@ def supervise(command: Sequence[str], layout: Layout, folder: Path | None = None
                 code, summary = _attempt(planned, Path(scratch, str(restarts)), signals)
             fruitless = 1 if progress.exists() else fruitless + 1
             progress.unlink(missing_ok=True)
-            again = code == RETRY and layout.nnodes == 1 and not signals
+            if code in STOPPED and not signals and layout.nnodes > 1 and environment.stopped_hosts_return():
+                code = RETRY
+                summary = "another host was asked to stop"
+            again = code == RETRY and not signals
             if again and fruitless <= layout.max_restarts:
                 _tell(f"{summary}; restarting from the last checkpoint, if there is one", folder)
                 restarts += 1

@@ -202,6 +202,11 @@ def launcher_restarts() -> int:
     return _number("OARLOCK_RESTARTS")
 
 
+def stopped_hosts_return() -> bool:
+    """Whether a scheduler replaces a host that it has stopped with a signal, as Kubernetes does an evicted pod."""
+    return _get("OARLOCK_REJOIN") == "1"
+
+
 def accepts_changed_data() -> bool:
     return _get("OARLOCK_ACCEPT_CHANGED_DATA") == "1"
 

@@ -117,8 +117,10 @@ class Peers:
         if self.failure is not None:
             return
         kind = type(error).__name__
-        ours = isinstance(error, OarlockError)
-        message = str(error) if ours else f"worker {self.index} failed with {kind}: {error}"
+        message = str(error)
+        if not isinstance(error, OarlockError):
+            message = f"worker {self.index} failed with {kind}: {error}"
+            kind = "PeerScriptError" if isinstance(error, Exception) else kind
         self.failure = errors.from_name(kind, message)
         notice = Message({"kind": kind, "message": printable(message), "session": self._session})
         self.ask(self._callers, "abort", notice)
