@@ -8,17 +8,15 @@ from typing import TypeVar
 T = TypeVar("T")
 R = TypeVar("R")
 
-_IN_FLIGHT = 3
 
-
-def overlapped(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, None, None]:
+def overlapped(function: Callable[[T], R], items: Iterable[T], in_flight: int = 3) -> Generator[R, None, None]:
     """Like `map`, on threads, with results and errors in order.
 
     Unlike an executor's `map`, it takes only a few of `items` ahead, so memory stays bounded.
     """
     pending: collections.deque[Future[R]] = collections.deque()
     source = iter(items)
-    with ThreadPoolExecutor(_IN_FLIGHT, "oarlock-overlap") as threads:
+    with ThreadPoolExecutor(in_flight, "oarlock-overlap") as threads:
         while True:
             try:
                 pending.append(threads.submit(function, next(source)))
@@ -28,7 +26,7 @@ def overlapped(function: Callable[[T], R], items: Iterable[T]) -> Generator[R, N
                 pending.append(Future())
                 pending[-1].set_exception(error)
                 break
-            if len(pending) == _IN_FLIGHT:
+            if len(pending) == in_flight:
                 yield pending.popleft().result()
         while pending:
             yield pending.popleft().result()

@@ -7,7 +7,10 @@ import gpu_scenarios
 import pytest
 import scenarios
 import torch
+from jobs.clicks import predict
 from processes import OARLOCK, finish, free_port, oarlock, run_workers, started, write_script
+
+from oarlock import Predictor
 
 pytestmark = pytest.mark.gpu
 
@@ -55,6 +58,15 @@ def test_a_job_uses_the_gpu_repeats_and_agrees_with_the_cpu(clicks, tmp_path):
     assert first == again
     on_cpu = clicks.train(tmp_path / "cpu", "train.epochs=1", "train.device=cpu")["test"]
     assert first["logloss"] == pytest.approx(on_cpu["logloss"], abs=1e-3)
+
+
+def test_scoring_on_the_gpu_agrees_with_the_cpu(clicks, tmp_path):
+    clicks.train(tmp_path, "train.epochs=1")
+    expected = pytest.approx(Predictor(tmp_path, device="cpu").predict(clicks.test), abs=1e-5)
+    assert Predictor(tmp_path, device="cuda").predict(clicks.test) == expected
+    for workers in (1, 2):
+        lines = predict(tmp_path, clicks.folder / "test.csv", device="cuda", workers=workers)
+        assert [float(score) for (score,) in lines] == expected
 
 
 def test_one_process_that_is_killed_ends_as_an_unbroken_one(folder):

@@ -199,7 +199,7 @@ def test_a_wrong_test_file_is_found_before_training(clicks, tmp_path):
 
 @pytest.mark.parametrize(("rows", "ids", "batch_size", "rate"), [(50, 320, 32, 0.002), (30_000, 2, 256, 0.02)])
 def test_defaults_follow_the_data(tmp_path, rows, ids, batch_size, rate):
-    (tmp_path / "rows").write_text(f"1 0 {ids}{' 7' * ids}\n" * rows)
+    (tmp_path / "rows").write_text("".join(f"1 {row % 2} {ids}{' 7' * ids}\n" for row in range(rows)))
     values = {"data": {"train": "rows", "label": "y", "sparse": ["ids"]}, "model": {"name": "deepfm"}}
     job = datasets.open_all(jobfile.build(values, folder=tmp_path, source="test"))[0]
     assert (job.data.format, job.train.batch_size, job.table.lr) == ("multislot", batch_size, rate)

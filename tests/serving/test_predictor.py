@@ -4,8 +4,6 @@ import itertools
 import json
 import shutil
 import threading
-import urllib.error
-import urllib.request
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -17,47 +15,17 @@ import pyarrow as pa
 import pytest
 import safetensors.numpy
 import torch
-import uvicorn
 import xxhash
+from exports import HOURS, REQUEST, Net
 from jobs.clicks import scores
-from processes import DEADLINE, free_port, wait_for
+from processes import DEADLINE, wait_for
 
 import oarlock
 from oarlock import ConfigError, DataError, Predictor, StoreError, fleet
+from oarlock.checkpoint import Reader
 from oarlock.data import from_columns
 from oarlock.serving import scoring
-
-endless = scenarios.example("endless")
-Net, HOURS = endless.Net, 6
-REQUEST = {name: np.concatenate([scenarios.hour(k)[name][:40] for k in range(HOURS)]) for name in scenarios.hour(0)}
-
-
-@pytest.fixture(scope="module")
-def exports(tmp_path_factory):
-    """A base and five deltas, and what the model in training gave for REQUEST at each."""
-    fleet.init()
-    folder, expected = tmp_path_factory.mktemp("served"), []
-    model = fleet.distributed_model(Net())
-    optimizer = fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), 0.05), model)
-    for hour in range(HOURS):
-        scenarios.write_hour(folder / "logs", hour)
-        for batch in oarlock.QueueDataset(folder / f"logs/{hour:02}", endless.SCHEMA, batch_size=256):
-            optimizer.zero_grad()
-            torch.nn.functional.binary_cross_entropy_with_logits(model.train()(batch), batch.label).backward()
-            optimizer.step()
-        model.embed.shrink(max_idle=5)
-        fleet.save(folder / f"out/{hour}", model, parent=folder / f"out/{hour - 1}" if hour else None)
-        expected.append(model.eval()(from_columns(endless.SCHEMA, REQUEST, "csv")).detach().double().sigmoid().numpy())
-    fleet.save(folder / "last", model)
-    return folder, expected
-
-
-@pytest.fixture
-def expected(exports, tmp_path, monkeypatch):
-    shutil.copytree(exports[0], tmp_path, dirs_exist_ok=True)
-    monkeypatch.chdir(tmp_path)
-    monkeypatch.setattr("oarlock.table.stores.frozen._PIECE_BYTES", 1000)
-    return exports[1]
+from oarlock.serving.tables import ServedRows
 
 
 def version(predictor, expected):
@@ -222,31 +190,26 @@ def test_threads_see_whole_models_during_updates(expected):
     assert len(seen) == HOURS
 
 
-def test_the_service_follows_its_exports(expected):
-    def call(path, body=None):
-        request = urllib.request.Request(f"http://127.0.0.1:{port}/{path}", body and json.dumps(body).encode())
-        request.add_header("Content-Type", "application/json")
-        with urllib.request.build_opener(urllib.request.ProxyHandler({})).open(request, timeout=DEADLINE) as reply:
-            return json.load(reply)
-
-    port, columns = free_port(), {name: values.tolist() for name, values in REQUEST.items()}
-    Path("live/.2.draft-0").mkdir(parents=True)
-    Path("out/0").rename("live/0")
-    app = scenarios.example("serve").make_app("live", every=0.02)
-    server = uvicorn.Server(uvicorn.Config(app, host="127.0.0.1", port=port, log_config=None, ws="none"))
-    (thread := threading.Thread(target=server.run, daemon=True)).start()
-    try:
-        wait_for(lambda: server.started, "the service")
-        assert call("predict", columns)["probabilities"] == expected[0].tolist()
-        for name in "21":  # A copy may bring them in any order.
-            Path("out", name).rename(f"live/{name}")
-        wait_for(lambda: call("model")["export"] == "2", "the updates")
-        assert call("predict", columns)["probabilities"] == expected[2].tolist()
-        for bad in ({"price": ["dear"]}, {"user": [{"a": 1}]}, {"item": [1, 2]}):
-            with pytest.raises(urllib.error.HTTPError) as refused:
-                call("predict", {"user": [1], "item": [1], "price": [1]} | bad)
-            with refused.value as reply:
-                assert reply.code == 422 and next(iter(bad)) in json.load(reply)["detail"]
-    finally:
-        server.should_exit = True
-        thread.join(DEADLINE)
+def test_any_run_of_deltas_gives_the_rows_that_a_dict_holds(tmp_path, lone_worker):
+    rng = np.random.default_rng(0)
+    every = np.arange(300, dtype=np.uint64)
+    rows = {}
+    served = None
+    for number in range(25):
+        ids = rng.choice(300, rng.choice([0, 2, 10, 60]) if number else 200, replace=False).tolist()
+        rows |= dict(zip(ids, rng.integers(9, size=(len(ids), 2)).tolist(), strict=True))
+        rows = {id: row for id, row in rows.items() if number % 3 or rng.random() > 0.05}
+        embed = oarlock.SparseEmbedding(2)
+        embed.write_rows(torch.tensor(list(rows)), torch.tensor(list(rows.values())).float())
+        fleet.save(tmp_path / str(number), embed, parent=tmp_path / str(number - 1) if number else None)
+        reader = Reader(tmp_path / str(number))
+        (name,) = reader.manifest.tables
+        served = served.after(reader, name) if number else ServedRows.load(reader, name, shared_folder=tmp_path)
+        weight, found = served.look_up(every)
+        assert weight.tolist() == [rows.get(id, [0, 0]) for id in range(300)]
+        assert found.tolist() == [id in rows for id in range(300)]
+        exported = [
+            pair for piece in served.pieces() for pair in zip(*map(np.ndarray.tolist, piece.values()), strict=True)
+        ]
+        assert dict(exported) == rows and len(exported) == len(served)
+        assert len(served._layers) <= 8

@@ -41,6 +41,7 @@ PipeCommand = Annotated[str | None, typer.Option(metavar="COMMAND", help="A shel
 Module = Annotated[
     str | None, typer.Option(metavar="FILE.py:CLASS", help="The code of a model that is not built in. It is run.")
 ]
+Device = Annotated[str, typer.Option(metavar="auto|cpu|cuda", help="Where the model runs.")]
 MaxBadRows = Annotated[int, typer.Option(min=0, help="How many unreadable rows to skip.")]
 Overrides = Annotated[
     list[str] | None, typer.Option("--set", metavar="KEY=VALUE", help="Override a job's key, as in train.epochs=3.")
@@ -120,6 +121,7 @@ def evaluate(
     model: Model,
     data: Files,
     module: Module = None,
+    device: Device = "auto",
     format: Format = None,
     separator: Separator = None,
     quoting: Quoting = None,
@@ -132,14 +134,17 @@ def evaluate(
 
     options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
-    print(json.dumps(scoring.evaluate(model, data, module=module, **options)))
+    print(json.dumps(scoring.evaluate(model, data, module=module, device=device, **options)))
 
 
 def predict(
     model: Model,
     data: Files,
     keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to print after the score.")] = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a .parquet or .csv file instead.")] = None,
+    workers: Annotated[int, typer.Option(min=1, help="Batches to score at once, on threads.")] = 1,
     module: Module = None,
+    device: Device = "auto",
     format: Format = None,
     separator: Separator = None,
     quoting: Quoting = None,
@@ -152,8 +157,15 @@ def predict(
 
     options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
-    for lines in scoring.predict(model, data, keep=_split(keep), module=module, **options):
-        sys.stdout.write(lines)
+    options |= {"keep": _split(keep), "module": module, "device": device, "workers": workers}
+    if workers > 1:
+        import torch
+
+        torch.set_num_threads(max(torch.get_num_threads() // workers, 1))
+    if out is None:
+        sys.stdout.writelines(scoring.predict(model, data, **options))
+    else:
+        print(f"{scoring.predict_to_file(model, data, out, **options):,} rows are in {out}")
 
 
 def _split(options: list[str] | None) -> list[str]:

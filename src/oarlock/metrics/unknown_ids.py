@@ -41,19 +41,23 @@ class UnknownIds:
     def __init__(self, model: torch.nn.Module, slots: Sequence[str]) -> None:
         self._model = model
         self._slots = slots if tables_of(model) else ()
-        self._counts = np.zeros((2, len(self._slots)), np.int64)
+        self.counts = np.zeros((2, len(self._slots)), np.int64)
 
     def update(self, sparse: Slots) -> None:
+        self.counts += self.count(sparse)
+
+    def count(self, sparse: Slots) -> NDArray[np.int64]:
+        """What `update` adds: `[2, slots]`, the ids and the unknown ones."""
         if not self._slots:
-            return
+            return np.zeros_like(self.counts)
         lengths = sparse.offsets.diff().numpy()
         slot_of_id = np.repeat(np.arange(len(lengths)) % len(self._slots), lengths)
-        self._counts[0] += np.bincount(slot_of_id, minlength=len(self._slots))
-        self._counts[1] += np.bincount(slot_of_id[~known(self._model, sparse.ids)], minlength=len(self._slots))
+        unknown = slot_of_id[~known(self._model, sparse.ids)]
+        return np.array([np.bincount(slots, minlength=len(self._slots)) for slots in (slot_of_id, unknown)])
 
     def compute(self) -> Shares:
         """Each slot's unknown share over all workers, or None if it had no ids. Every worker calls this."""
-        counts = comm.all_gather_arrays(self._counts.ravel(), "the count of unknown ids")
+        counts = comm.all_gather_arrays(self.counts.ravel(), "the count of unknown ids")
         seen, unknown = np.sum(counts, axis=0).reshape(2, -1).tolist()
         return {
             slot: lost / count if count else None for slot, lost, count in zip(self._slots, unknown, seen, strict=True)

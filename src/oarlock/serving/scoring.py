@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import os
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -9,26 +10,37 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
+import pyarrow.csv
+import pyarrow.parquet
 import torch
 from numpy.typing import NDArray
 
 from oarlock import fleet
-from oarlock.checkpoint import Reader
-from oarlock.errors import ConfigError, DataError
-from oarlock.jobs import modules
+from oarlock.checkpoint import Reader, disk
+from oarlock.data import Batch
+from oarlock.data.io.files import find_files
+from oarlock.errors import ConfigError, DataError, StoreError
+from oarlock.jobs import devices, modules
 from oarlock.jobs.config import RECORD, Data
 from oarlock.jobs.data.datasets import open_to_measure, open_to_score, text_sample
 from oarlock.jobs.evaluation import measure, probabilities
 from oarlock.jobs.report import summary
 from oarlock.log import logger
 from oarlock.metrics import unknown_ids
+from oarlock.metrics.unknown_ids import Shares
+from oarlock.overlap import overlapped
 from oarlock.parallel import inputs
 from oarlock.serving import loading
+from oarlock.serving.version import Version
+
+_WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 
 
-def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **options: Any) -> dict[str, Any]:
+def evaluate(
+    path: Path, files: Sequence[str], *, module: str | None = None, device: str = "auto", **options: Any
+) -> dict[str, Any]:
     """What `measure` gives for the model on `files`. The options are those of `open_to_score`."""
-    data, model, usual = _load(path, module)
+    data, model, usual = _load(path, module, device)
     with _recalling_filter(data, options.get("pipe_command")):
         scores = measure(model, open_to_measure(data, files, **options))
     sample = functools.partial(text_sample, data, files, **options)
@@ -40,26 +52,81 @@ def evaluate(path: Path, files: Sequence[str], *, module: str | None = None, **o
     return scores
 
 
-def predict(
-    path: Path, files: Sequence[str], keep: Sequence[str] = (), *, module: str | None = None, **options: Any
-) -> Iterator[str]:
+def predict(path: Path, files: Sequence[str], keep: Sequence[str] = (), **options: Any) -> Iterator[str]:
     """Yield text with a line for each row, in order: its probabilities and the `keep` columns, separated by tabs."""
+    for scored in _score(path, files, keep, **options):
+        # Arrow writes the fewest digits that read back as the same float.
+        columns = [
+            column.cast(pa.string()) if column.type == pa.float64() else _escaped(column) for column in scored.columns
+        ]
+        if len(scored):
+            lines = pa.ListArray.from_arrays([0, len(scored)], pc.binary_join_element_wise(*columns, "\t"))
+            yield str(pc.binary_join(lines, "\n")[0].as_py()) + "\n"
+
+
+def predict_to_file(path: Path, files: Sequence[str], out: Path, keep: Sequence[str] = (), **options: Any) -> int:
+    """Write what `predict` gives as Parquet or CSV, and count the rows. `out` appears only once it is whole."""
+    if (make_writer := _WRITERS.get(out.suffix.lower())) is None:
+        raise ConfigError(f"--out {out}: the name must end in {' or '.join(_WRITERS)}")
+    if out.exists() and any(Path(file.path).resolve() == out.resolve() for file in find_files(files)):
+        raise ConfigError(f"--out {out} is among the files to score, and would replace that one; give another name")
+    batches = _score(path, files, keep, **options)
+    schema = next(batches).schema
+    if len(set(schema.names)) < len(schema):
+        raise ConfigError(f"the columns would be {', '.join(schema.names)}; leave the repeated one out of --keep")
+    draft = disk.sibling(out, f"new-{os.getpid()}")
+    rows = 0
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with make_writer(str(draft), schema) as writer:
+            for scored in batches:
+                writer.write_batch(scored)
+                rows += len(scored)
+        draft.replace(out)
+    except OSError as error:
+        raise StoreError(f"cannot write {out}: {error.strerror or error}") from None
+    finally:
+        with contextlib.suppress(OSError):
+            draft.unlink()
+    return rows
+
+
+def _score(
+    path: Path,
+    files: Sequence[str],
+    keep: Sequence[str],
+    module: str | None = None,
+    workers: int = 1,
+    device: str = "auto",
+    **options: Any,
+) -> Iterator[pa.RecordBatch]:
+    """The probabilities and the kept columns, in order. The first batch has no rows."""
     if options.get("max_bad_rows") and not keep:
         raise ConfigError(
             "--max-bad-rows needs --keep COLUMN: once rows are skipped, a line's place no longer names it"
         )
-    data, model, usual = _load(path, module)
+    data, model, usual = _load(path, module, device, for_threads=workers > 1)
     schema = data.to_schema().replace(keep=keep)
+    names = [f"prediction_{label}" for label in schema.label_names] if schema.has_label_list else ["prediction"]
+    fields = [(name, pa.float64()) for name in names] + [(name, pa.string()) for name in schema.keep_names]
+    columns = pa.schema(fields)
+    yield pa.record_batch([[] for _ in fields], columns)
+
+    def scored(batch: Batch) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
+        scores = probabilities(model, batch, schema).reshape(len(batch), -1)
+        table = pa.record_batch([*scores.T, *(batch[name] for name in schema.keep_names)], columns)
+        return table, counter.count(batch.sparse)
+
     counter = unknown_ids.UnknownIds(model, schema.slot_names)
     rows = 0
     with _recalling_filter(data, options.get("pipe_command")):
         dataset = open_to_score(data, files, keep=keep, labels="optional", file_order="given", **options)
         inputs.follow(model, dataset)
-        for batch in dataset:
-            if len(batch):
-                rows += len(batch)
-                counter.update(batch.sparse)
-                yield _lines(probabilities(model, batch, schema), [batch[name] for name in schema.keep_names])
+        batches = filter(len, dataset)
+        for table, counts in map(scored, batches) if workers == 1 else overlapped(scored, batches, workers):
+            rows += len(table)
+            counter.counts += counts
+            yield table
     if shares := counter.compute():
         logger.info("Share of unknown ids: %s", summary.unknown_shares(shares))
     sample = functools.partial(text_sample, data, files, **options)
@@ -67,26 +134,30 @@ def predict(
         logger.warning("%s", line)
 
 
-def _load(path: Path, module: str | None) -> tuple[Data, torch.nn.Module, unknown_ids.Shares]:
+def _load(
+    path: Path, module: str | None, device: str, *, for_threads: bool = False
+) -> tuple[Data, torch.nn.Module, Shares]:
     """Also returns the shares of unknown ids in the validation rows of the model's job, if it had any."""
     reader = Reader(loading.locate(path))
-    model, schema, format, job = loading.rebuild(reader, None if module is None else modules.find(module))
+    module_class = None if module is None else modules.find(module)
+    model, schema, format, job = loading.rebuild(reader, module_class)
     if not schema.label_names:
         raise ConfigError(f"{path} was trained without a label, so it gives no probabilities; load it with fleet.load")
+    if for_threads:
+        version = Version.load(path, module_class, device)
+        model = version.model
+        vars(model)["_served_tables"] = version.tables  # The modules hold them only weakly.
+        inputs.restore(model, reader.manifest)
+    else:
+        fleet.load(reader.path, model.to(devices.choose(device))).eval()
     data = job.data if job else Data.model_validate(schema.to_dict() | {"train": str(path), "format": format})
-    return data, fleet.load(reader.path, model).eval(), reader.meta.get(RECORD, {}).get("unknown_ids", {})
+    return data, model, reader.meta.get(RECORD, {}).get("unknown_ids", {})
 
 
-def _lines(scores: NDArray[np.float64], kept: Sequence[NDArray[Any]]) -> str:
-    # Arrow writes the fewest digits that read back as the same float.
-    columns = [pa.array(column).cast(pa.string()) for column in scores.reshape(len(scores), -1).T]
-    for values in kept:
-        column = pa.array(values, pa.string())
-        for character, escape in (("\\", r"\\"), ("\t", r"\t"), ("\n", r"\n"), ("\r", r"\r")):
-            column = pc.replace_substring(column, character, escape)
-        columns.append(column)
-    lines = pa.ListArray.from_arrays([0, len(scores)], pc.binary_join_element_wise(*columns, "\t"))
-    return str(pc.binary_join(lines, "\n")[0].as_py()) + "\n"
+def _escaped(column: pa.Array) -> pa.Array:
+    for character, escape in (("\\", r"\\"), ("\t", r"\t"), ("\n", r"\n"), ("\r", r"\r")):
+        column = pc.replace_substring(column, character, escape)
+    return column
 
 
 @contextlib.contextmanager

@@ -10,7 +10,7 @@ id, and keeps counts, optimizer state and free index entries: `4 * dim + 31` byt
 import itertools
 import weakref
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from typing import Any, NoReturn
+from typing import Any, NamedTuple, NoReturn, Protocol
 
 import numpy as np
 import torch
@@ -18,7 +18,7 @@ from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
-from oarlock.kernels.runs import add_scaled
+from oarlock.kernels.runs import set_scaled
 from oarlock.table import columns, memory
 from oarlock.table.api import Pulled, ids_to_array
 from oarlock.table.columns import Columns
@@ -30,70 +30,81 @@ from oarlock.table.stores.local import LocalGroup
 # Small enough for a merge to stay in the processor's cache.
 _PIECE_BYTES = 1 << 20
 _ROWS_A_RANGE = 2
-_NO_FACTORS: Floats = np.empty(0, np.float32)
 
 
-class FrozenRows:
-    """`whole` says whether the `pieces` came to `count` rows in hash order. If not, nothing may be looked up."""
+class FrozenRows(NamedTuple):
+    """Rows in hash order. `starts` is the directory."""
 
-    def __init__(self, count: int, dim: int, pieces: Iterable[Columns]) -> None:
-        self.ids: Ids = memory.zeros(count, np.uint64)
-        self.weight: Floats = memory.zeros(count * dim, np.float32).reshape(count, dim)
-        self._starts: Ints = memory.zeros(count // _ROWS_A_RANGE + 2, np.int64)
+    ids: Ids
+    starts: Ints
+    weight: Floats
+
+    @classmethod
+    def allocate(cls, rows: int, dim: int, allocator: Callable[[int, Any], Any] = memory.zeros) -> "FrozenRows":
+        """`allocator` gives so many items of a type. They are zeros, or else what an earlier `fill` left."""
+        ids = allocator(rows, np.uint64)
+        starts = allocator(rows // _ROWS_A_RANGE + 2, np.int64)
+        return cls(ids, starts, allocator(rows * dim, np.float32).reshape(rows, dim))
+
+    def fill(self, pieces: Iterable[Columns]) -> bool:
+        """Say whether the pieces fit exactly, and are in hash order. If not, nothing may be looked up."""
         filled = 0
         for piece in pieces:
             start = filled
             filled += len(piece["ids"])
-            if filled <= count:
+            if filled <= len(self.ids):
                 self.ids[start:filled] = piece["ids"]
                 self.weight[start:filled] = piece["weight"]
-        self.whole = filled == count and _index(self.ids, self._starts)
+        return filled == len(self.ids) and _index(self.ids, self.starts)
 
-    def pieces(self) -> Iterator[dict[str, NDArray[Any]]]:
+    def pieces(self) -> Iterator[Columns]:
         step = max(_PIECE_BYTES // (4 * self.weight.shape[1]), 1)
         for start in range(0, len(self.ids), step):
             yield {"ids": self.ids[start : start + step], "weight": self.weight[start : start + step]}
 
-    def find(self, wanted: Ids) -> Ints:
-        """Each id's row, or -1."""
-        return _find(self._starts, self.ids, self.weight, frozen(wanted))
+    def copy_into(self, target: Floats, wanted: Ids) -> Ints:
+        """Write the row of each id that is here into its row of `target`. Return each id's place here, or -1."""
+        return _copy(self.starts, self.ids, self.weight, frozen(wanted), target)
 
-    def sums(self, wanted: Ids, offsets: Ints, factors: Floats = _NO_FACTORS) -> Floats:
-        """Each cell's weighted sum of rows, as in `nn.pooling`. An unknown id adds nothing."""
-        return _sum(self._starts, self.ids, self.weight, frozen(wanted), offsets, factors)
+
+class Rows(Protocol):
+    def __len__(self) -> int: ...
+    def pieces(self) -> Iterator[Columns]: ...
+    def look_up(self, ids: Ids) -> tuple[Floats, NDArray[np.bool_]]:
+        """Each id's row, and whether it has one. An unknown id gets zeros."""
 
 
 class FrozenTable:
     """The caller keeps `rows` alive."""
 
-    def __init__(self, spec: TableSpec, rows: FrozenRows) -> None:
+    def __init__(self, spec: TableSpec, rows: Rows) -> None:
         self.spec = spec
         self.key = spec.name
         self.step = 0
         self.group = LocalGroup()
         # Modules have reference cycles, through which old rows would live until the collector's next full pass.
-        self._rows: FrozenRows = weakref.proxy(rows)
+        self._rows: Rows = weakref.proxy(rows)
 
     def pull(self, ids: torch.Tensor, missing: Missing, *, with_state: bool = False) -> Callable[[], Pulled]:
-        weight = torch.from_numpy(self._rows.sums(ids_to_array(ids), np.arange(len(ids) + 1)))
+        weight = torch.from_numpy(self._rows.look_up(ids_to_array(ids))[0])
         return lambda: Pulled(weight, weight[:, :0])
 
     def read(self, ids: Ids, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         if not set(names) <= set(columns.MODEL):
             self._refuse()
-        rows = self._rows.find(ids)
-        return {name: getattr(self._rows, name)[rows[rows >= 0]] for name in names}
+        weight, found = self._rows.look_up(ids)
+        return {name: (ids if name == "ids" else weight)[found] for name in names}
 
     def export(self, names: Sequence[str], first: int = 0, stride: int = 1) -> Iterator[dict[str, NDArray[Any]]]:
         if tuple(names) != columns.MODEL:
             self._refuse()
-        return itertools.islice(self._rows.pieces(), first, None, stride)
+        return itertools.islice(map(dict, self._rows.pieces()), first, None, stride)
 
     def sizes(self) -> Sizes:
-        return Sizes(len(self._rows.ids), 0, 0)
+        return Sizes(len(self._rows), 0, 0)
 
     def shard_rows(self) -> list[int]:
-        return [len(self._rows.ids)]
+        return [len(self._rows)]
 
     def drop(self) -> None:
         """The rows are not this table's to free."""
@@ -137,13 +148,10 @@ def _find(starts: Ints, ids: Ids, weight: Floats, wanted: Ids) -> Ints:
 
 
 @jit
-def _sum(starts: Ints, ids: Ids, weight: Floats, wanted: Ids, offsets: Ints, factors: Floats) -> Floats:
+def _copy(starts: Ints, ids: Ids, weight: Floats, wanted: Ids, target: Floats) -> Ints:
     places = _find(starts, ids, weight, wanted)
     dim = weight.shape[1]
-    sums = np.zeros((len(offsets) - 1, dim), np.float32)
-    for cell in range(len(sums)):
-        for i in range(offsets[cell], offsets[cell + 1]):
-            if places[i] >= 0:
-                factor = factors[i] if len(factors) else np.float32(1)
-                add_scaled(sums, cell * dim, weight, places[i] * dim, factor, dim)
-    return sums
+    for i in range(len(wanted)):
+        if places[i] >= 0:
+            set_scaled(target, i * dim, weight, places[i] * dim, np.float32(1), dim)
+    return places

@@ -1,0 +1,88 @@
+"""One version of a served model: all that a request reads."""
+
+import os
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from oarlock.checkpoint import Reader
+from oarlock.checkpoint.chain import Chain
+from oarlock.data import Batch, from_columns
+from oarlock.data.parsing.spelling import Spelling
+from oarlock.errors import StoreError
+from oarlock.jobs import devices
+from oarlock.jobs.evaluation import label_shape, probabilities
+from oarlock.jobs.modules import ModuleClass
+from oarlock.metrics.unknown_ids import UnknownIds
+from oarlock.run import saving
+from oarlock.serving import loading
+from oarlock.serving.tables import ServedRows, copy_with
+
+Module = torch.nn.Module | ModuleClass | None
+
+
+class Version:
+    """Nothing in it ever changes, so threads may share it. An update puts another in its place."""
+
+    def __init__(
+        self, reader: Reader, architecture: loading.Architecture, tables: Mapping[str, ServedRows], device: torch.device
+    ) -> None:
+        self.device = device
+        self.reader = reader
+        self.id = reader.manifest.id
+        self.architecture = architecture
+        self.schema = architecture.schema
+        self.tables = tables
+        self.model = copy_with(architecture.model, tables)
+        saving.load_dense(self.model, saving.check_fit(reader, architecture.model))
+        self.model.to(device)
+        self.unknown_ids = UnknownIds(self.model, self.schema.slot_names)
+        self._features = self.schema.replace(label=None, positive=None, negative=None, columns=None)
+        inputs = reader.manifest.inputs
+        self.spelling = None if inputs is None else Spelling.stored(self.schema, inputs.hash, inputs.spelling)
+        traits = [trait for slot in inputs.spelling.values() for trait in slot] if inputs else []
+        self.has_padded_codes = any(trait.startswith("padded") for trait in traits)
+
+    @classmethod
+    def load(
+        cls, path: str | os.PathLike[str], module: Module, device: str, shared_folder: Path | None = None
+    ) -> "Version":
+        """A model, a run's model, or a delta with its whole chain. The tables stay on the host, whatever the device."""
+        chosen = devices.choose(device)
+        chain = Chain(loading.locate(path))
+        base, *deltas = chain.links
+        architecture = loading.rebuild(chain.head, module)
+        saving.check_fit(chain.head, architecture.model)
+        for delta in deltas:  # They are small, and damage in one should not cost the reading of the base.
+            delta.verify(lambda: None)
+        tables = {name: ServedRows.load(base, name, shared_folder) for name in chain.head.manifest.tables}
+        for delta in deltas:
+            tables = {name: rows.after(delta, name) for name, rows in tables.items()}
+        return cls(chain.head, architecture, tables, chosen)
+
+    def after(self, delta: Reader) -> "Version":
+        """This version with the next delta applied."""
+        parent = delta.manifest.parent
+        assert parent is not None
+        if parent.id == self.id:
+            saving.check_fit(delta, self.architecture.model)
+            tables = {name: rows.after(delta, name) for name, rows in self.tables.items()}
+            return Version(delta, self.architecture, tables, self.device)
+        if delta.manifest.id == self.id:
+            return self
+        raise StoreError(
+            f"the chain has a gap: {delta.path} is a delta from {os.path.normpath(delta.path / '..' / parent.path)}"
+            ", which is not the model being served. Give the deltas in order, or a base"
+        )
+
+    def parse(self, columns: Any) -> Batch:
+        return from_columns(self._features, columns, self.architecture.format, self.spelling)
+
+    def score(self, batch: Batch) -> NDArray[np.float64]:
+        if not len(batch):  # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
+            return np.empty(label_shape(batch, self.schema))
+        return probabilities(self.model, batch, self.schema)
