@@ -2,6 +2,7 @@
 
 import dataclasses
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -37,6 +38,18 @@ class Inputs:
         return self.labels or 1
 
 
+class Pooled(NamedTuple):
+    """Stands for a batch whose ids have been looked up already, as in an exported model.
+
+    Attributes:
+        fields: The pooled row of each slot, `[rows, slots, width]`.
+        squares: The sum of the features' squared rows, `[rows, width]`.
+    """
+
+    fields: torch.Tensor
+    squares: torch.Tensor
+
+
 class ClickModel(torch.nn.Module):
     """The base of the built-in models. All slots share one table, `embed`, which is None if there are no slots."""
 
@@ -54,13 +67,13 @@ class ClickModel(torch.nn.Module):
         logits = self.logits(batch, self.dense(batch.dense))
         return logits if self.inputs.labels else logits.squeeze(1)
 
-    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+    def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         """`[rows, outputs]`, from a batch and its transformed dense columns. Each model defines it."""
         raise NotImplementedError
 
-    def fields(self, batch: Batch) -> torch.Tensor:
+    def fields(self, batch: Batch | Pooled) -> torch.Tensor:
         """The pooled row of each slot: `[rows, slots, width]`."""
-        return self._look_up(batch, batch.sparse, slice(None))
+        return batch.fields if isinstance(batch, Pooled) else self._look_up(batch, batch.sparse, slice(None))
 
     def ids(self, batch: Batch, cells: torch.Tensor) -> torch.Tensor:
         """The weighted row of each id, unpooled: `[ids, width]`. `cells` is the cell that each id is in."""

@@ -3,7 +3,7 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs
+from oarlock.models.base import ClickModel, Inputs, Pooled
 from oarlock.models.layers import Hidden, Tower
 
 
@@ -18,7 +18,7 @@ class DCN(ClickModel):
         self.cross_output = torch.nn.Linear(width, inputs.outputs, bias=False)
         self.deep = Tower(inputs.slots * dim, inputs.dense.width, hidden, inputs.outputs)
 
-    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+    def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         fields = self.fields(batch)
         first = torch.cat([fields.flatten(1), dense], 1)
         crossed = first

@@ -3,7 +3,7 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import Inputs
+from oarlock.models.base import Inputs, Pooled
 from oarlock.models.fm import FM
 from oarlock.models.layers import Hidden, Tower
 
@@ -19,7 +19,7 @@ class DeepFM(FM):
         super().__init__(inputs, dim)
         self.deep = Tower(inputs.slots * inputs.outputs * dim, inputs.dense.width, hidden, inputs.outputs)
 
-    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+    def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         machine, factors = self.machine(batch, dense)
         logits: torch.Tensor = machine + self.deep(factors, dense)
         return logits

@@ -3,7 +3,7 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs
+from oarlock.models.base import ClickModel, Inputs, Pooled
 from oarlock.models.layers import Hidden, Tower
 
 
@@ -14,6 +14,6 @@ class DNN(ClickModel):
         super().__init__(inputs, dim)
         self.deep = Tower(inputs.slots * dim, inputs.dense.width, hidden, inputs.outputs)
 
-    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+    def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.deep(self.fields(batch), dense)
         return logits

@@ -3,7 +3,7 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs
+from oarlock.models.base import ClickModel, Inputs, Pooled
 from oarlock.models.layers import Linear
 
 
@@ -21,10 +21,10 @@ class FM(ClickModel):
         factors = torch.empty(inputs.dense.width, inputs.outputs * dim).uniform_(-0.01, 0.01)
         self.dense_factors = torch.nn.Parameter(factors) if inputs.dense.width else None
 
-    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+    def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         return self.machine(batch, dense)[0]
 
-    def machine(self, batch: Batch, dense: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    def machine(self, batch: Batch | Pooled, dense: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
         """The logits, and each slot's pooled factors as `[rows, slots, outputs * dim]`."""
         outputs = self.inputs.outputs
         fields, squares = self._fields_and_squares(batch)
@@ -39,8 +39,10 @@ class FM(ClickModel):
         pairs = (sums.square() - squares).unflatten(1, (outputs, self.dim)).sum(2) / 2
         return self.linear(first_order, dense) + pairs, fields[:, :, outputs:]
 
-    def _fields_and_squares(self, batch: Batch) -> tuple[torch.Tensor, torch.Tensor]:
+    def _fields_and_squares(self, batch: Batch | Pooled) -> tuple[torch.Tensor, torch.Tensor]:
         """The slots' pooled rows, and the `[rows, width]` sum of the features' squared rows."""
+        if isinstance(batch, Pooled):
+            return batch
         lengths = batch.sparse.lengths.flatten()
         if self.embed is None or self.embed.pooling != "sum" or not (lengths > 1).any():
             fields = self.fields(batch)

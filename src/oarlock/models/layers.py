@@ -76,6 +76,6 @@ class _BatchNorm(torch.nn.BatchNorm1d):
     """Batch norm that uses its running statistics for a batch of one row, which has no variance."""
 
     def forward(self, input: torch.Tensor) -> torch.Tensor:
-        if len(input) > 1 or spans_workers(self):
+        if not self.training or len(input) > 1 or spans_workers(self):
             return super().forward(input)
         return functional.batch_norm(input, self.running_mean, self.running_var, self.weight, self.bias, eps=self.eps)

@@ -3,7 +3,7 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs
+from oarlock.models.base import ClickModel, Inputs, Pooled
 from oarlock.models.layers import Linear
 
 
@@ -14,6 +14,6 @@ class LR(ClickModel):
         super().__init__(inputs, inputs.outputs)
         self.linear = Linear(inputs.dense.width, inputs.outputs)
 
-    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+    def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.linear(self.fields(batch).sum(1), dense)
         return logits

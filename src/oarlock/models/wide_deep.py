@@ -3,7 +3,7 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs
+from oarlock.models.base import ClickModel, Inputs, Pooled
 from oarlock.models.layers import Hidden, Linear, Tower
 
 
@@ -19,7 +19,7 @@ class WideDeep(ClickModel):
         self.linear = Linear(inputs.dense.width, inputs.outputs)
         self.deep = Tower(inputs.slots * dim, inputs.dense.width, hidden, inputs.outputs)
 
-    def logits(self, batch: Batch, dense: torch.Tensor) -> torch.Tensor:
+    def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         weights, embeddings = self.fields(batch).split([self.inputs.outputs, self.dim], 2)
         logits: torch.Tensor = self.linear(weights.sum(1), dense) + self.deep(embeddings, dense)
         return logits

@@ -1,0 +1,1 @@
+"""`oarlock export`: a built-in model for other runtimes."""
