@@ -8,7 +8,7 @@ RUN pip install --no-cache-dir --index-url "$TORCH_INDEX" "$(grep '^torch==' /tm
 
 COPY pyproject.toml README.md LICENSE /tmp/oarlock/
 COPY src /tmp/oarlock/src
-RUN pip install --no-cache-dir --constraint /tmp/oarlock/constraints.txt /tmp/oarlock \
+RUN pip install --no-cache-dir --constraint /tmp/oarlock/constraints.txt '/tmp/oarlock[serve]' \
     && useradd --uid 10001 --create-home oarlock
 
 USER 10001

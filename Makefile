@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= training reading checkpoints startup growth roles timers table_memory modes strategies kernels scoring
+BENCHMARKS ?= training reading checkpoints startup growth roles timers table_memory modes strategies kernels scoring serving
 
 .PHONY: demo test test-slow test-gpu lint docs bench
 
@@ -10,7 +10,7 @@ demo: .venv/installed
 test: .venv/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m 'not slow'
 
-test-slow: .venv/installed
+test-slow: .venv/installed build/clients/installed
 	$(BIN)/pytest -n 2 --dist worksteal -m slow
 
 # Not in .venv, whose torch is built for CPUs: run it where a CUDA build and '.[dev]' are installed.
@@ -38,6 +38,12 @@ build/docs-installed: .venv/installed
 build/peers-installed: .venv/installed
 	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[bench]'
 	mkdir -p build && touch $@
+
+# The clients that test `oarlock serve` pin packages of their own.
+build/clients/installed:
+	$(PYTHON) -m venv build/clients
+	build/clients/bin/pip install --quiet 'tritonclient[http]==2.75.0' kserve==0.21.0
+	touch $@
 
 # Paddle 2.6.2 needs NumPy 1.
 build/paddle/installed:

@@ -3,7 +3,7 @@
     oarlock launch --workers 2 --servers 1 examples/endless.py 'logs/*' runs/endless
 
 A folder is taken once it holds `_SUCCESS`. Its files are CSV or Parquet with the columns of SCHEMA. Kill the job at
-any moment and run it again: every hour is trained, shrunk and exported once. examples/serve.py serves the exports.
+any moment and run it again: every hour is trained, shrunk and exported once. `oarlock serve` can follow the exports.
 """
 
 import sys

@@ -84,3 +84,17 @@ def test_a_users_text_stays_text():
 def test_what_kubernetes_would_refuse_is_refused_here(changes, message):
     with pytest.raises(ConfigError, match=message):
         Deployment(**PLAIN | changes)
+
+
+def test_a_served_model_is_reachable_beside_the_job_that_writes_it():
+    manifests = rendered(command=["serve", "exports", "--workers", "4"], claim="ctr")
+    for manifest in manifests.values():
+        validate(manifest)
+    labels = manifests["Deployment"]["spec"]["template"]["metadata"]["labels"]
+    assert manifests["Service"]["spec"]["selector"] == labels
+    assert not rendered()["NetworkPolicy"]["spec"]["podSelector"]["matchLabels"].items() <= labels.items()
+    name, *arguments = container(manifests["Deployment"])["args"]
+    listen = get_command(cli.app).commands[name].make_context(name, arguments).params["listen"]
+    assert listen == f"0.0.0.0:{manifests['Service']['spec']['ports'][0]['port']}"
+    with pytest.raises(ConfigError, match="--claim"):
+        rendered(command=["serve", "exports"])

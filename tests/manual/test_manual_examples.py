@@ -31,7 +31,9 @@ def blocks(language):
 
 def test_every_command_parses():
     lines = "".join(blocks("sh")).replace("\\\n", "").splitlines()
-    commands = [shlex.split(re.split(r" [|>] ", line)[0], comments=True) for line in lines if line[:8] == "oarlock "]
+    commands = [
+        shlex.split(re.split(r" [|>] | &$", line)[0], comments=True) for line in lines if line[:8] == "oarlock "
+    ]
     assert len(commands) > 20
     for _, name, *arguments in commands:
         typer.main.get_command(app).commands[name].make_context(name, arguments)  # It raises on an unknown option.

@@ -92,6 +92,7 @@ def wait_for_words(process, words):
         byte = os.read(process.stderr.fileno(), 1) if ready else b""
         assert byte, f"it never said {words!r}, only {said}"
         said += byte
+    return said.decode()
 
 
 def wait_for(condition, what, seconds=DEADLINE):

@@ -6,15 +6,15 @@ from typing import Annotated
 import typer
 
 from oarlock import __version__, log
-from oarlock.cli import cluster, jobs, stored
+from oarlock.cli import cluster, jobs, serving, stored
 from oarlock.errors import OarlockError, exit_code
 from oarlock.runtime import tuning
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False)
 
-for _command in (jobs.demo, jobs.train, jobs.evaluate, jobs.predict, stored.inspect, stored.import_paddle):
+for _command in (jobs.demo, jobs.train, jobs.evaluate, jobs.predict, serving.serve, serving.export):
     app.command()(_command)
-for _tool in (cluster.server, cluster.doctor):
+for _tool in (stored.inspect, stored.import_paddle, cluster.server, cluster.doctor):
     app.command()(_tool)
 for _runner in (cluster.launch, cluster.k8s):  # All that follows their first argument is the user's command.
     app.command(context_settings={"allow_interspersed_args": False})(_runner)

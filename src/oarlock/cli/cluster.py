@@ -57,7 +57,8 @@ def doctor(
 
 def k8s(
     command: Annotated[
-        list[str] | None, typer.Argument(help="`train JOB.toml ...` or `launch SCRIPT ...`. By default: train job.toml")
+        list[str] | None,
+        typer.Argument(help="A `train`, `launch` or `serve` command. By default: train job.toml"),
     ] = None,
     name: Annotated[str, typer.Option(help="The job's name.")] = "oarlock",
     image: Annotated[str, typer.Option(help="An image with Oarlock installed; see the Dockerfile.")] = "oarlock",

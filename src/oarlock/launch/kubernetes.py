@@ -13,6 +13,7 @@ Manifest = dict[str, Any]
 
 _SERVER_PORT = 7100
 _MASTER_PORT = 7000
+_HTTP_PORT = 8000
 _MOUNT = "/oarlock"
 _USER = 10001
 _OURS = ("--servers", "--nnodes", "--node-rank", "--master")
@@ -47,17 +48,26 @@ class Deployment:
             )
         if self.workers < 1 or self.servers < 0 or self.gpus < 0:
             raise ConfigError("a job needs 1 or more workers, and 0 or more servers and GPUs")
-        if not self.command or self.command[0] not in ("train", "launch"):
-            raise ConfigError("end with what the workers run: `train JOB.toml ...` or `launch SCRIPT ...`")
+        if not self.command or self.command[0] not in ("train", "launch", "serve"):
+            raise ConfigError("end with what the workers run: `train JOB.toml ...`, `launch SCRIPT ...` or `serve ...`")
+        if self.command[0] == "serve" and (not self.claim or any(word.startswith("--listen") for word in self.command)):
+            raise ConfigError("to serve, give --claim, the volume that holds the model, and leave --listen out")
         if self.command[0] == "train" and (taken := [word for word in self.command if word.split("=")[0] in _OURS]):
             raise ConfigError(f"leave {taken[0]} out of the workers' command; the manifests set it")
 
+    @property
+    def _secret(self) -> str:
+        """Clients of a served model hold its token, so that is not the training job's."""
+        return f"{self.name}-serve-token" if self.command[0] == "serve" else f"{self.name}-token"
+
     def render(self) -> str:
-        secret = f"kubectl create secret generic {self.name}-token --from-literal=token=$(openssl rand -hex 32)"
+        secret = f"kubectl create secret generic {self._secret} --from-literal=token=$(openssl rand -hex 32)"
         note = f"# First make the job's token:\n#   {secret}{f' -n {self.namespace}' if self.namespace else ''}\n"
         return note + str(yaml.dump_all(self.manifests(), Dumper=_Dumper, sort_keys=False, allow_unicode=True))
 
     def manifests(self) -> list[Manifest]:
+        if self.command[0] == "serve":
+            return self._scorers()
         everyone = {"matchLabels": self._labels()}
         # Names must resolve before pods are ready, since workers become ready by finding each other.
         names = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels()}
@@ -74,6 +84,24 @@ class Deployment:
             *([] if self.claim else [self._object("v1", "PersistentVolumeClaim", self.name, volume)]),
             *([self._servers()] if self.servers else []),
             self._workers(),
+        ]
+
+    def _scorers(self) -> list[Manifest]:
+        """Named and labelled apart from a job, so that they can run beside the one that writes their models."""
+        arguments = ["serve", f"--listen=0.0.0.0:{_HTTP_PORT}", *(word.replace("$", "$$") for word in self.command[1:])]
+        container = self._container("serve", arguments, self.memory, []) | {
+            "workingDir": _MOUNT,
+            "volumeMounts": [{"name": "work", "mountPath": _MOUNT, "readOnly": True}],
+            "readinessProbe": {"httpGet": {"path": "/v2/health/ready", "port": _HTTP_PORT}},
+        }
+        volumes = [{"name": "work", "persistentVolumeClaim": {"claimName": self.claim, "readOnly": True}}]
+        name = f"{self.name}-serve"
+        labels = self._labels("serve") | {"app.kubernetes.io/instance": name}
+        pod = self._pod("serve", container, {"volumes": volumes}) | {"metadata": {"labels": labels}}
+        spec = {"replicas": self.workers, "selector": {"matchLabels": labels}, "template": pod}
+        return [
+            self._object("v1", "Service", name, {"selector": labels, "ports": [{"port": _HTTP_PORT}]}),
+            self._object("apps/v1", "Deployment", name, spec),
         ]
 
     def _servers(self) -> Manifest:
@@ -126,7 +154,7 @@ class Deployment:
         return self._object("batch/v1", "Job", f"{self.name}-worker", spec)
 
     def _container(self, role: str, arguments: list[str], memory: str, variables: Sequence[object]) -> Manifest:
-        token = {"secretKeyRef": {"name": f"{self.name}-token", "key": "token"}}
+        token = {"secretKeyRef": {"name": self._secret, "key": "token"}}
         return {
             "name": role,
             "image": self.image,

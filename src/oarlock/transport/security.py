@@ -26,7 +26,7 @@ def require_token(address: str, what: str) -> None:
     if not is_loopback(address) and token() is None:
         raise ConfigError(
             f"{what} would be open to the network on {address}. Set OARLOCK_TOKEN to the same secret for "
-            "every process of the job, for example the output of `openssl rand -hex 32`"
+            "every process that takes part, for example the output of `openssl rand -hex 32`"
         )
 
 

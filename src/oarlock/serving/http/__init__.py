@@ -1,0 +1,1 @@
+"""`oarlock serve`: a model over HTTP."""

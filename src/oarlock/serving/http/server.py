@@ -1,0 +1,89 @@
+"""Starts a server's processes on one socket."""
+
+import contextlib
+import dataclasses
+import functools
+import os
+import socket
+import sys
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import torch
+import uvicorn
+from uvicorn.config import STARTUP_FAILURE
+from uvicorn.supervisors import Multiprocess
+
+from oarlock import log
+from oarlock.errors import ConfigError, OarlockError
+from oarlock.jobs import modules
+from oarlock.log import logger
+from oarlock.runtime import tuning
+from oarlock.serving.http.app import Service, Settings
+from oarlock.serving.http.following import Follower
+from oarlock.transport import net, security
+
+_SHUTDOWN_SECONDS = 30
+# Importing torch can keep a new process from answering its supervisor for longer than uvicorn's 5 s.
+_SILENCE_SECONDS = 120
+
+
+def serve(settings: Settings, listen: str, workers: int) -> None:
+    """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight."""
+    host, port = net.split_address(listen)
+    tls = security.tls_for_listening() is not None
+    try:
+        address = net.resolve(host)[0]
+        security.require_token(address, "the model")
+        listener = socket.create_server((address, port), family=net.family(address), backlog=2048)
+    except OSError as error:
+        raise ConfigError(f"cannot listen on {listen}: {error.strerror or error}; give --listen another") from None
+    url = f"{'https' if tls else 'http'}://{net.join_address(host, listener.getsockname()[1])}"
+    options: dict[str, Any] = {
+        "log_level": "warning",
+        "access_log": False,
+        "proxy_headers": False,
+        "ws": "none",
+        "timeout_graceful_shutdown": _SHUTDOWN_SECONDS,
+        "timeout_worker_healthcheck": _SILENCE_SECONDS,
+        "ssl_certfile": os.environ.get("OARLOCK_TLS_CERT"),
+        "ssl_keyfile": os.environ.get("OARLOCK_TLS_KEY"),
+    }
+    if workers == 1:
+        follower = _load(settings)
+        logger.info("serving %s at %s", follower.entry.path, url)
+        uvicorn.Server(uvicorn.Config(Service(settings, follower).app, **options)).run([listener])
+        return
+    with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
+        settings = dataclasses.replace(settings, shared_folder=Path(folder))
+        # Loaded here first, so that a mistake is reported once.
+        logger.info("serving %s at %s", _load(settings).entry.path, url)
+        os.environ["PROMETHEUS_MULTIPROC_DIR"] = folder
+        config = uvicorn.Config(functools.partial(_worker_app, settings), factory=True, workers=workers, **options)
+        supervisor = Multiprocess(config, [listener])
+        supervisor.run()
+    if any(process.exitcode == STARTUP_FAILURE for process in supervisor.processes):
+        sys.exit(1)
+
+
+def _worker_app(settings: Settings) -> Any:
+    log.to_stderr()
+    try:
+        return Service(settings, _load(settings)).app
+    except OarlockError as error:
+        logger.error("error: %s", error)
+        sys.exit(STARTUP_FAILURE)
+
+
+def _load(settings: Settings) -> Follower:
+    torch.set_num_threads(1)  # Idle threads would spin against the event loop. More cores are for more processes.
+    tuning.keep_freed_memory()
+    module = None if settings.module is None else modules.find(settings.module)
+    follower = Follower(settings.path, module, settings.device, settings.shared_folder)
+    version = follower.version
+    tuning.fit_matmul(version.model)
+    with contextlib.suppress(Exception):  # The first request would otherwise wait for kernels to compile.
+        numbers = {name: [[0] * width] for name, width in version.schema.dense_widths.items()}
+        version.score(version.parse(numbers | {name: [None] for name in version.schema.slot_names}))
+    return follower
