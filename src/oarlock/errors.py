@@ -24,12 +24,16 @@ class NewerFormatError(StoreError):
     """What is stored is whole, but needs a later release. Users catch it as a `StoreError`."""
 
 
+class UnreadableError(StoreError):
+    """What is stored may be whole, but this process may not read it. Users catch it as a `StoreError`."""
+
+
 class NonFiniteError(OarlockError, ArithmeticError):
     """A gradient holds NaN or infinity. Nothing was updated."""
 
 
 class PeerError(OarlockError):
-    """Another process is missing, frozen or dead. Restarting the job can cure it."""
+    """Another process is missing, frozen or dead, or storage does not answer. Restarting the job can cure it."""
 
 
 class PeerScriptError(PeerError):
@@ -42,5 +46,5 @@ def exit_code(error: OarlockError) -> int:
 
 def from_name(kind: str, message: str) -> OarlockError:
     """Rebuild an error that another process described. Kinds that are not ours become a `PeerError`."""
-    known = (ConfigError, DataError, StoreError, NewerFormatError, NonFiniteError, PeerScriptError)
+    known = (ConfigError, DataError, StoreError, NewerFormatError, UnreadableError, NonFiniteError, PeerScriptError)
     return {error.__name__: error for error in known}.get(kind, PeerError)(message)

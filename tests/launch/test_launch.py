@@ -161,6 +161,20 @@ def test_a_host_restarts_after_losing_a_peer_or_its_eviction_but_not_after_its_m
     assert "worker 1 failed with KeyError: 'a slip'" in ends[0].stderr
 
 
+def test_a_rendezvous_that_times_out_says_only_who_is_missing_and_a_fault_of_storage_is_retried(tmp_path):
+    script = """
+        from oarlock import fleet
+        from oarlock.runtime import environment
+        if not environment.launcher_restarts():
+            raise OSError(5, "Input/output error")
+        fleet.init()
+    """
+    place = ["--nnodes", 2, "--master", f"127.0.0.1:{free_port()}", "--max-restarts", 1]
+    result = oarlock("launch", *place, write_script(script, tmp_path), env={"OARLOCK_TIMEOUT": 1}, check=False)
+    _, last_attempt = result.stderr.split("Input/output error; restarting")
+    assert result.returncode == 75 and "worker 1 has not joined" in last_attempt and "Traceback" not in last_attempt
+
+
 def test_a_second_signal_stops_a_job_that_ignores_the_first(tmp_path):
     script = "import pathlib, signal, time\nsignal.signal(15, lambda *_: pathlib.Path('told').touch())\n"
     script += "pathlib.Path('ready').touch()\ntime.sleep(200)"

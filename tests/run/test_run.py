@@ -1,6 +1,8 @@
 """Resuming, in one process, where a crash is an exception and so can be tried at every step."""
 
 import contextlib
+import errno
+import fcntl
 import functools
 import itertools
 import json
@@ -24,7 +26,9 @@ from torch.optim import lr_scheduler as schedulers
 from torch.utils.data import DataLoader
 
 import oarlock
-from oarlock import ConfigError, StoreError, fleet, launch
+from oarlock import ConfigError, PeerError, StoreError, fleet, launch
+from oarlock.checkpoint import disk
+from oarlock.run import folder as folder_module
 from oarlock.run import loop as run_module
 
 
@@ -568,6 +572,61 @@ def test_two_jobs_cannot_share_a_folder_and_a_finished_run_is_not_overwritten(tm
     assert logs_its_failure()
     with pytest.raises(ConfigError, match="holds a finished run"):
         Script()
+
+
+def test_a_checkpoint_that_cannot_be_read_or_written_for_now_is_not_taken_for_damaged(monkeypatch):
+    def read(path):
+        if path.name.startswith("table") and faults:
+            raise OSError(number := faults.pop(), os.strerror(number))
+        return read_bytes(path)
+
+    def write(path, data):
+        raise OSError(errno.ESTALE, "Stale file handle")
+
+    crashed()
+    before = names()
+    read_bytes = Path.read_bytes
+    monkeypatch.setattr(Path, "read_bytes", read)
+    monkeypatch.setenv("OARLOCK_TIMEOUT", "3")
+    faults = [errno.EIO] * 99
+    with pytest.raises(PeerError, match=r"step-000000004/table.*Input/output error"):
+        Script()
+    faults = [errno.EACCES]
+    with pytest.raises(StoreError, match="Permission denied"):
+        Script()
+    faults = [errno.ESTALE, errno.EIO]
+    monkeypatch.setattr(disk, "write_synced", lambda path, data: write(path, data) if "table" in path.name else None)
+    with pytest.raises(PeerError, match=r"cannot write .*Stale file handle"), Script() as script:
+        assert script.run.step == 4
+        script.train()
+    assert names() == before
+
+
+def test_the_lock_of_a_holder_that_shows_no_sign_of_life_is_waited_for(monkeypatch):
+    Path("run").mkdir()
+    hold = "import fcntl, time; fcntl.lockf(f := open('run/.lock', 'w'), fcntl.LOCK_EX); print('a host', file=f, "
+    hold += "end='', flush=True); time.sleep(200)"
+    monkeypatch.setattr(folder_module, "_LOCK_SECONDS", 0.1)
+    with started([sys.executable, "-c", hold]) as holder:
+        wait_for(lambda: Path("run/.lock").exists() and Path("run/.lock").read_text(), "the lock")
+        monkeypatch.setenv("OARLOCK_TIMEOUT", "0.6")
+        with pytest.raises(PeerError, match="still locked by a host"):
+            Script()
+        monkeypatch.setenv("OARLOCK_TIMEOUT", "60")
+        threading.Timer(0.5, holder.kill).start()
+        with Script() as script:
+            assert script.run.step == 0
+
+
+@pytest.mark.parametrize(("owner", "name"), [(Path, "rename"), (Path, "replace"), (fcntl, "lockf")])
+def test_a_folder_that_cannot_rename_or_lock_is_refused_before_training(monkeypatch, owner, name):
+    def refuse(*arguments):
+        raise OSError(errno.ENOSYS, "Function not implemented")
+
+    monkeypatch.setattr(owner, name, refuse)
+    with pytest.raises(StoreError, match="choose a folder where files can be written, renamed and locked"):
+        Script()
+    assert not list(Path("run/logs").glob(".*"))
 
 
 def test_a_full_disk_loses_no_earlier_checkpoint(tmp_path):

@@ -9,6 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from oarlock.errors import StoreError
+from oarlock.transport import storage
 
 _AT_CWD = -100
 _EXCHANGE = 2
@@ -35,7 +36,8 @@ def check_claim(path: Path) -> None:
         if not path.resolve().is_relative_to(lock.parent):
             continue
         with contextlib.suppress(OSError):
-            if os.path.samestat(lock.stat(), os.fstat(descriptor)):
+            named = storage.retrying(lock.stat, lock)
+            if os.path.samestat(named, os.fstat(descriptor)):
                 continue
         raise StoreError(
             f"{lock.parent} was deleted or moved while this job was running, so the job has stopped and writes "
@@ -106,6 +108,18 @@ def recover(parent: Path) -> None:
             old.rename(path)
     for leftover in [*parent.glob(".*.old"), *parent.glob(".*.draft-*")]:
         shutil.rmtree(leftover, ignore_errors=True)
+
+
+def check_renames(parent: Path) -> None:
+    """Raise `OSError` where publishing would, as on an object store that is mounted as a folder."""
+    draft = parent / f".probe.draft-{secrets.token_hex(4)}"
+    try:
+        draft.mkdir()
+        for _ in range(2):
+            replace_file(draft / "file", "")
+        remove_folder(draft)
+    finally:
+        shutil.rmtree(draft, ignore_errors=True)
 
 
 def set_aside(path: Path, reason: str) -> None:

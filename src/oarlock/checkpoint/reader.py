@@ -10,19 +10,16 @@ from numpy.typing import NDArray
 
 from oarlock.checkpoint import disk, manifest, nesting
 from oarlock.checkpoint.manifest import Manifest, Part
-from oarlock.errors import NewerFormatError, StoreError
+from oarlock.errors import NewerFormatError, StoreError, UnreadableError
 from oarlock.overlap import overlapped
+from oarlock.transport import storage
 
 
 class Reader:
     """Damage is a `StoreError` that names the file. `checksum` is the manifest's, and so covers every file."""
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
-        self.path = disk.surviving(Path(path))
-        if not self.path.is_dir():
-            raise StoreError(f"{path} is not a folder; give the folder of a saved model or checkpoint")
-        if not (self.path / manifest.NAME).exists() and (self.path / "model" / manifest.NAME).exists():
-            raise StoreError(f"{path} is a run's folder; its model is {self.path / 'model'}")
+        self.path = storage.retrying(lambda: _stored_folder(Path(path)), path)
         text = self._read(manifest.NAME)
         where = self.path / manifest.NAME
         self.checksum = manifest.checksum(text)
@@ -89,8 +86,17 @@ class Reader:
 
     def _read(self, name: str) -> bytes:
         try:
-            return (self.path / name).read_bytes()
-        except FileNotFoundError:
+            return storage.retrying((self.path / name).read_bytes, self.path / name)
+        except (FileNotFoundError, IsADirectoryError):
             raise StoreError(f"{self.path / name} is missing") from None
         except OSError as error:
-            raise StoreError(f"cannot read {self.path / name}: {error.strerror}") from None
+            raise UnreadableError(f"cannot read {self.path / name}: {error.strerror}") from None
+
+
+def _stored_folder(path: Path) -> Path:
+    folder = disk.surviving(path)
+    if not folder.is_dir():
+        raise StoreError(f"{path} is not a folder; give the folder of a saved model or checkpoint")
+    if not (folder / manifest.NAME).exists() and (folder / "model" / manifest.NAME).exists():
+        raise StoreError(f"{path} is a run's folder; its model is {folder / 'model'}")
+    return folder

@@ -18,8 +18,9 @@ from numpy.typing import NDArray
 
 from oarlock.checkpoint import disk, manifest, nesting, redact
 from oarlock.checkpoint.manifest import Manifest, Part
-from oarlock.errors import ConfigError, StoreError
+from oarlock.errors import ConfigError, PeerError, StoreError
 from oarlock.overlap import overlapped
+from oarlock.transport import storage
 
 _OWN_FILE = re.compile(r"manifest\.(json|xxh128)|\w+(-removed)?-\d{5,}\.safetensors")
 
@@ -60,11 +61,11 @@ class Writer:
             disk.write_synced(draft / manifest.CHECKSUM_NAME, f"{manifest.checksum(text)}\n".encode())
             disk.replace_folder(draft, target)
         except OSError as error:
+            fault = f"cannot write {path}: {error.strerror or error}. What was stored before is untouched"
             disk.check_claim(target)
-            raise StoreError(
-                f"cannot write {path}: {error.strerror or error}. What was stored before is untouched; "
-                "free some space or choose another place, and run again"
-            ) from None
+            if storage.is_passing(error):
+                raise PeerError(f"{fault}; check its storage, and run again") from None
+            raise StoreError(f"{fault}; free some space or choose another place, and run again") from None
         finally:
             shutil.rmtree(draft, ignore_errors=True)
 

@@ -10,11 +10,12 @@ from oarlock import checkpoint
 from oarlock.checkpoint import disk, nesting, redact
 from oarlock.data.io.files import find_files
 from oarlock.data.io.fingerprint import fingerprint, scripts_of
-from oarlock.errors import ConfigError, StoreError
+from oarlock.errors import ConfigError, PeerError, StoreError
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import RECORD, Job
 from oarlock.log import logger
 from oarlock.run.changes import file_changes, indented, shown
+from oarlock.transport import storage
 
 # Keys that decide nothing about the model. Bad rows keep their places in the batches, whatever the allowance.
 _MAY_CHANGE = ("train.checkpoint_every", "train.tensorboard", "train.device", "table.gpu_memory", "data.max_bad_rows")
@@ -39,9 +40,13 @@ class RunFolder:
 
     def has_job(self) -> bool:
         """Whether a job has begun here."""
-        try:
+
+        def first_line() -> bytes:
             with self.job.open("rb") as file:
-                return file.readline(1000) == jobfile.HEADER.encode()
+                return file.readline(1000)
+
+        try:
+            return storage.retrying(first_line, self.job) == jobfile.HEADER.encode()
         except OSError:
             return False
 
@@ -106,7 +111,7 @@ class RunFolder:
     def read_metrics(self) -> dict[str, Any]:
         """The results of a finished run."""
         try:
-            return dict(nesting.parse_json(self.metrics.read_bytes()))
+            return dict(nesting.parse_json(storage.retrying(self.metrics.read_bytes, self.metrics)))
         except (OSError, ValueError, TypeError) as error:
             raise StoreError(f"cannot read {self.metrics}: {error}. Delete it and run the job again.") from None
 
@@ -132,4 +137,5 @@ def _publish(path: Path, text: str, *, private: bool = False) -> None:
     try:
         disk.replace_file(path, text, private=private)
     except OSError as error:
-        raise StoreError(f"cannot write {path}: {error.strerror}") from None
+        kind = PeerError if storage.is_passing(error) else StoreError
+        raise kind(f"cannot write {path}: {error.strerror}") from None

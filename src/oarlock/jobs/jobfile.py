@@ -17,6 +17,7 @@ from pydantic_core import ErrorDetails
 from oarlock.checkpoint import nesting
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Job
+from oarlock.transport import storage
 
 HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"
 _DEPTH = 32
@@ -30,7 +31,7 @@ _LONG_LIST = re.compile(r"^(\w+ = )\[\n((?: {4}[^ \[].*,\n)+)\]", re.MULTILINE)
 def read(path: Path, overrides: Sequence[str] = ()) -> Job:
     """Read a job file and apply `section.key=VALUE` overrides. Paths in both are relative to the file."""
     try:
-        text = path.read_text(encoding="utf-8-sig")
+        text = storage.retrying(lambda: path.read_text(encoding="utf-8-sig"), path)
         values = _parse(text, str(path))
     except OSError as error:
         raise ConfigError(f"cannot read the job file {path}: {error.strerror}") from None

@@ -14,9 +14,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from oarlock import log
-from oarlock.errors import OarlockError, exit_code
+from oarlock.errors import RETRY, OarlockError, exit_code
 from oarlock.launch.supervisor import STOPPED
 from oarlock.runtime import tuning
+from oarlock.transport import storage
 
 
 def main(lifeline: str, report: str, *command: str) -> None:
@@ -40,10 +41,11 @@ def main(lifeline: str, report: str, *command: str) -> None:
     except OarlockError as error:
         _fail(error, report, f"error: {error}", exit_code(error))
     except BaseException as error:
+        code = RETRY if isinstance(error, OSError) and storage.is_passing(error) else 1
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
             frames = frames.tb_next
-        _fail(error, report, "".join(traceback.format_exception(type(error), error, frames)).rstrip(), 1)
+        _fail(error, report, "".join(traceback.format_exception(type(error), error, frames)).rstrip(), code)
 
 
 def _run(command: Sequence[str]) -> None:

@@ -9,7 +9,7 @@ from typing import Any, Protocol
 import torch
 
 from oarlock.checkpoint import Reader, Writer, disk, manifest, tree
-from oarlock.errors import ConfigError, NewerFormatError, StoreError
+from oarlock.errors import ConfigError, NewerFormatError, StoreError, UnreadableError
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
 from oarlock.parallel import inputs
@@ -18,6 +18,7 @@ from oarlock.run import saving, table_parts
 from oarlock.run.changes import refuse_changes
 from oarlock.run.state import random_state, set_random_state
 from oarlock.runtime import comm, environment
+from oarlock.transport import storage
 
 _NAME = re.compile(r"step-(\d+)")
 
@@ -162,13 +163,13 @@ class Checkpoints:
     def _read_newest(self) -> dict[str, Any] | None:
         disk.recover(self._folder)
         damaged: dict[Path, StoreError] = {}
-        for path in self._listed():
+        for path in storage.retrying(self._listed, self._folder):
             try:
                 reader = Reader(path)
                 if warning := refuse_changes(path, reader.meta["identity"], self._identity):
                     logger.warning("%s", warning)
                 restored = self._read(reader)
-            except NewerFormatError:  # It is whole, and going back to an earlier one would lose its training.
+            except (NewerFormatError, UnreadableError):  # Going back from one that is whole would lose its training.
                 raise
             except StoreError as error:
                 logger.warning("%s; looking for an earlier checkpoint", error)

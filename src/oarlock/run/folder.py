@@ -7,17 +7,18 @@ import logging
 import os
 import socket
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TextIO
 
 from oarlock.checkpoint import disk, nesting
-from oarlock.errors import ConfigError, StoreError
+from oarlock.errors import ConfigError, PeerError, StoreError
 from oarlock.log import logger
-from oarlock.transport import deadlines
+from oarlock.transport import deadlines, storage
 
 # A killed predecessor may take a moment to let go.
-_LOCK_SECONDS = 3.0
+_LOCK_SECONDS = 2.0
 
 
 class Folder:
@@ -32,12 +33,16 @@ class Folder:
         try:
             (path / "logs").mkdir(parents=True, exist_ok=True)
             self._lock(path)
+            disk.check_renames(path / "logs")
             handler = logging.FileHandler(path / "logs" / "run.log", encoding="utf-8")
         except BaseException as error:
             self._stack.close()
-            if isinstance(error, OSError):
-                raise StoreError(f"cannot use {path} for the run: {error.strerror}; choose another folder") from None
-            raise
+            if not isinstance(error, OSError):
+                raise
+            fault = f"cannot use {path} for the run: {error.strerror}"
+            if storage.is_passing(error):
+                raise PeerError(f"{fault}; check its storage, and run again") from None
+            raise StoreError(f"{fault}; choose a folder where files can be written, renamed and locked") from None
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logger.addHandler(handler)
         self._stack.callback(handler.close)
@@ -79,16 +84,44 @@ class Folder:
             del self._open[self._path]
 
     def _lock(self, path: Path) -> None:
+        """A file server keeps a vanished host's lock for a while. A holder that is alive rewrites its status."""
         file = self._stack.enter_context((path / ".lock").open("a+"))
-        for _ in deadlines.polls(_LOCK_SECONDS):
-            with contextlib.suppress(BlockingIOError, PermissionError):
-                # Unlike flock, this kind of lock is not inherited by a loader's processes, which may outlive us.
-                fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                file.truncate(0)
-                file.write(f"process {os.getpid()} on {socket.gethostname()}")
-                with contextlib.suppress(OSError):
-                    file.flush()
-                self._stack.enter_context(disk.claim(self._path / ".lock", file.fileno()))
-                return
-        file.seek(0)
-        raise ConfigError(f"another job is using {path} ({file.read(200)}); stop it, or give this one another folder")
+        # Other workers wait for this one meanwhile, and should hear the cause.
+        seconds = deadlines.timeout() / 2
+        start = time.monotonic()
+        first_write = self._last_write()
+        warned = False
+        while not _try_lock(file):
+            waited = time.monotonic() - start
+            file.seek(0)
+            holder = file.read(200)
+            if waited < _LOCK_SECONDS:
+                first_write = self._last_write()
+            elif self._last_write() != first_write:
+                raise ConfigError(f"another job is using {path} ({holder}); stop it, or give this one another folder")
+            elif waited > seconds:
+                raise PeerError(f"{path} is still locked by {holder}, which is frozen or gone; end it, or run again")
+            elif not warned:
+                logger.warning("waiting up to %g s for the lock on %s: %s shows no sign of life", seconds, path, holder)
+                warned = True
+            time.sleep(0.05)
+        file.truncate(0)
+        file.write(f"process {os.getpid()} on {socket.gethostname()}")
+        with contextlib.suppress(OSError):
+            file.flush()
+        self._stack.enter_context(disk.claim(self._path / ".lock", file.fileno()))
+
+    def _last_write(self) -> int | None:
+        # NFS answers `stat` from a cache, but asks the server about a file that is opened.
+        with contextlib.suppress(OSError), (self._path / "status.json").open("rb") as file:
+            return os.fstat(file.fileno()).st_mtime_ns
+        return None
+
+
+def _try_lock(file: TextIO) -> bool:
+    try:
+        # Unlike flock, this kind of lock is not inherited by a loader's processes, which may outlive us.
+        fcntl.lockf(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except (BlockingIOError, PermissionError):
+        return False
+    return True

@@ -49,7 +49,7 @@ def _write(draft: Path, stem: str, table: Table, names: Sequence[str], writers: 
         reports = comm.all_gather_json(_work_for_a_while(own), _WHAT)
         for report in reports:
             if "error" in report:
-                raise OSError(report["error"])
+                raise OSError(*report["error"])
             written += report["written"]
         done = all(report["done"] for report in reports)
     parts = [Part(**part) for part, _ in written]
@@ -67,5 +67,5 @@ def _work_for_a_while(parts: Iterator[tuple[Part, int]]) -> dict[str, Any]:
             if time.monotonic() > stop:
                 return {"written": written, "done": False}
     except OSError as error:
-        return {"error": error.strerror or str(error)}
+        return {"error": [error.errno, error.strerror or str(error)]}
     return {"written": written, "done": True}

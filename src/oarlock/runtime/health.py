@@ -22,7 +22,7 @@ from oarlock.errors import OarlockError, PeerError
 from oarlock.log import logger
 from oarlock.runtime import environment, rendezvous
 from oarlock.runtime.environment import Cluster
-from oarlock.transport import deadlines, net
+from oarlock.transport import deadlines, net, storage
 from oarlock.transport.caller import Caller, Refused, Unreached
 from oarlock.transport.listener import Listener
 from oarlock.transport.wire import Handler, Message, NotYet, printable
@@ -120,7 +120,8 @@ class Peers:
         message = str(error)
         if not isinstance(error, OarlockError):
             message = f"worker {self.index} failed with {kind}: {error}"
-            kind = "PeerScriptError" if isinstance(error, Exception) else kind
+            passing = isinstance(error, OSError) and storage.is_passing(error)
+            kind = "PeerScriptError" if isinstance(error, Exception) and not passing else kind
         self.failure = errors.from_name(kind, message)
         notice = Message({"kind": kind, "message": printable(message), "session": self._session})
         self.ask(self._callers, "abort", notice)

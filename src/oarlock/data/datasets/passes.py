@@ -8,7 +8,7 @@ from collections.abc import Generator, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
 from oarlock.data.datasets.order import check_count
-from oarlock.errors import ConfigError, DataError
+from oarlock.errors import ConfigError, DataError, PeerError
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 
@@ -43,7 +43,7 @@ def telling_others() -> Iterator[None]:
     """Pass an error in the data on to the other workers, who may not meet it themselves."""
     try:
         yield
-    except (DataError, ConfigError) as error:
+    except (DataError, ConfigError, PeerError) as error:
         comm.abort(error)
         raise
 

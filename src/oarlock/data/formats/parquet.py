@@ -15,6 +15,7 @@ from oarlock.data.io.excerpts import ENOUGH_PLACES, Share, spread
 from oarlock.data.io.files import File
 from oarlock.data.io.frames import leaves
 from oarlock.data.io.prefetch import Prefetcher
+from oarlock.data.io.reopening import replaced
 from oarlock.data.names import Header
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.faults import Faults
@@ -24,6 +25,7 @@ from oarlock.data.parsing.spelling import Spelling
 from oarlock.data.parsing.tables import needed_columns, parse_table
 from oarlock.data.schema import Schema
 from oarlock.errors import DataError, OarlockError
+from oarlock.transport import storage
 
 CHUNK_ROWS = 12_000
 
@@ -33,9 +35,7 @@ class ParquetFile:
 
     def __init__(self, file: File, stored: Any) -> None:
         self._file = file
-        # A large row group is not read all at once. Each request to remote storage takes a while, so those are larger.
-        buffer = 4 << 20 if file.filesystem else 1 << 18
-        self._parquet = pq.ParquetFile(stored, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
+        self._parquet = _reader(file, stored)
         metadata = self._parquet.metadata
         self._groups = [metadata.row_group(number) for number in range(metadata.num_row_groups)]
         self.rows = metadata.num_rows
@@ -54,7 +54,7 @@ class ParquetFile:
         groups, most = self._places(share)
         for group in groups:  # Given all groups at once, PyArrow keeps what it has read.
             first = firsts[group]
-            for batch in itertools.islice(self._parquet.iter_batches(CHUNK_ROWS, [group], paths, False), most):
+            for batch in itertools.islice(self._read_group(group, paths), most):
                 rows = np.arange(first, first + len(batch))
                 first += len(batch)
                 if (kept := self._file.kept_rows) is not None:
@@ -73,6 +73,22 @@ class ParquetFile:
             chosen = pa.array(spread(len(numbers), -(-len(numbers) * rows // total)))
             yield {name: _without_views(columns[name]).take(chosen) for name in self.header.names}
 
+    def _read_group(self, group: int, paths: list[str]) -> Iterator[pa.RecordBatch]:
+        given = 0
+        try:
+            for batch in self._parquet.iter_batches(CHUNK_ROWS, [group], paths, False):
+                yield batch
+                given += 1
+        except OSError as error:
+            if not storage.is_passing(error):
+                raise
+            # PyArrow's own file is faster, but ours outlasts such faults.
+            with self._file.open() as stored:
+                again = _reader(self._file, stored)
+                if not again.metadata.equals(self._parquet.metadata):
+                    raise replaced(self._file.name) from None
+                yield from itertools.islice(again.iter_batches(CHUNK_ROWS, [group], paths, False), given, None)
+
     def _places(self, share: Share | None) -> tuple[list[int], int | None]:
         """Which row groups to read, and how many batches of each."""
         count = len(self._groups)
@@ -82,12 +98,22 @@ class ParquetFile:
         return groups, 1 if share.hurry or len(groups) >= ENOUGH_PLACES else None
 
 
+def _reader(file: File, stored: Any) -> pq.ParquetFile:
+    # A large row group is not read all at once. Each request to remote storage takes a while, so those are larger.
+    buffer = 4 << 20 if file.filesystem else 1 << 18
+    return pq.ParquetFile(stored, buffer_size=buffer, pre_buffer=False, page_checksum_verification=True)
+
+
 @contextlib.contextmanager
 def open_parquet(file: File) -> Iterator[ParquetFile]:
     """Open a file. What goes wrong while it is open is an error that names it."""
+
+    def attempt() -> ParquetFile:
+        return ParquetFile(file, stack.enter_context(pa.OSFile(file.path) if file.is_local else file.open()))
+
     try:
-        with pa.OSFile(file.path) if file.is_local else file.open() as stored:
-            yield ParquetFile(file, stored)
+        with contextlib.ExitStack() as stack:
+            yield storage.retrying(attempt, file.name)
     except OarlockError:
         raise
     except (pa.ArrowException, OSError, UnicodeError) as error:

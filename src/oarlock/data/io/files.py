@@ -1,15 +1,15 @@
 """Finding the files of a dataset."""
 
-import contextlib
 import dataclasses
 import fnmatch
+import functools
 import glob
 import io
 import os
 import posixpath
 import re
 import reprlib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path, PurePosixPath
 from typing import Any, BinaryIO, cast
 from urllib.parse import unquote
@@ -17,7 +17,9 @@ from urllib.parse import unquote
 import xxhash
 
 from oarlock.data.io import frames, lakes, remote
+from oarlock.data.io.reopening import ReopeningFile
 from oarlock.errors import ConfigError, DataError
+from oarlock.transport import storage
 
 FilesOrTable = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Any
 """One path or several, or a table in memory."""
@@ -76,7 +78,7 @@ class File:
             if self.content is not None:
                 return io.BytesIO(self.content)
             if self.filesystem is None:
-                return Path(self.path).open("rb")
+                return io.BufferedReader(ReopeningFile(self.path, self.name))
             return remote.open_file(self.filesystem, self.path, self.size, self.tag + self.written)
         except OSError as error:
             raise DataError(f"{self.name}: cannot be opened: {error.strerror or error}") from error
@@ -100,20 +102,21 @@ def find_files(paths: FilesOrTable, as_given: bool = False) -> list[File]:
         )
     found: list[File] = []
     for pattern in map(os.fspath, patterns):
-        with _listing(pattern):
-            files = list(_remote(pattern) if re.match(r"[\w:+.-]+://", pattern) else _local(pattern))
+        files = _listing(pattern, functools.partial(_matches, pattern))
         if not files:
             raise DataError(f"{pattern}: expected data files, found none (names that begin with . or _ are skipped)")
         found += _distinct(files)
-    with _listing(os.fspath(patterns[0])):
-        found = _current(found)
+    found = _listing(os.fspath(patterns[0]), functools.partial(_current, found))
     return found if as_given else _distinct(found)
 
 
-@contextlib.contextmanager
-def _listing(pattern: str) -> Iterator[None]:
+def _matches(pattern: str) -> list[File]:
+    return list(_remote(pattern) if re.match(r"[\w:+.-]+://", pattern) else _local(pattern))
+
+
+def _listing(pattern: str, action: Callable[[], list[File]]) -> list[File]:
     try:
-        yield
+        return storage.retrying(action, pattern)
     except FileNotFoundError as error:
         raise DataError(f"{error.filename or pattern}: there is no such file or folder") from None
     except OSError as error:

@@ -1,6 +1,7 @@
 """Running `pipe_command` on one file."""
 
 import contextlib
+import errno
 import io
 import os
 import select
@@ -12,9 +13,11 @@ import threading
 import time
 from typing import Any, cast
 
-from oarlock.errors import DataError
+from oarlock.errors import DataError, OarlockError, PeerError
 from oarlock.runtime import environment
 from oarlock.transport import deadlines
+
+_STORAGE_FAULTS = (errno.EIO, errno.ESTALE)
 
 
 class Stopped(Exception):
@@ -102,11 +105,13 @@ class Filter(io.RawIOBase):
         if time.monotonic() > deadline:
             raise self._error(f"wrote nothing for {deadlines.timeout():g} s (OARLOCK_TIMEOUT sets how long to wait)")
 
-    def _error(self, what: str) -> DataError:
+    def _error(self, what: str) -> OarlockError:
         self._stderr.seek(max(self._stderr.seek(0, os.SEEK_END) - 2000, 0))
         said = self._stderr.read().decode(errors="replace").strip()
         stderr = f"Its stderr ends:\n{said}" if said else "Its stderr is empty."
-        return DataError(f"pipe_command {what} on {self._name}. {stderr}")  # Not its text, which may hold a password.
+        # The command may read the file itself, and then it is the one that meets a fault of the storage.
+        kind = PeerError if any(os.strerror(number) in said for number in _STORAGE_FAULTS) else DataError
+        return kind(f"pipe_command {what} on {self._name}. {stderr}")  # Not its text, which may hold a password.
 
 
 def _environment() -> dict[str, str]:

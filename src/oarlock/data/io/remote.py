@@ -19,7 +19,7 @@ from typing import Any, BinaryIO
 
 import xxhash
 
-from oarlock.transport import deadlines
+from oarlock.transport import deadlines, storage
 
 BLOCK = 256 << 10
 _MOST_FETCHED = 32  # Blocks in one request.
@@ -30,7 +30,7 @@ _TRIM_EVERY = 128 << 20
 def open_file(filesystem: Any, path: str, size: int, version: str) -> BinaryIO:
     """Open a file whose `version` changes when its content does."""
     if not size:  # Some web servers do not give one.
-        return filesystem.open(path, "rb")  # type: ignore[no-any-return]
+        return storage.retrying(lambda: filesystem.open(path, "rb"), path)  # type: ignore[no-any-return]
     return io.BufferedReader(_RemoteFile(filesystem, path, size, version))
 
 
@@ -186,11 +186,17 @@ class _RemoteFile(io.RawIOBase):
         return {number: data} if data and len(data) == min(BLOCK, self._size - number * BLOCK) else {}
 
     def _fetch(self, first: int, end: int) -> dict[int, bytes]:
-        if self._remote is None:  # By default fsspec reads far ahead after every seek.
-            self._remote = self._filesystem.open(self._path, "rb", cache_type="none")
         wanted = min(end * BLOCK, self._size) - first * BLOCK
-        self._remote.seek(first * BLOCK)
-        data = self._remote.read(wanted)
+        data = storage.retrying(lambda: self._request(first * BLOCK, wanted), self._path)
         if len(data) != wanted:
             raise OSError(f"it had {self._size:,} bytes when it was listed, and now has fewer")
         return {first + k: data[k * BLOCK : (k + 1) * BLOCK] for k in range(end - first)}
+
+    def _request(self, start: int, size: int) -> bytes:
+        # By default fsspec reads far ahead after every seek.
+        remote = self._remote or self._filesystem.open(self._path, "rb", cache_type="none")
+        self._remote = None  # One that fails is not used again.
+        remote.seek(start)
+        data: bytes = remote.read(size)
+        self._remote = remote
+        return data

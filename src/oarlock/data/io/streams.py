@@ -11,7 +11,8 @@ from typing import Any
 import numpy as np
 
 from oarlock.data.io.files import File
-from oarlock.errors import DataError
+from oarlock.errors import DataError, OarlockError, PeerError
+from oarlock.transport import storage
 
 SAMPLE_BYTES = 128 << 10
 
@@ -192,8 +193,10 @@ def open_stream(file: File, encoding: str | None = None) -> Iterator[Stream]:
             raise DataError(f"{file.name}: {error}") from None
 
 
-def unreadable(where: str, error: BaseException) -> DataError:
+def unreadable(where: str, error: BaseException) -> OarlockError:
     """The error for a file whose bytes ran out or made no sense."""
+    if storage.is_passing(error):  # From a file of unknown size, which cannot be read again from where it failed.
+        return PeerError(f"cannot read {where}: {error}. Check its storage, and run again")
     return DataError(f"{where}: expected more data, but the file is cut off or damaged ({error})")
 
 
@@ -208,7 +211,7 @@ class _Unpacked(io.RawIOBase):
             # A failed read loses what it had unpacked. Short ones keep an error's line number near the damage.
             return int(self._content.readinto(memoryview(buffer)[: 1 << 16]))
         except Exception as error:
-            raise error if isinstance(error, OSError) else OSError(error) from None
+            raise error if isinstance(error, OSError | OarlockError) else OSError(error) from None
 
 
 def decompressed(file: File, stored: Any, stack: contextlib.ExitStack) -> Any:

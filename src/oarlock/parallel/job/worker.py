@@ -60,7 +60,11 @@ class Worker:
         if torch.cuda.is_available():
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
         if me.workers > 1:
-            self._meet()
+            try:
+                self._meet()
+            except BaseException as error:  # Nobody else has this object yet, to tell it.
+                self.fail(error)
+                raise
         self.profiling = Profiling(self._settings)
 
     def use(self, strategy: DistributedStrategy) -> None:
