@@ -105,6 +105,22 @@ def test_wrong_options_and_incomplete_saves_are_refused():
         convert("copy")
 
 
+@pytest.mark.parametrize("kept", [1, 3, 5])
+def test_a_save_whose_last_shards_are_missing_is_refused(kept):
+    rest = (SAVES / "sparse-naive-2/000/part-000-00000").read_text().split(" ", 1)[1]
+    ids = np.random.default_rng(0).integers(0, 2**64, 300, np.uint64).tolist()
+    Path("save").mkdir()
+    shards = [Path(f"save/part-{shard // 3:03}-{shard:05}") for shard in range(6)]
+    for shard, path in enumerate(shards):
+        path.write_text("".join(f"{id} {rest}" for id in ids if id % 6 == shard))
+    assert len(convert("save", "--optimizer", "naive")) == 300
+    for path in shards[kept:]:
+        path.unlink()
+    with pytest.raises(DataError, match=f"save has {kept} shards, but its ids are those of a table of 6"):
+        convert("save", "--optimizer", "naive")
+    assert len(convert("save/part-*", "--optimizer", "naive")) == sum(id % 6 < kept for id in ids)
+
+
 def test_a_model_is_not_replaced(lone_worker):
     fleet.save("table", nn.Linear(1, 1))
     with pytest.raises(ConfigError, match="holds a model"):
