@@ -23,6 +23,12 @@ SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=2 SLURM_STEP
         (SLURM, Cluster(workers=8, index=5, master="gpu07:20032", local_index=1)),
         (SLURM + " MASTER_ADDR=h MASTER_PORT=9", Cluster(workers=8, index=5, master="h:9", local_index=1)),
         (SLURM + " ENVIRONMENT=BATCH", Cluster()),
+        (SLURM + " ENVIRONMENT=BATCH SLURM_STEP_ID=-5 MASTER_ADDR=h", Cluster()),
+        (
+            SLURM + " ENVIRONMENT=BATCH SLURM_STEP_ID=1",
+            Cluster(workers=8, index=5, master="gpu07:20033", local_index=1),
+        ),
+        ("SLURM_PROCID=0 SLURM_STEP_ID=4294967290", Cluster()),
         (PADDLE + " TRAINING_ROLE=TRAINER PADDLE_TRAINER_ID=2", Cluster(workers=3, index=2, servers=["a:1", "b:2"])),
         (
             PADDLE + " TRAINING_ROLE=PSERVER POD_IP=b PADDLE_PORT=2",
@@ -30,6 +36,10 @@ SLURM = "SLURM_PROCID=5 SLURM_NTASKS=8 SLURM_LOCALID=1 SLURM_JOB_ID=2 SLURM_STEP
         ),
         (
             "PADDLE_TRAINERS_NUM=2 PADDLE_TRAINER_ID=1 PADDLE_TRAINER_ENDPOINTS=a:1,b:1",
+            Cluster(workers=2, index=1, master="a:1"),
+        ),
+        (
+            "TRAINING_ROLE=TRAINER PADDLE_TRAINERS_NUM=2 PADDLE_TRAINER_ID=1 PADDLE_TRAINER_ENDPOINTS=a:1,b:1",
             Cluster(workers=2, index=1, master="a:1"),
         ),
         ("RANK=0", "not WORLD_SIZE, MASTER_ADDR, MASTER_PORT"),

@@ -18,6 +18,8 @@ from oarlock.transport.net import join_address, split_address
 _TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
 _OURS = ("OARLOCK_WORKERS", "OARLOCK_INDEX")
 _PADDLE = ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ID")
+# Slurm numbers its own steps from here on, and some versions print them as negative.
+_FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -76,15 +78,22 @@ def _scheduled() -> Cluster | None:
         return _torchrun()
     if _any(_PADDLE):
         return _paddle()
-    # The script of an sbatch job has the task variables too, yet runs once.
-    in_batch_script = _get("ENVIRONMENT") == "BATCH" and not _any(["SLURM_STEP_ID"])
-    if _any(["SLURM_PROCID"]) and not in_batch_script:
+    if _in_slurm_shell():  # A master that it names is for the steps that it starts.
+        return None
+    if _any(["SLURM_PROCID"]):
         return _slurm()
-    if _any(_TORCH) and not in_batch_script:
+    if _any(_TORCH):
         return _torchrun()
     if _any(["OARLOCK_MASTER"]):
         return _ours()
     return None
+
+
+def _in_slurm_shell() -> bool:
+    """A batch script and the shell of `salloc` have the variables of a task too, yet run once."""
+    if (step := _get("SLURM_STEP_ID")) is None:
+        return _get("ENVIRONMENT") == "BATCH"
+    return step.startswith("-") or _number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP
 
 
 def _ours() -> Cluster:
@@ -124,8 +133,8 @@ def _paddle() -> Cluster:
     if role not in (None, "TRAINER"):
         raise ConfigError(f"TRAINING_ROLE is {role!r}; Oarlock knows TRAINER and PSERVER")
     endpoints = _list("PADDLE_TRAINER_ENDPOINTS")
-    # Paddle's collective jobs have endpoints, and neither roles nor servers.
-    _require(_PADDLE[2:] if endpoints and not _any(_PADDLE[:2]) else _PADDLE, "Paddle")
+    # Paddle's collective jobs have endpoints and no servers. Only under its Kubernetes operator do they have a role.
+    _require(_PADDLE[2:] if endpoints and not servers else _PADDLE, "Paddle")
     return Cluster(
         workers=workers,
         index=_number("PADDLE_TRAINER_ID"),

@@ -31,10 +31,31 @@ _ZEN_5 = 26
 def cores() -> int:
     """The cores that this process may use, a container's quota included."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    with contextlib.suppress(OSError, ValueError):
-        quota, period = Path("/sys/fs/cgroup/cpu.max").read_text().split()
-        return min(count, math.ceil(int(quota) / int(period)))
-    return count
+    return min([count, *_quotas(Path("/"))])
+
+
+def _quotas(root: Path) -> Iterator[int]:
+    """The cores that this process's control group allows, and each group above it, in either version of cgroups."""
+    lines = []
+    with contextlib.suppress(OSError):
+        lines = (root / "proc/self/cgroup").read_text().splitlines()
+    for line in lines:
+        _, controllers, name = line.split(":", 2)
+        if not controllers:
+            mount = root / "sys/fs/cgroup"
+            files = ["cpu.max"]
+        elif "cpu" in controllers.split(","):
+            mount = root / "sys/fs/cgroup/cpu"
+            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
+        else:
+            continue
+        # In a container the name may be the host's, while the mount begins at the container's own group.
+        group = Path(name.lstrip("/"))
+        for level in (group, *group.parents):
+            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
+                quota, period = map(int, " ".join((mount / level / file).read_text() for file in files).split())
+                if quota > 0:
+                    yield math.ceil(quota / period)
 
 
 def threads_fill_cores(workers: int = 1) -> bool:
