@@ -39,6 +39,11 @@ class Waiting:
         self._count[0] += new
         return before
 
+    def read(self, ids: Ids) -> tuple[Ids, Words]:
+        """Those of `ids` that wait, and their marks."""
+        marks = _read(self._ids.values, self._marks.values, frozen(ids))
+        return ids[marks != 0], marks[marks != 0]
+
     def remove(self, ids: Ids) -> None:
         self._count[0] -= _remove(self._ids.values, self._marks.values, frozen(ids))
 
@@ -127,6 +132,14 @@ def _add(keys: Ids, marks: Words, ids: Ids, counts: Ints, limit: int) -> tuple[I
         keys[slot] = ids[i]
         marks[slot] = 2 * min(before[i] + counts[i], limit) + 1
     return before, new
+
+
+@jit
+def _read(keys: Ids, marks: Words, ids: Ids) -> Words:
+    found = np.empty(len(ids), np.uint32)
+    for i in range(len(ids)):
+        found[i] = marks[_probe(keys, marks, ids[i])]
+    return found
 
 
 @jit

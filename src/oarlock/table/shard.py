@@ -9,8 +9,8 @@ from numpy.typing import NDArray
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import copy
 from oarlock.table import admission, eviction, optimizers, options
-from oarlock.table.columns import WAITING, Columns, layout
-from oarlock.table.hashing import Floats, Ids, Ints, Words, frozen
+from oarlock.table.columns import FULL, WAITING, Columns, layout
+from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, Words, frozen
 from oarlock.table.memory import Memory, PrivateMemory
 from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, first_cells, prefetch_row
 from oarlock.table.spec import TableSpec
@@ -33,6 +33,15 @@ class Sizes(NamedTuple):
     def total(cls, shards: Iterable["Sizes"]) -> "Sizes":
         rows, waiting, steps = zip(*shards, strict=True)
         return cls(sum(rows), sum(waiting), max(steps))
+
+
+class Overwritten(NamedTuple):
+    """What a step on `ids` changes: the rows of those that have one, marks of waiting ids, and the count of steps."""
+
+    ids: Ids
+    rows: Columns
+    waiting: tuple[Ids, Words]
+    step: int
 
 
 class Shard:
@@ -88,9 +97,7 @@ class Shard:
             new = np.flatnonzero(rows < 0)
             rows[new[~admission.admit(self.spec, self.waiting, ids[new], counts[new], step)]] = -2
         self.rows.insert(ids, rows)
-        if (counted := self.spec.entry(options.CountFilterEntry)) and (
-            step // counted.forget_every > self.step // counted.forget_every
-        ):
+        if self._sweeps_at(step):
             self.waiting.sweep()
         self._step[0] = max(self.step, step)
         matrix = self.rows.matrix
@@ -101,6 +108,21 @@ class Shard:
             optimizers.update(self.spec.optimizer, lr, target, trained, update["gradient"])
         else:
             optimizers.add(self.spec.optimizer, self.spec.dim, matrix.floats, trained, update["difference"])
+
+    def before_step(self, ids: Ids, step: int) -> Overwritten:
+        waiting = self.waiting.export(0, BUCKETS) if self._sweeps_at(step) else self.waiting.read(ids)
+        return Overwritten(ids, self.read(ids, FULL), waiting, self.step)
+
+    def put_back(self, before: Overwritten) -> None:
+        """Undo the latest step, given what `before_step` said of it."""
+        rows = self.rows.find(np.setdiff1d(before.ids, before.rows["ids"]))
+        wanted = np.ones(self.rows.count, bool)
+        wanted[rows[rows >= 0]] = False
+        self._keep(wanted)
+        self.write(before.rows)
+        self.waiting.remove(before.ids)
+        self.waiting.restore(*before.waiting)
+        self._step[0] = before.step
 
     def read(self, ids: Ids, names: Collection[str]) -> dict[str, NDArray[Any]]:
         """The columns of those ids that have a row."""
@@ -138,6 +160,10 @@ class Shard:
 
     def evict(self, cutoff: eviction.Cutoff) -> int:
         return self._keep(eviction.at_least(self.rows.words, self._scoring, cutoff))
+
+    def _sweeps_at(self, step: int) -> bool:
+        counted = self.spec.entry(options.CountFilterEntry)
+        return counted is not None and step // counted.forget_every > self.step // counted.forget_every
 
     def _keep(self, wanted: NDArray[np.bool_]) -> int:
         if dropped := len(wanted) - int(np.count_nonzero(wanted)):

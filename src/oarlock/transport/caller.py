@@ -40,6 +40,8 @@ class Caller:
         self._tls = security.tls_for_calling()
         self._token = security.token()
         self._connection: socket.socket | None = None
+        # The socket that is being greeted, before it becomes `_connection`.
+        self._opening: socket.socket | None = None
         self._request = b""
         # Whether `_request` has gone out on `_connection`, and its reply is unread.
         self._awaited = False
@@ -50,6 +52,26 @@ class Caller:
         with _explained(), self._connect(seconds) as connection:
             connection.sendall(request)
             return self._decode(wire.receive(connection))
+
+    def watch(self, seconds: float) -> socket.socket:
+        """A connection of its own, which the listener hands to its `on_watch`."""
+        with _explained():
+            connection = self._connect(seconds)
+            connection.sendall(wire.WATCH)
+            return connection
+
+    def redirect(self, name: str, address: str) -> None:
+        """Call another peer from now on, and send it the call in progress. Any thread may do this."""
+        self.name = name
+        self.address = address
+        self.whom = f"{name} at {address}"
+        self.interrupt()
+
+    def interrupt(self) -> None:
+        """End the attempt in progress, as if its connection had broken. Any thread may do this."""
+        for connection in filter(None, [self._opening, self._connection]):
+            with contextlib.suppress(OSError):
+                socket.socket.shutdown(connection, socket.SHUT_RDWR)  # A TLS socket's own method is not thread-safe.
 
     def call(self, method: str, message: Message, seconds: float | None = None) -> Message:
         """Call until an answer comes or the deadline passes."""
@@ -65,6 +87,10 @@ class Caller:
             with contextlib.suppress(Unreached), self._using(_FIRST_PATIENCE) as connection:
                 self._awaited = True
                 connection.sendall(self._request)
+
+    @property
+    def is_connected(self) -> bool:
+        return self._connection is not None
 
     def has_answered(self) -> bool:
         """Whether the reply to `send` has begun to arrive."""
@@ -113,7 +139,10 @@ class Caller:
         """The kept connection. A failure or Ctrl-C may leave half a message on it, and so closes it."""
         try:
             if self._connection is None:
-                self._connection = self._connect(seconds)
+                address = self.address
+                self._connection = self._connect(seconds, kept=True)
+                if self.address != address:
+                    raise ConnectionError("another has taken its place")
             if self._connection.gettimeout() != seconds:
                 self._connection.settimeout(seconds)
             yield self._connection
@@ -123,7 +152,7 @@ class Caller:
                 raise _explain(error) from None
             raise
 
-    def _connect(self, seconds: float) -> socket.socket:
+    def _connect(self, seconds: float, *, kept: bool = False) -> socket.socket:
         """The name is resolved each time, since a restarted peer may have moved."""
         host, port = net.split_address(self.address)
         try:
@@ -132,14 +161,18 @@ class Caller:
             raise Unreached(str(error)) from None
         for address in others:
             with contextlib.suppress(OSError):
-                return self._greet(socket.create_connection((address, port), seconds), host)
-        return self._greet(socket.create_connection((last, port), seconds), host)
+                return self._greet(socket.create_connection((address, port), seconds), host, kept)
+        return self._greet(socket.create_connection((last, port), seconds), host, kept)
 
-    def _greet(self, connection: socket.socket, host: str) -> socket.socket:
+    def _greet(self, connection: socket.socket, host: str, kept: bool) -> socket.socket:
         try:
             connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
             if self._tls is not None:
-                connection = self._tls.wrap_socket(connection, server_hostname=host)
+                connection = self._tls.wrap_socket(connection, server_hostname=host, do_handshake_on_connect=False)
+            if kept:
+                self._opening = connection
+            if isinstance(connection, ssl.SSLSocket):
+                connection.do_handshake()
             connection.sendall(wire.GREETING)
             greeting = wire.read(connection, len(wire.GREETING))
             if greeting.startswith(_TLS_ALERT) or connection.getsockname() == connection.getpeername():

@@ -43,11 +43,20 @@ class Retry:
 
 def timeout() -> float:
     """Seconds that any wait for another process may take."""
-    text = os.environ.get("OARLOCK_TIMEOUT") or "300"
+    return _seconds("OARLOCK_TIMEOUT", "300")
+
+
+def silence() -> float:
+    """With replicas, the seconds without a heartbeat after which a process is given up."""
+    return _seconds("OARLOCK_SILENCE", "1.5")
+
+
+def _seconds(variable: str, default: str) -> float:
+    text = os.environ.get(variable) or default
     with contextlib.suppress(ValueError):
         if 0 < float(text) < 1e8:
             return float(text)
-    raise ConfigError(f"OARLOCK_TIMEOUT is {text!r}; set it to a number of seconds above 0, such as 300")
+    raise ConfigError(f"{variable} is {text!r}; set it to a number of seconds above 0, such as {default}")
 
 
 def set_timeout(seconds: float) -> None:

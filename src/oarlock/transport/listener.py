@@ -7,7 +7,7 @@ import socket
 import ssl
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 from oarlock.errors import ConfigError, OarlockError
 from oarlock.log import logger
@@ -42,6 +42,8 @@ class Listener:
             raise ConfigError(f"cannot listen on {address}: {causes}") from None
         self.port: int = self._socket.getsockname()[1]
         self._handlers: dict[str, wire.Handler] = {}
+        # Given the connection of a caller who only wants to know that this process lives.
+        self.on_watch: Callable[[socket.socket], None] = lambda _: None
         self._connections: dict[socket.socket, threading.Thread] = {}
         self._acceptor = threading.Thread(target=self._accept, name="oarlock-listener", daemon=True)
         self._stopped = False
@@ -88,6 +90,9 @@ class Listener:
             connection.setsockopt(socket.SOL_SOCKET, socket.SO_KEEPALIVE, 1)  # Frees the thread of a vanished caller.
             if self._admit(connection):
                 while (request := wire.receive(connection)).size and not self._stopped:
+                    if request.size == len(wire.WATCH) and request.tobytes() == wire.WATCH:
+                        self.on_watch(connection)
+                        break
                     connection.sendall(self._answer(request))
         del self._connections[connection]
 

@@ -154,6 +154,10 @@ def _fill(connection: socket.socket, rest: memoryview) -> None:
         rest = rest[count:]
 
 
+# In place of a request, this asks for the connection to be handed to the listener's `on_watch`.
+WATCH = encode(Message({"method": "watch"}))
+
+
 def printable(text: str) -> str:
     """An error's text as a header can hold it. A file's name in it may not be valid Unicode."""
     return text[:100_000].encode(errors="backslashreplace").decode()

@@ -44,7 +44,7 @@ class Client:
         self._identity = {"session": session, "worker": worker}
         in_workers = any(isinstance(host, Service) for host in hosts)
         self._links = [
-            Link(host, f"worker {index}'s shard" if in_workers else f"server {index}", self._identity)
+            Link(host, f"worker {index}'s shard" if in_workers else f"server {index}", self._sender(index))
             for index, host in enumerate(hosts)
         ]
         self.workers = workers
@@ -83,14 +83,15 @@ class Client:
             pids.append(reply.fields["pid"])
         return pids
 
-    def hold(self, on_loss: Callable[[OarlockError], None]) -> None:
-        """Keep other jobs off the servers, and report a server that has lost our tables, until `close`."""
+    def hold(self, on_loss: Callable[[OarlockError], None], on_leaving: Callable[[], None] = lambda: None) -> None:
+        """Keep other jobs off the servers until `close`. Report one that has lost our tables, or is asked to stop."""
 
         def renew(caller: Caller) -> None:
             while not self._closed.wait(1):
                 try:
                     with contextlib.suppress(Unreached):
-                        caller.attempt("renew", Message(self._identity), 2)
+                        if caller.attempt("renew", Message(self._identity), 2).fields["leaving"]:
+                            on_leaving()
                 except PeerError as error:
                     if not self._closed.is_set():
                         on_loss(error)
@@ -151,6 +152,10 @@ class Client:
         if self.team is not None:
             self.team.finish()
 
+    def _sender(self, shard: int) -> Mapping[str, object]:
+        """What every message to this shard says of where it comes from."""
+        return self._identity
+
     def _dispatch(self, batches: Sequence[_Batch], team: Team | None) -> None:
         if team is not None:
             waits = team.start(self._links, [batch.calls for batch in batches])
@@ -163,13 +168,16 @@ class Client:
             batch.replies = wait
             batch.calls = []
 
+    def _read_overdue(self, seconds: float) -> None:
+        for link in self._links:
+            link.read_overdue(seconds)
+
     def _do_chores(self) -> None:
         while not self._closed.is_set():
             try:
                 key = self.dropped.get(timeout=_CHORE_SECONDS)
             except queue.Empty:
-                for link in self._links:
-                    link.read_overdue(_CHORE_SECONDS)
+                self._read_overdue(_CHORE_SECONDS)
                 continue
             # The lock keeps this behind a batch that is being put together. A failure shows at the next call.
             with self._lock, contextlib.suppress(OarlockError):

@@ -49,9 +49,7 @@ class Link:
     def send(self, batch: Sequence[Message]) -> Replies:
         """Send these calls in one message. The result waits for their replies."""
         with self._lock:
-            self._read()
-            if self._failure is not None:
-                raise self._failure
+            self.confirm()
             self.messages += 1
             request = Message({**self._sender, "number": self.messages}, {}, batch)
             methods = [call.fields["method"] for call in batch]
@@ -69,6 +67,13 @@ class Link:
         with self._lock:
             if self._unread is not None and perf_counter() - self._unread.left > seconds:
                 self._read()
+
+    def confirm(self) -> None:
+        """Wait until the host has all that was sent."""
+        with self._lock:
+            self._read()
+            if self._failure is not None:
+                raise self._failure
 
     def note_sizes(self, replies: Sequence[Message]) -> None:
         for reply in replies:

@@ -14,31 +14,31 @@ class Pace:
         self._max_ahead = max_ahead
         self._patience = patience
         # The steps of each worker that has not paused.
-        self._steps = dict.fromkeys(range(workers), 0)
+        self.steps = dict.fromkeys(range(workers), 0)
         self._awaited_since: dict[int, float] = {}
 
     def awaited(self, worker: int, steps: int) -> list[int]:
         """Who must move before `worker` may take this many steps."""
-        if self._max_ahead is None or worker not in self._steps or not steps:
+        if self._max_ahead is None or worker not in self.steps or not steps:
             return []
-        least = self._steps[worker] + steps - self._max_ahead
-        behind = [other for other, taken in self._steps.items() if taken < least]
+        least = self.steps[worker] + steps - self._max_ahead
+        behind = [other for other, taken in self.steps.items() if taken < least]
         now = time.monotonic()
         for other in behind:
             waited = now - self._awaited_since.setdefault(other, now)
             if self._patience is not None and waited > self._patience:
                 self.pause(other)
-        return [other for other in behind if other in self._steps]
+        return [other for other in behind if other in self.steps]
 
     def advance(self, worker: int, steps: int) -> None:
         if steps:
             self._awaited_since.pop(worker, None)
-            self._steps[worker] = self._steps.get(worker, min(self._steps.values(), default=0)) + steps
+            self.steps[worker] = self.steps.get(worker, min(self.steps.values(), default=0)) + steps
 
     def pause(self, worker: int) -> None:
-        self._steps.pop(worker, None)
+        self.steps.pop(worker, None)
         self._awaited_since.pop(worker, None)
 
     def restart(self, worker: int) -> None:
         """Every worker calls this when all have paused, and so they start level."""
-        self._steps[worker] = 0
+        self.steps[worker] = 0

@@ -15,17 +15,21 @@ LEASE_SECONDS = 5.0
 # A call that must wait is told so after this long, and is then sent again.
 _WAIT_SECONDS = 1.0
 _MAX_WORKERS = 1 << 16
+IN_USE = "another job is using it; stop that job, or give this one servers of its own"
+
+# A worker, and which of its links it is using.
+Sender = tuple[int, int]
 
 
 @dataclasses.dataclass
-class _Batch:
-    """A worker's latest batch, with the replies to the calls that have run."""
+class Batch:
+    """A sender's latest batch, with the replies to the calls that have run, by their places."""
 
     number: int
     # For the profiler: when the next call came, and when it had its turn.
     came: float
     turn: float
-    replies: list[Message] = dataclasses.field(default_factory=list)
+    replies: dict[int, Message] = dataclasses.field(default_factory=dict)
 
 
 class Service:
@@ -33,16 +37,20 @@ class Service:
 
     Each attempt at a job has a session name, and opening one discards the tables of the one before. So
     a request from an earlier attempt, or to a server that has restarted, is refused rather than trained on.
+
+    Attributes:
+        leaving: Whether the server has been asked to stop. The job hears of it when it renews its claim.
     """
 
     def __init__(self) -> None:
         self._changed = threading.Condition()
         self._name: str | None = None
         self._session: Session | None = None
-        self._batches: dict[int, _Batch] = {}
+        self._batches: dict[Sender, Batch] = {}
         self._renewed = -LEASE_SECONDS
         self._notice: str | None = None
         self.job_ended = threading.Event()
+        self.leaving = False
 
     def handlers(self) -> dict[str, Handler]:
         return {
@@ -59,14 +67,11 @@ class Service:
 
     def open(self, request: Message) -> Message:
         name = request.field("session", str)
-        workers = request.number("workers", _MAX_WORKERS)
-        max_ahead = None if request.fields.get("max_ahead") is None else request.number("max_ahead", 2**64)
-        patience = None if request.fields.get("patience") is None else request.field("patience", float)
-        session = Session(workers, request.field("lockstep", bool), Pace(workers, max_ahead, patience))
+        session = Session(*terms_of(request))
         with self._changed:
             if name != self._name:
                 if not self._changed.wait_for(lambda: not self.in_use, 0.5):
-                    raise NotYet("another job is using it; stop that job, or give this one servers of its own")
+                    raise NotYet(IN_USE)
                 self._replace(name, session)
             self._renewed = time.monotonic()
         return Message({"pid": os.getpid()})
@@ -75,47 +80,60 @@ class Service:
         succeeded = request.field("succeeded", bool)
         with self._changed:
             self._session_of(request)
-            self._renewed = -LEASE_SECONDS
-            self._replace(None, None)
+            self.discard()
         if succeeded:
             self.job_ended.set()
         return Message()
 
+    def discard(self) -> None:
+        """Free the tables, and the server for another job."""
+        with self._changed:
+            self._renewed = -LEASE_SECONDS
+            self._replace(None, None)
+
     def serve_batch(self, request: Message) -> Message:
         """Run its calls in order, each once. A batch that comes again goes on from where it had got to."""
         came = time.perf_counter()
-        number = request.field("number", int)
         with self._changed:
             session = self._session_of(request)
-            worker = request.number("worker", session.workers)
-            batch = self._batches.get(worker)
-            if batch is None or batch.number < number:
-                batch = _Batch(number, came, time.perf_counter())
-            elif batch.number > number:
-                raise BadMessage("a later batch has overtaken this one")
+            sender = (
+                request.number("worker", session.workers),
+                request.number("lane", 2) if "lane" in request.fields else 0,
+            )
+            batch = self._batch(sender, request.field("number", int), came)
             deadline = time.monotonic() + _WAIT_SECONDS
-            while len(batch.replies) < len(request.parts):
-                call = request.parts[len(batch.replies)]
-                if awaited := session.awaited(worker, call):
-                    self._batches[worker] = batch
-                    if not self._changed.wait(deadline - time.monotonic()):
-                        raise NotYet(f"it has no gradients yet from {', '.join(f'worker {k}' for k in awaited)}")
-                    self._session_of(request)
-                else:
-                    self._run(session, worker, call, batch)
-                    self._batches[worker] = batch
-            return Message(parts=batch.replies)
+            for place, call in enumerate(request.parts):
+                while place not in batch.replies:
+                    if awaited := session.awaited(sender[0], call):
+                        self._batches[sender] = batch
+                        if not self._changed.wait(deadline - time.monotonic()):
+                            raise NotYet(f"it has no gradients yet from {', '.join(f'worker {k}' for k in awaited)}")
+                        if self._session_of(request) is not session:
+                            raise NotYet("it has begun to hold another copy of the shard")
+                    else:
+                        self._run(session, sender, batch, place, call)
+            return Message(parts=[batch.replies[place] for place in range(len(request.parts))])
 
-    def _run(self, session: Session, worker: int, call: Message, batch: _Batch) -> None:
+    def _batch(self, sender: Sender, number: int, came: float) -> Batch:
+        batch = self._batches.get(sender)
+        if batch is None or batch.number < number:
+            return Batch(number, came, time.perf_counter())
+        if batch.number > number:
+            raise BadMessage("a later batch has overtaken this one")
+        return batch
+
+    def _run(self, session: Session, sender: Sender, batch: Batch, place: int, call: Message) -> None:
         ready = time.perf_counter()
         progress = session.progress
-        reply = session.run(worker, call)
-        if sum(each.array_bytes() for each in (*batch.replies, reply)) > MAX_BYTES:
+        reply = session.run(sender[0], call)
+        if sum(each.array_bytes() for each in (*batch.replies.values(), reply)) > MAX_BYTES:
             raise BadMessage("the reply would be over 1 GiB; use smaller batches or more servers")
         done = time.perf_counter()
-        batch.replies.append(Message({**reply.fields, "served": [batch.came, batch.turn, ready, done]}, reply.arrays))
+        served = [batch.came, batch.turn, ready, done]
+        batch.replies[place] = Message({**reply.fields, "served": served}, reply.arrays, reply.parts)
         batch.came = done
         batch.turn = done
+        self._batches[sender] = batch
         if session.progress != progress:
             self._changed.notify_all()
 
@@ -129,7 +147,7 @@ class Service:
         # No lock: a long eviction must not make a live job look dead.
         self._session_of(request)
         self._renewed = time.monotonic()
-        return Message()
+        return Message({"leaving": self.leaving})
 
     def _on_notice(self, request: Message) -> Message:
         """Hold worker 0's address for workers that know only the servers."""
@@ -143,3 +161,11 @@ class Service:
             cause = "it has restarted and lost them" if self._name is None else "another job has taken it over"
             raise PeerError(f"it does not hold this job's tables: {cause}. Restart the job to load the last checkpoint")
         return session
+
+
+def terms_of(request: Message) -> tuple[int, bool, Pace]:
+    """What a request to open a session says of the job."""
+    workers = request.number("workers", _MAX_WORKERS)
+    max_ahead = None if request.fields.get("max_ahead") is None else request.number("max_ahead", 2**64)
+    patience = None if request.fields.get("patience") is None else request.field("patience", float)
+    return workers, request.field("lockstep", bool), Pace(workers, max_ahead, patience)

@@ -3,7 +3,7 @@
 Every request is checked in full before anything changes or a kernel sees it.
 """
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any, NamedTuple, cast, get_args
 
 import numpy as np
@@ -21,12 +21,10 @@ from oarlock.table.spec import TableSpec
 from oarlock.transport.wire import MAX_BYTES, BadMessage, Handler, Message
 
 _MAX_STEP = 1 << 32
-_METHODS = frozenset(
-    ("declare", "drop", "pull", "push", "squares", "pace", "dense", "sizes", "read", "export", "write", "reset")
-) | {"shrink", "sweep", "idle_lengths", "histogram", "evict"}
 
 
-class _Update(NamedTuple):
+class TableUpdate(NamedTuple):
+    key: str
     shard: Shard
     step: int
     lr: float
@@ -34,7 +32,11 @@ class _Update(NamedTuple):
 
 
 class Session:
-    """Not thread-safe. Each of `_METHODS` takes a call and returns its reply."""
+    """Not thread-safe. Each of `methods` takes a call and returns its reply."""
+
+    methods = frozenset(
+        ("declare", "drop", "pull", "push", "squares", "pace", "dense", "sizes", "read", "export", "write", "reset")
+    ) | {"shrink", "sweep", "idle_lengths", "histogram", "evict"}
 
     def __init__(self, workers: int, lockstep: bool, pace: Pace) -> None:
         self.workers = workers
@@ -45,10 +47,10 @@ class Session:
         # Rises whenever a call that had to wait may no longer have to. In lockstep it counts the whole pushes.
         self.progress = 0
         # In lockstep a push is held, under the first worker that it speaks for, until no worker's is missing.
-        self._held: dict[int, tuple[Message, list[_Update]]] = {}
+        self._held: dict[int, tuple[Message, list[TableUpdate]]] = {}
         self._missing = set(range(workers))
         # A step that has been summed, and waits for its norm to be taken and its scale to come.
-        self._staged: list[_Update] = []
+        self._staged: list[TableUpdate] = []
         # The workers that have let go of each table or dense vector.
         self._dropped: dict[str, set[int]] = {}
 
@@ -60,7 +62,7 @@ class Session:
         return self._pace.awaited(worker, call.number("steps", _MAX_STEP)) if "steps" in call.fields else []
 
     def run(self, worker: int, call: Message) -> Message:
-        if (method := call.field("method", str)) not in _METHODS:
+        if (method := call.field("method", str)) not in self.methods:
             raise BadMessage(f"a batch cannot hold {method!r}")
         handler: Handler = getattr(self, method)
         return handler(Message({**call.fields, "worker": worker}, call.arrays, call.parts))
@@ -103,23 +105,23 @@ class Session:
         updates = [self._checked_update(part) for part in request.parts]
         scale = None if request.fields.get("scale") is None else _real(request, "scale")
         if not self._lockstep:
-            _apply(updates, 1.0 if scale is None else scale)
+            self._apply(updates, 1.0 if scale is None else scale)
             self._pace.advance(worker, steps)
             self.progress += 1
         elif self._hold(request, updates):
             self._take_step(scale)
         return self.sizes(request)
 
-    def _checked_update(self, part: Message) -> _Update:
+    def _checked_update(self, part: Message) -> TableUpdate:
         shard = self._shard(part)
         kind = "gradient" if self._lockstep or "gradient" in part.arrays else "difference"
         counted = ("shows", "clicks") if shard.spec.counts_clicks else ()
         update = _checked(shard, part.arrays, ["ids", "counts", kind, *counted], finite=True)
         if len(update["ids"]) and not 0 < update["counts"].min() <= update["counts"].max() < 2**40:
             raise BadMessage("an id's count of occurrences is out of range")
-        return _Update(shard, part.number("step", _MAX_STEP), _real(part, "lr"), update)
+        return TableUpdate(part.fields["table"], shard, part.number("step", _MAX_STEP), _real(part, "lr"), update)
 
-    def _hold(self, push: Message, updates: list[_Update]) -> bool:
+    def _hold(self, push: Message, updates: list[TableUpdate]) -> bool:
         """Keep a push for the others to join, and say whether it was the last."""
         workers = push.field("workers", list) if "workers" in push.fields else [push.fields["worker"]]
         if not workers or not all(type(worker) is int and worker in self._missing for worker in workers):
@@ -136,11 +138,15 @@ class Session:
         for same in zip(*(self._held[worker][1] for worker in sorted(self._held)), strict=True):
             self._staged.append(same[0]._replace(update=columns.merge([each.update for each in same])))
         if scale is not None:
-            _apply(self._staged, scale)
+            self._apply(self._staged, scale)
             self._staged = []
         self._held = {}
         self._missing = set(range(self.workers))
         self.progress += 1
+
+    def _apply(self, updates: list[TableUpdate], scale: float) -> None:
+        for _, shard, step, lr, update in updates:
+            shard.apply(columns.scaled(update, scale), step, lr)
 
     def squares(self, _: Message) -> Message:
         return Message({"squares": sum((columns.squares(each.update) for each in self._staged), 0.0)})
@@ -225,11 +231,6 @@ class Session:
         if (name := request.field("table", str)) not in self._shards:
             raise BadMessage(f"no table {name!r} has been declared")
         return self._shards[name]
-
-
-def _apply(updates: Iterable[_Update], scale: float) -> None:
-    for shard, step, lr, update in updates:
-        shard.apply(columns.scaled(update, scale), step, lr)
 
 
 def _checked(shard: Shard, arrays: Columns, required: Collection[str], finite: bool = False) -> Columns:
