@@ -1,8 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= training reading checkpoints startup growth roles timers table_memory modes strategies kernels scoring serving
+BENCHMARKS ?= training reading checkpoints failover startup growth roles timers table_memory modes strategies kernels scoring serving
 
-.PHONY: demo test test-slow test-gpu lint docs bench
+.PHONY: demo test test-slow test-gpu chaos lint docs bench
 
 demo: .venv/installed
 	$(BIN)/oarlock demo
@@ -17,6 +17,10 @@ test-slow: .venv/installed build/clients/installed
 test-gpu:
 	$(PYTHON) -c 'import sys, torch; sys.exit(0 if torch.cuda.is_available() else "this torch sees no GPU")'
 	$(PYTHON) -m pytest -p no:benchmark -n auto --maxprocesses 12 --dist worksteal -m gpu
+
+# Two of its hosts are network namespaces, which take root and iproute2.
+chaos: .venv/installed
+	$(BIN)/python tools/chaos.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .

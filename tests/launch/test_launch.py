@@ -118,7 +118,7 @@ def test_a_script_gets_its_arguments_and_its_share_of_the_cores(tmp_path, monkey
     monkeypatch.setattr(layout, "cores", lambda: 16)
     monkeypatch.delenv("OMP_NUM_THREADS", raising=False)
     for workers, servers, threads in ((1, 0, "16"), (3, 2, "4"), (20, 1, "1")):
-        with layout.roles(["x.py"], layout.Layout(workers, servers), 0, tmp_path) as roles:
+        with layout.roles(["x.py"], layout.Layout(workers, servers), tmp_path) as roles:
             assert roles[-1].environment["OMP_NUM_THREADS"] == threads
 
 

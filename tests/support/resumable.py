@@ -38,6 +38,14 @@ def suffer(run):
         os.kill(os.getpid(), signal.SIGKILL)
     if planted("server", step):
         os.kill(roles.worker().pids["server-0"], signal.SIGKILL)
+    if planted("first", step):
+        os.kill(os.getpid(), signal.SIGKILL)
+    if planted("servers", step):
+        for name in ("server-0", "server-1"):
+            os.kill(roles.worker().pids[name], signal.SIGKILL)
+    if planted("leave", step):
+        os.kill(roles.worker().pids["server-0"], signal.SIGTERM)
+        wait_for(lambda: run._stop.signal, "the server to say that it is leaving")
     if planted("job", step):
         os.kill(os.getppid(), signal.SIGKILL)
         time.sleep(100)

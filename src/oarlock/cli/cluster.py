@@ -4,7 +4,7 @@ from typing import Annotated
 
 import typer
 
-from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Servers, Workers
+from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Replicas, Servers, Workers
 from oarlock.runtime import environment
 
 
@@ -13,6 +13,7 @@ def launch(
     args: Annotated[list[str] | None, typer.Argument(help="Its arguments.")] = None,
     workers: Workers = 1,
     servers: Servers = 0,
+    replicas: Replicas = 1,
     nnodes: Nnodes = 1,
     node_rank: NodeRank = 0,
     master: Master = None,
@@ -24,7 +25,7 @@ def launch(
 
     if profile:
         environment.ask_for_profile()
-    layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
+    layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts, replicas)
     raise typer.Exit(supervise([script, *(args or [])], layout))
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Servers, Workers
+from oarlock.cli.options import Master, MaxRestarts, Nnodes, NodeRank, Profile, Replicas, Servers, Workers
 from oarlock.errors import ConfigError
 from oarlock.runtime import environment
 
@@ -68,6 +68,7 @@ def train(
     encoding: Encoding = None,
     workers: Workers = 1,
     servers: Servers = 0,
+    replicas: Replicas = 1,
     nnodes: Nnodes = 1,
     node_rank: NodeRank = 0,
     master: Master = None,
@@ -79,7 +80,7 @@ def train(
     from oarlock.jobs.data import inference, sources
     from oarlock.launch import Layout
 
-    layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts)
+    layout = Layout(workers, servers, nnodes, node_rank, master, max_restarts, replicas)
     keys: dict[str, Any] = {"label": label, "test": test, "ignore": _split(ignore), "columns": _split(columns)}
     keys |= {"positive": _split(positive), "format": format}
     keys |= {"separator": separator, "quoting": quoting, "encoding": encoding}

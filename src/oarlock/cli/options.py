@@ -11,6 +11,10 @@ Servers = Annotated[
     int,
     typer.Option(help="Parameter servers on this host. With none, workers hold the tables.", rich_help_panel=_PANEL),
 ]
+Replicas = Annotated[
+    int,
+    typer.Option(help="Servers that hold each shard. With 2, a lost process costs no step.", rich_help_panel=_PANEL),
+]
 Nnodes = Annotated[int, typer.Option(help="Hosts in the job. Run the command on each.", rich_help_panel=_PANEL)]
 NodeRank = Annotated[int, typer.Option(help="This host's number, from 0.", rich_help_panel=_PANEL)]
 Master = Annotated[

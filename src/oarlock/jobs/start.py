@@ -25,6 +25,7 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
     if environment.described() and layout.nnodes == 1:
         if (layout.workers > 1 or layout.servers) and environment.current().index == 0:
             logger.warning("--workers and --servers are ignored, because this process was started as one of a job")
+        environment.ask_for_replicas(layout.replicas)
         return _results(folder) if worker.run_role(job, out) else None
     # Other hosts cannot see the folder and would wait for this one, so there the workers check it together.
     if layout.nnodes == 1 and folder.has_finished(job):

@@ -30,6 +30,7 @@ from oarlock.nn.handle import dense_only
 from oarlock.parallel import inputs
 from oarlock.profiler import diagnosis
 from oarlock.run.checkpoints import Checkpoints
+from oarlock.run.failover import losses
 from oarlock.runtime import comm, tuning
 
 
@@ -137,6 +138,7 @@ class Trainer:
             "restarts": self.run.restarts,
             "epochs": self.early_stopping.epochs or self.job.train.epochs,
         }
+        metrics |= comm.lead(lambda: losses.totals(self.folder.path), "a look at the run's failovers")
         if self.job.train.patience:
             metrics["best_epoch"] = self.early_stopping.best_epoch
         findings: dict[str, Any] = {}

@@ -15,7 +15,7 @@ from pathlib import Path
 
 from oarlock import log
 from oarlock.errors import RETRY, OarlockError, exit_code
-from oarlock.launch.supervisor import STOPPED
+from oarlock.launch.processes import STOPPED
 from oarlock.runtime import tuning
 from oarlock.transport import storage
 

@@ -14,6 +14,9 @@ from oarlock.runtime import environment
 from oarlock.runtime.tuning import cores
 from oarlock.transport import deadlines, net, security
 
+# A worker makes this file when the job has got further than its last restart.
+PROGRESS = "progress"
+
 
 @dataclasses.dataclass(frozen=True)
 class Layout:
@@ -25,11 +28,16 @@ class Layout:
     node_rank: int = 0
     master: str | None = None
     max_restarts: int = 3
+    replicas: int = 1
 
     def __post_init__(self) -> None:
         for name, least in (("workers", 1), ("servers", 0), ("nnodes", 1), ("node_rank", 0), ("max_restarts", 0)):
             if getattr(self, name) < least:
                 raise ConfigError(f"--{name.replace('_', '-')} is {getattr(self, name)}; it must be {least} or more")
+        if self.replicas not in (1, 2):
+            raise ConfigError(f"--replicas is {self.replicas}; it must be 1 or 2")
+        if self.replicas > 1 and self.nnodes == 1 and max(self.servers, len(environment.named_servers())) < 2:
+            raise ConfigError("--replicas 2 keeps each shard on two servers; add --servers 2, or more")
         if self.node_rank >= self.nnodes:
             raise ConfigError(
                 f"--node-rank is {self.node_rank}; with --nnodes {self.nnodes} it runs from 0 to {self.nnodes - 1}"
@@ -49,15 +57,17 @@ class Role(NamedTuple):
 
 
 @contextlib.contextmanager
-def roles(command: Sequence[str], layout: Layout, restarts: int, progress: Path) -> Iterator[list[Role]]:
-    """The processes of one attempt. Their ports stay reserved within the block."""
-    deadlines.timeout()  # A bad value should be reported once, not by every process.
+def roles(command: Sequence[str], layout: Layout, scratch: Path) -> Iterator[list[Role]]:
+    """This host's processes, which may leave files in `scratch`. Their ports stay reserved within the block."""
+    # A bad value should be reported once, not by every process.
+    deadlines.timeout()
+    deadlines.silence()
     if layout.servers and (named := environment.named_servers()):
         raise ConfigError(f"OARLOCK_SERVERS names running servers ({','.join(named)}); unset it or drop --servers")
     settings = {
         "OARLOCK_WORKERS": str(layout.workers * layout.nnodes),
-        "OARLOCK_RESTARTS": str(restarts),
-        "OARLOCK_PROGRESS_FILE": str(progress),
+        "OARLOCK_REPLICAS": str(layout.replicas),
+        "OARLOCK_PROGRESS_FILE": str(scratch / PROGRESS),
     }
     host = "127.0.0.1"
     if layout.nnodes > 1 and layout.servers and layout.master is not None:
@@ -72,7 +82,14 @@ def roles(command: Sequence[str], layout: Layout, restarts: int, progress: Path)
         settings["OARLOCK_HOST_SERVERS"] = ",".join(servers)
         defaults = _threads(layout)
         first = layout.node_rank * layout.workers
-        places = [{"OARLOCK_INDEX": str(first + k), "OARLOCK_LOCAL_INDEX": str(k)} for k in range(layout.workers)]
+        places = [
+            {
+                "OARLOCK_INDEX": str(first + k),
+                "OARLOCK_LOCAL_INDEX": str(k),
+                "OARLOCK_HANDOVER": str(scratch / f"handover-{k}"),
+            }
+            for k in range(layout.workers)
+        ]
         yield [
             Role(f"server-{k}", ["--server", address], environment.child_environment(settings, defaults))
             for k, address in enumerate(servers)

@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from oarlock.checkpoint.manifest import Inputs, Manifest
+from oarlock.checkpoint.manifest import Inputs
 from oarlock.data import HASH_NAMES
 from oarlock.data.batch import Batch
 from oarlock.data.datasets.base import Dataset
@@ -42,13 +42,13 @@ def of(model: torch.nn.Module) -> Inputs | None:
     )
 
 
-def restore(model: torch.nn.Module, stored: Manifest) -> None:
+def restore(model: torch.nn.Module, stored: Inputs | None) -> None:
     """Take over what a model's weights were stored with."""
-    if stored.inputs is None:
+    if stored is None:
         return
-    if stored.inputs.hash == HASH_NAMES[1] and _check_hash not in model._forward_pre_hooks.values():
+    if stored.hash == HASH_NAMES[1] and _check_hash not in model._forward_pre_hooks.values():
         model.register_forward_pre_hook(_check_hash, with_kwargs=True)
-    vars(model)[_STORED] = stored.inputs
+    vars(model)[_STORED] = stored
     vars(model).pop(_ORIGIN, None)
 
 

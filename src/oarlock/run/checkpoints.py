@@ -40,15 +40,15 @@ class Checkpoints:
         job: Mapping[str, Any],
         keep: int,
     ) -> None:
-        self._folder = folder
+        self.folder = folder
         self._model = model
         self._optimizer = optimizer
-        self._state = state
+        self.state = state
         self._keep = keep
         tables = {name: table._backing.spec.to_json() for name, table in tables_of(model).items()}
         self._one_optimizer = optimizer._replica.mode.one_optimizer
         identity = {"job": dict(job), "tables": tables, "optimizer": optimizer._kind, "state": sorted(state)}
-        self._identity = manifest.plain(identity, "fleet.Run's job")
+        self.identity = manifest.plain(identity, "fleet.Run's job")
         for name, thing in state.items():
             if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
                 raise ConfigError(f"state[{name!r}] needs the methods state_dict and load_state_dict")
@@ -57,7 +57,7 @@ class Checkpoints:
         self._changes: list[int] = []
 
     def save(self, step: int, meta: Mapping[str, Any], own_state: Mapping[str, Any]) -> None:
-        self.write(self._folder / f"step-{step:09}", meta, own_state)
+        self.write(self.folder / f"step-{step:09}", meta, own_state)
 
     def write(self, path: Path, meta: Mapping[str, Any], own_state: Mapping[str, Any] | None = None) -> None:
         saving.settle(self._model, "a checkpoint")
@@ -73,7 +73,7 @@ class Checkpoints:
             writers: list[Writer] = []
 
             def begin() -> str:
-                about = {**meta, "identity": self._identity}
+                about = {**meta, "identity": self.identity}
                 writers.append(drafting.enter_context(Writer.open(path, "checkpoint", about)))
                 return str(writers[0].draft)
 
@@ -86,7 +86,7 @@ class Checkpoints:
                     writer.manifest.inputs = inputs.of(self._model)
                     tree.write(writer, "dense", dense)
                     tree.write(writer, "workers", workers)
-                    tree.write(writer, "state", {name: thing.state_dict() for name, thing in self._state.items()})
+                    tree.write(writer, "state", {name: thing.state_dict() for name, thing in self.state.items()})
                 for old in self._listed()[self._keep :]:
                     disk.remove_folder(old)
 
@@ -106,6 +106,21 @@ class Checkpoints:
             return None
         self._apply(self._restored)
         return dict(self._restored["meta"])
+
+    def newest_step(self) -> int | None:
+        """On worker 0: the step of the newest checkpoint, whole or not."""
+        return next((_step_of(path) for path in self._listed()), None)
+
+    def current(self) -> dict[str, Any]:
+        """All but the tables that the workers have in common. It shares the model's memory."""
+        state = {name: thing.state_dict() for name, thing in self.state.items()}
+        return {"dense": saving.own_dense(self._model), "optimizer": self._optimizer.state_dict(), "state": state}
+
+    def take_over(self, common: Mapping[str, Any], own: Mapping[str, Any]) -> None:
+        """Restore what `current` gave, and this worker's own state, beside tables that the servers have kept."""
+        self._restored = {"path": None, "dense": common["dense"], "state": common["state"]}
+        self._restored["workers"] = [own] * comm.size()
+        self._apply(self._restored)
 
     def own_state(self) -> dict[str, Any]:
         """What this worker gave to `save` for the checkpoint that has just been restored."""
@@ -128,7 +143,7 @@ class Checkpoints:
         self._restored = None
         if restored is not None:
             saving.settle(self._model, "resuming")
-            if self._changes != self._count_changes():
+            if restored["path"] is not None and self._changes != self._count_changes():
                 comm.lead(lambda: saving.read_tables(Reader(restored["path"]), self._model), "resuming")
             self._apply(restored)
 
@@ -146,7 +161,7 @@ class Checkpoints:
                 f"cannot resume from {restored['path']}: its optimizer had groups of {sizes} parameters. "
                 "Add all groups before fleet.Run, with any that start later frozen"
             )
-        for name, thing in self._state.items():
+        for name, thing in self.state.items():
             thing.load_state_dict(restored["state"][name])
         if comm.index() < len(workers):  # A new worker keeps its own, and so differs from the others.
             set_random_state(own["random"])
@@ -157,16 +172,16 @@ class Checkpoints:
 
     def _listed(self) -> list[Path]:
         """The newest first."""
-        found = [path for path in self._folder.glob("step-*") if _NAME.fullmatch(path.name)]
-        return sorted(found, key=lambda path: int(path.name.removeprefix("step-")), reverse=True)
+        found = [path for path in self.folder.glob("step-*") if _NAME.fullmatch(path.name)]
+        return sorted(found, key=_step_of, reverse=True)
 
     def _read_newest(self) -> dict[str, Any] | None:
-        disk.recover(self._folder)
+        disk.recover(self.folder)
         damaged: dict[Path, StoreError] = {}
-        for path in storage.retrying(self._listed, self._folder):
+        for path in storage.retrying(self._listed, self.folder):
             try:
                 reader = Reader(path)
-                if warning := refuse_changes(path, reader.meta["identity"], self._identity):
+                if warning := refuse_changes(path, reader.meta["identity"], self.identity):
                     logger.warning("%s", warning)
                 restored = self._read(reader)
             except (NewerFormatError, UnreadableError):  # Going back from one that is whole would lose its training.
@@ -180,7 +195,7 @@ class Checkpoints:
             return restored
         if damaged:
             raise StoreError(
-                f"no checkpoint in {self._folder} is whole: {'; '.join(map(str, damaged.values()))}. "
+                f"no checkpoint in {self.folder} is whole: {'; '.join(map(str, damaged.values()))}. "
                 "Restore one from a copy, or delete that folder to train from the start"
             )
         return None
@@ -190,3 +205,7 @@ class Checkpoints:
         saving.read_tables(reader, self._model)
         trees = {name: tree.read(reader, name) for name in ("workers", "state")}
         return {"path": str(reader.path), "meta": reader.meta, "dense": dense, **trees}
+
+
+def _step_of(path: Path) -> int:
+    return int(path.name.removeprefix("step-"))

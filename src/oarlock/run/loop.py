@@ -1,9 +1,7 @@
 """`fleet.Run`: a training loop that resumes by itself."""
 
 import contextlib
-import dis
 import functools
-import inspect
 import os
 import time
 from collections.abc import Callable, Generator, Iterable, Iterator, Mapping, Sized
@@ -24,10 +22,12 @@ from oarlock.run.agreement import StepAgreement
 from oarlock.run.batches import Batches
 from oarlock.run.checkpoints import Checkpoints, Stateful
 from oarlock.run.cursor import Cursor, Tracker
+from oarlock.run.failover import losses
+from oarlock.run.failover.snapshots import Failover
 from oarlock.run.folder import Folder
 from oarlock.run.reporting import History, Progress
 from oarlock.run.state import Schedulers
-from oarlock.run.stopping import DaemonThread, StopRequest
+from oarlock.run.stopping import SERVER_LEAVING, DaemonThread, StopRequest, left_by_break
 from oarlock.runtime import comm, environment
 from oarlock.runtime.world import world
 from oarlock.table.options import check_whole
@@ -103,6 +103,8 @@ class Run:
         self._stop = StopRequest()
         self._agreement = StepAgreement(self._stop)
         self._closing = contextlib.ExitStack()
+        self._worker.on_server_leaving = self._stop.note_server_leaving
+        self._failover: Failover | None = None
         # Only worker 0 has these two.
         self._folder: Folder | None = None
         self._history: History | None = None
@@ -116,7 +118,9 @@ class Run:
         with contextlib.ExitStack() as on_error:
             on_error.callback(self.close)
             status = comm.lead(self._open_folder, "fleet.Run")
-            meta = self._checkpoints.restore() or {}
+            if (replication := self._worker.replication) is not None:
+                self._failover = Failover(replication, self._checkpoints, optimizer, self._every)
+            meta = (self._failover and self._failover.recover()) or self._checkpoints.restore() or {}
             if status.get("finished") and not meta:
                 raise ConfigError(f"{folder} holds a finished run. To train again, delete it or choose another folder")
             if self._folder is not None:
@@ -155,7 +159,7 @@ class Run:
                     yield name
                 except BaseException:
                     self._tracker.leave_pass("left")
-                    self._ended_well = _left_by_break()
+                    self._ended_well = left_by_break()
                     raise
                 self._tracker.leave_pass("done")
                 self._ended_well = False
@@ -186,7 +190,7 @@ class Run:
                 with self._batches.loop(data) as source:
                     yield from self._train(source, data if isinstance(data, Passes) else None)
             except GeneratorExit:
-                self._ended_well = _left_by_break()
+                self._ended_well = left_by_break()
                 self._batches.hand_over()
                 raise
             # The async modes would train a pass differently a second time, so what it exports must be settled first.
@@ -240,30 +244,48 @@ class Run:
             title = "training" if cursor.in_pass is None else f"pass {cursor.in_pass}"
             fraction = (lambda: None) if dataset is None else dataset.progress
             progress = Progress(self._history, title, fraction, self.step, self.rows)
+        if self._failover is not None:
+            source = self._failover.begin_loop(source, self.rows, functools.partial(self._pause, checkpoint=True))
+            self._take_snapshot(first=True)
         try:
             for batch in phases.fetching(source) if dataset is None else source:
                 noted = None if dataset is None else world.rows
+                if self._failover is not None:
+                    self._failover.confirm()
                 yield batch
-                self._own_rows += world.rows if noted is None else noted
-                self.step += 1
-                cursor.batches_done += 1
-                self._after_step()
+                self._after_step(world.rows if noted is None else noted)
                 if progress is not None:
                     progress.update(self.step, self.rows + self._own_rows * comm.size())
         finally:
             phases.pause()
             if progress is not None:
                 progress.remove_bar()
+        if self._optimizer._replica.mode.has_unsent:
+            self._take_snapshot(flush=True)
         self._optimizer._replica.settle()
         self._confer()
         if progress is not None:
             progress.finish(self.step, self.rows)
 
-    def _after_step(self) -> None:
+    def _after_step(self, rows: int) -> None:
+        self._own_rows += rows
+        self.step += 1
+        self._tracker.cursor.batches_done += 1
         overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
         agreed = self._agreement.finish_step(self.step, wanted=overdue)
-        if agreed or self._checkpoint_due or (self._every and self.step % self._every == 0):
+        pausing = bool(agreed or self._checkpoint_due or (self._every and self.step % self._every == 0))
+        self._take_snapshot(rows=rows, flush=pausing)
+        if pausing:
             self._pause(checkpoint=True)
+
+    def _take_snapshot(self, *, rows: int = 0, flush: bool = False, first: bool = False) -> None:
+        if self._failover is not None and not self._tracker.replaying and self._failover.may_take(rows, flush=flush):
+            own = {"batches": self._batches.state_dict(), "schedulers": self._schedulers.state_dict(look_again=first)}
+            self._failover.take(self.step, self._seconds, self._tracker.cursor, own)
+
+    @property
+    def _seconds(self) -> float:
+        return self.seconds_before + time.monotonic() - self._started
 
     def _pause(self, *, checkpoint: bool, can_wait: bool = True) -> None:
         """All workers are here. Checkpoint if asked. If one of them has had a signal, checkpoint and exit."""
@@ -276,6 +298,8 @@ class Run:
         if not self._tracker.replaying:  # Otherwise nothing has been trained since the checkpoint that is there.
             self._save()
         if signal:
+            if signal == SERVER_LEAVING:
+                raise PeerError(f"a server was asked to stop, so the job has taken a checkpoint at step {self.step}")
             if comm.index() == 0:
                 logger.info("stopped at step %d with a checkpoint; run the same command to go on", self.step)
             self._worker.before_exit.remove(self._finish)
@@ -285,11 +309,12 @@ class Run:
 
     def _confer(self) -> tuple[int | None, bool]:
         """Add up the workers' rows. Return the signal that any has had, and whether any is accumulating."""
-        own = [self._own_rows, self._stop.signal, self._optimizer._accumulating]
+        is_repeating = self._failover is not None and self._failover.is_repeating
+        own = [self._own_rows, self._stop.signal, self._optimizer._accumulating or is_repeating]
         rows, signals, accumulating = zip(*comm.all_gather_json(own, "fleet.Run"), strict=True)
         self.rows += sum(rows)
         self._own_rows = 0
-        return next(filter(None, signals), None), any(accumulating)
+        return min(filter(None, signals), key=lambda number: number == SERVER_LEAVING, default=None), any(accumulating)
 
     def _save(self) -> None:
         with phases.checkpoint():
@@ -297,7 +322,7 @@ class Run:
             meta = {
                 "step": self.step,
                 "rows": self.rows,
-                "seconds": self.seconds_before + time.monotonic() - self._started,
+                "seconds": self._seconds,
                 "place": self._tracker.cursor.model_dump(),
             }
             self._checkpoints.save(self.step, meta, own)
@@ -307,6 +332,11 @@ class Run:
     def _on_arrival(self) -> None:
         self._checkpoints.restore_again()
         self._schedulers.load_state_dict(self._stored.get("schedulers", {}))
+        if self._failover is not None and (cost := self._failover.arrive()) and self._folder is not None:
+            self._record_failover(*cost)
+
+    def _record_failover(self, lost: str, seconds: float) -> None:
+        losses.record(self._path, lost, self.step, seconds=seconds)
 
     def _open_folder(self) -> dict[str, Any]:
         self._folder = Folder(self._path)
@@ -318,6 +348,13 @@ class Run:
             return
         self._folder.publish(self._status)
         self._history.begin_attempt(self.step, self.seconds_before, self.restarts)
+        if self._failover is not None:
+            self._failover.report_to(self._record_failover)
+        reached = 0 if last_status.get("finished") else last_status.get("step", 0)
+        if self._failover is not None and self._failover.finished_step is not None:
+            reached = self._failover.finished_step
+        if reached > self.step:
+            losses.record(self._path, "the job", self.step, steps_redone=reached - self.step)
         if self._tracker.replaying:
             logger.info("resuming %s from step %d", self._path, self.step)
         elif step := last_status.get("step"):
@@ -328,7 +365,10 @@ class Run:
         return [sum(rows) for rows in zip(*(table.shard_rows() for table in tables), strict=True)]
 
     def _status(self) -> dict[str, Any]:
-        return {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}
+        status = {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}
+        if self._worker.replication is not None:
+            status["shards_with_one_copy"] = self._worker.replication.shards_with_one_copy
+        return status
 
     def _finish(self) -> None:
         self._finished = self._ended_well and self.step > 0
@@ -340,19 +380,6 @@ def _restarts_after(status: Mapping[str, Any]) -> int:
     if "restarts" not in status:
         return 0
     return int(status["restarts"]) + (0 if status.get("finished") else 1)
-
-
-def _left_by_break() -> bool:
-    """Called in a generator that is being closed: whether its loop ended by `break` or `return`, or by an error.
-
-    Python tells the generator nothing, and many scripts catch their errors. But a `break` drops the iterator with an
-    instruction of its own, while an error leaves the loop's frame at the instruction that raised it.
-    """
-    for caller in inspect.stack(0)[2:]:
-        instruction = dis.opname[caller.frame.f_code.co_code[caller.frame.f_lasti]]
-        if instruction not in ("YIELD_VALUE", "RESUME"):  # A generator in between, such as tqdm's, is being closed too.
-            return instruction in ("POP_TOP", "POP_ITER")
-    return False
 
 
 def _check_same_pass(name: object) -> None:

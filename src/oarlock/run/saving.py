@@ -97,7 +97,7 @@ def load(path: str | os.PathLike[str], model: M) -> M:
         chain.verify(comm.still_leading)  # A damaged file must not cost the rows that the model has now.
         for name, module in chosen.items():
             _read_table(chain.head, name, module._backing.table, chain.rows(name))
-        inputs.restore(model, chain.head.manifest)
+        inputs.restore(model, chain.head.manifest.inputs)
         return dense
 
     if replica_of(model) is None:
@@ -157,7 +157,7 @@ def gather_dense(model: torch.nn.Module) -> Any:
     """The dense state, whole. Every worker calls this, since each may hold a part."""
     if (replica := replica_of(model)) is not None:
         replica.check_drift()
-    return sharding.whole(_dense(model))
+    return sharding.whole(own_dense(model))
 
 
 def _write_export(
@@ -192,7 +192,7 @@ def check_fit(reader: Reader, model: torch.nn.Module) -> dict[str, Any]:
     """Return the stored dense weights, after making sure that the stored model has this one's shape."""
     dense: dict[str, Any] = tree.read(reader, "dense")
     stored = _shapes(dense) | {f"table {name!r}": [table.spec["dim"]] for name, table in reader.manifest.tables.items()}
-    wanted = _shapes(_dense(model)) | {f"table {name!r}": [table.dim] for name, table in tables_of(model).items()}
+    wanted = _shapes(own_dense(model)) | {f"table {name!r}": [table.dim] for name, table in tables_of(model).items()}
     differences = [
         f"{name} is {stored.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
         for name in stored | wanted
@@ -226,7 +226,7 @@ def read_tables(reader: Reader, model: torch.nn.Module) -> None:
     """Read the tables of a checkpoint."""
     for name, module in tables_of(model).items():
         _read_table(reader, name, module._backing.table, reader.rows(name))
-    inputs.restore(model, reader.manifest)
+    inputs.restore(model, reader.manifest.inputs)
 
 
 def _read_table(reader: Reader, name: str, table: Table, pieces: Iterable[columns.Columns]) -> None:
@@ -250,7 +250,7 @@ def set_dense(model: torch.nn.Module, dense: Mapping[str, Any] | None) -> None:
 
 
 def load_dense(model: torch.nn.Module, dense: Mapping[str, Any]) -> None:
-    own = _dense(model)
+    own = own_dense(model)
     ordered: Any = type(own)({name: sharding.like(own[name], value) for name, value in dense.items()})
     # Modules would take a state dict without its version numbers for one from an old torch.
     ordered._metadata = getattr(own, "_metadata", None)
@@ -282,7 +282,7 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
     return getattr(model, "_orig_mod", model)  # torch.compile wraps a model.
 
 
-def _dense(model: torch.nn.Module) -> dict[str, Any]:
+def own_dense(model: torch.nn.Module) -> dict[str, Any]:
     with tables_left_out():
         return _unwrapped(model).state_dict()
 

@@ -7,8 +7,10 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch.optim.lr_scheduler import LRScheduler
 
+from oarlock.checkpoint import tree
 from oarlock.errors import ConfigError
 
 
@@ -34,6 +36,29 @@ def set_random_state(state: Mapping[str, Any]) -> None:
         torch.cuda.set_rng_state(state["cuda"])
 
 
+class PackedRandomState:
+    """A worker's random state as bytes, with those that its loop began from. Most steps change none of them."""
+
+    def __init__(self) -> None:
+        self._last: object = None
+        self._earlier: list[object] = []
+        self._packed = np.empty(0, np.uint8)
+
+    def pack(self, earlier: Mapping[str, Any]) -> NDArray[np.uint8]:
+        _, keys, *place = np.random.get_state()
+        generators = [torch.get_rng_state(), *([torch.cuda.get_rng_state()] if torch.cuda.is_initialized() else [])]
+        now = (random.getstate(), np.asarray(keys).tobytes(), place, [each.numpy().tobytes() for each in generators])
+        if now != self._last or [*map(id, earlier.values())] != [*map(id, self._earlier)]:
+            self._last = now
+            self._earlier = list(earlier.values())
+            self._packed = np.frombuffer(tree.pack([random_state(), earlier], "the random state"), np.uint8)
+        return self._packed
+
+    @staticmethod
+    def unpack(packed: NDArray[np.uint8]) -> list[dict[str, Any]]:
+        return list(tree.unpack(packed.tobytes()))
+
+
 class Schedulers:
     """The schedulers of an optimizer that the run was not given. Left out, each would begin anew at every restart."""
 
@@ -41,9 +66,12 @@ class Schedulers:
         self._optimizer = optimizer
         self._were_given = any(isinstance(thing, LRScheduler) for thing in given.values())
         self._found_none = False
+        self._found: dict[str, LRScheduler] = {}
 
-    def state_dict(self) -> dict[str, Any]:
-        return {name: scheduler.state_dict() for name, scheduler in self._find().items()}
+    def state_dict(self, *, look_again: bool = True) -> dict[str, Any]:
+        if look_again or not self._found:
+            self._found = self._find()
+        return {name: scheduler.state_dict() for name, scheduler in self._found.items()}
 
     def load_state_dict(self, state: Mapping[str, Any]) -> None:
         if not state:

@@ -2,6 +2,8 @@
 
 import contextlib
 import contextvars
+import dis
+import inspect
 import os
 import queue
 import signal
@@ -19,6 +21,8 @@ from oarlock.transport.wire import Message
 
 T = TypeVar("T")
 
+# Stands for a signal that went to a server, and to no worker. Python ignores this one, so it cannot be a real one.
+SERVER_LEAVING = signal.SIGPIPE
 _POLL_SECONDS = 0.2
 # The handlers that ours stand in for.
 _replaced: dict[int, Any] = {}
@@ -54,6 +58,9 @@ class StopRequest:
         finally:
             if _on_main_thread():  # An abandoned generator can be collected on any thread.
                 _restore_handlers()
+
+    def note_server_leaving(self) -> None:
+        self.signal = self.signal or SERVER_LEAVING
 
     def tell(self, workers: list[int]) -> bool:
         """Pass the request on, and say whether all of them have it."""
@@ -130,6 +137,19 @@ class DaemonThread:
             torch.cuda.set_device(self._gpu)
         for call in iter(self._calls.get, None):
             call()
+
+
+def left_by_break() -> bool:
+    """Called in a generator that is being closed: whether its loop ended by `break` or `return`, or by an error.
+
+    Python tells the generator nothing, and many scripts catch their errors. But a `break` drops the iterator with an
+    instruction of its own, while an error leaves the loop's frame at the instruction that raised it.
+    """
+    for caller in inspect.stack(0)[2:]:
+        instruction = dis.opname[caller.frame.f_code.co_code[caller.frame.f_lasti]]
+        if instruction not in ("YIELD_VALUE", "RESUME"):  # A generator in between, such as tqdm's, is being closed too.
+            return instruction in ("POP_TOP", "POP_ITER")
+    return False
 
 
 def _set_idle(idle: bool) -> None:

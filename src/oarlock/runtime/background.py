@@ -2,6 +2,7 @@
 
 import functools
 import os
+import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
@@ -38,6 +39,20 @@ def finish() -> None:
     """Wait for all that has been started."""
     if _thread.cache_info().currsize:
         start(int).result()
+
+
+def on_own_thread(function: Callable[..., T], *arguments: object) -> "Future[T]":
+    """Run on a daemon thread, which unlike a pool's cannot hold up the process's exit."""
+    result: Future[T] = Future()
+
+    def run() -> None:
+        try:
+            result.set_result(function(*arguments))
+        except BaseException as error:
+            result.set_exception(error)
+
+    threading.Thread(target=run, daemon=True).start()
+    return result
 
 
 @functools.cache

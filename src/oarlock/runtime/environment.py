@@ -211,6 +211,23 @@ def launcher_restarts() -> int:
     return _number("OARLOCK_RESTARTS")
 
 
+def replicas() -> int:
+    """How many servers hold each shard."""
+    if (count := _number("OARLOCK_REPLICAS") or 1) > 2:
+        raise ConfigError(f"OARLOCK_REPLICAS is {count}; it must be 1 or 2")
+    return count
+
+
+def ask_for_replicas(count: int) -> None:
+    """For a process that another launcher has started."""
+    os.environ["OARLOCK_REPLICAS"] = str(max(count, replicas()))
+
+
+def handover_file() -> Path | None:
+    """Where the launcher lets this worker leave its state for its own next attempt."""
+    return Path(path) if (path := _get("OARLOCK_HANDOVER")) else None
+
+
 def stopped_hosts_return() -> bool:
     """Whether a scheduler replaces a host that it has stopped with a signal, as Kubernetes does an evicted pod."""
     return _get("OARLOCK_REJOIN") == "1"
@@ -250,7 +267,7 @@ def quiet_torch_profiler() -> None:
 
 
 def tell_launcher_of_progress() -> None:
-    """A new checkpoint renews the launcher's patience with restarts."""
+    """A new checkpoint, or a failover, renews the launcher's patience with restarts."""
     if path := _get("OARLOCK_PROGRESS_FILE"):
         with contextlib.suppress(OSError):
             Path(path).touch()

@@ -12,7 +12,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 import torch.distributed as dist
@@ -21,13 +21,12 @@ from oarlock import errors
 from oarlock.errors import OarlockError, PeerError
 from oarlock.log import logger
 from oarlock.runtime import environment, rendezvous
+from oarlock.runtime.background import on_own_thread
 from oarlock.runtime.environment import Cluster
 from oarlock.transport import deadlines, net, storage
 from oarlock.transport.caller import Caller, Refused, Unreached
 from oarlock.transport.listener import Listener
 from oarlock.transport.wire import Handler, Message, NotYet, printable
-
-T = TypeVar("T")
 
 _SLICE = datetime.timedelta(seconds=0.2)
 _PROBE_SECONDS = 2.0
@@ -92,7 +91,7 @@ class Peers:
             dist.init_process_group(backend, store=store, rank=self.index, world_size=self.size, timeout=patience)
             self._groups = [dist.new_group(timeout=_NEVER), dist.new_group(timeout=_NEVER, backend="gloo")]
 
-        started = _in_background(start)
+        started = on_own_thread(start)
         self.wait_until(lambda: _done(started), "connecting Gloo")
         self.run(functools.partial(dist.all_reduce, torch.zeros(1)), "a first all-reduce")
         _lower_gloo_priority()
@@ -105,7 +104,7 @@ class Peers:
             self._host_groups = [dist.new_group(firsts, timeout=_NEVER, backend="gloo") for _ in range(2)]
 
         self.begin("connecting the hosts", roll_call=False)
-        started = _in_background(start)
+        started = on_own_thread(start)
         self.wait_until(lambda: _done(started), "connecting the hosts")
         _lower_gloo_priority()
 
@@ -139,6 +138,9 @@ class Peers:
                     self._finished[min(waiting)] = 0
                 else:
                     retry.back_off(f"worker {min(waiting)} is still running")
+
+    def has_finished(self, index: int) -> bool:
+        return index in self._finished
 
     def close(self) -> None:
         if self.failure is None and dist.is_initialized():
@@ -212,7 +214,7 @@ class Peers:
                 raise
             return bool(one)
 
-        connected = _in_background(connect)
+        connected = on_own_thread(connect)
         try:
             self.wait_until(lambda: _done(connected), what)
         finally:  # A thread that comes back from NCCL while Python shuts down aborts the process.
@@ -281,7 +283,7 @@ class Peers:
 
     def ask(self, whom: Iterable[int], method: str, request: Message) -> dict[int, Message | Exception]:
         """Make one attempt to call each of these workers, all at once."""
-        asked = {index: _in_background(_attempt, self._callers[index], method, request) for index in whom}
+        asked = {index: on_own_thread(_attempt, self._callers[index], method, request) for index in whom}
         return {index: answer.result() for index, answer in asked.items()}
 
     def tell(self, index: int, method: str, request: Message) -> None:
@@ -375,20 +377,6 @@ def _attempt(caller: Caller, method: str, request: Message) -> Message | Excepti
         return caller.attempt(method, request, _PROBE_SECONDS)
     except (Unreached, NotYet, OarlockError) as error:
         return error
-
-
-def _in_background(function: Callable[..., T], *arguments: object) -> "Future[T]":
-    """Run on a daemon thread, which unlike a pool's cannot hold up the process's exit."""
-    result: Future[T] = Future()
-
-    def run() -> None:
-        try:
-            result.set_result(function(*arguments))
-        except BaseException as error:
-            result.set_exception(error)
-
-    threading.Thread(target=run, daemon=True).start()
-    return result
 
 
 def _done(result: "Future[Any]") -> bool:

@@ -147,7 +147,7 @@ def _load(
         version = Version.load(path, module_class, device)
         model = version.model
         vars(model)["_served_tables"] = version.tables  # The modules hold them only weakly.
-        inputs.restore(model, reader.manifest)
+        inputs.restore(model, reader.manifest.inputs)
     else:
         fleet.load(reader.path, model.to(devices.choose(device))).eval()
     data = job.data if job else Data.model_validate(schema.to_dict() | {"train": str(path), "format": format})

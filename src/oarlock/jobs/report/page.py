@@ -14,6 +14,7 @@ from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
 from oarlock.jobs.report import summary
 from oarlock.jobs.report.charts import BY_PHASE, Charts, Line
+from oarlock.run.failover import losses
 
 _STYLE = """
 body { font: 15px/1.5 system-ui, sans-serif; color: #1c2430; background: #fff; max-width: 1080px; margin: 2em auto;
@@ -47,6 +48,11 @@ def render(folder: RunFolder) -> str:
         for line in history
         if line.get("restarts")
     ]
+    failovers = [
+        (f"Lost {line['lost']}", f"at step {line['step']:,}, which cost {line['seconds']:.1f} s and no finished step")
+        for line in losses.read(folder.path)
+        if line["seconds"] is not None
+    ]
     causes = _redacted(_text(folder.path / "logs" / "launcher.log"), job)
     title = escape(f"Oarlock run: {Path(os.path.abspath(folder.path)).name}")  # noqa: PTH100
     return f"""<!doctype html>
@@ -58,6 +64,7 @@ def render(folder: RunFolder) -> str:
 {warnings}
 <div class="verdict">{verdict}</div>
 <div class="charts">{figures}</div>
+{f"<h2>Failovers</h2>{_table(failovers)}" if failovers else ""}
 {f"<h2>Restarts</h2>{_table(restarts)}<p>{_ON_RESTARTS}</p>" if restarts else ""}
 {f"<pre>{escape(causes)}</pre>" if causes else ""}
 <h2>Job</h2><pre>{escape(jobfile.dumps(job.redacted()))}</pre>

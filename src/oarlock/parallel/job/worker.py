@@ -14,6 +14,7 @@ import torch
 from oarlock.errors import ConfigError, OarlockError
 from oarlock.log import logger
 from oarlock.parallel.job.profiling import Profiling
+from oarlock.parallel.job.replication import Replication
 from oarlock.parallel.strategy import DistributedStrategy
 from oarlock.runtime import comm, environment
 from oarlock.runtime.collectives import one_host
@@ -44,6 +45,9 @@ class Worker:
         self.before_exit: list[Callable[[], None]] = []
         # Set when the job stops on a signal, to be run again.
         self.interrupted = False
+        # Called on worker 0, on any thread, when a server that the job cannot do without is asked to stop.
+        self.on_server_leaving: Callable[[], None] = lambda: None
+        self.replication: Replication | None = None
         self._client: Client | None = None
         self._tables: TableGroup | None = None
         self._shard: Service | None = None
@@ -65,6 +69,8 @@ class Worker:
             except BaseException as error:  # Nobody else has this object yet, to tell it.
                 self.fail(error)
                 raise
+        if environment.replicas() > 1:
+            self.replication = Replication(self.servers, self.pids, self._report_leaving)
         self.profiling = Profiling(self._settings)
 
     def use(self, strategy: DistributedStrategy) -> None:
@@ -82,14 +88,13 @@ class Worker:
             comm.barrier("fleet.init")
             comm.lead(lambda: self._close_session(succeeded=False), "fleet.init")
             self._client.leave()
-        client = self._connect(comm.lead(lambda: secrets.token_hex(8), "fleet.init"))
-        self._client = client
-        self._tables = RemoteGroup(client)
-        pids = comm.lead(lambda: client.open(*_pace_of(strategy)), "waiting for worker 0 to reach the servers")
-        if self.servers:
-            self.pids |= {f"server-{index}": pid for index, pid in enumerate(pids)}
-        if self.servers and comm.index() == 0:
-            client.hold(comm.abort)
+        session = comm.lead(lambda: secrets.token_hex(8), "fleet.init")
+        if self.replication is None:
+            self._open_session(session)
+        else:
+            self._client = self.replication.connect(session, self._host_team(), _pace_of(strategy))
+        assert self._client is not None
+        self._tables = RemoteGroup(self._client)
 
     def tables(self) -> TableGroup:
         """Where a new model's tables go."""
@@ -109,6 +114,8 @@ class Worker:
     def fail(self, error: BaseException) -> None:
         self._failed = True
         comm.abort(error)
+        if self.replication is not None:
+            self.replication.hand_over(error)
 
     def finish(self) -> None:
         if self._finished or os.getpid() != self._pid:
@@ -157,21 +164,38 @@ class Worker:
             self._shard = None
             self._tables = SharedGroup(everyone)
 
+    def _open_session(self, session: str) -> None:
+        client = self._connect(session)
+        self._client = client
+        pids = comm.lead(lambda: client.open(*_pace_of(self.strategy)), "waiting for worker 0 to reach the servers")
+        if self.servers:
+            self.pids |= {f"server-{index}": pid for index, pid in enumerate(pids)}
+        if self.servers and comm.index() == 0:
+            client.hold(comm.abort, self._report_leaving)
+
+    def _report_leaving(self) -> None:
+        self.on_server_leaving()
+
+    def _host_team(self) -> Team | None:
+        if world.host is None or not world.lockstep:
+            return None
+        return Team(world.host.members, comm.index(), world.host.exchange_messages, comm.abort)
+
     def _connect(self, session: str) -> Client:
         hosts: list[Caller | Service] = [Caller(f"server {k}", at, comm.check) for k, at in enumerate(self.servers)]
-        team = None
+        team = self._host_team()
         if not hosts and world.peers is not None and self._shard is not None:
             hosts = [Caller(f"worker {k}", m.address, comm.check) for k, m in enumerate(world.peers.roster.members)]
             hosts[comm.index()] = self._shard
             team = Team(range(comm.size()), comm.index(), comm.exchange_messages, comm.abort)
-        elif world.host is not None and world.lockstep:
-            team = Team(world.host.members, comm.index(), world.host.exchange_messages, comm.abort)
         return Client(
             hosts, session=session, worker=comm.index(), workers=comm.size(), lockstep=world.lockstep, team=team
         )
 
     def _close_session(self, *, succeeded: bool) -> None:
-        if self._client is not None:
+        if self.replication is not None:
+            self.replication.close(succeeded=succeeded)
+        elif self._client is not None:
             self._client.close(succeeded=succeeded)
 
 

@@ -38,6 +38,22 @@ class Asynchronous(Mode):
         leave = weakref.WeakMethod(self._leave)
         worker.before_exit.append(lambda: (leave() or _nothing)())
 
+    @property
+    def can_fail_over(self) -> bool:
+        return True
+
+    @property
+    def dense_keys(self) -> list[str]:
+        return [self._key]
+
+    @property
+    def has_unsent(self) -> bool:
+        return self._apart > 0
+
+    def send_unsent(self) -> None:
+        if self._apart:
+            self._exchange()
+
     def adopt(self, parameters: dict[str, torch.Tensor]) -> None:
         super().adopt(parameters)
         self.settle()
@@ -71,8 +87,7 @@ class Asynchronous(Mode):
 
     def _leave(self) -> None:
         """Send what is unsent and wait for the servers, though not for other workers."""
-        if self._apart:
-            self._exchange()
+        self.send_unsent()
         self._group.set_paused(True)
         self._receive()
 

@@ -38,6 +38,24 @@ class Mode(abc.ABC):
         merger = self.replica.merger
         return self._has_gradients or bool(merger and merger.batches)
 
+    @property
+    def can_fail_over(self) -> bool:
+        """Whether another worker's dense state could stand in for this one's."""
+        return False
+
+    @property
+    def dense_keys(self) -> list[str]:
+        """What the servers call the dense weights that they hold."""
+        return []
+
+    @property
+    def has_unsent(self) -> bool:
+        """Whether this worker has taken steps that the servers have yet to be sent."""
+        return False
+
+    def send_unsent(self) -> None:  # noqa: B027
+        """Start to send them."""
+
     def adopt(self, parameters: dict[str, torch.Tensor]) -> None:
         """Take on more parameters. They are equal on all workers."""
         self.replica.add(parameters)

@@ -42,6 +42,10 @@ class Synchronous(Mode):
         for handle in self.replica.handles.values():
             handle.partial = self._reducer is not None and replica.merger is None
 
+    @property
+    def can_fail_over(self) -> bool:
+        return not self.replica.strategy.sharding
+
     def adopt(self, parameters: dict[str, torch.Tensor]) -> None:
         if self.replica.replaced and not all(map(sharding.is_sharded, parameters.values())):
             raise ConfigError("with sharding 3, every parameter of the optimizer must belong to the model")

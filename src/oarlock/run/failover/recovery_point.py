@@ -1,0 +1,89 @@
+"""Choosing where a job that has lost a worker goes on: the latest place that its notes, snapshots and shards share."""
+
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+# What a worker left with the servers after a step, what a shard's journal counts, and where a snapshot was taken.
+Note = dict[str, Any]
+Counts = Mapping[str, Any]
+Position = Mapping[str, Any]
+
+
+_loop = operator.itemgetter("lineage", "loop")
+_place = operator.itemgetter("lineage", "loop", "step", "number")
+
+
+class Terms(NamedTuple):
+    lockstep: bool
+    # How many steps a worker sends at a time.
+    period: int
+    checkpoint_every: int | None
+    checkpoint_step: int | None
+
+
+class Choice(NamedTuple):
+    notes: list[Note]
+    # The worker whose snapshot stands in for those that are lost, and that snapshot's number.
+    donor: tuple[int, int]
+
+
+def finished_step(notes: Sequence[Sequence[Note]]) -> int | None:
+    return min(each[-1]["step"] for each in notes) if notes and all(notes) else None
+
+
+def choose(
+    shards: Sequence[Counts], notes: Sequence[Sequence[Note]], held: Sequence[Sequence[Position]], terms: Terms
+) -> Choice | None:
+    """`notes` and `held` have each worker's notes and snapshots, oldest first. None means the last checkpoint."""
+    if not notes or not all("pushed" in shard for shard in shards):
+        return None
+    usable = [
+        [note for note in its_notes if _shards_fit(shards, worker, note, terms)]
+        for worker, its_notes in enumerate(notes)
+    ]
+    if terms.lockstep:
+        common = set.intersection(*(set(map(_place, each)) for each in usable))
+        usable = [[note for note in each if _place(note) in common] for each in usable]
+    if not all(usable):
+        return None
+    chosen = [each[-1] for each in usable]
+    if min(note["step"] for note in chosen) < (terms.checkpoint_step or 0):
+        return None
+    if not _can_meet(chosen, terms.checkpoint_every):
+        return None
+    # Without lockstep, any recent optimizer state will do.
+    same = _place if terms.lockstep else _loop
+    donors = [
+        (position["step"], worker, position["number"])
+        for worker, positions in enumerate(held)
+        for position in positions
+        if same(position) == same(chosen[0])
+    ]
+    return Choice(chosen, max(donors)[1:]) if donors else None
+
+
+def owes_checkpoint(note: Note, notes: Sequence[Note], every: int | None) -> bool:
+    """Whether this worker had stopped for a checkpoint that a slower one has yet to come to."""
+    return bool(every and note["step"] // every > min(each["step"] for each in notes) // every)
+
+
+def _shards_fit(shards: Sequence[Counts], worker: int, note: Note, terms: Terms) -> bool:
+    """Whether all shards have what the worker did before the note, and can undo or recognise what it did after."""
+    for shard, edits in zip(shards, note["edits"], strict=True):
+        beyond = shard["pushed"][worker] - note["pushed"]
+        if beyond < 0 or shard["edits"][worker] != edits or beyond % terms.period:
+            return False
+        if terms.lockstep and beyond and shard["floor"] > note["pushed"]:
+            return False
+    return True
+
+
+def _can_meet(notes: Sequence[Note], every: int | None) -> bool:
+    """Whether workers that go on from these notes will come to the same collectives."""
+    if len(set(map(_loop, notes))) > 1:
+        return False
+    # Workers compare the first batches of an iterable of the user's, in another way if they resume within it.
+    if not notes[0]["is_own_data"] and len({note["batches_done"] > 0 for note in notes}) > 1:
+        return False
+    return all(not every or note["step"] % every == 0 for note in notes if owes_checkpoint(note, notes, every))

@@ -1,0 +1,257 @@
+"""Going on after the loss of a worker from the last step that all had finished, and not from a checkpoint.
+
+After each step a worker keeps a snapshot of the dense model and its optimizer in memory, and leaves a small note of
+its own state with the servers. When one is lost, the others hand their snapshots to the launcher, and all start
+again. A survivor's snapshot, everyone's notes and the servers' tables then stand in for a checkpoint.
+"""
+
+import collections
+import copy
+import itertools
+import secrets
+import time
+from collections.abc import Callable, Iterator, Mapping
+from typing import Any, TypeVar, cast
+
+import numpy as np
+import torch
+from torch.optim.lr_scheduler import LRScheduler
+
+from oarlock.checkpoint import tree
+from oarlock.checkpoint.manifest import Inputs
+from oarlock.nn.embedding import tables_of
+from oarlock.parallel import inputs
+from oarlock.parallel.job.replication import Replication
+from oarlock.parallel.optimizer import DistributedOptimizer
+from oarlock.profiler import phases
+from oarlock.run import saving
+from oarlock.run.checkpoints import Checkpoints
+from oarlock.run.cursor import Cursor
+from oarlock.run.failover import recovery_point
+from oarlock.run.failover.recovery_point import Note
+from oarlock.run.state import PackedRandomState
+from oarlock.runtime import comm, environment
+from oarlock.transport.wire import Message
+
+_WHAT = "going on after a lost worker"
+Snapshot = dict[str, Any]
+T = TypeVar("T")
+
+
+class Failover:
+    """Every worker has one, and calls each method at the same place in its script.
+
+    Attributes:
+        finished_step: The last step that the last attempt finished on all workers and shards, if its notes say.
+    """
+
+    def __init__(
+        self, replication: Replication, checkpoints: Checkpoints, optimizer: DistributedOptimizer, every: int | None
+    ) -> None:
+        self._replication = replication
+        self._client = replication.client
+        self._checkpoints = checkpoints
+        self._optimizer = optimizer
+        self._mode = optimizer._replica.mode
+        self._model = optimizer._replica.model
+        self._every = every
+        self._identity = [str(checkpoints.folder), checkpoints.identity]
+        self._is_on = replication.handover is not None and comm.size() > 1 and self._mode.can_fail_over
+        # Names the attempts that have gone on from each other. Notes and loops are numbered within it.
+        self._lineage = comm.lead(lambda: secrets.token_hex(8), "fleet.Run")
+        self._number = 0
+        self._loop = 0
+        self._rows_before = 0
+        self._own_rows = 0
+        # Another worker may have died before it finished the step that this one has.
+        self._snapshots: collections.deque[Snapshot] = collections.deque(maxlen=2)
+        self._random = PackedRandomState()
+        self._plan: dict[str, Any] | None = None
+        self._repeats_until = 0
+        self._has_just_arrived = False
+        self.finished_step: int | None = None
+        self._lost: list[int] = []
+        self._lost_at = 0.0
+        self._owes_checkpoint = False
+        replication.state_to_hand_over = self._pack
+
+    @property
+    def is_repeating(self) -> bool:
+        """Whether this worker has yet to send again what some shard has. It must not send a part of that."""
+        return self._client.pushed < self._repeats_until
+
+    def report_to(self, record: Callable[[str, float], None]) -> None:
+        """On worker 0: have `record` told of each server that is lost."""
+        self._replication.record_failover = record
+
+    def begin_loop(self, batches: Iterator[T], rows: int, checkpoint: Callable[[], None]) -> Iterator[T]:
+        """`rows` is the run's count. The result is `batches`, after any checkpoint that this worker owes the others."""
+        if self._plan is None:  # Otherwise this is the loop that the last attempt was in.
+            self._loop += 1
+        if not self._number:
+            self._rows_before = rows
+            self._own_rows = 0
+        if not self._owes_checkpoint:
+            return batches
+        self._owes_checkpoint = False
+        first = list(itertools.islice(batches, 1))  # The run arrives as it asks for this.
+        checkpoint()
+        return itertools.chain(first, batches)
+
+    def may_take(self, rows: int, *, flush: bool) -> bool:
+        """Count a step's rows. Say whether none of its training is left only in this worker's gradients or copies."""
+        self._own_rows += rows
+        if not self._is_on or self._optimizer._accumulating:
+            return False
+        if flush and not self.is_repeating:
+            self._mode.send_unsent()
+        return not self._mode.has_unsent
+
+    def take(self, step: int, seconds: float, cursor: Cursor, own: Mapping[str, Any]) -> None:
+        """Take a snapshot, and leave a note."""
+        if self._has_just_arrived:  # A step that kills a worker every time must not be tried for ever.
+            self._has_just_arrived = False
+            environment.tell_launcher_of_progress()
+        self._number += 1
+        position = {"lineage": self._lineage, "number": self._number, "loop": self._loop, "step": step}
+        state = self._checkpoints.current()
+        snapshot = _copied(state | {"schedulers": own["schedulers"]}) | position
+        snapshot |= {"pushed": self._client.pushed, "taken": time.monotonic(), "rows_before": self._rows_before}
+        snapshot |= {"seconds": seconds, "place": {name: copy.copy(value) for name, value in cursor}}
+        self._snapshots.append(snapshot)
+        self._client.undo_from = self._snapshots[0]["pushed"]
+
+        arrays = {"random": self._random.pack(own["batches"])}
+        if not comm.lockstep():  # The worker whose snapshot would stand in for this one's is at another step.
+            arrays["schedule"] = np.frombuffer(tree.pack(self._schedule(snapshot), _WHAT), np.uint8)
+        own_position = {"batches_done": cursor.batches_done, "rows": self._own_rows}
+        self._client.note(Message(position | own_position | {"is_own_data": bool(cursor.data)}, arrays))
+
+    def confirm(self) -> None:
+        """In lockstep, wait until the servers have this worker's step and note, as its next lookup would anyway."""
+        if self._is_on and comm.lockstep():
+            with phases.during(phases.PUSH):
+                self._client.confirm()
+
+    def recover(self) -> dict[str, Any] | None:
+        """Restore what the last attempt has left and return its `meta`, if that is of more use than a checkpoint."""
+        saving.settle(self._model, "fleet.Run")
+        handed = self._unpack()
+        own = [{key: each[key] for key in ("lineage", "number", "loop", "step")} for each in handed["snapshots"]]
+        held = comm.all_gather_json(own, _WHAT)
+        sessions = comm.all_gather_json(handed["session"], _WHAT)
+        plan = saving.from_first(lambda: self._make_plan(held), _WHAT)
+        self.finished_step = plan["finished_step"]
+        if "notes" not in plan:
+            return None
+        self._plan = plan
+        self._lost = [worker for worker, session in enumerate(sessions) if session != sessions[plan["donor"][0]]]
+        return self._restore(plan["notes"], self._snapshot_for(plan, handed))
+
+    def arrive(self) -> tuple[str, float] | None:
+        """The script is back where it was. If that ends a failover, return what was lost and the seconds it cost."""
+        plan = self._plan
+        if plan is None:
+            return None
+        saving.settle(self._model, _WHAT)  # Without lockstep, this fetches the dense weights from the servers.
+        numbers = [note["number"] for note in plan["notes"]]
+        comm.lead(lambda: len(self._client.ask_all("resume", {"numbers": numbers})), _WHAT)
+        note = plan["notes"][comm.index()]
+        self._client.pushed = note["pushed"]
+        self._client.edits = list(note["edits"])
+        self._client.undo_from = note["pushed"]
+        self._repeats_until = 0 if comm.lockstep() else plan["pushed"][comm.index()]
+        self._plan = None
+        self._has_just_arrived = True
+        lost = ", ".join(f"worker {index}" for index in self._lost) or "a connection"
+        return lost, time.monotonic() - self._lost_at
+
+    def _make_plan(self, held: list[list[dict[str, Any]]]) -> dict[str, Any]:
+        """On worker 0: choose each worker's note, and have the servers' tables go back to it."""
+        keys = [table._backing.table.key for table in tables_of(self._model).values()] + self._mode.dense_keys
+        journals = self._client.ask_all("recall", {"keys": keys})
+        notes = [[{**note.fields, **note.arrays} for note in worker.parts] for worker in journals[0].parts]
+        plan: dict[str, Any] = {"finished_step": recovery_point.finished_step(notes)}
+        period = self._mode.replica.strategy.k_steps if self._mode.replica.strategy.mode == "geo" else 1
+        terms = recovery_point.Terms(comm.lockstep(), period, self._every, self._checkpoints.newest_step())
+        chosen = recovery_point.choose([each.fields for each in journals], notes, held, terms)
+        if chosen is None:
+            self._client.ask_all("forget", {})
+            return plan
+        self._client.ask_all("take_over", {"keys": keys, "back_to": chosen.notes[0]["pushed"]})
+        pushed = [max(each.fields["pushed"][worker] for each in journals) for worker in range(comm.size())]
+        finished_step = min(note["step"] for note in chosen.notes)
+        return chosen._asdict() | {"pushed": pushed, "finished_step": finished_step}
+
+    def _snapshot_for(self, plan: Mapping[str, Any], handed: Mapping[str, Any]) -> Snapshot:
+        """This worker's own if it has the one of its note, and otherwise the donor's."""
+        own = {each["number"]: each for each in handed["snapshots"] if each["lineage"] == plan["notes"][0]["lineage"]}
+        donor, number = plan["donor"]
+
+        gift = None
+        if comm.index() == donor:
+            gift = own[number] | {"age": time.monotonic() - own[number]["taken"], "inputs": handed["inputs"]}
+        gifts = saving.to_first(gift, _WHAT)
+        given = saving.from_first(lambda: gifts[donor], _WHAT)
+        self._lost_at = time.monotonic() - given["age"]
+        if given["inputs"] is not None:
+            inputs.restore(self._model, Inputs.model_validate_json(given["inputs"]))
+        return cast(Snapshot, own.get(plan["notes"][comm.index()]["number"], given))
+
+    def _restore(self, notes: list[Note], snapshot: Snapshot) -> dict[str, Any]:
+        note = notes[comm.index()]
+        self._lineage = note["lineage"]
+        self._number = note["number"]
+        self._loop = note["loop"]
+        self._own_rows = note["rows"]
+        self._rows_before = snapshot["rows_before"]
+        self._owes_checkpoint = recovery_point.owes_checkpoint(note, notes, self._every)
+        snapshot |= {key: note[key] for key in ("number", "step", "pushed")} | {"taken": self._lost_at}
+        snapshot["place"] |= {"batches_done": note["batches_done"]}
+        if "schedule" in note:
+            for part, values in tree.unpack(note["schedule"].tobytes()).items():
+                snapshot[part] |= values
+        self._snapshots.append(snapshot)
+
+        random, batches = PackedRandomState.unpack(note["random"])
+        run = {"batches": batches, "schedulers": snapshot["schedulers"]}
+        rows = self._rows_before + sum(each["rows"] for each in notes)
+        meta = {"step": note["step"], "rows": rows, "seconds": snapshot["seconds"], "place": snapshot["place"]}
+        self._checkpoints.take_over(snapshot, {"random": random, "optimizer": snapshot["optimizer"], "run": run})
+        return meta
+
+    def _schedule(self, snapshot: Snapshot) -> dict[str, Any]:
+        """The parts of a snapshot that follow a worker's own count of steps."""
+        names = [name for name, thing in self._checkpoints.state.items() if isinstance(thing, LRScheduler)]
+        return {
+            "optimizer": {key: value for key, value in snapshot["optimizer"].items() if key != "state"},
+            "schedulers": snapshot["schedulers"],
+            "state": {name: snapshot["state"][name] for name in names},
+        }
+
+    def _pack(self) -> bytes | None:
+        """Called on any thread. A snapshot never changes once it has been taken."""
+        if not (snapshots := list(self._snapshots)):
+            return None
+        trained_on = inputs.of(self._model)
+        handed = {"identity": self._identity, "session": self._replication.session, "snapshots": snapshots}
+        return tree.pack(handed | {"inputs": trained_on and trained_on.model_dump_json()}, _WHAT)
+
+    def _unpack(self) -> dict[str, Any]:
+        path = self._replication.handover
+        if self._is_on and path is not None and path.exists() and (data := path.read_bytes()):
+            handed: dict[str, Any] = tree.unpack(data)
+            if handed["identity"] == self._identity:
+                return handed
+        return {"snapshots": [], "session": None}
+
+
+def _copied(value: Any) -> Any:
+    """Far quicker than `copy.deepcopy`, for what a state dict may hold."""
+    if isinstance(value, torch.Tensor):
+        return value.detach().clone()
+    if type(value) in (dict, collections.OrderedDict):
+        return {key: _copied(item) for key, item in value.items()}
+    if type(value) is list:
+        return [_copied(item) for item in value]
+    return value if value is None or type(value) in (bool, int, float, str) else copy.deepcopy(value)

@@ -1,0 +1,60 @@
+"""Jobs with `--replicas 2` that lose processes at chosen steps, and at random."""
+
+import sys
+from pathlib import Path
+
+import pytest
+import resumable
+import scenarios
+from processes import oarlock, plant, run, stored_bytes
+
+from oarlock.run.failover import losses
+
+CHAOS = Path(__file__).parents[2] / "tools" / "chaos.py"
+
+
+@pytest.fixture
+def launch(tmp_path):
+    scenarios.write_all(tmp_path)
+
+    def launch(folder, *options):
+        return oarlock("launch", "--workers", 2, "--servers", 2, *options, resumable.__file__, folder, cwd=tmp_path)
+
+    return launch
+
+
+@pytest.mark.slow
+def test_losses_cost_no_finished_step_unless_both_copies_go(tmp_path, launch):
+    launch("unbroken")
+    plant(tmp_path, "worker-8", "server-13", "first-23", "servers-29", "save-35")
+    launch("broken", "--replicas", 2)
+    found = [(line["lost"], line["step"], line["steps_redone"]) for line in losses.read(tmp_path / "broken")]
+    assert found[0] == ("worker 1", 7, 0)
+    assert found[1][::2] == ("server 0", 0)
+    assert found[2] == ("worker 0", 22, 0)
+    assert found[-2][:2] == ("the job", 25)
+    assert found[-1] == ("worker 0", 35, 0)
+    for part in ("model", "checkpoints/step-000000040"):
+        unbroken = stored_bytes(tmp_path / "unbroken" / part)
+        assert len(unbroken) >= 3 and stored_bytes(tmp_path / "broken" / part) == unbroken
+
+
+@pytest.mark.slow
+def test_without_replicas_a_server_that_is_asked_to_stop_has_the_job_checkpoint_first(tmp_path, launch):
+    plant(tmp_path, "leave-12")
+    said = launch("run").stderr
+    step = int(said.partition("resuming run from step ")[2].split()[0])
+    assert step >= 12 and "was asked to stop" in said
+    assert losses.totals(tmp_path / "run") == {"failovers": 0, "steps_redone": 0}
+
+
+def test_replicas_need_two_servers(tmp_path):
+    result = oarlock("launch", "--servers", 1, "--replicas", 2, resumable.__file__, cwd=tmp_path, check=False)
+    assert result.returncode and "add --servers 2" in result.stderr
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("mode", "seed"), [("sync", 1), ("async", 2), ("geo", 3)])
+def test_a_short_round_of_chaos(tmp_path, mode, seed):
+    options = ["--faults", 4, "--seed", seed, "--modes", mode, "--hosts", 1, "--out", tmp_path]
+    assert "ended rightly" in run([sys.executable, CHAOS, *options]).stdout
