@@ -17,7 +17,7 @@ from oarlock.data.parsing.block import Block, offsets_of
 from oarlock.data.parsing.cells import Cells, check_id_limit
 from oarlock.data.parsing.faults import Faults, report
 from oarlock.data.parsing.plan import ParsePlan
-from oarlock.data.parsing.scan import Ints, Text, byte, find, padded, skip_spaces
+from oarlock.data.parsing.scan import Ints, Text, byte, find, find_near, padded, skip_spaces, token_end
 from oarlock.data.parsing.spelling import Spelling
 from oarlock.data.schema import Schema
 from oarlock.errors import DataError
@@ -162,8 +162,7 @@ def _split_fields(
                     source += 2 if byte(text, source) == 34 else 1
                     stop += 1
             else:
-                while not ends_field(byte(text, at), separator):
-                    at += 1
+                at = token_end(text, at) if separator == 32 else find_near(text, at, end, separator)
                 stop = at
                 while stop > start and is_padding(byte(text, stop - 1), separator):
                     stop -= 1

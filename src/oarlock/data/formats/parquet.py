@@ -27,7 +27,7 @@ from oarlock.data.schema import Schema
 from oarlock.errors import DataError, OarlockError
 from oarlock.transport import storage
 
-CHUNK_ROWS = 12_000
+CHUNK_ROWS = 22_000  # No power of two, with which all the columns would compete for the same lines of the cache.
 
 
 class ParquetFile:

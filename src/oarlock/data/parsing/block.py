@@ -142,8 +142,13 @@ def _interleave(
     done = 0
     for row in range(counts.shape[0]):
         for slot in range(counts.shape[1]):
-            counts[row, slot] = by_slot[slot, row]
-            for _ in range(by_slot[slot, row]):
-                result[done] = items[cursors[slot]]
-                cursors[slot] += 1
-                done += 1
+            count = by_slot[slot, row]
+            source = cursors[slot]
+            # An empty cell copies an item too, which the next overwrites. A branch on it could not be predicted.
+            if max(done, source) < len(items):
+                result[np.uint64(done)] = items[np.uint64(source)]
+            for k in range(1, count):
+                result[np.uint64(done + k)] = items[np.uint64(source + k)]
+            counts[row, slot] = count
+            cursors[slot] = source + count
+            done += count

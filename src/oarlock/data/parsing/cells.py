@@ -58,16 +58,18 @@ class Cells(NamedTuple):
     @staticmethod
     def single(text: Text, starts: Ints, ends: Ints) -> "Cells":
         """Cells of one item each, from `[rows, columns]` spans."""
-        first = np.arange(starts.size).reshape(starts.shape)
-        return Cells(text, starts.ravel(), ends.ravel(), first, first + 1)
+        edges = np.arange(starts.size + 1)
+        return Cells(
+            text, starts.ravel(), ends.ravel(), edges[:-1].reshape(starts.shape), edges[1:].reshape(starts.shape)
+        )
 
     def hashed(self, spaces: tuple[str, ...], separators: tuple[str, ...]) -> Hashed:
         """Hash each id as it is written. Empty text gives no id."""
         counts = np.empty(self.first.shape, np.int32)
         found = np.zeros(len(spaces), np.int64)
-        room = int((self.last - self.first).sum())
+        room = int(self.last.sum() - self.first.sum())
         if any(separators):
-            room += int((self.ends - self.starts).sum()) // 2  # Each further id takes a separator and a letter.
+            room += int(self.ends.sum() - self.starts.sum()) // 2  # Each further id takes a separator and a letter.
         ids = np.empty(room, np.int64)
         unusual = np.empty((room, 5), np.int64)
         if not counts.size:
@@ -198,7 +200,11 @@ def _hash_cells(
                 if bracketed:
                     at, end = _inside_brackets(text, at, end)
                 while at < end:
-                    start, stop, at = _piece(text, at, end, marks, lists[column, 0], lists[column, 1], bracketed)
+                    if lists[column, 1]:
+                        start, stop, at = _piece(text, at, end, marks, lists[column, 0], lists[column, 1], bracketed)
+                    else:
+                        start, stop = _trimmed(text, at, end)
+                        at = end
                     if start < stop:
                         ids[total] = hash_text(text, start, stop, seeds, column)
                         traits = traits_of(text, start, stop)

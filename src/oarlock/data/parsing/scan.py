@@ -126,6 +126,17 @@ def token_end(text: Text, at: int) -> int:
 
 
 @helper
+def find_near(text: Text, at: int, end: int, wanted: int) -> int:
+    """As `find`, and faster if the byte is near."""
+    while at < end:
+        run: int = _run(text, at, wanted + 1, 254)
+        at += run
+        if run < 32:
+            break
+    return min(at, end)
+
+
+@helper
 def lowered(text: Text, start: int, end: int) -> Any:
     """Up to seven letters as one integer, in lower case."""
     if end - start > 7:

@@ -106,9 +106,11 @@ class Spelling:
         if len(unusual):
             self._respell(cells, ids, unusual, faults, first)
         known = self._traits[slots]
+        if not self._date_formats and (found == known).all():
+            return ids, counts
         widths = known >> traits.PADDED & traits.LENGTHS
         for column in np.flatnonzero(widths).tolist():
-            self._check_padding(first + column, cells, column, int(found[column]), first + column in numeric)
+            self._check_padding(first + column, cells, column, int(found[column]), numeric)
         for column in np.flatnonzero(((known ^ found) >> traits.ISO_DATE) & 1).tolist():
             self._check_dates(first + column, cells, column)
         if self._learns:
@@ -179,13 +181,16 @@ class Spelling:
 
         faults.add(np.isin(np.arange(len(faults.bad)), damaged[:, 3]), describe)
 
-    def _check_padding(self, slot: int, cells: Cells, column: int, found: int, numeric: bool) -> None:
+    def _check_padding(self, slot: int, cells: Cells, column: int, found: int, numeric_slots: Container[int]) -> None:
         """Refuse codes that have lost their leading zeros. In text, one stray short code proves nothing."""
         known = int(self._traits[slot])
         padded = known >> traits.PADDED & traits.LENGTHS
         width = padded.bit_length() - 1
-        suspect_lengths = found & ((1 << width) - 1) & (-1 if numeric else ~(known | padded))
+        suspect_lengths = found & ((1 << width) - 1)
         if not suspect_lengths or found >> traits.PADDED & traits.LENGTHS:
+            return
+        numeric = slot in numeric_slots
+        if not numeric and not (suspect_lengths := suspect_lengths & ~(known | padded)):
             return
         short = [text for text in cells.texts(column) if text.isdigit() and suspect_lengths >> len(text) & 1]
         if len(short) > (0 if numeric else 1):

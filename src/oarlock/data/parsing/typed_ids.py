@@ -78,8 +78,10 @@ class _NumericSlots:
     columns: list[Any]
 
     def __contains__(self, slot: Any) -> bool:
-        items = self.columns[slot]
-        items = items.to_pylist() if hasattr(items, "to_pylist") else values.to_list(to_column(items).items)
+        column = self.columns[slot]
+        if "string" in str(getattr(column, "type", "")):  # Arrow's text.
+            return False
+        items = column.to_pylist() if hasattr(column, "to_pylist") else values.to_list(to_column(column).items)
         flat = (item for cell in items for item in (cell if isinstance(cell, list) else [cell]))
         return any(isinstance(item, numbers.Number) and not values.is_absent(item) for item in flat)
 

@@ -284,7 +284,7 @@ def _from_arrow(array: Any, exact: bool) -> Column:
         return _from_distinct(array, _python_value)
     if array.null_count:
         valid = np.unpackbits(np.frombuffer(array.buffers()[0], np.uint8), bitorder="little")[array.offset :]
-        ends = starts + (ends - starts) * valid[: len(array)]
+        ends = np.where(valid[: len(array)], ends, starts)
     is_binary = isinstance(array, pa.BinaryArray | pa.LargeBinaryArray)
     return Column((Binary if is_binary else Strings)(data, starts, ends))
 
