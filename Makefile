@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 BENCHMARKS ?= training reading checkpoints failover startup growth roles timers table_memory modes strategies kernels scoring serving
 
-.PHONY: demo test test-slow test-gpu chaos lint docs bench
+.PHONY: demo test test-slow test-gpu test-clusters test-slurm test-kubernetes chaos lint docs bench
 
 demo: .venv/installed
 	$(BIN)/oarlock demo
@@ -21,6 +21,15 @@ test-gpu:
 # Two of its hosts are network namespaces, which take root and iproute2.
 chaos: .venv/installed
 	$(BIN)/python tools/chaos.py
+
+# These two need root. They run in network namespaces of their own, and their daemons end with them.
+test-clusters: test-slurm test-kubernetes
+
+test-slurm: .venv/installed /usr/sbin/slurmctld /usr/sbin/slurmd /usr/bin/ip
+	$(BIN)/pytest tests/clusters/test_slurm.py
+
+test-kubernetes: .venv/installed build/kubernetes/installed /usr/bin/ip
+	PATH="$(CURDIR)/build/kubernetes/bin:$$PATH" $(BIN)/pytest tests/clusters/test_kubernetes.py
 
 lint: .venv/installed
 	$(BIN)/ruff check .
@@ -47,6 +56,19 @@ build/peers-installed: .venv/installed
 build/clients/installed:
 	$(PYTHON) -m venv build/clients
 	build/clients/bin/pip install --quiet 'tritonclient[http]==2.75.0' kserve==0.21.0
+	touch $@
+
+/usr/sbin/slurmctld /usr/sbin/slurmd:
+	apt-get update
+	apt-get install --yes --no-install-recommends slurmctld slurmd slurm-client munge
+
+/usr/bin/ip:
+	apt-get update
+	apt-get install --yes --no-install-recommends iproute2
+
+build/kubernetes/installed:
+	micromamba create --yes --prefix $(CURDIR)/build/kubernetes --channel conda-forge \
+		kubernetes-server=1.34 kubernetes-client=1.34 etcd
 	touch $@
 
 # Paddle 2.6.2 needs NumPy 1.

@@ -137,3 +137,9 @@ def test_a_generator_writes_bytes_as_text_and_leaves_none_out(monkeypatch, capsy
     monkeypatch.setattr(signal, "signal", lambda *_: None)
     Odd().run_from_stdin()
     assert capsys.readouterr().out == "1 12 2 7 8 0\n"
+
+
+def test_a_filter_outlasts_the_signal_that_slurm_sends_to_every_process(tmp_path, monkeypatch):
+    monkeypatch.setenv("SLURM_JOB_ID", "7")
+    data = QueueDataset(write_numbered(tmp_path, [3]), NUMBERED, pipe_command="sh -c 'kill -TERM 0; cat'")
+    assert numbers_of(data) == [[0, 1, 2]]

@@ -1,9 +1,11 @@
 import itertools
+import os
+import subprocess
 import warnings
 
 import pytest
 import yaml
-from processes import oarlock
+from processes import finish, oarlock, started
 from typer.main import get_command
 
 from oarlock import ConfigError, cli
@@ -32,7 +34,7 @@ def container(manifest):
 @pytest.mark.parametrize("changes", [{}, {"servers": 0, "workers": 1, "gpus": 1, "claim": "data", "namespace": "ads"}])
 def test_manifests_match_the_kubernetes_schema(changes):
     manifests = rendered(**changes)
-    assert len(manifests) == (3 if changes else 5)
+    assert len(manifests) == (7 if changes else 9)
     for manifest in manifests.values():
         validate(manifest)
     container(manifests["Job"])["misspelt"] = 1
@@ -76,6 +78,7 @@ def test_a_users_text_stays_text():
         ({"name": "My_Job"}, "--name"),
         ({"namespace": "a\nb"}, "--namespace"),
         ({"memory": "8GB"}, "--memory"),
+        ({"user": "me"}, "--user"),
         ({"workers": 0}, "1 or more workers"),
         ({"command": ["python", "x.py"]}, "launch SCRIPT"),
         ({"command": ["train", "job.toml", "--servers=2"]}, "leave --servers=2 out"),
@@ -84,6 +87,22 @@ def test_a_users_text_stays_text():
 def test_what_kubernetes_would_refuse_is_refused_here(changes, message):
     with pytest.raises(ConfigError, match=message):
         Deployment(**PLAIN | changes)
+
+
+def test_a_new_volume_is_waited_for_unless_it_cannot_be_written(tmp_path):
+    assert "initContainers" not in rendered(claim="data")["Job"]["spec"]["template"]["spec"]
+    pod = rendered(user="1000:100")["Job"]["spec"]["template"]["spec"]
+    assert [pod["securityContext"][key] for key in ("runAsUser", "runAsGroup", "fsGroup")] == [1000, 100, 100]
+    (files,) = pod["initContainers"]
+    command = [*files["command"], files["args"][0].replace("$$", "$")]
+    with started(command, tmp_path) as waiting:
+        assert "waiting" in waiting.stdout.readline() and waiting.poll() is None
+        (tmp_path / ".ready").touch()
+        finish(waiting)
+    tmp_path.chmod(0o555)
+    other = {"user": 10001} if os.geteuid() == 0 else {}
+    refused = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, timeout=60, check=False, **other)
+    assert refused.returncode == 1 and f"--user {os.geteuid()}:{tmp_path.stat().st_gid}" in refused.stdout
 
 
 def test_a_served_model_is_reachable_beside_the_job_that_writes_it():

@@ -52,6 +52,9 @@ def suffer(run):
     if planted("term", step):
         os.kill(os.getppid(), signal.SIGTERM)
         wait_for(lambda: run._stop.signal, "the launcher to pass the signal on")
+    if planted("hold", step):
+        Path(f"paused-{step}").touch()
+        wait_for(lambda: run._stop.signal, "a signal from the scheduler")
     if planted("pause", step):
         Path(f"paused-{step}").touch()
         wait_for(Path(f"go-{step}").exists, "the test")

@@ -341,9 +341,11 @@ def test_tls_works_and_a_stranger_is_not_trusted(tmp_path, monkeypatch):
         address = address.replace("127.0.0.1", "localhost")
         assert values(connect(address)) == [0, 0]
         trusting = ssl.create_default_context(cafile=tmp_path / "CA")
-        with contextlib.closing(http.client.HTTPSConnection(address, timeout=30, context=trusting)) as probe:
-            probe.request("GET", "/health")
-            assert probe.getresponse().status == 200
+        secure = http.client.HTTPSConnection(address, timeout=30, context=trusting)
+        for probe in (secure, http.client.HTTPConnection(address, timeout=30)):
+            with contextlib.closing(probe):
+                probe.request("GET", "/health")
+                assert probe.getresponse().status == 200
         other.cert_pem.write_to_path(tmp_path / "CA")
         with pytest.raises(PeerError, match="TLS failed"):
             Caller("server 0", address).call("notice", Message(), 0.3)

@@ -18,6 +18,7 @@ for _tool in (stored.inspect, stored.import_paddle, cluster.server, cluster.doct
     app.command()(_tool)
 for _runner in (cluster.launch, cluster.k8s):  # All that follows their first argument is the user's command.
     app.command(context_settings={"allow_interspersed_args": False})(_runner)
+app.command(hidden=True)(cluster.k8s_keeper)
 
 
 def _show_version(wanted: bool) -> None:

@@ -72,6 +72,7 @@ def k8s(
     gpus: Annotated[int, typer.Option(help="NVIDIA GPUs for each worker pod.")] = 0,
     storage: Annotated[str, typer.Option(help="Size of the volume for data and checkpoints.")] = "100Gi",
     claim: Annotated[str | None, typer.Option(help="An existing PersistentVolumeClaim to use instead.")] = None,
+    user: Annotated[str, typer.Option(metavar="UID[:GID]", help="Who pods run as, to write to the volume.")] = "10001",
 ) -> None:
     """Print Kubernetes manifests for a job. Paths are relative to its volume."""
     from oarlock.launch.kubernetes import Deployment
@@ -79,6 +80,13 @@ def k8s(
     deployment = Deployment(
         name=name, image=image, command=command or ["train", "job.toml"], workers=workers, servers=servers,
         namespace=namespace, cpu=cpu, memory=memory, server_memory=server_memory, gpus=gpus, storage=storage,
-        claim=claim,
+        claim=claim, user=user,
     )  # fmt: skip
     print(deployment.render(), end="")
+
+
+def k8s_keeper(name: str) -> None:
+    """What the keeper's pod runs, in the manifests of the job NAME."""
+    from oarlock.launch.keeper import keep
+
+    keep(name)

@@ -15,7 +15,18 @@ _SERVER_PORT = 7100
 _MASTER_PORT = 7000
 _HTTP_PORT = 8000
 _MOUNT = "/oarlock"
-_USER = 10001
+_USER = "10001"  # The Dockerfile's.
+# How long a pod stays on a node that does not answer. Kubernetes' default is five minutes.
+_NODE_SECONDS = 30
+# A volume that has just been made is empty, and only a pod can fill it.
+_AWAIT_FILES = """\
+if [ ! -w . ]; then
+  echo "user $(id -u) cannot write to the volume; give oarlock k8s its owner: --user $(stat -c %u:%g .)"
+  exit 1
+fi
+[ -e .ready ] || echo "waiting for the job's files, and then a file called .ready"
+until [ -e .ready ]; do sleep 1; done
+"""
 _OURS = ("--servers", "--nnodes", "--node-rank", "--master")
 
 
@@ -35,6 +46,7 @@ class Deployment:
     gpus: int = 0
     storage: str = "100Gi"
     claim: str | None = None
+    user: str = _USER
 
     def __post_init__(self) -> None:
         # A StatefulSet's name may have 52 characters, and ours add a suffix.
@@ -42,6 +54,7 @@ class Deployment:
         for flag, value in (("--namespace", self.namespace), ("--claim", self.claim)):
             _check(flag, value, r"[a-z0-9]([a-z0-9.-]{0,61}[a-z0-9])?", "lower-case letters, digits and -")
         _check("--image", self.image, r"\S+", "an image's name, such as example.com/team/trainer:1")
+        _check("--user", self.user, r"\d{1,9}(:\d{1,9})?", "a user's number, or that and a group's, such as 1000:100")
         for key in ("cpu", "memory", "server_memory", "storage"):
             _check(
                 f"--{key.replace('_', '-')}", getattr(self, key), r"\d+(\.\d+)?([mkMGTP]|[KMGTP]i)?", "like 4 or 8Gi"
@@ -61,8 +74,12 @@ class Deployment:
         return f"{self.name}-serve-token" if self.command[0] == "serve" else f"{self.name}-token"
 
     def render(self) -> str:
-        secret = f"kubectl create secret generic {self._secret} --from-literal=token=$(openssl rand -hex 32)"
-        note = f"# First make the job's token:\n#   {secret}{f' -n {self.namespace}' if self.namespace else ''}\n"
+        kubectl = f"kubectl -n {self.namespace}" if self.namespace else "kubectl"
+        secret = f"{kubectl} create secret generic {self._secret} --from-literal=token=$(openssl rand -hex 32)"
+        note = f"# First make the job's token:\n#   {secret}\n"
+        if not self.claim:
+            unpack = f"{kubectl} exec -i job/{self.name}-worker -c files -- sh -c 'tar x && touch .ready'"
+            note += f"# Once this is applied, the workers wait for their files:\n#   tar c job.toml data | {unpack}\n"
         return note + str(yaml.dump_all(self.manifests(), Dumper=_Dumper, sort_keys=False, allow_unicode=True))
 
     def manifests(self) -> list[Manifest]:
@@ -84,6 +101,7 @@ class Deployment:
             *([] if self.claim else [self._object("v1", "PersistentVolumeClaim", self.name, volume)]),
             *([self._servers()] if self.servers else []),
             self._workers(),
+            *self._keeper(),
         ]
 
     def _scorers(self) -> list[Manifest]:
@@ -113,48 +131,101 @@ class Deployment:
             # Generous, because restarting a server costs every worker its steps since the last checkpoint.
             "livenessProbe": health | {"initialDelaySeconds": 30, "failureThreshold": 12},
         }
+        apart = {"labelSelector": {"matchLabels": self._labels("server")}, "topologyKey": "kubernetes.io/hostname"}
+        spread = {"preferredDuringSchedulingIgnoredDuringExecution": [{"weight": 100, "podAffinityTerm": apart}]}
         spec = {
             "serviceName": self.name,
             "replicas": self.servers,
             "podManagementPolicy": "Parallel",
             "selector": {"matchLabels": self._labels("server")},
-            "template": self._pod("server", container, {}),
+            "template": self._pod("server", container, {"affinity": {"podAntiAffinity": spread}}),
         }
         return self._object("apps/v1", "StatefulSet", f"{self.name}-server", spec)
 
     def _workers(self) -> Manifest:
         index = {"fieldRef": {"fieldPath": "metadata.annotations['batch.kubernetes.io/job-completion-index']"}}
         servers = ",".join(f"{self.name}-server-{k}.{self.name}:{_SERVER_PORT}" for k in range(self.servers))
-        variables = [{"name": "NODE_RANK", "valueFrom": index}, {"name": "OARLOCK_SERVERS", "value": servers}]
+        variables = [
+            {"name": "NODE_RANK", "valueFrom": index},
+            {"name": "OARLOCK_SERVERS", "value": servers},
+            {"name": "OARLOCK_REJOIN", "value": "1"},
+        ]
         place = [f"--nnodes={self.workers}", "--node-rank=$(NODE_RANK)"]
         if self.workers > 1:
             place.append(f"--master={self.name}-worker-0.{self.name}:{_MASTER_PORT}")
         # Kubernetes expands $(NAME) in arguments, and reads $$ as $.
         arguments = [self.command[0], *place, *(word.replace("$", "$$") for word in self.command[1:])]
         container = self._container("worker", arguments, self.memory, variables)
-        container |= {"workingDir": _MOUNT, "volumeMounts": [{"name": "work", "mountPath": _MOUNT}]}
+        work = {"name": "work", "mountPath": _MOUNT}
+        container |= {"workingDir": _MOUNT, "volumeMounts": [work, {"name": "shm", "mountPath": "/dev/shm"}]}
         if self.gpus:
             container["resources"]["limits"]["nvidia.com/gpu"] = self.gpus
-        volumes = [{"name": "work", "persistentVolumeClaim": {"claimName": self.claim or self.name}}]
+        volumes = [
+            {"name": "work", "persistentVolumeClaim": {"claimName": self.claim or self.name}},
+            # A container has 64 MB there otherwise, too little for NCCL and for a DataLoader's processes.
+            {"name": "shm", "emptyDir": {"medium": "Memory"}},
+        ]
+        pod: Manifest = {"restartPolicy": "Never", "subdomain": self.name, "volumes": volumes}
+        if not self.claim:
+            files = self._container("files", [_AWAIT_FILES.replace("$", "$$")], self.memory, [])
+            pod["initContainers"] = [files | {"command": ["sh", "-c"], "workingDir": _MOUNT, "volumeMounts": [work]}]
         rules = [
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
+            # Stopped by SIGTERM, as when the pod is deleted by hand.
+            {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [143]}},
             # A mistake in the code, the data or the arguments would only happen again.
-            {"action": "FailJob", "onExitCodes": {"containerName": "worker", "operator": "In", "values": [1, 2]}},
+            {"action": "FailJob", "onExitCodes": {"operator": "In", "values": [1, 2]}},
         ]
         spec = {
             "completionMode": "Indexed",
             "completions": self.workers,
             "parallelism": self.workers,
-            "backoffLimit": 20 * self.workers,  # One loss fails every worker.
+            # With a limit for each worker, the delay before a replacement doubles only with that worker's own losses.
+            "backoffLimitPerIndex": 20,
+            "maxFailedIndexes": 0,
             "podFailurePolicy": {"rules": rules},
-            "template": self._pod(
-                "worker", container, {"restartPolicy": "Never", "subdomain": self.name, "volumes": volumes}
-            ),
+            # The others stand by when they have finished, in case pod 0 is replaced.
+            "successPolicy": {"rules": [{"succeededIndexes": "0"}]},
+            "template": self._pod("worker", container, pod),
         }
         return self._object("batch/v1", "Job", f"{self.name}-worker", spec)
 
+    def _keeper(self) -> list[Manifest]:
+        """The only pod with an account on Kubernetes' API. `keeper.py` says what it is for."""
+        name = f"{self.name}-keeper"
+        size = {"cpu": "100m", "memory": "256Mi"}
+        container = self._container("keeper", ["k8s-keeper", self.name], size["memory"], [])
+        container["resources"] = {"requests": size, "limits": size}
+        pod = self._pod("keeper", container, {"serviceAccountName": name, "automountServiceAccountToken": True})
+        rules = [
+            # A Job's pods have random names, so these two cannot be narrowed to ours.
+            {"apiGroups": [""], "resources": ["pods"], "verbs": ["list", "delete"]},
+            {"apiGroups": [""], "resources": ["pods/status"], "verbs": ["patch"]},
+            {"apiGroups": ["batch"], "resources": ["jobs"], "resourceNames": [f"{self.name}-worker"], "verbs": ["get"]},
+            {
+                "apiGroups": ["apps"],
+                "resources": ["statefulsets/scale", "deployments/scale"],
+                "resourceNames": [f"{self.name}-server", name],
+                "verbs": ["patch"],
+            },
+        ]
+        rbac = "rbac.authorization.k8s.io"
+        binding = {
+            "roleRef": {"apiGroup": rbac, "kind": "Role", "name": name},
+            "subjects": [{"kind": "ServiceAccount", "name": name}],
+        }
+        spec = {"replicas": 1, "selector": {"matchLabels": self._labels("keeper")}, "template": pod}
+        return [
+            self._object("v1", "ServiceAccount", name),
+            self._object(f"{rbac}/v1", "Role", name) | {"rules": rules},
+            self._object(f"{rbac}/v1", "RoleBinding", name) | binding,
+            self._object("apps/v1", "Deployment", name, spec),
+        ]
+
     def _container(self, role: str, arguments: list[str], memory: str, variables: Sequence[object]) -> Manifest:
         token = {"secretKeyRef": {"name": self._secret, "key": "token"}}
+        if self.user != _USER:  # The image has no name and no home for this user, and torch's caches ask for both.
+            variables = [*variables, {"name": "USER", "value": "oarlock"}, {"name": "HOME", "value": "/tmp"}]
         return {
             "name": role,
             "image": self.image,
@@ -169,12 +240,29 @@ class Deployment:
         }
 
     def _pod(self, role: str, container: Manifest, extra: Manifest) -> Manifest:
+        user, _, group = self.user.partition(":")
+        security = {
+            "runAsNonRoot": int(user) != 0,
+            "runAsUser": int(user),
+            "runAsGroup": int(group or user),
+            # Many drivers of shared volumes ignore this, and `--user` is then the way to write there.
+            "fsGroup": int(group or user),
+            "fsGroupChangePolicy": "OnRootMismatch",
+            "seccompProfile": {"type": "RuntimeDefault"},
+        }
+        taints = [f"node.kubernetes.io/{state}" for state in ("unreachable", "not-ready")]
         spec = {
             "terminationGracePeriodSeconds": 300,  # Time for the checkpoint that SIGTERM asks for.
             "automountServiceAccountToken": False,
             # A Service named "oarlock" would otherwise set variables that begin with OARLOCK_.
             "enableServiceLinks": False,
-            "securityContext": {"runAsNonRoot": True, "runAsUser": _USER, "fsGroup": _USER},
+            # Our process would be number 1 otherwise, which ignores SIGTERM until it has set a handler.
+            "shareProcessNamespace": True,
+            "securityContext": security,
+            "tolerations": [
+                {"key": taint, "operator": "Exists", "effect": "NoExecute", "tolerationSeconds": _NODE_SECONDS}
+                for taint in taints
+            ],
             "containers": [container],
         }
         return {"metadata": {"labels": self._labels(role)}, "spec": spec | extra}
@@ -183,9 +271,9 @@ class Deployment:
         labels = {"app.kubernetes.io/name": "oarlock", "app.kubernetes.io/instance": self.name}
         return labels | ({"app.kubernetes.io/component": role} if role else {})
 
-    def _object(self, version: str, kind: str, name: str, spec: Manifest) -> Manifest:
+    def _object(self, version: str, kind: str, name: str, spec: Manifest | None = None) -> Manifest:
         metadata = {"name": name, "labels": self._labels()} | ({"namespace": self.namespace} if self.namespace else {})
-        return {"apiVersion": version, "kind": kind, "metadata": metadata, "spec": spec}
+        return {"apiVersion": version, "kind": kind, "metadata": metadata} | ({"spec": spec} if spec else {})
 
 
 class _Dumper(yaml.SafeDumper):

@@ -1,6 +1,7 @@
 """A run's folder: its lock, its status file and its logs. Used on worker 0 alone."""
 
 import contextlib
+import errno
 import fcntl
 import json
 import logging
@@ -42,6 +43,8 @@ class Folder:
             fault = f"cannot use {path} for the run: {error.strerror}"
             if storage.is_passing(error):
                 raise PeerError(f"{fault}; check its storage, and run again") from None
+            if error.errno == errno.EACCES:
+                fault += f" to user {os.geteuid()} (on Kubernetes, give `oarlock k8s` the volume's owner as --user)"
             raise StoreError(f"{fault}; choose a folder where files can be written, renamed and locked") from None
         handler.setFormatter(logging.Formatter("%(asctime)s %(message)s"))
         logger.addHandler(handler)

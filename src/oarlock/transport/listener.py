@@ -16,6 +16,7 @@ from oarlock.transport.wire import Message
 
 # A caller that has not shown the token by then is cut off.
 _GREETING_SECONDS = 10.0
+_HEALTHY = b"HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n"
 
 
 class Listener:
@@ -99,11 +100,16 @@ class Listener:
     def _admit(self, connection: socket.socket) -> bool:
         connection.settimeout(_GREETING_SECONDS)
         if isinstance(connection, ssl.SSLSocket):
+            # The methods of the plain socket, so that a probe need not know whether we use TLS.
+            if socket.socket.recv(connection, 4, socket.MSG_PEEK) == b"GET ":
+                socket.socket.recv(connection, 1 << 16)
+                socket.socket.sendall(connection, _HEALTHY)
+                return False
             connection.do_handshake()
         greeting = wire.read(connection, len(wire.GREETING))
         if greeting.startswith(b"GET "):  # A health probe, which needs no token.
             connection.recv(1 << 16)  # Closing on an unread request would reset the connection.
-            connection.sendall(b"HTTP/1.0 200 OK\r\nContent-Length: 0\r\n\r\n")
+            connection.sendall(_HEALTHY)
             return False
         challenge = secrets.token_bytes(security.PROOF_BYTES)
         connection.sendall(wire.GREETING + challenge)

@@ -40,6 +40,9 @@ class Filter(io.RawIOBase):
             os.lseek(content.fileno(), 0, os.SEEK_SET)
         # Without pipefail, `broken | cat` would pass for a filter that has nothing to say.
         bash = shutil.which("bash")
+        if environment.variable("SLURM_JOB_ID"):
+            # Slurm signals all of a job's processes, and the worker still needs rows to reach its checkpoint.
+            command = f"trap '' TERM; {command}"
         self._process = subprocess.Popen(
             [bash, "-o", "pipefail", "-c", command] if bash else ["/bin/sh", "-c", command],
             stdin=content if direct else subprocess.PIPE,
