@@ -162,7 +162,58 @@ def test_the_last_of_many_files_is_judged(tmp_path):
     assert infer_schema(tmp_path, "y").schema.sparse == ["coupon"]
 
 
-@pytest.mark.parametrize(("one", "zero"), [("是", "否"), ("已点击", "未点击"), ("clicked", "not clicked")])
+def test_the_end_of_a_row_group_is_judged_when_every_file_is_sorted_alike(tmp_path):
+    rows = pd.DataFrame({"y": np.arange(30_000) % 2, "x": np.arange(30_000) / 7, "coupon": None})
+    rows.loc[25_000:, "coupon"] = "A"
+    for day in range(16):
+        rows.to_parquet(tmp_path / f"{day}.parquet")
+    assert infer_schema(tmp_path, "y").schema.sparse == ["coupon"]
+
+
+def test_a_row_index_is_no_feature(tmp_path):
+    """Where the rows were once sorted by the label, it gives that away."""
+    rng = np.random.default_rng(0)
+    rows = pd.DataFrame({"y": np.arange(9000) < 3000, "x": rng.lognormal(13, 0.5, 9000).round()})
+    stacked = pd.concat([rows[:100], rows[-900:].reset_index(drop=True)])
+    stacked.to_parquet(tmp_path / "stacked.parquet")
+    stacked.to_csv(tmp_path / "stacked.csv")
+    shuffled = rows.sample(1000, random_state=0).reset_index()
+    for table in (tmp_path / "stacked.parquet", pd.read_csv(tmp_path / "stacked.csv"), shuffled):
+        assert infer_schema(table, "y").schema.feature_names == ("x",)
+
+
+def test_numbers_that_pandas_has_as_categories_are_ids(tmp_path):
+    rows = pd.DataFrame({"y": [0, 1] * 15, "x": [1, 2, 3] * 10})
+    rows = rows.assign(codes=rows.x.astype("category"), digits=rows.x.astype(str).astype("category"))
+    rows.to_parquet(tmp_path / "rows")
+    for table in (rows, tmp_path / "rows"):
+        assert infer_schema(table, "y").schema.sparse == ["codes", "digits"]
+
+
+def test_a_json_list_of_objects_may_be_empty(tmp_path):
+    items = [[{"id": "a"}, {"id": "b"}], [], None]
+    path = write(tmp_path / "rows", "".join(json.dumps({"y": k % 2, "items": items[k % 3]}) + "\n" for k in range(9)))
+    schema = infer_schema(path, "y").schema
+    assert schema.sparse == ["items.id"]
+    assert QueueDataset(path, schema).head(3).sparse["items.id"].lengths.tolist() == [2, 0, 0]
+
+
+def test_libsvm_may_begin_with_rows_of_zeros(tmp_path):
+    assert infer_schema(write(tmp_path / "rows", "0 \n" * 99 + "1 3:1\n"), "label").format == "libsvm"
+
+
+def test_a_late_byte_that_does_not_decode_is_placed(tmp_path):
+    (tmp_path / "rows").write_text("y,city\n" + "0,Oslo\n" * 30_000 + "1,Málaga\n", encoding="cp1252")
+    with pytest.raises(DataError, match=r"rows, line 30002: expected UTF-8 text.*--encoding"):
+        infer_schema(tmp_path / "rows", "y")
+
+
+DENIALS = (
+    "是/否,已点击/未点击,正样本/负样本,clicked/not clicked,Clicked/NotClicked,like/dislike,pos/neg,success/failure"
+)
+
+
+@pytest.mark.parametrize(("one", "zero"), [pair.split("/") for pair in DENIALS.split(",")])
 def test_chinese_names_and_words_of_denial(tmp_path, one, zero):
     rows = "".join(f"{one if k % 3 else zero}{f',{k % 9}' * 6}\n" for k in range(30))
     path = write(tmp_path / "rows", f"是否点击,用户编号,商品ID,类目,年龄,用户点击次数,商品id数\n{rows}")

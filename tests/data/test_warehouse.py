@@ -102,6 +102,14 @@ def test_a_delta_table_gives_its_current_rows(tmp_path, scheme):
     assert found(f"{scheme}{tmp_path}/table/city=Oslo") == expected(current.filter(ds.field("city") == "Oslo"))
 
 
+def test_a_delta_table_is_known_through_a_link_and_under_the_name_of_a_partition(tmp_path):
+    current = changed_delta(tmp_path / "version=2")
+    (tmp_path / "train").symlink_to(tmp_path / "version=2" / "city=Oslo")
+    assert found(tmp_path / "train") == expected(current.filter(ds.field("city") == "Oslo"))
+    fsspec.filesystem("memory").put(str(tmp_path / "version=2"), f"{tmp_path}/version=2", recursive=True)
+    assert found(f"memory://{tmp_path}/version=2") == expected(current)
+
+
 def test_a_delta_table_is_never_read_without_its_log(tmp_path, monkeypatch):
     changed_delta(tmp_path)
     lost = deltalake.DeltaTable(tmp_path).file_uris(file_pruning_predicate="city = 'Oslo'")[0]

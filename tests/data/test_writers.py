@@ -3,6 +3,7 @@
 import csv
 import json
 import random
+import uuid
 
 import numpy as np
 import pandas as pd
@@ -16,7 +17,7 @@ import xgboost
 from data.rows import hashed, read, rows_of, single, write
 from sklearn.datasets import dump_svmlight_file, load_svmlight_file
 
-from oarlock import ConfigError, DataError, InMemoryDataset, QueueDataset, Schema
+from oarlock import ConfigError, DataError, InMemoryDataset, QueueDataset, Schema, hash_ids
 from oarlock.data import infer_schema
 from oarlock.data.formats import dialect
 
@@ -108,12 +109,26 @@ def test_a_table_is_copied_known_by_its_values_and_checked(frame):
         QueueDataset([frame, "rows.csv"], SCHEMA)
 
 
+def test_types_that_arrow_lacks_have_the_ids_of_their_text():
+    key = uuid.UUID(int=7)
+    tables = {
+        "(0, 5]": pd.DataFrame({"c": pd.cut([3], [0, 5])}),
+        str(key): pl.DataFrame({"c": pl.Series([key], dtype=pl.Object)}),
+        str(2**63): pl.DataFrame({"c": pl.Series([2**63], dtype=pl.Int128)}),
+    }
+    for text, table in tables.items():
+        ids = QueueDataset(table, Schema(sparse=["c"])).head(1).sparse.ids
+        assert ids.tolist() == hash_ids("c", [text]).tolist()
+
+
 OTHER_FORMATS = {
     "Feather": pyarrow.feather.write_feather,
     "ORC": lambda frame, path: pyarrow.orc.write_table(pa.table(frame[["y", "x"]]), path),
     "tar archive": lambda frame, path: frame.to_csv(path, compression="tar"),
     "one document": lambda frame, path: frame.to_json(path, orient="records"),
     "one document ": lambda frame, path: frame.to_json(path),
+    "found one document": lambda frame, path: frame.to_json(path, orient="split"),
+    "found one document ": lambda frame, path: frame.to_json(path, orient="index"),
     "pickle": lambda frame, path: frame.to_pickle(path),
 }
 

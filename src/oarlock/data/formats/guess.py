@@ -44,7 +44,8 @@ def guess_format(name: str, sample: str, known: Collection[str], separator: str 
         return "jsonl"
     if separator:
         return "csv"
-    numbered = token_rows(without_comments(sample), 50)
+    # A row of zeros is only its label, and sorted data may begin with many.
+    numbered = token_rows(re.sub(r"\A(\s*[+-]?[\d.]+[ \r]*\n)+", "", without_comments(sample)), 50)
     if {".svm", ".libsvm"} & suffixes or _is_libsvm(numbered, known):
         return "libsvm"
     rows = token_rows(sample, 50)

@@ -52,9 +52,7 @@ def records(file: str, sample: str) -> list[dict[str, Any]]:
         with contextlib.suppress(ValueError, RecursionError):
             if isinstance(record := json.loads(line, parse_int=Number, parse_float=Number), dict):
                 found.append(record)
-    # By default pandas writes one object, which holds an object for each column.
-    of_columns = len(found) == 1 and all(isinstance(value, dict) and "0" in value for value in found[0].values())
-    if (of_columns and found[0]) or re.match(r"\s*(\[|\{\s*\n)", sample):
+    if (len(found) == 1 and _is_whole_table(found[0])) or re.match(r"\s*(\[|\{\s*\n)", sample):
         raise DataError(
             f"{file}: expected one JSON object on each line, found one document; "
             'write it as JSON Lines, as pandas does with to_json(orient="records", lines=True)'
@@ -113,6 +111,15 @@ def prepare(header: Header, schema: Schema, scoring: bool, spelling: Spelling) -
             raise ColumnError(error) from None
 
     return lines.Dialect(parse)
+
+
+def _is_whole_table(record: dict[str, Any]) -> bool:
+    """Unless told otherwise pandas writes one object: of columns or rows, keyed by the index, or of `data` and names."""
+    if "data" in record and not record.keys().isdisjoint(("columns", "schema")):
+        return isinstance(record["data"], list)
+    if not record or not all(isinstance(value, dict) and value for value in record.values()):
+        return False
+    return all(map(str.isdigit, record)) or all(key.isdigit() for value in record.values() for key in value)
 
 
 def _flattened(record: dict[str, Any]) -> dict[str, Any]:

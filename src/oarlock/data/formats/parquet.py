@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from oarlock.data.formats import Chunk
 from oarlock.data.io.excerpts import ENOUGH_PLACES, Share, spread
 from oarlock.data.io.files import File
-from oarlock.data.io.frames import leaves
+from oarlock.data.io.frames import categories, leaves
 from oarlock.data.io.prefetch import Prefetcher
 from oarlock.data.io.reopening import replaced
 from oarlock.data.names import Header
@@ -45,14 +45,16 @@ class ParquetFile:
         self._paths = {self._shown[leaf.name]: leaf.path for leaf in found}
         self.header = Header([self._shown[leaf.name] for leaf in found], file.name)
 
+    def categories(self) -> set[str]:
+        return categories(self._parquet.schema_arrow).intersection(self.header.names)
+
     def batches(
-        self, names: list[str], share: Share | None = None
+        self, names: list[str], places: Mapping[int, int | None]
     ) -> Generator[tuple[Ints, dict[str, Any]], None, None]:
-        """The numbers and some columns of all rows, or with a `share`, of rows from all through the file."""
+        """The numbers and some columns of the rows in some `places`."""
         paths = list(dict.fromkeys(self._paths[name] for name in names))
         firsts = list(itertools.accumulate((group.num_rows for group in self._groups), initial=0))
-        groups, most = self._places(share)
-        for group in groups:  # Given all groups at once, PyArrow keeps what it has read.
+        for group, most in places.items():  # Given all groups at once, PyArrow keeps what it has read.
             first = firsts[group]
             for batch in itertools.islice(self._read_group(group, paths), most):
                 rows = np.arange(first, first + len(batch))
@@ -67,11 +69,22 @@ class ParquetFile:
 
     def sample(self, share: Share, rows: int) -> Iterator[dict[str, Any]]:
         """About this many rows of every column, in several parts."""
-        groups, most = self._places(share)
-        total = sum(min(self._groups[group].num_rows, most * CHUNK_ROWS if most else self.rows) for group in groups)
-        for numbers, columns in self.batches(self.header.names, share):
+        places = self.places(share)
+        if places and share.file == 0:
+            places[0] = None  # Writers sort within each file, nulls first, so the starts of groups can be all alike.
+        sizes = {group: most * CHUNK_ROWS if most else self.rows for group, most in places.items()}
+        total = sum(min(self._groups[group].num_rows, size) for group, size in sizes.items())
+        for numbers, columns in self.batches(self.header.names, places):
             chosen = pa.array(spread(len(numbers), -(-len(numbers) * rows // total)))
             yield {name: _without_views(columns[name]).take(chosen) for name in self.header.names}
+
+    def places(self, share: Share | None) -> dict[int, int | None]:
+        """Which row groups to read for all rows or for a `share` of them, and how many batches of each if not all."""
+        count = len(self._groups)
+        if share is None or sum(group.total_byte_size for group in self._groups) <= share.size:
+            return dict.fromkeys(range(count))
+        groups = spread(count, min(share.stretches, count))
+        return dict.fromkeys(groups, 1 if share.hurry or len(groups) >= ENOUGH_PLACES else None)
 
     def _read_group(self, group: int, paths: list[str]) -> Iterator[pa.RecordBatch]:
         given = 0
@@ -88,14 +101,6 @@ class ParquetFile:
                 if not again.metadata.equals(self._parquet.metadata):
                     raise replaced(self._file.name) from None
                 yield from itertools.islice(again.iter_batches(CHUNK_ROWS, [group], paths, False), given, None)
-
-    def _places(self, share: Share | None) -> tuple[list[int], int | None]:
-        """Which row groups to read, and how many batches of each."""
-        count = len(self._groups)
-        if share is None or sum(group.total_byte_size for group in self._groups) <= share.size:
-            return list(range(count)), None
-        groups = spread(count, min(share.stretches, count))
-        return groups, 1 if share.hurry or len(groups) >= ENOUGH_PLACES else None
 
 
 def _reader(file: File, stored: Any) -> pq.ParquetFile:
@@ -141,7 +146,7 @@ def chunks(
         sources = {name: header.names[place] for name, place in needed_columns(plan, header).items()}
         stored = [name for name in sources.values() if name not in header.constants]
         # Decoding takes about as long as parsing, so each has a thread.
-        with contextlib.closing(Prefetcher(lambda _: parquet.batches(stored, share))) as decoded:
+        with contextlib.closing(Prefetcher(lambda _: parquet.batches(stored, parquet.places(share)))) as decoded:
             for rows, found in decoded:
                 found |= {name: pa.repeat(text or None, len(rows)) for name, text in header.constants.items()}
                 columns = {name: found[source] for name, source in sources.items()}

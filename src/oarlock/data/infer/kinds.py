@@ -38,6 +38,8 @@ _CHINESE_ENDINGS = {
     "time": "[时時][间間]戳?|日期",
     "count": "[数數量额額价價率龄齡长長度分比]|[价價]格|收入|距[离離]|年[纪紀]",
 }
+# What pandas calls an index without a name: in Parquet, and in a CSV file that it has read back.
+_ROW_INDEX = re.compile(r"__index_level_\d+__|Unnamed: 0(\.\d+)?")
 _ENOUGH_ROWS = 20
 _YEAR = 365 * 86400
 _UNIX_TIMES = 20 * _YEAR, 70 * _YEAR  # From 1990 to 2040.
@@ -77,6 +79,8 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
     distinct = {cells[row] for row in rows}
     if not rows:
         return "ignore", "empty in the rows sampled"
+    if _ROW_INDEX.fullmatch(name):  # It would give the label away if the rows were ever sorted by that.
+        return "ignore", "pandas' row index"
     named = _Name.of(name)
     unique = len(rows) >= max(_ENOUGH_ROWS, len(cells) // 2) and len(distinct) >= 0.995 * len(rows)
     if others := {cell for cell in distinct if not NUMBER.fullmatch(cell)}:
@@ -127,7 +131,10 @@ def _judge_whole(named: _Name, numbers: Doubles, clicks: NDArray[np.bool_], uniq
     high = values[-1]
     if unique:
         counts_rows = (np.diff(numbers) > 0).all() or high - low < 2 * len(numbers)
-        if named.is_id or counts_rows or (not named.is_measure and high >= 1e7):
+        # Shuffled row numbers never repeat. As many measurements within that range would, by chance alone.
+        chance_repeats = len(numbers) ** 2 / (2 * (high - low + 1))
+        never_repeats = chance_repeats > 10 * (len(numbers) - len(values) + 1)
+        if named.is_id or counts_rows or (not named.is_measure and (high >= 1e7 or never_repeats)):
             return "ignore", "unique to each row"
     elif named.is_id:
         return "sparse", "whole numbers, named as ids are"

@@ -9,7 +9,8 @@ from oarlock.data.parsing.scan import MISSING
 from oarlock.data.schema import LABEL_WORDS, Schema, label_word
 from oarlock.errors import DataError
 
-_NEGATION = re.compile(r"[未不没沒无無非否]|(no|not|non)[ _-]")
+_NEGATION = re.compile(r"[未不没沒无無非否负負]|失[败敗]|(no|not|non)[ _-]|neg(ative)?$|fail(ed|ure)?$")
+_PREFIXES = ("no", "not", "non", "un", "dis", "in")
 
 
 def with_label(file: str, label: str, cells: Sequence[str], given: Schema, notes: list[str]) -> Schema:
@@ -45,13 +46,14 @@ def with_label(file: str, label: str, cells: Sequence[str], given: Schema, notes
         )
     zero, one = common
     why = "being rarer than"
-    if _is_negative(one) and not _is_negative(zero):
+    if _is_negative(one, zero) and not _is_negative(zero, one):
         one, zero = common
         why = "being the value other than"
     notes.append(f"The label {one!r} means 1, {why} {zero!r}; `positive` (--positive) changes that.")
     return schema.replace(positive=[one], negative=[zero])
 
 
-def _is_negative(text: str) -> bool:
+def _is_negative(text: str, other: str) -> bool:
     word = label_word(text)
-    return LABEL_WORDS.get(word) == 0 or bool(_NEGATION.match(word))
+    denies_other = word.removesuffix(label_word(other)).rstrip(" _-") in _PREFIXES
+    return LABEL_WORDS.get(word) == 0 or denies_other or bool(_NEGATION.match(word))

@@ -33,6 +33,7 @@ class Sample:
         kinds: The columns whose kind needs no judging, with the reason.
         widths: How many numbers a column has, if more than one.
         lists: The columns whose cells are lists, divided by `JOINER`.
+        categories: The columns whose type is that of categories, so that numbers in them are ids.
         optional: The columns that some of the files lack.
         unnamed: The columns in order, if the schema must give that.
         weight: The column of sample weights.
@@ -42,6 +43,7 @@ class Sample:
     kinds: dict[str, tuple[Kind, str]] = dataclasses.field(default_factory=dict)
     widths: dict[str, int] = dataclasses.field(default_factory=dict)
     lists: set[str] = dataclasses.field(default_factory=set)
+    categories: set[str] = dataclasses.field(default_factory=set)
     optional: set[str] = dataclasses.field(default_factory=set)
     unnamed: list[str] = dataclasses.field(default_factory=list)
     weight: str | None = None
@@ -59,6 +61,7 @@ class Sample:
         self.optional |= self.cells.keys() ^ set(names.values())
         self.optional |= {names[name] for name in other.optional}
         self.lists |= {names[name] for name in other.lists}
+        self.categories |= {names[name] for name in other.categories}
         self.kinds |= {names[name]: kind for name, kind in other.kinds.items()}
         for name, cells in other.cells.items():
             self.cells.setdefault(names[name], [""] * before).extend(cells)
@@ -135,6 +138,14 @@ def from_jsonl(file: str, text: str, rows: int) -> Sample:
     return sample
 
 
+def ignore_objects(sample: Sample) -> None:
+    """A key that holds objects is no column, though where it has none, as in `"items": []`, it looks like one."""
+    parents = {name[:at] for name in sample.cells for at, letter in enumerate(name) if letter == "."}
+    for name in parents & sample.cells.keys():
+        if not any(cell.replace("null", "").strip(JOINER) for cell in sample.cells[name]):
+            sample.kinds[name] = "ignore", "objects, whose fields are the columns"
+
+
 def from_parquet(file: File, share: Share, rows: int) -> Sample:
     """Sample a Parquet file."""
     from oarlock.data.formats.parquet import open_parquet
@@ -145,6 +156,7 @@ def from_parquet(file: File, share: Share, rows: int) -> Sample:
         for columns in parquet.sample(share, min(rows, max(_MOST_CELLS // max(len(names), 1), 100))):
             for name, array in columns.items():
                 sample.cells[name] += _texts(name, array, sample)
+        sample.categories = parquet.categories()
     return sample
 
 

@@ -136,6 +136,8 @@ def _sample(files: list[File], first: File, format: str, label: str, columns: li
         raise _no_rows(files)
     for part in parts[1:]:
         parts[0].extend(part)
+    if format == "jsonl":
+        samples.ignore_objects(parts[0])
     for key, varies in keys.items():
         if not varies and key in parts[0].cells and len(set(parts[0].cells[key])) == 1:
             parts[0].kinds[key] = "ignore", "a folder's name, the same for every file"
@@ -207,6 +209,9 @@ def _judge(name: str, sample: Sample, asked: Kind | None, format: str, clicks: N
         kind = asked
     else:
         kind, reason = kinds.judge(name, cells, clicks)
+        if kind == "dense" and name in sample.categories:
+            kind = "sparse"
+            reason = "categories"
     if asked:
         kind = asked
         reason = "as asked"

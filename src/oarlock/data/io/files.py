@@ -138,17 +138,22 @@ def _partition(path: str) -> dict[str, str]:
 
 def _current(files: list[File]) -> list[File]:
     """Without what lies in a Delta table's folder and is no longer in the table, and with what its log says."""
-    parents = {(file.filesystem, posixpath.dirname(file.path)) for file in files if file.path.endswith(".parquet")}
+    # A link may lead into a table from outside it, or out of one.
+    ways = {file: (file.path, file.path if file.filesystem else os.path.realpath(file.path)) for file in files}
+    stored = [(file.filesystem, path) for file in files for path in ways[file]]
+    parents = {(filesystem, posixpath.dirname(path)) for filesystem, path in stored if path.endswith(".parquet")}
+    listed = {path for _, path in stored}
     for filesystem, root in lakes.delta_roots(parents):
         entries = lakes.read_log(filesystem, root)
-        listed = {file.path for file in files}
         if missing := [path for path in entries if path not in listed and not lakes.exists(filesystem, path, root)]:
             raise DataError(f"{root}: the Delta table has {missing[0]}, which is not in its folder; restore or copy it")
-        files = [
-            dataclasses.replace(file, **entries[file.path]._asdict()) if file.path in entries else file
-            for file in files
-            if file.path in entries or not file.path.startswith(f"{root}/")
-        ]
+        current = []
+        for file in files:
+            if found := [entries[path] for path in ways[file] if path in entries]:
+                current.append(dataclasses.replace(file, **found[0]._asdict()))
+            elif not any(path.startswith(f"{root}/") for path in ways[file]):
+                current.append(file)
+        files = current
         if not files:
             raise DataError(f"{root}: expected data files, found only some that the Delta table has removed")
     return files

@@ -1,5 +1,7 @@
 """Tables in memory: pandas, Polars, Arrow, or a dict of columns. PyArrow is imported only once there is one."""
 
+import contextlib
+import json
 import os
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -7,6 +9,8 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from oarlock.errors import DataError
+
+_CATEGORIES = b"oarlock.categories"
 
 
 class Leaf(NamedTuple):
@@ -32,7 +36,9 @@ def to_arrow(table: Any, name: str) -> Any:
 
     if type(table).__name__ == "LazyFrame":
         table = table.collect()
-    if hasattr(type(table), "to_arrow"):
+    if type(table).__module__.startswith("polars"):
+        table = {column.name: _from_polars(column) for column in table}
+    elif hasattr(type(table), "to_arrow"):
         return table.to_arrow()
     if hasattr(type(table), "reset_index"):  # pandas. An index with a name is a column, as in its Parquet files.
         named = [level for level in table.index.names if level is not None and level not in table.columns]
@@ -64,7 +70,8 @@ def to_array(column: Any) -> Any:
     column = list(column) if getattr(column, "ndim", 1) > 1 else column
     try:
         array = pa.array(column, from_pandas=True)
-        if not getattr(array.type, "extension_name", "").startswith("pandas."):  # Periods and intervals.
+        kind = array.type.value_type if pa.types.is_dictionary(array.type) else array.type
+        if not getattr(kind, "extension_name", "").startswith("pandas."):  # Periods and intervals.
             return array
     except (pa.ArrowException, OverflowError):
         pass
@@ -77,6 +84,13 @@ def to_array(column: Any) -> Any:
     return pa.array([str(cell) if isinstance(cell, dict | set) else plain_text(cell) for cell in cells], pa.string())
 
 
+def _from_polars(column: Any) -> Any:
+    """To Arrow, Polars gives an object's address, and has no type for the 128 bits that it reads unsigned ids into."""
+    if str(column.dtype) == "Object":
+        return column.to_list()
+    return (column.cast(str) if str(column.dtype).endswith("Int128") else column).to_arrow()
+
+
 def to_parquet(table: Any, name: str) -> bytes:
     """A snapshot of a table. As Parquet it is read, sampled and fingerprinted like any file, with the same ids."""
     import pyarrow as pa
@@ -84,11 +98,24 @@ def to_parquet(table: Any, name: str) -> bytes:
 
     sink = pa.BufferOutputStream()
     try:
-        table = to_arrow(table, name).replace_schema_metadata()
+        table = to_arrow(table, name)
+        categories = [field.name for field in table.schema if pa.types.is_dictionary(field.type)]
+        table = table.replace_schema_metadata({_CATEGORIES: json.dumps(categories)} if categories else None)
         pq.write_table(table, sink, row_group_size=1 << 17, compression="none", write_statistics=False)
     except pa.ArrowException as error:
         raise DataError(f"{name}: expected columns of numbers, text or lists ({error})") from None
     return bytes(sink.getvalue())
+
+
+def categories(schema: Any) -> set[str]:
+    """The columns of a Parquet file that its writer had as categories. Only those of text come back as such."""
+    import pyarrow as pa
+
+    found = {field.name for field in schema if pa.types.is_dictionary(field.type)}
+    with contextlib.suppress(ValueError, KeyError, TypeError):  # Anyone may write anything in these notes.
+        found.update(json.loads((schema.metadata or {}).get(_CATEGORIES, "[]")))
+        found.update(each["name"] for each in schema.pandas_metadata["columns"] if each["pandas_type"] == "categorical")
+    return found
 
 
 def leaves(name: str, array: Any, path: str | None = None) -> Iterator[Leaf]:

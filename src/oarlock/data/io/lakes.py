@@ -1,8 +1,10 @@
 """Tables whose folders hold more than their rows. Delta Lake's log is read, and Iceberg and Hudi are refused."""
 
+import collections
 import contextlib
 import json
 import posixpath
+import re
 import tempfile
 from collections.abc import Iterable, Iterator
 from pathlib import Path
@@ -12,6 +14,7 @@ from urllib.parse import unquote
 from oarlock.errors import ConfigError, DataError
 
 _LOG = "_delta_log"
+_MOST_ASKED = 4
 
 
 class Entry(NamedTuple):
@@ -26,12 +29,16 @@ def delta_roots(folders: Iterable[tuple[Any, str]]) -> list[tuple[Any, str]]:
     """The Delta tables that some folders lie in. Each comes with its fsspec filesystem, or None for the local one."""
     roots = []
     seen = set()
-    for filesystem, folder in folders:
+    plain = collections.Counter[str]()
+    for filesystem, folder in sorted(folders, key=lambda pair: pair[1]):
         while folder.strip("/") and (filesystem, folder) not in seen:
             seen.add((filesystem, folder))
-            if _is_delta(_or_local(filesystem), folder):
+            # `key=value` may be a table, or one of thousands of partitions. Each question costs a remote request.
+            alike = re.sub("=[^/]*", "=", folder)
+            if (filesystem is None or plain[alike] < _MOST_ASKED) and _is_delta(_or_local(filesystem), folder):
                 roots.append((filesystem, folder))
                 break
+            plain[alike] += 1
             folder = posixpath.dirname(folder)
     return roots
 
@@ -81,8 +88,6 @@ def _or_local(filesystem: Any) -> Any:
 
 
 def _is_delta(filesystem: Any, folder: str) -> bool:
-    if "=" in posixpath.basename(folder) and filesystem.protocol[0] != "file":
-        return False  # A partition. There may be thousands, and each question costs a request.
     if filesystem.isdir(f"{folder}/{_LOG}"):
         return True
     kind = None

@@ -190,7 +190,20 @@ def open_stream(file: File, encoding: str | None = None) -> Iterator[Stream]:
         except OSError as error:
             raise unreadable(file.name, error) from error
         except Undecodable as error:
-            raise DataError(f"{file.name}: {error}") from None
+            raise DataError(f"{file.name}, line {_undecodable_line(file, encoding)}: {error}") from None
+
+
+def _undecodable_line(file: File, encoding: str | None) -> int:
+    """Read the file again, for a reader that has not counted its lines."""
+    line = 1
+    buffer = bytearray(1 << 20)
+    with open_stream(file, encoding) as stream:
+        try:
+            while size := stream.readinto(memoryview(buffer)):
+                line += buffer.count(b"\n", 0, size)
+        except Undecodable as error:
+            line += error.lines
+    return line
 
 
 def unreadable(where: str, error: BaseException) -> OarlockError:
