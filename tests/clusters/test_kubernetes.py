@@ -14,6 +14,8 @@ from clusters.control_plane import ControlPlane
 from clusters.kubelet import Kubelets
 from processes import oarlock, plant, stored_bytes, wait_for, write_script
 
+from oarlock.run.failover import losses
+
 pytestmark = pytest.mark.timeout(1200)
 NUMBERS = itertools.count()
 
@@ -71,7 +73,7 @@ class Job:
         return [pod.log.read_text() for pod in ours if pod.name.startswith(f"ctr-{prefix}")]
 
     def evict(self, prefix):
-        """As `kubectl drain` does. A budget may make it wait."""
+        """As `kubectl drain` does."""
         name = self.pod(prefix)["metadata"]["name"]
         eviction = {"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {"name": name}}
         self._api.call("POST", f"namespaces/{self.namespace}/pods/{name}/eviction", eviction)
@@ -156,6 +158,23 @@ def test_an_evicted_worker_is_the_only_pod_that_is_replaced(job, unbroken):
     job.ends("Complete")
     assert [len(job.history(role)) for role in ("worker-0", "worker-1", "server")] == [2, 2, 2]
     assert "".join(job.history("worker-0")).count("with a checkpoint") == 2
+    assert stored_bytes(job.volume / "run/model") == unbroken
+
+
+def test_with_replicas_evictions_cost_no_finished_step(job, unbroken):
+    resumable_job(job, "pause-8", "pause-13", "hold-23", options=["--replicas", 2])
+    for server, step in enumerate((8, 13)):
+        job.reach(step)
+        job.evict(f"server-{server}")
+        refilled = 2 * (server + 1)
+        job.wait(lambda n=refilled: job.history("worker-0")[0].count("has two copies again") == n, "the catch-up")
+        (job.volume / f"go-{step}").touch()
+    job.reach(23)
+    assert "restarting" not in "".join(job.history("worker"))
+    job.evict("worker-1")
+    job.ends("Complete")
+    assert [len(job.history(role)) for role in ("worker-0", "worker-1", "server")] == [1, 2, 4]
+    assert losses.totals(job.volume / "run") == {"failovers": 2, "steps_redone": 0}
     assert stored_bytes(job.volume / "run/model") == unbroken
 
 

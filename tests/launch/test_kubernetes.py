@@ -79,6 +79,8 @@ def test_a_users_text_stays_text():
         ({"namespace": "a\nb"}, "--namespace"),
         ({"memory": "8GB"}, "--memory"),
         ({"user": "me"}, "--user"),
+        ({"replicas": 2, "servers": 1}, "add --servers 2"),
+        ({"replicas": 2, "claim": "data", "command": ["serve", "model"]}, "--workers counts"),
         ({"workers": 0}, "1 or more workers"),
         ({"command": ["python", "x.py"]}, "launch SCRIPT"),
         ({"command": ["train", "job.toml", "--servers=2"]}, "leave --servers=2 out"),

@@ -65,6 +65,7 @@ def k8s(
     image: Annotated[str, typer.Option(help="An image with Oarlock installed; see the Dockerfile.")] = "oarlock",
     workers: Annotated[int, typer.Option(help="Worker pods.")] = 2,
     servers: Annotated[int, typer.Option(help="Server pods.")] = 1,
+    replicas: Replicas = 1,
     namespace: Annotated[str | None, typer.Option(help="By default, kubectl's.")] = None,
     cpu: Annotated[str, typer.Option(help="Cores for each pod.")] = "4",
     memory: Annotated[str, typer.Option(help="Memory for each worker.")] = "8Gi",
@@ -80,7 +81,7 @@ def k8s(
     deployment = Deployment(
         name=name, image=image, command=command or ["train", "job.toml"], workers=workers, servers=servers,
         namespace=namespace, cpu=cpu, memory=memory, server_memory=server_memory, gpus=gpus, storage=storage,
-        claim=claim, user=user,
+        claim=claim, user=user, replicas=replicas,
     )  # fmt: skip
     print(deployment.render(), end="")
 

@@ -8,6 +8,7 @@ from typing import Any
 import yaml
 
 from oarlock.errors import ConfigError
+from oarlock.launch.layout import Layout
 
 Manifest = dict[str, Any]
 
@@ -27,7 +28,7 @@ fi
 [ -e .ready ] || echo "waiting for the job's files, and then a file called .ready"
 until [ -e .ready ]; do sleep 1; done
 """
-_OURS = ("--servers", "--nnodes", "--node-rank", "--master")
+_OURS = ("--servers", "--replicas", "--nnodes", "--node-rank", "--master")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -39,6 +40,7 @@ class Deployment:
     command: Sequence[str]
     workers: int
     servers: int
+    replicas: int = 1
     namespace: str | None = None
     cpu: str = "4"
     memory: str = "8Gi"
@@ -65,6 +67,9 @@ class Deployment:
             raise ConfigError("end with what the workers run: `train JOB.toml ...`, `launch SCRIPT ...` or `serve ...`")
         if self.command[0] == "serve" and (not self.claim or any(word.startswith("--listen") for word in self.command)):
             raise ConfigError("to serve, give --claim, the volume that holds the model, and leave --listen out")
+        if self.command[0] == "serve" and self.replicas != 1:
+            raise ConfigError("--replicas is for a training job's shards; --workers counts the pods that serve")
+        Layout(servers=self.servers, replicas=self.replicas)  # Its checks, before every pod fails them.
         if self.command[0] == "train" and (taken := [word for word in self.command if word.split("=")[0] in _OURS]):
             raise ConfigError(f"leave {taken[0]} out of the workers' command; the manifests set it")
 
@@ -151,6 +156,8 @@ class Deployment:
             {"name": "OARLOCK_REJOIN", "value": "1"},
         ]
         place = [f"--nnodes={self.workers}", "--node-rank=$(NODE_RANK)"]
+        if self.replicas > 1:
+            place.append(f"--replicas={self.replicas}")
         if self.workers > 1:
             place.append(f"--master={self.name}-worker-0.{self.name}:{_MASTER_PORT}")
         # Kubernetes expands $(NAME) in arguments, and reads $$ as $.
