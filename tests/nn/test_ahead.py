@@ -41,6 +41,11 @@ def test_rows_that_come_a_step_early_are_brought_up_to_date(rows, replays, rule)
     assert len(replays) == 2 * 18  # Both lookups of each step but the first two.
 
 
+def test_so_are_rows_in_16_bits(rows, replays):
+    assert_same(rows, dtype="bfloat16")
+    assert replays
+
+
 def test_so_are_those_from_servers(rows, tmp_path):
     processes.oarlock("launch", "--servers", 2, ahead_scenarios.__file__, rows, cwd=tmp_path)
 

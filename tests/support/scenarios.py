@@ -180,6 +180,17 @@ def every_option():
     return {"predictions": predictions(model), "sizes": torch.tensor(sizes), **exact}
 
 
+def sixteen_bits():
+    """Its gradients are sums of powers of two, which no layout rounds. So the draws alone decide every bit."""
+    results = {}
+    for dtype in ("bfloat16", "float16"):
+        embed = oarlock.SparseEmbedding(3, dtype=dtype)
+        optimizer = fleet.distributed_optimizer(None, embed)
+        train(embed, optimizer, "test", lambda embed, batch: embed(batch.sparse).sum() / 8)
+        results[dtype] = embed.read_rows(embed.all_rows()[0])
+    return results
+
+
 def read_ahead():
     """Plain tensors from a loader that is one batch ahead of the model, and a forward before the model is wrapped."""
     torch.manual_seed(0)
@@ -241,6 +252,7 @@ SCENARIOS = [
     every_option,
     stored_bytes,
     non_finite,
+    sixteen_bits,
     read_ahead,
 ]
 

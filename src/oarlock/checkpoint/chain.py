@@ -12,6 +12,7 @@ from oarlock.checkpoint.manifest import Parent, StoredTable
 from oarlock.checkpoint.reader import Reader
 from oarlock.checkpoint.writer import Series, Writer
 from oarlock.errors import ConfigError, StoreError
+from oarlock.table import precision
 from oarlock.table.columns import Columns
 
 
@@ -99,7 +100,7 @@ def write_delta(
             yield piece
 
     for rows, ids in merging.differences(old, counted(), _empty(table)):
-        changed.add(rows)
+        changed.add(precision.narrowed(table.dtype, rows))
         removed.add(ids)
     table.parts, table.changed = changed.close()
     table.removed_parts, table.removed = removed.close()

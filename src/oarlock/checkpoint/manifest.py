@@ -7,9 +7,11 @@ import pydantic
 import xxhash
 
 from oarlock.errors import ConfigError
+from oarlock.table.options import check_dtype
 
 # Raise it when a reader of this version would misread what is written. Every earlier version stays readable.
-VERSION = 1
+# Version 2 has 16-bit weights, and a folder without any is written as version 1.
+VERSION = 2
 NAME = "manifest.json"
 CHECKSUM_NAME = "manifest.xxh128"
 
@@ -48,6 +50,17 @@ class StoredTable(pydantic.BaseModel):
     removed: int = 0
     removed_parts: list[Part] = []
 
+    @pydantic.field_validator("spec")
+    @classmethod
+    def _check_dtype(cls, spec: dict[str, Any]) -> dict[str, Any]:
+        check_dtype("a stored table", spec.get("dtype", "float32"))
+        return spec
+
+    @property
+    def dtype(self) -> str:
+        """That of its weights."""
+        return str(self.spec.get("dtype", "float32"))
+
 
 class StoredTree(pydantic.BaseModel):
     """Nested Python values as JSON, with their tensors set aside in parts."""
@@ -74,7 +87,7 @@ class Inputs(pydantic.BaseModel):
 
 class Manifest(pydantic.BaseModel):
     format: Literal["oarlock"] = "oarlock"
-    version: int = VERSION
+    version: int = 1
     kind: Kind
     id: str | None = None
     parent: Parent | None = None

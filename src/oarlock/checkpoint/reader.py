@@ -52,8 +52,11 @@ class Reader:
 
     def rows(self, name: str) -> Iterator[dict[str, NDArray[Any]]]:
         """A table's pieces. Those of a delta hold only the rows that have changed."""
+        from oarlock.table import precision  # It needs Numba, which the launcher does without.
+
         table = self.manifest.tables[name]
-        return self._checked(table.parts, {"ids": ("uint64",), "weight": ("float32", table.spec["dim"])})
+        layout = {"ids": ("uint64",), "weight": (precision.STORED_AS[table.dtype], table.spec["dim"])}
+        return (precision.widened(table.dtype, piece) for piece in self._checked(table.parts, layout))
 
     def removed(self, name: str) -> Iterator[dict[str, NDArray[Any]]]:
         """The ids that a delta takes out of a table."""

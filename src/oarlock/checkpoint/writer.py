@@ -53,6 +53,8 @@ class Writer:
             draft.mkdir(parents=True)
             writer = cls(draft, target, Manifest(kind=kind, meta=plain))
             yield writer
+            if any(table.dtype != "float32" for table in writer.manifest.tables.values()):
+                writer.manifest.version = 2
             fields = writer.manifest.model_dump()
             if nesting.too_deep(fields):
                 raise ConfigError(f"cannot write {path}: a state dict is nested too deeply; flatten it")

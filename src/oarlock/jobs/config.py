@@ -164,6 +164,7 @@ class Table(_Section):
     admit_probability: Factor | None = None
     show_click: bool = False
     max_rows: Count | None = None
+    dtype: Literal["float32", "bfloat16", "float16"] | None = None
     gpu_memory: int | str | None = None
     shrink_every: Count | None = None
     shrink_decay: Factor | None = None
@@ -188,7 +189,8 @@ class Table(_Section):
             entry.append(options.CountFilterEntry(self.admit_count))
         if self.admit_probability is not None:
             entry.append(options.ProbabilityEntry(self.admit_probability))
-        shared = self.model_dump(include={"init_range", "max_rows", "gpu_memory"}) | {"pooling": self.pooling or "sum"}
+        shared = self.model_dump(include={"init_range", "max_rows", "gpu_memory"})
+        shared |= {"pooling": self.pooling or "sum", "dtype": self.dtype or "float32"}
         return {"optimizer": options.OPTIMIZERS[self.optimizer](**settings), "entry": entry or None, **shared}
 
     def shrink_arguments(self) -> dict[str, Any]:

@@ -46,6 +46,7 @@ class SparseEmbedding(torch.nn.Module):
         init_range: First values are uniform between this and its negative.
         entry: A `CountFilterEntry`, `ProbabilityEntry` or `ShowClickEntry`, or a list of them.
         max_rows: When a step leaves more rows than this, the lowest scores go until nine tenths remain.
+        dtype: The type in which weights are kept: "float32", "bfloat16" or "float16". Steps round at random.
         gpu_memory: The most that the rows may take on a GPU, in bytes or as in "20GB". The rest stay in host memory.
 
     Examples:
@@ -77,6 +78,7 @@ class SparseEmbedding(torch.nn.Module):
         init_range: float = 0.01,
         entry: Entry | Sequence[Entry] | None = None,
         max_rows: int | None = None,
+        dtype: str | torch.dtype = "float32",
         gpu_memory: int | str | None = None,
     ) -> None:
         super().__init__()
@@ -86,7 +88,8 @@ class SparseEmbedding(torch.nn.Module):
             padding_id = check_whole(_OWNER, "padding_id", padding_id, -(2**63), 2**64 - 1) % 2**64
         entries = () if entry is None else tuple(entry) if isinstance(entry, list | tuple) else (cast(Entry, entry),)
         rule = RowAdagrad() if optimizer is None else optimizer
-        spec = TableSpec("embedding" if name is None else name, dim, rule, seed, init_range, entries, max_rows)
+        own_name = "embedding" if name is None else name
+        spec = TableSpec(own_name, dim, rule, seed, init_range, entries, max_rows, str(dtype))
         self.dim = spec.dim
         self.pooling = pooling
         self.padding_id = padding_id

@@ -9,7 +9,7 @@ import torch
 from oarlock.data.slots import Slots
 from oarlock.nn.plan import Plan, work_for
 from oarlock.runtime import background
-from oarlock.table import optimizers
+from oarlock.table import optimizers, precision
 from oarlock.table.api import Pulled, Step, Table, ids_to_tensor
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, frozen, places_in
@@ -64,7 +64,10 @@ class RowPrefetcher:
             update, lr = self._last
             target = optimizers.Target(found.weight.numpy(), found.state.numpy())
             rows = places_in(frozen(ids), frozen(update["ids"]))
-            optimizers.update(self._table.spec.optimizer, lr, target, rows, update["gradient"])
+            spec = self._table.spec
+            optimizers.update(spec.optimizer, lr, target, rows, update["gradient"])
+            if spec.is_narrow:  # Rounding leaves the rows that the step did not touch as they are.
+                return precision.widen(spec.dtype, precision.after_step(spec, target.weights, ids, self._table.step))
         return found.weight.numpy()
 
     def follow(self, step: Step | None = None) -> None:

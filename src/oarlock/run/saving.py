@@ -18,7 +18,7 @@ from oarlock.parallel.exchange import sharding
 from oarlock.parallel.model import replica_of
 from oarlock.run import table_parts
 from oarlock.runtime import comm
-from oarlock.table import columns, eviction
+from oarlock.table import columns, eviction, precision
 from oarlock.table.api import Table
 from oarlock.table.options import ShowClickEntry, check_number
 from oarlock.table.shard import Sizes
@@ -171,7 +171,8 @@ def _write_export(
         stored = writer.manifest.tables[name] = table_parts.describe(name, table)
         rows = identity.watch(name, _served_rows(table, min_score))
         if parent is None:
-            stored.parts, stored.rows = writer.add_pieces(f"table{index}", rows)
+            pieces = (precision.narrowed(stored.dtype, piece) for piece in rows)
+            stored.parts, stored.rows = writer.add_pieces(f"table{index}", pieces)
         else:
             write_delta(writer, f"table{index}", stored, _paced(parent.rows(name)), rows, columns.PIECE_BYTES)
     identity.seal(writer)

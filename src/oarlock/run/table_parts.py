@@ -12,7 +12,7 @@ from typing import Any
 from oarlock.checkpoint.manifest import Part, StoredTable
 from oarlock.checkpoint.writer import write_pieces
 from oarlock.runtime import comm
-from oarlock.table import columns
+from oarlock.table import columns, precision
 from oarlock.table.api import Table
 from oarlock.transport import deadlines
 
@@ -42,7 +42,8 @@ def _write(draft: Path, stem: str, table: Table, names: Sequence[str], writers: 
     own: Iterator[tuple[Part, int]] = iter(())
     if comm.index() in writers:
         first = writers.index(comm.index())
-        own = write_pieces(draft, stem, table.export(names, first, len(writers)), first, len(writers))
+        pieces = (precision.narrowed(table.spec.dtype, piece) for piece in table.export(names, first, len(writers)))
+        own = write_pieces(draft, stem, pieces, first, len(writers))
     written = []
     done = False
     while not done:

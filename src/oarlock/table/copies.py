@@ -23,7 +23,7 @@ class Copies:
         self.clear()
 
     def clear(self) -> None:
-        plain = dataclasses.replace(self._table.spec, entries=(), max_rows=None)
+        plain = dataclasses.replace(self._table.spec, entries=(), max_rows=None, dtype="float32")
         # `_fetched` has a row for every id asked for. One that the servers have not admitted has no copy.
         self._copies = Shard(plain)
         self._fetched = Shard(plain)

@@ -46,14 +46,16 @@ def update(rule: options.SparseOptimizer, lr: float, target: Target, rows: Ints,
             _ftrl(*common, np.float32(rule.beta), np.float32(rule.l1), np.float32(rule.l2))
 
 
-def add(rule: options.SparseOptimizer, dim: int, cells: Floats, rows: Ints, differences: Floats) -> None:
+def add(rule: options.SparseOptimizer, dim: int, target: Target, rows: Ints, differences: Floats) -> None:
     """Add the differences in weights and state that a worker made to its copies."""
     chosen = rows[rows >= 0]
-    cells[chosen, WEIGHT:] += differences[rows >= 0]
+    weights = target.weights[:, target.weight_at : target.weight_at + dim]
+    states = target.states[:, target.state_at :]
+    weights[chosen] += differences[rows >= 0, :dim]
+    states[chosen] += differences[rows >= 0, dim:]
     if isinstance(rule, options.Adam):
         # Several workers may each have decayed the same second moment.
-        second = slice(WEIGHT + 2 * dim, WEIGHT + 3 * dim)
-        cells[chosen, second] = np.maximum(cells[chosen, second], np.square(cells[chosen, WEIGHT + dim : second.start]))
+        states[chosen, dim : 2 * dim] = np.maximum(states[chosen, dim : 2 * dim], np.square(states[chosen, :dim]))
 
 
 @helper

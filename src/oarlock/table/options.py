@@ -27,6 +27,13 @@ def check_bytes(owner: str, name: str, value: object) -> int:
         raise ConfigError(f'{owner}: {name} is {value!r}; give bytes, or a size such as "20GB"') from None
 
 
+def check_dtype(owner: str, value: object) -> str:
+    """The name of a type of weights, given that or torch's type."""
+    if (name := str(value).removeprefix("torch.")) not in ("float32", "bfloat16", "float16"):
+        raise ConfigError(f"{owner}: dtype is {value!r}; it must be 'float32', 'bfloat16' or 'float16'")
+    return name
+
+
 def check_whole(owner: str, name: str, value: object, low: int, high: int = 2**63 - 1) -> int:
     if isinstance(value, bool) or not isinstance(value, numbers.Integral) or not low <= int(value) <= high:
         bound = f"from {low} to {high}" if high < 2**63 - 1 else f"of {low} or more"

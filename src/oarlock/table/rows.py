@@ -1,4 +1,4 @@
-"""A hash table from any uint64 to a row of floats.
+"""A hash table from any uint64 to a row of 32-bit cells.
 
 Rows lie packed in order of arrival. The index is open addressing with linear probing: an entry is the
 top half of the id's hash over the row's number plus one, so zero marks a free entry and no id is
@@ -18,7 +18,8 @@ from numpy.typing import NDArray
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import helper, intrinsic, jit
 from oarlock.kernels.runs import borrowed, copy, splat
-from oarlock.table.hashing import GOLDEN, HALF, LOW, ONE, Floats, Ids, Ints, Words, frozen, mix, prefetch, scale
+from oarlock.table import precision
+from oarlock.table.hashing import GOLDEN, HALF, LOW, ONE, Ids, Ints, Words, frozen, mix, prefetch, scale
 from oarlock.table.memory import Memory, PrivateMemory
 from oarlock.table.spec import TableSpec
 
@@ -35,23 +36,27 @@ _GROUP = 8
 # In the async modes, a step's push comes after the next step's pull.
 _RECALLED = 2
 _LEAST_INDEX = 1024
-_UNWANTED = np.empty((0, 0), np.float32)
+UNWANTED: Words = np.empty((0, 0), np.uint32)
 
 
 def first_cells(spec: TableSpec) -> dict[str, int]:
     """Where each column starts in a row."""
-    return {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT, "state": WEIGHT + spec.dim}
+    state = WEIGHT + spec.weight_cells
+    return {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT, "state": state}
+
+
+def row_cells(spec: TableSpec) -> int:
+    return WEIGHT + spec.weight_cells + spec.state_width
 
 
 class Rows:
     """Not thread-safe. A row's number holds until `keep` or `clear` is called."""
 
     def __init__(self, spec: TableSpec, memory: Memory) -> None:
-        self.matrix = memory.matrix(WEIGHT + spec.dim + spec.state_width)
+        self.matrix = memory.matrix(row_cells(spec))
         self._index = memory.array(_LEAST_INDEX, np.uint64)
         self._count = memory.counters(1)
-        self._dim = spec.dim
-        self._seeding = (np.uint64(spec.key), np.float32(spec.init_range))
+        self._seeding = (spec.dim, precision.KINDS[spec.dtype], np.uint64(spec.key), np.float32(spec.init_range))
         # In shared memory another process may renumber the rows, so none are remembered.
         recalled = _RECALLED if isinstance(memory, PrivateMemory) else 0
         self._pulled: collections.deque[tuple[bytes, Ints]] = collections.deque(maxlen=recalled)
@@ -66,10 +71,10 @@ class Rows:
 
     def find(self, ids: Ids) -> Ints:
         """Each id's row, or -1."""
-        return self._find(ids, _UNWANTED, _UNWANTED, first_values=False)
+        return self._find(ids, UNWANTED, UNWANTED, first_values=False)
 
-    def pull(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> None:
-        """Copy each id's weights, and as much of its state as `states` is wide.
+    def pull(self, ids: Ids, weights: Words, states: Words, *, first_values: bool) -> None:
+        """Copy the cells of each id's weights, and as much of its state as `states` is wide.
 
         An id without a row reads as its first value, or else as zeros, and its state is left as it was.
         """
@@ -88,11 +93,10 @@ class Rows:
 
     def insert(self, ids: Ids, rows: Ints, *, first_values: bool = True) -> None:
         """Give a row with its first value to each id whose entry of `rows` is -1, and note it there."""
-        first = (self._dim if first_values else 0, *self._seeding)
         while True:
             index = self._index.values
             room = min(len(self.matrix.words), int(_MAX_LOAD * len(index)), MAX_ROWS)
-            count = _insert(index, self.matrix.words, self.matrix.floats, self.count, room, frozen(ids), rows, *first)
+            count = _insert(index, self.matrix.words, self.count, room, frozen(ids), rows, self._seeding, first_values)
             if count <= room:
                 self._count[0] = count
                 return
@@ -123,9 +127,8 @@ class Rows:
             self._count[0] = 0
         self.matrix.clear()
 
-    def _find(self, ids: Ids, weights: Floats, states: Floats, *, first_values: bool) -> Ints:
-        table = self._index.values, self.matrix.words, self.matrix.floats
-        return _find(*table, frozen(ids), weights, states, *self._seeding, first_values)
+    def _find(self, ids: Ids, weights: Words, states: Words, *, first_values: bool) -> Ints:
+        return _find(self._index.values, self.matrix.words, frozen(ids), weights, states, self._seeding, first_values)
 
 
 @helper
@@ -213,25 +216,28 @@ def _place(index: Ids, entry: Any) -> None:
 
 
 @helper
-def _first_value(target: Floats, row: int, start: int, dim: int, seed: Any, reach: Any) -> None:
+def _draw(seed: Any, j: int, reach: Any) -> Any:
     """Uniform in (-reach, reach): element j takes the top 24 bits of the SplitMix64 stream's output j."""
-    for j in range(dim):
-        bits = np.int32(mix(seed + np.uint64(j + 1) * GOLDEN) >> np.uint64(40))
-        target[np.uint64(row), np.uint64(start + j)] = np.float32(2 * bits - (2**24 - 1)) * np.float32(2.0**-24) * reach
+    bits = np.int32(mix(seed + np.uint64(j + 1) * GOLDEN) >> np.uint64(40))
+    return np.float32(2 * bits - (2**24 - 1)) * np.float32(2.0**-24) * reach
+
+
+@helper
+def _first_value(target: Words, row: int, start: int, wanted: Any, seeding: Any) -> None:
+    dim, kind, key, reach = seeding
+    seed = mix(wanted ^ key)
+    if kind == precision.FLOAT32:
+        for j in range(dim):
+            target[np.uint64(row), np.uint64(start + j)] = np.float32(_draw(seed, j, reach)).view(np.uint32)
+    else:
+        for j in range((dim + 1) // 2):
+            low = precision.nearest(kind, _draw(seed, 2 * j, reach))
+            high = precision.nearest(kind, _draw(seed, 2 * j + 1, reach))
+            target[np.uint64(row), np.uint64(start + j)] = low | high << 16
 
 
 @jit
-def _find(
-    index: Ids,
-    words: Words,
-    floats: Floats,
-    ids: Ids,
-    weights: Floats,
-    states: Floats,
-    key: Any,
-    reach: Any,
-    first_values: bool,
-) -> Ints:
+def _find(index: Ids, words: Words, ids: Ids, weights: Words, states: Words, seeding: Any, first_values: bool) -> Ints:
     """Each id's row. Unless `weights` and `states` are empty, they are filled too."""
     index = borrowed(index)
     words = borrowed(words)
@@ -256,13 +262,13 @@ def _find(
         if id_at(words, np.uint64(rows[i])) != ids[i]:
             rows[i] = np.int64(index[_probe(index, words, ids[i])] & LOW) - 1
         if rows[i] >= 0:
-            start = rows[i] * floats.shape[1] + WEIGHT
+            start = rows[i] * words.shape[1] + WEIGHT
             place = np.int64(i)
-            copy(weights, place * dim, floats, start, dim)
-            copy(states, place * states.shape[1], floats, start + dim, states.shape[1])
+            copy(weights, place * dim, words, start, dim)
+            copy(states, place * states.shape[1], words, start + dim, states.shape[1])
     for i in _without_row(rows) if dim else rows[:0]:
         if first_values:
-            _first_value(weights, i, 0, dim, mix(ids[i] ^ key), reach)
+            _first_value(weights, i, 0, ids[i], seeding)
         else:
             for j in range(dim):
                 weights[np.uint64(i), j] = 0
@@ -271,21 +277,11 @@ def _find(
 
 @jit
 def _insert(
-    index: Ids,
-    words: Words,
-    floats: Floats,
-    count: int,
-    room: int,
-    ids: Ids,
-    rows: Ints,
-    dim: int,
-    key: Any,
-    reach: Any,
+    index: Ids, words: Words, count: int, room: int, ids: Ids, rows: Ints, seeding: Any, first_values: bool
 ) -> int:
     """Return the new count of rows. If that may be over `room`, do nothing."""
     index = borrowed(index)
     words = borrowed(words)
-    floats = borrowed(floats)
     missing = _without_row(rows)
     if count + len(missing) > room:
         return count + len(missing)
@@ -300,7 +296,8 @@ def _insert(
                 words[np.uint64(count), j] = 0
             words[count, 0] = ids[i] & LOW
             words[count, 1] = ids[i] >> HALF
-            _first_value(floats, count, WEIGHT, dim, mix(ids[i] ^ key), reach)
+            if first_values:
+                _first_value(words, count, WEIGHT, ids[i], seeding)
             count += 1
         rows[i] = np.int64(index[slot] & LOW) - 1
     return count

@@ -1,27 +1,23 @@
 """One shard of one table."""
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.kernels.jit import jit
-from oarlock.kernels.runs import copy
-from oarlock.table import admission, eviction, optimizers, options
-from oarlock.table.columns import FULL, WAITING, Columns, layout
+from oarlock.table import admission, cells, eviction, optimizers, options, precision
+from oarlock.table.columns import FULL, WAITING, Columns, take
 from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, Words, frozen
 from oarlock.table.memory import Memory, PrivateMemory
-from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, first_cells, prefetch_row
+from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, prefetch_row
 from oarlock.table.spec import TableSpec
 
 # What a lookup makes of an id that has no row and need not be admitted: zeros, its first value, or a new row.
 Missing = Literal["zeros", "first", "create"]
 
 _UNTOLD = frozen(np.empty(0, np.float32))
-_UNWANTED = np.empty((0, 0), np.uint32)
-# Rows are copied to and from columns this many at a time, so that each is read from memory once.
-_BLOCK = 256
 
 
 class Sizes(NamedTuple):
@@ -83,7 +79,11 @@ class Shard:
             missing = "zeros"
         if missing == "create":
             self._claim(ids, shows=0)
-        self.rows.pull(ids, weight, state, first_values=missing == "first")
+        narrow = self.spec.is_narrow
+        stored = np.empty((len(ids), self.spec.weight_cells), np.uint32) if narrow else weight.view(np.uint32)
+        self.rows.pull(ids, stored, state.view(np.uint32), first_values=missing == "first")
+        if narrow:
+            weight[:] = precision.from_cells(self.spec, stored)
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         """Take step number `step`, counted from 1. The update's ids are distinct."""
@@ -103,11 +103,10 @@ class Shard:
         matrix = self.rows.matrix
         told = (frozen(update["shows"]), frozen(update["clicks"])) if "shows" in update else (_UNTOLD, _UNTOLD)
         _tally(matrix.words, matrix.floats, rows, frozen(counts), *told, self.step)
-        if "gradient" in update:
-            target = optimizers.Target.in_table(matrix.floats, self.spec.dim)
-            optimizers.update(self.spec.optimizer, lr, target, trained, update["gradient"])
+        if self.spec.is_narrow:
+            self._train_narrow(trained, update, step, lr)
         else:
-            optimizers.add(self.spec.optimizer, self.spec.dim, matrix.floats, trained, update["difference"])
+            self._train(optimizers.Target.in_table(matrix.floats, self.spec.dim), trained, update, lr)
 
     def before_step(self, ids: Ids, step: int) -> Overwritten:
         waiting = self.waiting.export(0, BUCKETS) if self._sweeps_at(step) else self.waiting.read(ids)
@@ -127,7 +126,7 @@ class Shard:
     def read(self, ids: Ids, names: Collection[str]) -> dict[str, NDArray[Any]]:
         """The columns of those ids that have a row."""
         rows = self.rows.find(ids)
-        return self._columns(rows[rows >= 0], names)
+        return cells.gather(self.spec, self.rows.matrix.words, rows[rows >= 0], names)
 
     def write(self, columns: Columns) -> None:
         """Set these columns, bypassing admission. A new row counts as shown once, just now."""
@@ -135,8 +134,7 @@ class Shard:
             self.waiting.restore(columns["ids"], columns["marks"])
             return
         rows = self._claim(columns["ids"], shows=1, first_values="weight" not in columns)
-        given = {name: frozen(as_words(values)) for name, values in columns.items() if name != "ids"}
-        _scatter(self.rows.matrix.words, rows, *self._arranged(given, frozen(_UNWANTED)))
+        cells.scatter(self.spec, self.rows.matrix.words, rows, columns)
         if self.waiting.count:
             self.waiting.remove(columns["ids"])
 
@@ -144,7 +142,7 @@ class Shard:
         """The rows in these hash buckets, or the waiting ids if their marks are asked for, in hash order."""
         if "marks" in names:
             return dict(zip(WAITING, self.waiting.export(start, stop), strict=True))
-        return self._columns(self.rows.in_buckets(start, stop), names)
+        return cells.gather(self.spec, self.rows.matrix.words, self.rows.in_buckets(start, stop), names)
 
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
         """Decay the counts and drop weak or idle rows. Returns how many went."""
@@ -165,6 +163,22 @@ class Shard:
         counted = self.spec.entry(options.CountFilterEntry)
         return counted is not None and step // counted.forget_every > self.step // counted.forget_every
 
+    def _train(self, target: optimizers.Target, rows: Ints, update: Columns, lr: float) -> None:
+        if "gradient" in update:
+            optimizers.update(self.spec.optimizer, lr, target, rows, update["gradient"])
+        else:
+            optimizers.add(self.spec.optimizer, self.spec.dim, target, rows, update["difference"])
+
+    def _train_narrow(self, rows: Ints, update: Columns, step: int, lr: float) -> None:
+        """Train a float32 copy of the rows, and round it."""
+        if self.spec.filters:
+            update = take(update, np.flatnonzero(rows >= 0))
+            rows = rows[rows >= 0]
+        copy = cells.gather(self.spec, self.rows.matrix.words, rows, ("weight", "state"))
+        self._train(optimizers.Target(copy["weight"], copy["state"]), np.arange(len(rows)), update, lr)
+        copy["weight"] = precision.after_step(self.spec, copy["weight"], update["ids"], step)
+        cells.scatter(self.spec, self.rows.matrix.words, rows, copy)
+
     def _keep(self, wanted: NDArray[np.bool_]) -> int:
         if dropped := len(wanted) - int(np.count_nonzero(wanted)):
             self.rows.keep(wanted)
@@ -178,24 +192,6 @@ class Shard:
         self.rows.matrix.floats[before : self.rows.count, SHOWS] = shows
         return rows
 
-    def _columns(self, rows: Ints, names: Collection[str]) -> dict[str, NDArray[Any]]:
-        kinds = layout(self.spec)
-        result = {name: np.empty((len(rows), *kinds[name][1]), kinds[name][0]) for name in names}
-        wanted = {name: as_words(column) for name, column in result.items()}
-        _gather(self.rows.matrix.words, rows, *self._arranged(wanted, _UNWANTED))
-        return result
-
-    def _arranged(self, columns: Mapping[str, Words], absent: Words) -> tuple[tuple[Words, ...], tuple[int, ...]]:
-        """Every column, so that one compiled kernel serves, and where each starts in a row."""
-        starts = first_cells(self.spec)
-        return tuple(columns.get(name, absent) for name in starts), tuple(starts.values())
-
-
-def as_words(column: NDArray[Any]) -> Words:
-    """The column as the cells that it fills in each row. Ids fill two, low half first."""
-    column = np.ascontiguousarray(column)
-    return (column if column.ndim == 2 else column[:, None]).view(np.uint32)
-
 
 @jit
 def _tally(words: Words, floats: Floats, rows: Ints, counts: Ints, shows: Floats, clicks: Floats, step: int) -> None:
@@ -207,24 +203,3 @@ def _tally(words: Words, floats: Floats, rows: Ints, counts: Ints, shows: Floats
             floats[row, SHOWS] += shows[i] if len(shows) else np.float32(counts[i])
             if len(clicks):
                 floats[row, CLICKS] += clicks[i]
-
-
-@jit
-def _gather(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[int, ...]) -> None:
-    for block in range(0, len(rows), _BLOCK):
-        for k in range(len(columns)):
-            column = columns[k]
-            width = columns[k].shape[1]
-            for i in range(block, min(block + _BLOCK, len(column))):
-                prefetch_row(cells, rows, i)
-                copy(column, i * width, cells, rows[np.uint64(i)] * cells.shape[1] + starts[k], width)
-
-
-@jit
-def _scatter(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[int, ...]) -> None:
-    for block in range(0, len(rows), _BLOCK):
-        for k in range(len(columns)):
-            column = columns[k]
-            width = columns[k].shape[1]
-            for i in range(block, min(block + _BLOCK, len(column))):
-                copy(cells, rows[np.uint64(i)] * cells.shape[1] + starts[k], column, i * width, width)

@@ -20,6 +20,8 @@ from oarlock.table.spec import TableSpec
 # Eviction goes this far below `max_rows`, so that its scan of the table is paid for by many steps.
 _LOW_WATER = 0.9
 _MIN_WAITING = 1 << 18
+# The least number that float16 would round to infinity.
+_FLOAT16_LIMIT = 65520
 
 
 class ShardedTable(abc.ABC):
@@ -45,6 +47,8 @@ class ShardedTable(abc.ABC):
     def write(self, rows: Columns) -> None:
         if problem := columns.problem_to_write(self.spec, rows):
             raise ConfigError(f"table {self.spec.name!r}: {problem}")
+        if self.spec.dtype == "float16" and "weight" in rows and not columns.all_below(rows["weight"], _FLOAT16_LIMIT):
+            raise ConfigError(f"table {self.spec.name!r}: a weight is too large for float16; use dtype 'bfloat16'")
         count = self._rows_per_piece(list(rows))
         for start in range(0, len(rows["ids"]), count):
             self._write(self.split({name: array[start : start + count] for name, array in rows.items()}))

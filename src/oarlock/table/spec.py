@@ -22,6 +22,7 @@ class TableSpec:
     init_range: float = 0.01
     entries: tuple[Entry, ...] = ()
     max_rows: int | None = None
+    dtype: str = "float32"
 
     def __post_init__(self) -> None:
         owner = "SparseEmbedding"
@@ -37,6 +38,7 @@ class TableSpec:
             "dim": check_whole(owner, "dim", self.dim, 1, options.MAX_DIM),
             "seed": check_whole(owner, "seed", self.seed, -(2**63), 2**64 - 1),
             "init_range": check_number(owner, "init_range", self.init_range),
+            "dtype": options.check_dtype(owner, self.dtype),
             "max_rows": None if self.max_rows is None else check_whole(owner, "max_rows", self.max_rows, 1),
         }
         for name, value in checked.items():
@@ -51,6 +53,16 @@ class TableSpec:
     def state_width(self) -> int:
         return self.optimizer._state_width(self.dim)
 
+    @functools.cached_property
+    def is_narrow(self) -> bool:
+        """Whether its weights have 16 bits."""
+        return self.dtype != "float32"
+
+    @functools.cached_property
+    def weight_cells(self) -> int:
+        """How many 32-bit cells a row's weights fill."""
+        return -(-self.dim // 2) if self.is_narrow else self.dim
+
     def entry(self, kind: type[E]) -> E | None:
         return next((entry for entry in self.entries if isinstance(entry, kind)), None)
 
@@ -64,8 +76,10 @@ class TableSpec:
         return self.entry(options.ShowClickEntry) is not None
 
     def to_json(self) -> dict[str, Any]:
+        """The table as a manifest describes it."""
+        fields = {name: getattr(self, name) for name in ("name", "dim", "seed", "init_range", "max_rows")}
         nested = {"optimizer": self.optimizer._to_json(), "entries": [entry._to_json() for entry in self.entries]}
-        return {field.name: getattr(self, field.name) for field in dataclasses.fields(self)} | nested
+        return fields | nested | ({"dtype": self.dtype} if self.is_narrow else {})
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TableSpec":

@@ -21,7 +21,7 @@ MAX_BYTES = 1 << 30
 _LENGTHS = struct.Struct("<QQ")
 _MAX_HEADER = 1 << 22
 _ALIGNMENT = 16
-_TYPES = {np.dtype(code).str: np.dtype(code) for code in ("<u8", "<i8", "<u4", "<i4", "<f4", "<f8", "u1")}
+_TYPES = {np.dtype(code).str: np.dtype(code) for code in ("<u8", "<i8", "<u4", "<i4", "<f4", "<f8", "<u2", "<f2", "u1")}
 
 T = TypeVar("T")
 Bytes = NDArray[np.uint8]

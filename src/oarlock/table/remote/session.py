@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError
-from oarlock.table import columns, eviction
+from oarlock.table import columns, eviction, precision
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import BUCKETS
 from oarlock.table.pushes import check_same_tables
@@ -96,7 +96,8 @@ class Session:
         ids = _checked(shard, request.arrays, ["ids"])["ids"]
         with_state = request.field("with_state", bool)
         _check_reply(len(ids), shard.spec.dim + with_state * shard.spec.state_width)
-        return Message({}, shard.pull(ids, cast(Missing, missing), with_state=with_state))
+        rows = shard.pull(ids, cast(Missing, missing), with_state=with_state)
+        return Message({}, precision.narrowed(shard.spec.dtype, rows))
 
     def push(self, request: Message) -> Message:
         """Its parts are the tables' updates. One without a scale is staged, and the next brings the scale."""

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from oarlock.table import columns, eviction
+from oarlock.table import columns, eviction, precision
 from oarlock.table.api import Pulled, Step, Table, Update, ids_to_array
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Ids, Ints
@@ -123,7 +123,7 @@ class RemoteTable(ShardedTable):
                 "state": (len(wanted), self.spec.state_width * with_state),
             }
             pieces = [reply.arrays for reply in replies()]
-            rows = columns.concatenate(pieces or [columns.empty(self.spec, shapes)])
+            rows = precision.widened(self.spec.dtype, columns.concatenate(pieces or [columns.empty(self.spec, shapes)]))
             # Kernels check no bounds, so a reply of another size must fail here.
             return as_asked(rows["weight"].reshape(shapes["weight"]), rows["state"].reshape(shapes["state"]), order)
 
