@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-BENCHMARKS ?= training reading checkpoints failover startup growth roles timers table_memory modes strategies kernels scoring serving
+BENCHMARKS ?= training reading checkpoints failover startup growth roles timers table_memory large_tables modes strategies kernels scoring serving
 
 .PHONY: demo test test-slow test-gpu test-clusters test-slurm test-kubernetes chaos lint docs bench
 

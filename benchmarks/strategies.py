@@ -5,10 +5,13 @@
 Two workers train a residual network of 4.2 million parameters with Adam, on batches of 512. Each strategy has
 processes of its own, in which its steps alternate with those of a second model under plain DDP, so that both
 see the same machine. Memory is read before that second model exists.
+
+The workers use sockets, as DDP does and as they would on two hosts, except in the row for shared memory.
 """
 
 import ctypes
 import json
+import os
 import statistics
 import subprocess
 import sys
@@ -24,6 +27,7 @@ ROUND = 4
 ROUNDS = 4
 STRATEGIES = {
     "default": {},
+    "default, shared memory": {},
     'amp="bf16"': {"amp": "bf16"},
     'recompute=["blocks"]': {"recompute": ["blocks"]},
     "gradient_merge=4": {"gradient_merge": 4},
@@ -112,7 +116,7 @@ def work(name):
     keep_freed_blocks(2**25)
     peer = plain_ddp()
     next(ours), next(peer), next(peer)
-    pairs = [(next(ours), next(peer)) for _ in range(ROUNDS * (6 if name == "default" else 1))]
+    pairs = [(next(ours), next(peer)) for _ in range(ROUNDS * (3 if name.startswith("default") else 1))]
     ratio = statistics.median(own[0] / theirs[0] for own, theirs in pairs)
     _, sent, loss = pairs[ROUNDS - 1][0]
     if fleet.is_first_worker():
@@ -124,9 +128,9 @@ def main():
     print("|---|---|---|---|---|---|")
     for name in sys.argv[1:] or ["plain DDP", *STRATEGIES]:
         command = [sys.executable, "-m", "oarlock", "launch", "--workers=2", __file__, "--work", name]
-        seconds, ratio, peak, sent, loss = json.loads(
-            subprocess.run(command, stdout=subprocess.PIPE, check=True).stdout
-        )
+        variables = os.environ | {"OARLOCK_SHARED_MEMORY": str(int("shared memory" in name))}
+        output = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=variables).stdout
+        seconds, ratio, peak, sent, loss = json.loads(output)
         print(
             f"| {name} | {seconds * 1e3:.0f} | {ratio:.2f} | {peak / 1e6:.0f} | {sent / 1e6:.1f} | {loss:.4f} |",
             flush=True,

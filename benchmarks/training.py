@@ -17,7 +17,7 @@ import clicks
 import measuring
 from measuring import HERE, show
 
-ROUNDS = {"wide": 7, "deep": 3, "lr": 3}  # A wide run is over in seconds, and so the noisier.
+ROUNDS = {"wide": 5, "deep": 3, "lr": 3}  # A wide run is over in seconds, and so the noisier.
 TWO_WORKERS = ["--workers=2", "--set=train.batch_size=2048"]
 ASYNC = ["--servers=1", '--set=strategy.mode="async"']
 

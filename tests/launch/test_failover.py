@@ -17,8 +17,9 @@ CHAOS = Path(__file__).parents[2] / "tools" / "chaos.py"
 def launch(tmp_path):
     scenarios.write_all(tmp_path)
 
-    def launch(folder, *options):
-        return oarlock("launch", "--workers", 2, "--servers", 2, *options, resumable.__file__, folder, cwd=tmp_path)
+    def launch(folder, *options, kind="sync"):
+        layout = ["--workers", 2, "--servers", 2]
+        return oarlock("launch", *layout, *options, resumable.__file__, folder, kind, cwd=tmp_path)
 
     return launch
 
@@ -27,7 +28,7 @@ def launch(tmp_path):
 def test_losses_cost_no_finished_step_unless_both_copies_go(tmp_path, launch):
     launch("unbroken")
     plant(tmp_path, "worker-8", "server-13", "first-23", "servers-29", "save-35")
-    launch("broken", "--replicas", 2)
+    launch("broken", "--replicas", 2, kind="disk")
     found = [(line["lost"], line["step"], line["steps_redone"]) for line in losses.read(tmp_path / "broken")]
     assert found[0] == ("worker 1", 7, 0)
     assert found[1][::2] == ("server 0", 0)

@@ -55,10 +55,14 @@ def test_every_kind_of_kill_ends_bit_for_bit_where_an_unbroken_run_ends(tmp_path
     assert not list((tmp_path / "broken/checkpoints").glob(".*"))
 
 
-def test_so_do_kills_with_the_shards_in_shared_memory(tmp_path, launch):
+def test_so_do_kills_with_the_shards_in_shared_memory_and_on_disk(tmp_path, launch, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "spill"))
+    (tmp_path / "spill").mkdir()
     launch("unbroken", 2, 0)
     plant(tmp_path, "worker-7", "save-25")
-    assert launch("broken", 2, 0).stderr.count("was killed by SIGKILL") == 2
+    said = launch("broken", 2, 0, "disk").stderr
+    assert said.count("was killed by SIGKILL") == 2 and "of lookups needed no disk" in said
+    assert not [path for path in (tmp_path / "spill").rglob("*") if path.is_file()]
     for part in ("model", "checkpoints/step-000000040"):
         unbroken = stored_bytes(tmp_path / "unbroken" / part)
         assert len(unbroken) >= 3 and stored_bytes(tmp_path / "broken" / part) == unbroken

@@ -139,6 +139,18 @@ def rewrite(folder, change):
     Path(folder, "manifest.xxh128").write_text(xxhash.xxh3_128_hexdigest(text.encode()))
 
 
+def test_a_table_that_memory_cannot_hold_is_scored_from_disk(expected, tmp_path, monkeypatch):
+    monkeypatch.setattr("oarlock.runtime.headroom.available", lambda: 100)
+    monkeypatch.setenv("TMPDIR", str(tmp_path / "spill"))
+    with pytest.raises(StoreError, match="the table needs the disk"):
+        Predictor("out/3", Net)
+    (tmp_path / "spill").mkdir()
+    predictor = Predictor("out/3", Net)
+    assert version(predictor, expected) == 3
+    assert str(tmp_path / "spill") in Path("/proc/self/maps").read_text()
+    assert not list((tmp_path / "spill").iterdir())
+
+
 def test_a_refused_update_leaves_the_old_model(expected):
     predictor = Predictor("out/2", Net)
     Path("out/3/table0-removed-00000.safetensors").write_bytes(b"")

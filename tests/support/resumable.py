@@ -1,8 +1,9 @@
 """A training script with every kind of state, and faults planted at chosen steps.
 
-    resumable.py FOLDER [sync|plain|async|geo]
+    resumable.py FOLDER [sync|disk|plain|async|geo]
 
-An empty file `faults/KIND-STEP` plants a fault, which happens once. "plain" is sync without randomness.
+An empty file `faults/KIND-STEP` plants a fault, which happens once. "plain" is sync without randomness,
+and "disk" is sync with most rows on disk.
 """
 
 import os
@@ -61,12 +62,12 @@ def suffer(run):
 
 
 def main(folder, kind="sync"):
-    counting, noisy = kind in ("async", "geo"), kind == "sync"
+    counting, noisy = kind in ("async", "geo"), kind in ("sync", "disk")
     fleet.init(fleet.DistributedStrategy(mode=kind if counting else "sync", k_steps=3))
     if counting:
         model, optimizer = scenarios.wrap(async_scenarios.Counter, lambda parameters: torch.optim.SGD(parameters, 1.0))
     else:
-        model, optimizer = scenarios.wrap(scenarios.EveryOption)
+        model, optimizer = scenarios.wrap(lambda: scenarios.EveryOption(500 if kind == "disk" else None))
     random.seed(0)
     np.random.seed(0)
     scheduler = torch.optim.lr_scheduler.StepLR(optimizer, 3, 1.0 if counting else 0.9)

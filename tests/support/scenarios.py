@@ -2,6 +2,7 @@
 
 import hashlib
 import itertools
+import re
 import sys
 from pathlib import Path
 
@@ -12,7 +13,7 @@ from torch import nn
 from torch.nn.functional import binary_cross_entropy_with_logits as log_loss
 
 import oarlock
-from oarlock import fleet
+from oarlock import fleet, profiler
 
 BATCH = 32
 SCHEMA = oarlock.Schema(label="label", dense=["dense[2]"], sparse=["a", "b", "tags"])
@@ -156,18 +157,20 @@ def global_losses():
 
 
 class EveryOption(Net):
-    def __init__(self):
+    def __init__(self, memory=None):
         entry = [oarlock.CountFilterEntry(2, forget_every=6), oarlock.ProbabilityEntry(0.7), oarlock.ShowClickEntry()]
-        super().__init__(nn.Tanh, optimizer=oarlock.Adam(0.01, eps=1e-4), pooling="mean", entry=entry, max_rows=40)
-        self.wide = oarlock.SparseEmbedding(1, optimizer=oarlock.FTRL(l1=0.001), pooling="max", max_rows=100)
+        table = {"optimizer": oarlock.Adam(0.01, eps=1e-4), "pooling": "mean", "entry": entry, "max_rows": 40}
+        super().__init__(nn.Tanh, memory=memory, **table)
+        wide = {"optimizer": oarlock.FTRL(l1=0.001), "pooling": "max", "max_rows": 100}
+        self.wide = oarlock.SparseEmbedding(1, memory=memory, **wide)
 
     def forward(self, batch):
         wide = self.wide(batch.sparse["tags"]) + self.wide(batch.sparse["a"])
         return super().forward(batch, clicks=batch.label) + wide.squeeze(1)
 
 
-def every_option():
-    model, optimizer = wrap(EveryOption)
+def every_option(memory=None):
+    model, optimizer = wrap(lambda: EveryOption(memory))
     sizes = []
 
     def after(step):
@@ -178,6 +181,20 @@ def every_option():
     state = model.embed.state_dict()
     exact = {name: state[name] for name in ("ids", "shows", "clicks", "seen", "waiting_ids", "waiting_marks")}
     return {"predictions": predictions(model), "sizes": torch.tensor(sizes), **exact}
+
+
+def on_disk():
+    """A bound on memory changes no bit."""
+
+    def plain(memory):
+        model, optimizer = wrap(lambda: Net(memory=memory))
+        train(model, optimizer, "short")
+        return {"predictions": predictions(model), **model.embed.state_dict()}
+
+    for scenario, memory in ((every_option, 500), (plain, 1500)):
+        torch.testing.assert_close(scenario(memory), scenario(None), rtol=0, atol=0)
+    assert 50 < float(re.search(r"([\d.]+)% of lookups needed no disk", profiler.verdict())[1]) < 99
+    return {}
 
 
 def sixteen_bits():
@@ -253,6 +270,7 @@ SCENARIOS = [
     stored_bytes,
     non_finite,
     sixteen_bits,
+    on_disk,
     read_ahead,
 ]
 

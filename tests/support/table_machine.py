@@ -51,11 +51,12 @@ def tensor(ids):
 class TableMachine(RuleBasedStateMachine):
     device = "cpu"
     gpu_memory = None
+    memory = None
 
     @initialize(threshold=st.sampled_from([None, 3]), max_rows=st.sampled_from([None, 50, 1000]))
     def build(self, threshold, max_rows):
         entry = threshold and oarlock.CountFilterEntry(threshold, forget_every=4)
-        options = {"entry": entry, "max_rows": max_rows, "gpu_memory": self.gpu_memory}
+        options = {"entry": entry, "max_rows": max_rows, "gpu_memory": self.gpu_memory, "memory": self.memory}
         self.embed = SparseEmbedding(2, optimizer=oarlock.SGD(1.0), init_range=0, **options).to(self.device)
         self.optimizer = fleet.distributed_optimizer(None, self.embed)
         self.threshold, self.max_rows, self.step = threshold, max_rows, 0

@@ -1,6 +1,7 @@
 """Two copies of each shard, on real sockets, with the coordinator of one lone worker."""
 
 import contextlib
+import dataclasses
 import sys
 import threading
 
@@ -18,7 +19,7 @@ from oarlock.table.remote.replicas.client import ReplicatedClient
 from oarlock.table.remote.replicas.coordinator import Coordinator, placement
 from oarlock.table.remote.server import Server
 from oarlock.table.remote.table import RemoteGroup
-from oarlock.table.shard import Shard
+from oarlock.table.stores.disk.shard import new_shard
 from oarlock.table.stores.local import LocalGroup
 from oarlock.transport.caller import Caller
 from oarlock.transport.listener import Listener
@@ -159,7 +160,7 @@ def test_a_primary_that_has_been_replaced_behind_its_back_answers_no_read(cluste
 @pytest.mark.parametrize("seed", range(3))
 def test_steps_are_undone_exactly(seed):
     rng = np.random.default_rng(seed)
-    shard = Shard(SPEC)
+    shard = new_shard(dataclasses.replace(SPEC, memory=300 if seed % 2 else None))
 
     def state():
         pieces = [shard.export(0, BUCKETS, names) for names in (columns.FULL, columns.WAITING)]

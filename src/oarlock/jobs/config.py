@@ -166,6 +166,8 @@ class Table(_Section):
     max_rows: Count | None = None
     dtype: Literal["float32", "bfloat16", "float16"] | None = None
     gpu_memory: int | str | None = None
+    memory: int | str | None = None
+    folder: Name | None = None
     shrink_every: Count | None = None
     shrink_decay: Factor | None = None
     shrink_min_score: Amount | None = None
@@ -175,8 +177,10 @@ class Table(_Section):
     def _refuse_idle_keys(self) -> Self:
         if self.optimizer != "ftrl" and (self.l1 is not None or self.l2 is not None):
             raise ValueError(f'l1 and l2 belong to optimizer = "ftrl"; with "{self.optimizer}" use weight_decay')
-        if self.gpu_memory is not None:
-            options.check_bytes("table", "gpu_memory", self.gpu_memory)
+        for key, size in self.model_dump(include={"gpu_memory", "memory"}, exclude_none=True).items():
+            options.check_bytes("table", key, size)
+        if self.folder is not None and self.memory is None:
+            raise ValueError('folder is for the rows beyond memory; set that to a size, such as "2GB"')
         if self.shrink_every is None and self.shrink_arguments():
             raise ValueError("the other shrink keys do nothing without shrink_every; set it to a number of steps")
         return self
@@ -189,7 +193,7 @@ class Table(_Section):
             entry.append(options.CountFilterEntry(self.admit_count))
         if self.admit_probability is not None:
             entry.append(options.ProbabilityEntry(self.admit_probability))
-        shared = self.model_dump(include={"init_range", "max_rows", "gpu_memory"})
+        shared = self.model_dump(include={"init_range", "max_rows", "gpu_memory", "memory", "folder"})
         shared |= {"pooling": self.pooling or "sum", "dtype": self.dtype or "float32"}
         return {"optimizer": options.OPTIMIZERS[self.optimizer](**settings), "entry": entry or None, **shared}
 

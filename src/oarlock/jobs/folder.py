@@ -18,7 +18,15 @@ from oarlock.run.changes import file_changes, indented, shown
 from oarlock.transport import storage
 
 # Keys that decide nothing about the model. Bad rows keep their places in the batches, whatever the allowance.
-_MAY_CHANGE = ("train.checkpoint_every", "train.tensorboard", "train.device", "table.gpu_memory", "data.max_bad_rows")
+_MAY_CHANGE = (
+    "train.checkpoint_every",
+    "train.tensorboard",
+    "train.device",
+    "table.gpu_memory",
+    "table.memory",
+    "table.folder",
+    "data.max_bad_rows",
+)
 _SOURCES = ("train", "valid", "test")
 _OWN_FILES = re.compile(
     r"job\.toml|(metrics|status|trace)\.json|report\.html|(model|state|checkpoints|tensorboard)/.*"

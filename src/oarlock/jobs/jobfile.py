@@ -66,6 +66,8 @@ def build(values: dict[str, Any], overrides: Sequence[str] = (), *, folder: Path
         job.model.name = _absolute(file, folder) + job.model.name.removeprefix(file)
     if job.train.init_from is not None:
         job.train.init_from = _absolute(job.train.init_from, folder)
+    if job.table.folder is not None:
+        job.table.folder = _absolute(job.table.folder, folder)
     return job
 
 

@@ -144,7 +144,7 @@ class Backing:
         return None
 
     def _create(self, group: TableGroup, spec: TableSpec, key: str) -> Table:
-        if self.gpu is None or not isinstance(group, LocalGroup) or spec.is_narrow:
+        if self.gpu is None or not isinstance(group, LocalGroup) or spec.is_narrow or spec.memory is not None:
             return group.create(spec, key)
         from oarlock.table.stores.gpu.table import GpuTable
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import contextvars
+import os
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, Self, cast, get_args
 
@@ -48,6 +49,8 @@ class SparseEmbedding(torch.nn.Module):
         max_rows: When a step leaves more rows than this, the lowest scores go until nine tenths remain.
         dtype: The type in which weights are kept: "float32", "bfloat16" or "float16". Steps round at random.
         gpu_memory: The most that the rows may take on a GPU, in bytes or as in "20GB". The rest stay in host memory.
+        memory: The most that each shard's rows may take in memory, given in the same way. The rest are on disk.
+        folder: Where those are, on the shard's host. By default `TMPDIR`, or /var/tmp.
 
     Examples:
         >>> schema = oarlock.Schema(sparse=["user", "item", "tags"], list_separator="|")
@@ -80,6 +83,8 @@ class SparseEmbedding(torch.nn.Module):
         max_rows: int | None = None,
         dtype: str | torch.dtype = "float32",
         gpu_memory: int | str | None = None,
+        memory: int | str | None = None,
+        folder: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
         if pooling not in get_args(Pooling):
@@ -89,7 +94,9 @@ class SparseEmbedding(torch.nn.Module):
         entries = () if entry is None else tuple(entry) if isinstance(entry, list | tuple) else (cast(Entry, entry),)
         rule = RowAdagrad() if optimizer is None else optimizer
         own_name = "embedding" if name is None else name
-        spec = TableSpec(own_name, dim, rule, seed, init_range, entries, max_rows, str(dtype))
+        bound = None if memory is None else check_bytes(_OWNER, "memory", memory)
+        folder = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
+        spec = TableSpec(own_name, dim, rule, seed, init_range, entries, max_rows, str(dtype), bound, folder)
         self.dim = spec.dim
         self.pooling = pooling
         self.padding_id = padding_id

@@ -60,7 +60,9 @@ class Engine:
         missing = self.missing(training=training)
         if slots is None:
             return table.pull(ids_to_tensor(wanted.ids), missing)().weight.numpy()
-        return self._prefetchers[table.spec.name].rows(slots, wanted.ids, missing, self._upcoming(slots, padding))
+        return self._prefetchers[table.spec.name].rows(
+            slots, wanted.ids, missing, self._upcoming(table, slots, padding)
+        )
 
     def missing(self, *, training: bool) -> Missing:
         """What a lookup makes of an id that has no row."""
@@ -117,9 +119,9 @@ class Engine:
     def flush(self) -> None:
         """Bring the shards up to date with this worker's steps. In lockstep they are."""
 
-    def _upcoming(self, slots: Slots, padding: int | None) -> Upcoming:
-        if background.cores_are_full and not self.group.remote:  # Nothing would be gained by starting early.
-            return []
+    def _upcoming(self, table: Table, slots: Slots, padding: int | None) -> Upcoming:
+        if background.cores_are_full and not self.group.remote and table.spec.memory is None:
+            return []  # Nothing would be gained by starting early.
         return [(later, plan.prepare(later, padding, self.group.shards)) for later in slots._ahead()]
 
     def _table(self, name: str) -> Table:
@@ -161,7 +163,7 @@ class DelayedEngine(Engine):
     def fetch(self, table: Table, wanted: Plan, slots: Slots | None, padding: int | None, *, training: bool) -> Floats:
         copies = self._copies.get(table.spec.name)
         if copies is not None and training:
-            upcoming = [] if slots is None else self._upcoming(slots, padding)
+            upcoming = [] if slots is None else self._upcoming(table, slots, padding)
             return copies.pull(wanted.ids, lambda count: [made.result().ids for _, made in upcoming[:count]])
         if copies:
             self.flush()  # Evaluation reads the servers, which must have what this worker has trained.

@@ -43,6 +43,8 @@ class RowPrefetcher:
         # The step that `_last` is. It lags the table's if Ctrl-C has cut a step short.
         self._followed = 0
         self._upcoming: dict[object, tuple[Missing, Upcoming]] = {}
+        # For a table on disk: the last batch that is known, for each selection that has been looked up.
+        self._distant: dict[object, Future[Plan]] = {}
 
     @property
     def foresees(self) -> bool:
@@ -59,6 +61,10 @@ class RowPrefetcher:
             self._upcoming[slots._key] = missing, upcoming
             if not torch.is_grad_enabled():  # No step will come between this batch and the next.
                 self._fetch(1)
+        if self._table.spec.memory is not None and upcoming:
+            self._distant[slots._key] = upcoming[-1][1]
+            if not stepping:
+                self._read_ahead()
         found = early.wait()
         if early.with_state and early.step != self._table.step and self._last is not None:
             update, lr = self._last
@@ -79,6 +85,14 @@ class RowPrefetcher:
         self._followed = self._table.step
         # In lockstep, the end of this step may yet evict from a bounded table.
         self._fetch(0 if self._table.group.lockstep and self._table.spec.max_rows is not None else 2)
+        self._read_ahead()
+
+    def _read_ahead(self) -> None:
+        distant = self._distant
+        self._distant = {}
+        for planned in distant.values():
+            if not planned.exception():
+                self._table.read_ahead(ids_to_tensor(planned.result().ids))
 
     def _fetch(self, most: int) -> None:
         """A reply is taken one step later, so where rows may lag it brings those of the batch after the next."""

@@ -31,6 +31,13 @@ _STANDS_OUT = 1.3
 _MATTERS = 0.15
 
 
+class Disk(NamedTuple):
+    """The share of lookups that needed no disk, and the seconds a step that the slowest shard waited for it."""
+
+    hit_rate: float
+    wait: float
+
+
 class Profile(NamedTuple):
     """Seconds for each step that counts: of each worker by phase, and of each shard by part."""
 
@@ -38,6 +45,7 @@ class Profile(NamedTuple):
     workers: dict[str, dict[str, float]]
     shards: dict[str, dict[str, float]]
     bytes: float
+    disk: Disk | None = None
 
 
 def verdict() -> str:
@@ -70,7 +78,17 @@ def profile(snapshots: Mapping[int, dict[str, Any]]) -> Profile:
             for name in calls.ALL:
                 parts[name] += _since(before, tally, name) / steps
             moved += sum(_since(before, tally, name, BYTES) for name in (calls.LOOKUP, calls.UPDATE)) / steps
-    return Profile(most, workers, dict(sorted(shards.items(), key=lambda item: (len(item[0]), item[0]))), moved)
+    shards = dict(sorted(shards.items(), key=lambda item: (len(item[0]), item[0])))
+    return Profile(most, workers, shards, moved, _disk(snapshots))
+
+
+def _disk(snapshots: Mapping[int, dict[str, Any]]) -> Disk | None:
+    """Every worker hears of every shard."""
+    uses = [use for use in next(iter(snapshots.values()), {}).get("disk", {}).values() if use[0] and use[1]]
+    if not uses:
+        return None
+    _, looked_up, read, _ = map(sum, zip(*uses, strict=True))
+    return Disk(max(1 - read / looked_up, 0), max(waited / 1e9 / steps for steps, _, _, waited in uses))
 
 
 def judge(seen: Profile, settings: Mapping[str, Any]) -> list[str]:
@@ -81,7 +99,12 @@ def judge(seen: Profile, settings: Mapping[str, Any]) -> list[str]:
     large = sorted((name for name in ALL if mean[name] >= 0.03 * step), key=lambda name: -mean[name])
     shares = ", ".join(f"{name} {mean[name] / step:.0%}" for name in large)
     finding = _late_worker(seen, step, settings) or _largest_cost(seen, mean, settings)
-    return [f"A step takes {_ms(step)}: {shares}.", finding[0], f"Try: {finding[1]}."]
+    lines = [f"A step takes {_ms(step)}: {shares}.", finding[0], f"Try: {finding[1]}."]
+    if seen.disk is not None:
+        lines.append(
+            f"{seen.disk.hit_rate:.1%} of lookups needed no disk, and a step waits {_ms(seen.disk.wait)} for it."
+        )
+    return lines
 
 
 def _late_worker(seen: Profile, step: float, settings: Mapping[str, Any]) -> tuple[str, str] | None:
@@ -149,6 +172,10 @@ def _largest_cost(seen: Profile, mean: dict[str, float], settings: Mapping[str, 
 
 
 def _tables(seen: Profile, step: float, share: str, settings: Mapping[str, Any]) -> tuple[str, str]:
+    waiting = statistics.fmean(times[PULL] + times[PUSH] for times in seen.workers.values())
+    if seen.disk is not None and seen.disk.wait >= waiting / 2:
+        advice = "a larger `memory` for the table, a faster disk as its `folder`, or rows in 16 bits"
+        return f"The disk is the limit: pull and push are {share}.", advice
     if not seen.shards:  # The tables are in this process, or in memory that the workers share.
         return f"The tables are the limit: pull and push are {share}.", "narrower rows, fewer ids, or more workers"
     busy = {shard: parts[calls.LOOKUP] + parts[calls.UPDATE] for shard, parts in seen.shards.items()}

@@ -34,6 +34,8 @@ class Record:
     timers: dict[str, Tally] = dataclasses.field(default_factory=dict)
     phases: Tally = dataclasses.field(default_factory=dict)
     shards: dict[str, Tally] = dataclasses.field(default_factory=dict)
+    # For each shard that has rows on disk, what `Shard.disk_use` last said.
+    disk: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The steps that would mislead the verdict, and their calls: the first ones, and those that wait for a trace to
     # be written. `leaving_out` is how many more such steps come, and the record before the next.
     left_out: dict[str, Any] = dataclasses.field(default_factory=lambda: _nothing())
@@ -67,7 +69,7 @@ class Record:
         self.flush()
         with self.lock:
             timers = {thread: merged([tally]) for thread, tally in self.timers.items()}
-            return self.training() | {"timers": timers, "left_out": self.left_out}
+            return self.training() | {"timers": timers, "left_out": self.left_out, "disk": dict(self.disk)}
 
     def training(self) -> dict[str, Any]:
         shards = {shard: merged([tally]) for shard, tally in self.shards.items()}
@@ -151,5 +153,6 @@ def reset() -> None:
         record.timers = {}
         record.phases = {}
         record.shards = {}
+        record.disk = {}
         record.left_out = _nothing()
         record.leave_out(_FIRST_STEPS)

@@ -271,6 +271,7 @@ class Run:
         self._own_rows += rows
         self.step += 1
         self._tracker.cursor.batches_done += 1
+        self._stop.look_for_shortage()
         overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
         agreed = self._agreement.finish_step(self.step, wanted=overdue)
         pausing = bool(agreed or self._checkpoint_due or (self._every and self.step % self._every == 0))
@@ -298,14 +299,18 @@ class Run:
         if not self._tracker.replaying:  # Otherwise nothing has been trained since the checkpoint that is there.
             self._save()
         if signal:
-            if signal == SERVER_LEAVING:
-                raise PeerError(f"a server was asked to stop, so the job has taken a checkpoint at step {self.step}")
+            self._exit(signal)
+
+    def _exit(self, signal: int) -> None:
+        if signal == SERVER_LEAVING:
+            raise PeerError(f"a server was asked to stop, so the job has taken a checkpoint at step {self.step}")
+        self._worker.before_exit.remove(self._finish)
+        with contextlib.closing(self):
+            self._stop.raise_for_shortage(self.step)
             if comm.index() == 0:
                 logger.info("stopped at step %d with a checkpoint; run the same command to go on", self.step)
-            self._worker.before_exit.remove(self._finish)
             self._worker.interrupted = True
-            self.close()
-            raise SystemExit(128 + signal)
+        raise SystemExit(128 + signal)
 
     def _confer(self) -> tuple[int | None, bool]:
         """Add up the workers' rows. Return the signal that any has had, and whether any is accumulating."""

@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 
 import torch
 
-from oarlock.runtime import comm
+from oarlock.errors import ConfigError
+from oarlock.runtime import comm, headroom
 from oarlock.runtime.world import world
 from oarlock.transport.wire import Message
 
@@ -42,6 +43,7 @@ class StopRequest:
 
     def __init__(self) -> None:
         self.signal: int | None = None
+        headroom.shortage = None
         if world.peers is not None:
             world.peers.listener.add({"stop": self._on_message})
 
@@ -61,6 +63,18 @@ class StopRequest:
 
     def note_server_leaving(self) -> None:
         self.signal = self.signal or SERVER_LEAVING
+
+    def look_for_shortage(self) -> None:
+        """A table that is running out of memory stops the run as a signal would."""
+        if headroom.shortage is not None:
+            self.signal = self.signal or signal.SIGTERM
+
+    def raise_for_shortage(self, step: int) -> None:
+        """Every worker calls this, once they have stopped."""
+        if shortage := next(filter(None, comm.all_gather_json(headroom.shortage, "fleet.Run")), None):
+            raise ConfigError(
+                f"stopped at step {step} with a checkpoint, because {shortage}. {headroom.ADVICE}, and run again"
+            )
 
     def tell(self, workers: list[int]) -> bool:
         """Pass the request on, and say whether all of them have it."""

@@ -113,8 +113,11 @@ class Region:
             self._bytes = self._arena.map(self._offset, min(max(8 * size, _LEAST_MAPPED), self._limit))
         return self._bytes[:size]
 
+    def free(self, start: int, size: int) -> None:
+        self._arena.free(self._offset + start, size)
+
     def clear(self) -> None:
-        self._arena.free(self._offset, self._limit)
+        self.free(0, self._limit)
 
 
 def use_huge_pages(array: NDArray[Any], start: int = 0) -> None:

@@ -5,6 +5,7 @@ import fcntl
 import functools
 import mmap
 import os
+import tempfile
 import weakref
 from collections.abc import Iterable, Iterator, Mapping
 from pathlib import Path
@@ -20,8 +21,11 @@ from oarlock.errors import StoreError
 from oarlock.nn import plan, pooling
 from oarlock.nn.backing import Backing
 from oarlock.nn.embedding import SparseEmbedding, tables_of
+from oarlock.runtime import headroom
+from oarlock.table import memory
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, hash_order
+from oarlock.table.stores.disk.file import default_folder
 from oarlock.table.stores.frozen import FrozenRows, FrozenTable
 
 
@@ -55,7 +59,8 @@ class ServedRows:
         """Processes that give the same `shared_folder` hold the rows once between them."""
         stored = base.manifest.tables[name]
         if shared_folder is None:
-            rows = FrozenRows.allocate(stored.rows, stored.spec["dim"])
+            fits = stored.rows * (4 * stored.spec["dim"] + 12) <= headroom.available() // 2
+            rows = FrozenRows.allocate(stored.rows, stored.spec["dim"], memory.zeros if fits else _zeros_on_disk)
             _fill(rows, base, name)
         else:
             rows = _map_shared(base, name, shared_folder)
@@ -107,6 +112,18 @@ def _fill(rows: FrozenRows, base: Reader, name: str) -> None:
 def _damaged(reader: Reader, name: str) -> StoreError:
     rows = reader.manifest.tables[name].rows
     return StoreError(f"{reader.path} is damaged: table {name!r} does not come to {rows:,} rows in order")
+
+
+def _zeros_on_disk(count: int, dtype: Any) -> NDArray[Any]:
+    """A mapped file without a name. The system keeps in memory those of its pages that are read most."""
+    try:
+        with tempfile.TemporaryFile(dir=default_folder()) as file:
+            os.posix_fallocate(file.fileno(), 0, count * np.dtype(dtype).itemsize + 1)
+            pages = mmap.mmap(file.fileno(), 0)
+    except OSError as error:
+        raise StoreError(f"the table needs the disk, and {default_folder()}: {error.strerror}; set TMPDIR") from None
+    pages.madvise(mmap.MADV_RANDOM)
+    return np.frombuffer(pages, dtype, count)
 
 
 def _map_shared(base: Reader, name: str, folder: Path) -> FrozenRows:

@@ -72,6 +72,9 @@ class Table(Protocol):
     def pull(self, ids: torch.Tensor, missing: Missing, *, with_state: bool = False) -> Callable[[], Pulled]:
         """Start to fetch these ids' rows. The result waits for them, and they are the caller's to write to."""
 
+    def read_ahead(self, ids: torch.Tensor) -> None:
+        """These very ids will be pulled soon. Shards start to read those of their rows that are on disk."""
+
     def read(self, ids: Ids, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         """These columns of those ids that have a row, in no fixed order."""
 

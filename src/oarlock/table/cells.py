@@ -20,7 +20,7 @@ _BLOCK = 256
 
 def gather(spec: TableSpec, cells: Words, rows: Ints, names: Collection[str]) -> dict[str, NDArray[Any]]:
     kinds = layout(spec)
-    result = {name: np.empty((len(rows), *kinds[name][1]), kinds[name][0]) for name in names}
+    result: dict[str, NDArray[Any]] = {name: np.empty((len(rows), *kinds[name][1]), kinds[name][0]) for name in names}
     widens = spec.is_narrow and "weight" in names
     if widens:
         result["weight"] = np.empty((len(rows), spec.weight_cells), np.uint32)

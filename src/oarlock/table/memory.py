@@ -23,6 +23,9 @@ class Array(Protocol):
     def replacing(self, count: int) -> contextlib.AbstractContextManager[NDArray[Any]]:
         """Zeros to fill, which take the place of `values` at the end."""
 
+    def discard(self, part: slice) -> None:
+        """Give the memory of these values back to the system. They start at a page."""
+
 
 class Matrix(Protocol):
     """Rows of 32-bit cells, seen both as `floats` and as `words`."""
@@ -52,7 +55,7 @@ class PrivateMemory:
         return np.zeros(count, np.int64)
 
     def array(self, count: int, dtype: Any) -> Array:
-        return _Array(zeros(count, dtype))
+        return _Array(count, np.dtype(dtype))
 
     def matrix(self, width: int) -> Matrix:
         return _Matrix(width)
@@ -76,14 +79,19 @@ def zeros(count: int, dtype: Any) -> NDArray[Any]:
 
 
 class _Array:
-    def __init__(self, values: NDArray[Any]) -> None:
-        self.values = values
+    def __init__(self, count: int, dtype: np.dtype[Any]) -> None:
+        self._pages = _map(count * dtype.itemsize)
+        self.values: NDArray[Any] = np.frombuffer(self._pages, dtype, count)
 
     @contextlib.contextmanager
     def replacing(self, count: int) -> Iterator[NDArray[Any]]:
-        values = zeros(count, self.values.dtype)
-        yield values
-        self.values = values
+        new = _Array(count, self.values.dtype)
+        yield new.values
+        self._pages = new._pages
+        self.values = new.values
+
+    def discard(self, part: slice) -> None:
+        self._pages.madvise(mmap.MADV_DONTNEED, part.start * self.values.itemsize, self.values[part].nbytes)
 
 
 class _Matrix:

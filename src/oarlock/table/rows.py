@@ -56,6 +56,7 @@ class Rows:
         self.matrix = memory.matrix(row_cells(spec))
         self._index = memory.array(_LEAST_INDEX, np.uint64)
         self._count = memory.counters(1)
+        self.row_bytes = 4 * row_cells(spec)
         self._seeding = (spec.dim, precision.KINDS[spec.dtype], np.uint64(spec.key), np.float32(spec.init_range))
         # In shared memory another process may renumber the rows, so none are remembered.
         recalled = _RECALLED if isinstance(memory, PrivateMemory) else 0
@@ -107,9 +108,13 @@ class Rows:
         if count > MAX_ROWS:
             raise ConfigError(f"a shard holds at most {MAX_ROWS:,} rows; use more servers")
         self.matrix.reserve(count)
-        if count > _MAX_LOAD * len(self._index.values):
-            with self._index.replacing(1 << int(count / _MAX_LOAD).bit_length()) as larger:
+        if size := self.index_growth(count):
+            with self._index.replacing(size // 8) as larger:
                 _rehash(self._index.values, larger)
+
+    def index_growth(self, count: int) -> int:
+        """The bytes of the new index that this many rows need, or 0 if the present one will do."""
+        return 8 << int(count / _MAX_LOAD).bit_length() if count > _MAX_LOAD * len(self._index.values) else 0
 
     def in_buckets(self, start: int, stop: int) -> Ints:
         """The rows whose hashes' top halves are in `range(start, stop)`, in the order of their hashes."""

@@ -6,7 +6,9 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
+from oarlock.runtime import headroom
 from oarlock.table import admission, cells, eviction, optimizers, options, precision
 from oarlock.table.columns import FULL, WAITING, Columns, take
 from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, Words, frozen
@@ -18,6 +20,11 @@ from oarlock.table.spec import TableSpec
 Missing = Literal["zeros", "first", "create"]
 
 _UNTOLD = frozen(np.empty(0, np.float32))
+# The memory that is left is checked whenever a shard of some size has grown by a little.
+_LEAST_WATCHED_BYTES = 32 << 20
+_WATCH_EVERY_BYTES = 4 << 20
+# What a checkpoint takes, and the steps until all workers stop.
+_SPARE_BYTES = 192 << 20
 
 
 class Sizes(NamedTuple):
@@ -50,6 +57,9 @@ class Shard:
         self.waiting = admission.Waiting(memory)
         self._step = memory.counters(1)
         self._scoring = spec.entry(options.ShowClickEntry) or options.ShowClickEntry()
+        self._watched_at = _LEAST_WATCHED_BYTES
+        # Set once it is about to exhaust its host's memory.
+        self.shortage: str | None = None
 
     @property
     def step(self) -> int:
@@ -59,11 +69,22 @@ class Shard:
     def sizes(self) -> Sizes:
         return Sizes(self.rows.count, self.waiting.count, self.step)
 
+    def disk_use(self) -> list[int] | None:
+        """If rows may be on disk: the steps, the ids looked up, the rows read, and the nanoseconds waited for them."""
+        return None
+
+    def read_ahead(self, ids: Ids) -> None:
+        """These very ids will be pulled soon."""
+
     def reset(self, sizes: Sizes) -> None:
         """Empty the shard, and make room for the rows that are about to be written."""
         self.rows.clear()
         self.waiting.clear()
         self._step[0] = sizes.step
+        self._watched_at = _LEAST_WATCHED_BYTES
+        self.shortage = None
+        if (needed := sizes.rows * self.rows.row_bytes) > _LEAST_WATCHED_BYTES and needed > headroom.available():
+            raise ConfigError(f"{self._describe_shortage(sizes.rows)}. {headroom.ADVICE}")
         self.rows.reserve(sizes.rows)
         self.waiting.reserve(sizes.waiting)
 
@@ -107,6 +128,8 @@ class Shard:
             self._train_narrow(trained, update, step, lr)
         else:
             self._train(optimizers.Target.in_table(matrix.floats, self.spec.dim), trained, update, lr)
+        if self.spec.memory is None:
+            self._watch_memory()
 
     def before_step(self, ids: Ids, step: int) -> Overwritten:
         waiting = self.waiting.export(0, BUCKETS) if self._sweeps_at(step) else self.waiting.read(ids)
@@ -120,7 +143,7 @@ class Shard:
         self._keep(wanted)
         self.write(before.rows)
         self.waiting.remove(before.ids)
-        self.waiting.restore(*before.waiting)
+        self.waiting.put(*before.waiting)
         self._step[0] = before.step
 
     def read(self, ids: Ids, names: Collection[str]) -> dict[str, NDArray[Any]]:
@@ -131,7 +154,7 @@ class Shard:
     def write(self, columns: Columns) -> None:
         """Set these columns, bypassing admission. A new row counts as shown once, just now."""
         if "marks" in columns:
-            self.waiting.restore(columns["ids"], columns["marks"])
+            self.waiting.put(columns["ids"], columns["marks"])
             return
         rows = self._claim(columns["ids"], shows=1, first_values="weight" not in columns)
         cells.scatter(self.spec, self.rows.matrix.words, rows, columns)
@@ -147,8 +170,7 @@ class Shard:
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
         """Decay the counts and drop weak or idle rows. Returns how many went."""
         self.waiting.sweep()
-        oldest = 0 if max_idle is None else self.step - max_idle + 1
-        return self._keep(eviction.decay(self.rows.words, self._scoring, decay, min_score, oldest))
+        return self._keep(self._decay(self.rows.words, decay, min_score, max_idle))
 
     def idle_lengths(self, now: int) -> Ints:
         return eviction.idle_lengths(self.rows.words, now)
@@ -178,6 +200,25 @@ class Shard:
         self._train(optimizers.Target(copy["weight"], copy["state"]), np.arange(len(rows)), update, lr)
         copy["weight"] = precision.after_step(self.spec, copy["weight"], update["ids"], step)
         cells.scatter(self.spec, self.rows.matrix.words, rows, copy)
+
+    def _watch_memory(self) -> None:
+        size = self.rows.count * self.rows.row_bytes
+        if size >= self._watched_at:
+            self._watched_at = size + _WATCH_EVERY_BYTES
+            soon = self.rows.count + _SPARE_BYTES // 8 // self.rows.row_bytes
+            if headroom.available() < _SPARE_BYTES + self.rows.index_growth(soon):
+                self.shortage = self._describe_shortage(self.rows.count)
+                headroom.report(self.shortage)
+
+    def _describe_shortage(self, rows: int) -> str:
+        return (
+            f"table {self.spec.name!r} is running out of memory: a shard's {rows:,} rows take "
+            f"{rows * self.rows.row_bytes / 1e6:,.0f} MB, and {headroom.available() / 1e6:,.0f} MB are left"
+        )
+
+    def _decay(self, rows: Words, decay: float, min_score: float, max_idle: int | None) -> NDArray[np.bool_]:
+        oldest = 0 if max_idle is None else self.step - max_idle + 1
+        return eviction.decay(rows, self._scoring, decay, min_score, oldest)
 
     def _keep(self, wanted: NDArray[np.bool_]) -> int:
         if dropped := len(wanted) - int(np.count_nonzero(wanted)):

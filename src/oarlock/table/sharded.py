@@ -36,6 +36,9 @@ class ShardedTable(abc.ABC):
     @abc.abstractmethod
     def sizes(self) -> Sizes: ...
 
+    def read_ahead(self, ids: torch.Tensor) -> None:  # noqa: B027
+        pass
+
     def export(self, names: Sequence[str], first: int = 0, stride: int = 1) -> Iterator[dict[str, NDArray[Any]]]:
         sizes = self.sizes()
         total = sizes.waiting if "marks" in names else sizes.rows

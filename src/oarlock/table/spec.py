@@ -23,6 +23,9 @@ class TableSpec:
     entries: tuple[Entry, ...] = ()
     max_rows: int | None = None
     dtype: str = "float32"
+    # These say where the rows are, and have no effect on them.
+    memory: int | None = None
+    folder: str | None = None
 
     def __post_init__(self) -> None:
         owner = "SparseEmbedding"
@@ -34,7 +37,10 @@ class TableSpec:
         if not set(kinds) <= set(options.ENTRIES.values()) or len(set(kinds)) < len(kinds):
             names = ", ".join(kind.__name__ for kind in options.ENTRIES.values())
             raise ConfigError(f"{owner}: entry is {list(self.entries)!r}; give at most one each of {names}")
+        if self.folder is not None and (self.memory is None or not isinstance(self.folder, str)):
+            raise ConfigError(f'{owner}: folder is for the rows beyond `memory`; give a path, and a size such as "2GB"')
         checked = {
+            "memory": None if self.memory is None else check_whole(owner, "memory", self.memory, 0),
             "dim": check_whole(owner, "dim", self.dim, 1, options.MAX_DIM),
             "seed": check_whole(owner, "seed", self.seed, -(2**63), 2**64 - 1),
             "init_range": check_number(owner, "init_range", self.init_range),
@@ -80,6 +86,9 @@ class TableSpec:
         fields = {name: getattr(self, name) for name in ("name", "dim", "seed", "init_range", "max_rows")}
         nested = {"optimizer": self.optimizer._to_json(), "entries": [entry._to_json() for entry in self.entries]}
         return fields | nested | ({"dtype": self.dtype} if self.is_narrow else {})
+
+    def to_message(self) -> dict[str, Any]:
+        return self.to_json() | {"memory": self.memory, "folder": self.folder}
 
     @classmethod
     def from_json(cls, fields: dict[str, Any]) -> "TableSpec":

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from oarlock.errors import OarlockError
 
 # Both ends of a connection begin with this. Raise the number on any change to messages.
-GREETING = b"oarlock3"
+GREETING = b"oarlock4"
 MAX_BYTES = 1 << 30
 
 # The length of the whole message, and that of its header.

@@ -22,6 +22,7 @@ from oarlock.log import logger
 from oarlock.runtime import tuning
 from oarlock.serving.http.app import Service, Settings
 from oarlock.serving.http.following import Follower
+from oarlock.table.stores.disk.file import default_folder
 from oarlock.transport import net, security
 
 _SHUTDOWN_SECONDS = 30
@@ -55,7 +56,7 @@ def serve(settings: Settings, listen: str, workers: int) -> None:
         logger.info("serving %s at %s", follower.entry.path, url)
         uvicorn.Server(uvicorn.Config(Service(settings, follower).app, **options)).run([listener])
         return
-    with tempfile.TemporaryDirectory(prefix="oarlock-") as folder:
+    with tempfile.TemporaryDirectory(prefix="oarlock-", dir=default_folder()) as folder:
         settings = dataclasses.replace(settings, shared_folder=Path(folder))
         # Loaded here first, so that a mistake is reported once.
         logger.info("serving %s at %s", _load(settings).entry.path, url)

@@ -9,6 +9,7 @@ from time import perf_counter
 from oarlock.errors import OarlockError, PeerError
 from oarlock.profiler import calls
 from oarlock.profiler.record import record
+from oarlock.runtime import headroom
 from oarlock.table.remote.service import Service
 from oarlock.transport.caller import Caller
 from oarlock.transport.wire import Message
@@ -79,6 +80,9 @@ class Link:
         for reply in replies:
             if "sizes" in reply.fields:
                 self.rows = {table: sizes[0] for table, sizes in reply.fields["sizes"].items()}
+                record.disk |= {f"{table} {self._name}": use for table, use in reply.fields["disk"].items()}
+                for shortage in reply.fields["shortages"]:
+                    headroom.report(f"on {self._name}, {shortage}")
 
     def _wait(self, sent: _Sent) -> Sequence[Message]:
         with self._lock:

@@ -18,6 +18,7 @@ from oarlock.table.remote.pace import Pace
 from oarlock.table.rows import MAX_ROWS
 from oarlock.table.shard import Missing, Shard, Sizes
 from oarlock.table.spec import TableSpec
+from oarlock.table.stores.disk.shard import new_shard
 from oarlock.transport.wire import MAX_BYTES, BadMessage, Handler, Message
 
 _MAX_STEP = 1 << 32
@@ -36,7 +37,7 @@ class Session:
 
     methods = frozenset(
         ("declare", "drop", "pull", "push", "squares", "pace", "dense", "sizes", "read", "export", "write", "reset")
-    ) | {"shrink", "sweep", "idle_lengths", "histogram", "evict"}
+    ) | {"shrink", "sweep", "idle_lengths", "histogram", "evict", "read_ahead"}
 
     def __init__(self, workers: int, lockstep: bool, pace: Pace) -> None:
         self.workers = workers
@@ -71,7 +72,7 @@ class Session:
         key = request.field("table", str)
         spec = TableSpec.from_json(request.field("spec", dict))
         if key not in self._shards:
-            self._shards[key] = Shard(spec)
+            self._shards[key] = new_shard(spec)
         elif (known := self._shards[key].spec) != spec:
             raise ConfigError(
                 f"workers describe one table in two ways, {known} and {spec}; build the same model on all"
@@ -98,6 +99,11 @@ class Session:
         _check_reply(len(ids), shard.spec.dim + with_state * shard.spec.state_width)
         rows = shard.pull(ids, cast(Missing, missing), with_state=with_state)
         return Message({}, precision.narrowed(shard.spec.dtype, rows))
+
+    def read_ahead(self, request: Message) -> Message:
+        shard = self._shard(request)
+        shard.read_ahead(_checked(shard, request.arrays, ["ids"])["ids"])
+        return Message()
 
     def push(self, request: Message) -> Message:
         """Its parts are the tables' updates. One without a scale is staged, and the next brings the scale."""
@@ -159,7 +165,10 @@ class Session:
         return Message()
 
     def sizes(self, _: Message) -> Message:
-        return Message({"sizes": {name: list(shard.sizes()) for name, shard in self._shards.items()}})
+        sizes = {name: list(shard.sizes()) for name, shard in self._shards.items()}
+        disk = {name: use for name, shard in self._shards.items() if (use := shard.disk_use())}
+        shortages = [shard.shortage for shard in self._shards.values() if shard.shortage]
+        return Message({"sizes": sizes, "disk": disk, "shortages": shortages})
 
     def read(self, request: Message) -> Message:
         shard = self._shard(request)
@@ -174,7 +183,7 @@ class Session:
         if stop <= start:
             raise BadMessage("the range of buckets is empty")
         waiting = request.fields.get("columns") == list(columns.WAITING)
-        share = (shard.waiting if waiting else shard.rows).count * (stop - start) // BUCKETS
+        share = (shard.sizes().waiting if waiting else shard.sizes().rows) * (stop - start) // BUCKETS
         _check_reply(share, 0 if waiting else shard.spec.dim + shard.spec.state_width)
         return Message({}, shard.export(start, stop, columns.WAITING if waiting else _names(request)))
 

@@ -108,7 +108,7 @@ class RemoteTable(ShardedTable):
         super().__init__(spec, key, len(group.client))
         self.group = group
         self._client = group.client
-        self._ask("declare", spec=spec.to_json())
+        self._ask("declare", spec=spec.to_message())
         self._let_go = group.drop_with(self, self.key)
 
     def pull(self, ids: torch.Tensor, missing: Missing, *, with_state: bool = False) -> Callable[[], Pulled]:
@@ -128,6 +128,9 @@ class RemoteTable(ShardedTable):
             return as_asked(rows["weight"].reshape(shapes["weight"]), rows["state"].reshape(shapes["state"]), order)
 
         return wait
+
+    def read_ahead(self, ids: torch.Tensor) -> None:
+        self._send("read_ahead", self.split({"ids": ids_to_array(ids)}))
 
     def read(self, ids: Ids, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         replies = self._send("read", self.split({"ids": ids}), columns=list(names))()

@@ -144,7 +144,7 @@ class Team:
             rows: Sequence[Ints | None] = [None] * len(calls)
             if calls[0].fields["method"] == "push":
                 merged.append(self._merge_pushes(shard, calls))
-            elif calls[0].fields["method"] == "pull":
+            elif calls[0].fields["method"] in ("pull", "read_ahead"):
                 ids, inverse, _ = distinct(frozen(np.concatenate([call.arrays["ids"] for call in calls])))
                 merged.append(Message(calls[0].fields, {"ids": ids}))
                 rows = np.split(inverse, np.cumsum([len(call.arrays["ids"]) for call in calls[:-1]], dtype=np.int64))

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from oarlock.profiler.record import record
 from oarlock.table import columns, eviction
 from oarlock.table.api import Pulled, ids_to_array
 from oarlock.table.columns import Columns
@@ -28,9 +29,14 @@ class DirectTable(ShardedTable):
         """Wait for the steps that have been started, and keep others from changing the shards meanwhile."""
 
     def pull(self, ids: torch.Tensor, missing: Missing, *, with_state: bool = False) -> Callable[[], Pulled]:
-        with self._turn(writing=missing == "create"):
+        moves_rows = missing == "first" and self.spec.memory is not None
+        with self._turn(writing=missing == "create" or moves_rows):
             pulled = self._pull(ids_to_array(ids), missing, with_state)
         return lambda: pulled
+
+    def read_ahead(self, ids: torch.Tensor) -> None:
+        with self._turn(writing=False):
+            self._read_ahead(ids_to_array(ids))
 
     def read(self, ids: Ids, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         shares = zip(self.shards, self.split({"ids": ids}), strict=True)
@@ -42,7 +48,7 @@ class DirectTable(ShardedTable):
             return Sizes.total(shard.sizes() for shard in self.shards)
 
     def shard_rows(self) -> list[int]:
-        return [shard.rows.count for shard in self.shards]
+        return [shard.sizes().rows for shard in self.shards]
 
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
         with self._turn(writing=True):
@@ -58,7 +64,13 @@ class DirectTable(ShardedTable):
         grouped = ids if order is None else ids.take(order)
         for shard, span in zip(self.shards, spans, strict=True):
             shard.pull_into(weight[span], state[span], grouped[span], missing)
+        if self.spec.memory is not None:
+            record.disk |= {f"{self.key} {index}": shard.disk_use() for index, shard in enumerate(self.shards)}
         return as_asked(weight, state, order)
+
+    def _read_ahead(self, ids: Ids) -> None:
+        for shard, share in zip(self.shards, self.split({"ids": ids}), strict=True):
+            shard.read_ahead(share["ids"])
 
     def _export(self, start: int, stop: int, names: Sequence[str]) -> Sequence[Columns]:
         with self._turn(writing=False):

@@ -89,6 +89,9 @@ class FrozenTable:
         weight = torch.from_numpy(self._rows.look_up(ids_to_array(ids))[0])
         return lambda: Pulled(weight, weight[:, :0])
 
+    def read_ahead(self, ids: torch.Tensor) -> None:
+        pass
+
     def read(self, ids: Ids, names: Sequence[str]) -> dict[str, NDArray[Any]]:
         if not set(names) <= set(columns.MODEL):
             self._refuse()

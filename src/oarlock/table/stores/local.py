@@ -15,10 +15,11 @@ from oarlock.runtime import background
 from oarlock.table import columns
 from oarlock.table.api import Pulled, Step, Update, ids_to_array
 from oarlock.table.columns import Columns
-from oarlock.table.shard import Missing, Shard, Sizes
+from oarlock.table.shard import Missing, Sizes
 from oarlock.table.sharded import ShardedTable
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.direct import DirectTable
+from oarlock.table.stores.disk.shard import new_shard
 
 T = TypeVar("T")
 
@@ -105,11 +106,14 @@ class LocalGroup:
 
 class LocalTable(DirectTable):
     def __init__(self, group: LocalGroup, spec: TableSpec, key: str | None) -> None:
-        super().__init__(spec, key, [Shard(spec)])
+        super().__init__(spec, key, [new_shard(spec)])
         self.group = group
 
     def pull(self, ids: torch.Tensor, missing: Missing, *, with_state: bool = False) -> Callable[[], Pulled]:
         return self.group.start(functools.partial(self._pull, ids_to_array(ids), missing, with_state))
+
+    def read_ahead(self, ids: torch.Tensor) -> None:
+        self.group.start(functools.partial(self._read_ahead, ids_to_array(ids)))
 
     def _turn(self, *, writing: bool) -> contextlib.AbstractContextManager[object]:
         return self.group.turn()

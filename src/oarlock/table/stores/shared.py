@@ -26,6 +26,8 @@ from oarlock.table.pushes import sum_pushes
 from oarlock.table.shard import Shard, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.direct import DirectTable
+from oarlock.table.stores.disk.file import ScratchFile
+from oarlock.table.stores.disk.shard import SpillingShard
 from oarlock.table.stores.shared_memory import FLAGS_OFFSET, SharedMemory
 from oarlock.transport.wire import Message
 
@@ -58,7 +60,7 @@ class SharedGroup:
         os.register_at_fork(before=self._catch_up)
 
     def create(self, spec: TableSpec, key: str | None = None) -> "SharedTable":
-        for message in self.host.exchange_messages([Message(spec.to_json())] * self.workers, "setting up a table"):
+        for message in self.host.exchange_messages([Message(spec.to_message())] * self.workers, "setting up a table"):
             if (theirs := TableSpec.from_json(dict(message.fields))) != spec:
                 raise ConfigError(
                     f"workers describe one table in two ways, {theirs} and {spec}; build the same model on all"
@@ -145,7 +147,12 @@ class SharedTable(DirectTable):
     def __init__(self, group: SharedGroup, spec: TableSpec, key: str | None) -> None:
         host = group.host
         slots = [host.new_slot() for _ in range(host.size)]
-        super().__init__(spec, key, [Shard(spec, SharedMemory(host.arena, slot)) for slot in slots])
+        memories = [SharedMemory(host.arena, slot) for slot in slots]
+        if spec.memory is None:
+            shards = [Shard(spec, memory) for memory in memories]
+        else:
+            shards = [SpillingShard(spec, *each) for each in zip(memories, _share_files(host, spec), strict=True)]
+        super().__init__(spec, key, shards)
         self.group = group
         self.slot = slots[0]
         self._let_go = weakref.finalize(self, _let_go, host.arena, self.slot, host.index, host.size, os.getpid())
@@ -157,6 +164,15 @@ class SharedTable(DirectTable):
 
     def _turn(self, *, writing: bool) -> contextlib.AbstractContextManager[object]:
         return self.group.turn(writing=writing)
+
+
+def _share_files(host: HostGroup, spec: TableSpec) -> list[ScratchFile]:
+    """Each worker makes its shard's file, and opens the others'."""
+    own = ScratchFile(spec.folder)
+    offers = host.exchange_messages([Message({"path": own.path})] * host.size, "setting up a table")
+    files = [ScratchFile(spec.folder, offer.fields["path"]) for offer in offers]
+    host.exchange("the files are open", "setting up a table")
+    return files
 
 
 def _let_go(arena: Arena, slot: int, worker: int, workers: int, pid: int) -> None:

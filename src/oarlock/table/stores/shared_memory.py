@@ -17,7 +17,7 @@ from oarlock.table.hashing import Floats, Ints, Words
 
 # A slot begins with regions of this size, for its header and its hash tables. The rest is for the rows.
 _REGION_BYTES = 1 << 37
-_ROWS_OFFSET = 8 * _REGION_BYTES
+_ROWS_OFFSET = 16 * _REGION_BYTES
 _HEADER_BYTES = 512
 # Where in a slot the workers say that they have let go of it, with a byte each.
 FLAGS_OFFSET = _HEADER_BYTES
@@ -69,6 +69,9 @@ class _Array:
         yield values
         self._header[:] = 1 - old, count
         self._regions[old].clear()
+
+    def discard(self, part: slice) -> None:
+        self._regions[self._header[0]].free(part.start * self._dtype.itemsize, self.values[part].nbytes)
 
     def _view(self, side: int, count: int) -> NDArray[Any]:
         return self._regions[side].first(count * self._dtype.itemsize).view(self._dtype)

@@ -11,14 +11,15 @@ from oarlock.table.hashing import BUCKETS, HALF, mix
 from oarlock.table.remote.pace import Pace
 from oarlock.table.remote.replicas.journal import Journal
 from oarlock.table.remote.session import Session, TableUpdate
-from oarlock.table.shard import Shard, Sizes
+from oarlock.table.shard import Sizes
 from oarlock.table.spec import TableSpec
+from oarlock.table.stores.disk.shard import new_shard
 from oarlock.transport.wire import BadMessage, Message
 
 # Training waits while a piece is copied.
 _PIECE_BYTES = 1 << 20
 _EDITS = frozenset(("write", "reset", "shrink", "sweep", "evict"))
-_READS = frozenset(("squares", "sizes", "read", "export", "idle_lengths", "histogram", "recall"))
+_READS = frozenset(("squares", "sizes", "read", "export", "idle_lengths", "histogram", "recall", "read_ahead"))
 
 
 def is_edit(method: str, call: Message) -> bool:
@@ -146,7 +147,7 @@ class ReplicatedSession(Session):
 
     def outline(self) -> Message:
         """All but the rows, for an empty copy's `load_outline`. It holds only between steps."""
-        tables = {key: [shard.spec.to_json(), list(shard.sizes())] for key, shard in self._shards.items()}
+        tables = {key: [shard.spec.to_message(), list(shard.sizes())] for key, shard in self._shards.items()}
         fields = {
             "tables": tables,
             "progress": self.progress,
@@ -158,7 +159,7 @@ class ReplicatedSession(Session):
 
     def load_outline(self, outline: Message) -> None:
         for key, (spec, sizes) in outline.field("tables", dict).items():
-            self._shards[key] = Shard(TableSpec.from_json(spec))
+            self._shards[key] = new_shard(TableSpec.from_json(spec))
             self._shards[key].reset(Sizes(*sizes))
             self._filled[key] = 0
         self._dense = dict(outline.copy().arrays)

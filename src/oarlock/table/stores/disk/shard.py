@@ -1,0 +1,272 @@
+"""A shard with a bound on its memory. Each row is either in memory, where `Shard` works on it, or on disk.
+
+A step's rows are all brought to memory first, so where a row has been makes no difference to its bits.
+"""
+
+import collections
+import contextlib
+import time
+from collections.abc import Collection, Iterator
+from typing import Any, NamedTuple
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from oarlock.errors import ConfigError, OarlockError, StoreError
+from oarlock.table import cells, columns, eviction, options
+from oarlock.table.columns import Columns
+from oarlock.table.hashing import Floats, Ids, Ints, Words, distinct, frozen, hash_order
+from oarlock.table.memory import Memory, PrivateMemory
+from oarlock.table.rows import SEEN, SHOWS, WEIGHT, row_cells
+from oarlock.table.shard import Missing, Overwritten, Shard, Sizes
+from oarlock.table.spec import TableSpec
+from oarlock.table.stores.disk.cold import ColdRows, Early, ids_of
+from oarlock.table.stores.disk.file import ScratchFile
+
+# This share of the rows in memory goes to disk at a time, but no more than so many bytes in one write.
+_SPILLED_SHARE = 1 / 8
+_MOST_BYTES_AT_ONCE = 16 << 20
+# The rest of `memory` is for the copies that writing them takes.
+_ROWS_SHARE = 0.85
+# Rows are ranked as for eviction, by shows alone, and with a longer memory: a wrong guess costs only a read.
+_BY_SHOWS = options.ShowClickEntry(show_weight=1, click_weight=1)
+_LONGER_HALF_LIFE = 8
+_SAMPLE_ROWS = 4096
+# Rows that were read ahead for a batch that never came are let go after this many steps, or further batches.
+_EXPECTED_STEPS = 16
+_MOST_EXPECTED = 256
+_RECENT_PULLS = 2
+# The counts of `disk_use`.
+_STEPS, _LOOKED_UP, _READ, _WAITED = range(4)
+
+
+class _Expected(NamedTuple):
+    ids: Ids
+    step: int
+    early: Early | None
+
+
+def new_shard(spec: TableSpec) -> Shard:
+    """One that belongs to this process."""
+    return Shard(spec) if spec.memory is None else SpillingShard(spec, PrivateMemory(), ScratchFile(spec.folder))
+
+
+class SpillingShard(Shard):
+    """A lookup for training moves rows, so it is a write. Any other reads the disk and leaves them where they are."""
+
+    def __init__(self, spec: TableSpec, memory: Memory, file: ScratchFile) -> None:
+        super().__init__(spec, memory)
+        assert spec.memory is not None
+        self._width = row_cells(spec)
+        self._capacity = int(spec.memory * _ROWS_SHARE) // (4 * self._width)
+        self._cold = ColdRows(self._width, int(self._capacity * _SPILLED_SHARE), memory, file)
+        self._use = memory.counters(4)
+        # Set by `reset`, if more rows are to be written than memory holds.
+        self._loads_to_disk = memory.counters(1)
+        self._unfinished = memory.counters(1)
+        # By a digest of their ids.
+        self._expected: dict[int, _Expected] = {}
+        self._pulled: collections.deque[Ids] = collections.deque(maxlen=_RECENT_PULLS)
+
+    def sizes(self) -> Sizes:
+        return Sizes(self.rows.count + self._cold.index.count, self.waiting.count, self.step)
+
+    def disk_use(self) -> list[int]:
+        return [*map(int, self._use)]
+
+    def reset(self, sizes: Sizes) -> None:
+        self._unfinished[0] = 0
+        with self._changing():
+            self._cold.clear()
+            fits = sizes.rows <= self._capacity
+            self._loads_to_disk[0] = not fits
+            super().reset(sizes if fits else sizes._replace(rows=0))
+            self._cold.index.reserve(0 if fits else sizes.rows)
+
+    def read_ahead(self, ids: Ids) -> None:
+        for key, stale in list(self._expected.items()):
+            if stale.step + _EXPECTED_STEPS < self.step or len(self._expected) >= _MOST_EXPECTED:
+                del self._expected[key]
+        _, places = self._on_disk(ids)
+        early = self._cold.read_ahead(places) if len(places) else None
+        self._expected[_digest(ids)] = _Expected(ids.copy(), self.step, early)
+
+    def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing) -> None:
+        expected = self._expected.pop(_digest(ids), None)
+        early = None if expected is None else expected.early
+        if missing == "zeros":
+            self._check_whole()
+            super().pull_into(weight, state, ids, missing)
+            positions, places = self._on_disk(ids)
+            found = self._columns(self._cold.read(ids[positions], places, early), ("weight", "state"))
+            weight[positions] = found["weight"]
+            state[positions] = found["state"][:, : state.shape[1]]
+            return
+        with self._changing():
+            self._pulled.append(ids.copy())
+            self._spill()
+            self._use[_LOOKED_UP] += len(ids)
+            self._bring(ids, early)
+            super().pull_into(weight, state, ids, missing)
+
+    def apply(self, update: Columns, step: int, lr: float) -> None:
+        with self._changing():
+            self._bring(update["ids"])
+            super().apply(update, step, lr)
+            self._use[_STEPS] += 1
+            self._spill()
+
+    def put_back(self, before: Overwritten) -> None:
+        with self._changing():
+            self._bring(before.ids)
+        super().put_back(before)
+
+    def read(self, ids: Ids, names: Collection[str]) -> dict[str, NDArray[Any]]:
+        self._check_whole()
+        positions, places = self._on_disk(ids)
+        from_disk = self._columns(self._cold.read(ids[positions], places), names)
+        return columns.concatenate([super().read(ids, names), from_disk])
+
+    def write(self, columns: Columns) -> None:
+        with self._changing():
+            fits = self.sizes().rows + len(columns["ids"]) <= self._capacity
+            if "marks" in columns or (fits and not self._cold.index.count and not self._loads_to_disk[0]):
+                super().write(columns)
+            else:
+                self._write_through(columns)
+
+    def export(self, start: int, stop: int, names: Collection[str]) -> dict[str, NDArray[Any]]:
+        self._check_whole()
+        if "marks" in names or not self._cold.index.count:
+            return super().export(start, stop, names)
+        in_memory = self.rows.matrix.words[self.rows.in_buckets(start, stop)]
+        rows = np.concatenate([in_memory, self._cold.read(*self._cold.index.export(start, stop))])
+        return cells.gather(self.spec, rows, hash_order(ids_of(rows)), names)
+
+    def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
+        with self._changing():
+            dropped = super().shrink(decay, min_score, max_idle)
+            for rows in self._cold.scan():
+                wanted = self._decay(rows, decay, min_score, max_idle)
+                if decay != 1:
+                    self._cold.add(rows[wanted])
+                dropped += self._drop(rows[~wanted])
+            self._cold.reclaim()
+        return dropped
+
+    def idle_lengths(self, now: int) -> Ints:
+        return sum((eviction.idle_lengths(rows, now) for rows in self._cold.scan()), super().idle_lengths(now))
+
+    def histogram(self, cutoff: eviction.Cutoff) -> Ints:
+        counts = (eviction.histogram(rows, self._scoring, cutoff) for rows in self._cold.scan())
+        return sum(counts, super().histogram(cutoff))
+
+    def evict(self, cutoff: eviction.Cutoff) -> int:
+        with self._changing():
+            dropped = super().evict(cutoff)
+            for rows in self._cold.scan():
+                dropped += self._drop(rows[~eviction.at_least(rows, self._scoring, cutoff)])
+            self._cold.reclaim()
+        return dropped
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Ctrl-C can come between a row's leaving one place and its reaching the other. A disk's error cannot."""
+        self._check_whole()
+        self._unfinished[0] = 1
+        try:
+            yield
+        except (StoreError, ConfigError):
+            self._unfinished[0] = 0
+            raise
+        self._unfinished[0] = 0
+
+    def _check_whole(self) -> None:
+        if self._unfinished[0]:
+            raise OarlockError(f"table {self.spec.name!r} was interrupted while rows moved; load a checkpoint or model")
+
+    def _on_disk(self, ids: Ids) -> tuple[Ints, Words]:
+        """Which of `ids` are there, and at what places."""
+        if not self._cold.index.count:
+            return np.empty(0, np.int64), np.empty(0, np.uint32)
+        absent = np.flatnonzero(self.rows.find(ids) < 0)
+        places = self._cold.index.get(ids[absent])
+        return absent[places > 0], places[places > 0]
+
+    def _bring(self, ids: Ids, early: Early | None = None) -> None:
+        positions, places = self._on_disk(ids)
+        if not len(places):
+            return
+        places, first = np.unique(places, return_index=True)
+        wanted = ids[positions[first]]
+        began = time.perf_counter_ns()
+        rows = self._cold.read(wanted, places, early)
+        self._use[_WAITED] += time.perf_counter_ns() - began
+        self._use[_READ] += len(wanted)
+        numbers = np.full(len(wanted), -1)
+        self.rows.insert(wanted, numbers, first_values=False)
+        self.rows.matrix.words[numbers] = rows
+        self._cold.remove(wanted)
+
+    def _spill(self) -> None:
+        """If memory is over its bound, move the rows that are least likely to be needed."""
+        if self.rows.count <= self._capacity:
+            return
+        self._cold.reclaim()
+        leaving = np.flatnonzero(~self._staying())
+        size = self._cold.segment_rows
+        if len(leaving) > size and self.rows.count - len(leaving) // size * size <= self._capacity:
+            leaving = leaving[: len(leaving) // size * size]
+        wanted = np.ones(self.rows.count, np.bool_)
+        at_once = max(_MOST_BYTES_AT_ONCE // (4 * self._width * size), 1) * size
+        try:
+            for start in range(0, len(leaving), at_once):
+                self._cold.add(self.rows.words[leaving[start : start + at_once]])
+                wanted[leaving[start : start + at_once]] = False
+        finally:
+            self._keep(wanted)
+
+    def _staying(self) -> NDArray[np.bool_]:
+        """The rows with the best ranks, as a sample tells, and those of the batches at hand if there is room."""
+        words = self.rows.words
+        sample = np.ascontiguousarray(words[:: max(len(words) // _SAMPLE_ROWS, 1), :WEIGHT])
+        # A little more than the share, so that there are rows enough for whole segments.
+        kept = int(len(sample) * self._capacity * (1 - 1.25 * _SPILLED_SHARE) / len(words))
+        if not kept:
+            return np.zeros(len(words), np.bool_)
+        half_life = _LONGER_HALF_LIFE * eviction.half_life(eviction.idle_lengths(sample, self.step))
+        cutoff = eviction.find_cutoff(kept, self.step, half_life, lambda at: eviction.histogram(sample, _BY_SHOWS, at))
+        staying = eviction.at_least(words, _BY_SHOWS, cutoff)
+        at_hand = [*self._pulled, *(each.ids for each in self._expected.values())]
+        needed = self.rows.find(np.concatenate([np.empty(0, np.uint64), *at_hand]))
+        with_needed = staying.copy()
+        with_needed[needed[needed >= 0]] = True
+        return with_needed if np.count_nonzero(with_needed) <= self._capacity * (1 - _SPILLED_SHARE / 2) else staying
+
+    def _write_through(self, given: Columns) -> None:
+        """Rows that are not in memory go straight to disk. In a checkpoint's order they would pile up in the index."""
+        in_memory = self.rows.find(given["ids"]) >= 0
+        super().write(columns.take(given, np.flatnonzero(in_memory)))
+        others = columns.take(given, np.flatnonzero(~in_memory))
+        ids, numbers, _ = distinct(frozen(others["ids"]))
+        rows = np.zeros((len(ids), self._width), np.uint32)
+        rows[:, SEEN] = self.step
+        rows.view(np.float32)[:, SHOWS] = 1
+        positions, places = self._on_disk(ids)
+        rows[positions] = self._cold.read(ids[positions], places)
+        cells.scatter(self.spec, rows, numbers, others)
+        self._cold.add(rows)
+        self.waiting.remove(ids)
+        self._cold.reclaim()
+
+    def _drop(self, rows: Words) -> int:
+        self._cold.remove(ids_of(rows))
+        return len(rows)
+
+    def _columns(self, rows: Words, names: Collection[str]) -> dict[str, NDArray[Any]]:
+        return cells.gather(self.spec, rows, np.arange(len(rows)), names)
+
+
+def _digest(ids: Ids) -> int:
+    return xxhash.xxh3_64_intdigest(frozen(ids).data)
