@@ -114,7 +114,7 @@ def prepare(header: Header, schema: Schema, scoring: bool, spelling: Spelling) -
 
 
 def _is_whole_table(record: dict[str, Any]) -> bool:
-    """Unless told otherwise pandas writes one object: of columns or rows, keyed by the index, or of `data` and names."""
+    """Without `lines=True` pandas writes one object: of columns or rows, keyed by the index, or of `data` and names."""
     if "data" in record and not record.keys().isdisjoint(("columns", "schema")):
         return isinstance(record["data"], list)
     if not record or not all(isinstance(value, dict) and value for value in record.values()):
