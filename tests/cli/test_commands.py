@@ -34,6 +34,7 @@ def command(lone_worker, tmp_path, monkeypatch, capsys):
     return call
 
 
+@pytest.mark.slow
 def test_the_demo_reaches_its_auc_and_predict_reproduces_it(tmp_path):
     said = oarlock("demo", "--profile", cwd=tmp_path).stdout
     out = tmp_path / "runs" / "demo"

@@ -51,6 +51,9 @@ def test_table_keys_reach_the_table(read):
     keys = "optimizer='ftrl'\nlr=0.5\nl1=0.25\nadmit_count=3\nadmit_probability=0.5\nshow_click=true\nmax_rows=9"
     table = read(f"{MINIMAL}[table]\n{keys}\nshrink_every=5\nshrink_max_idle=7").table
     assert table.arguments() == {
+        "dtype": "float32",
+        "memory": None,
+        "folder": None,
         "gpu_memory": None,
         "optimizer": FTRL(0.5, l1=0.25),
         "entry": [ShowClickEntry(), CountFilterEntry(3), ProbabilityEntry(0.5)],

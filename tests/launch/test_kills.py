@@ -25,6 +25,7 @@ def launch(tmp_path):
     return launch
 
 
+@pytest.mark.slow
 def test_every_kind_of_kill_ends_bit_for_bit_where_an_unbroken_run_ends(tmp_path, launch):
     launch("unbroken", 3, 1)
     plant(tmp_path, "worker-7", "server-13", "save-25", "job-28", "term-32")

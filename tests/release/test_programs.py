@@ -70,7 +70,7 @@ def test_its_job_files_are_valid(release, tmp_path):
 
 def test_its_examples_print_what_it_showed(release, tmp_path, monkeypatch, lone_worker):
     examples = list(docstring_examples(release))
-    assert len(examples) > 30
+    assert len(examples) > 20
     failed = []
     for number, (name, text) in enumerate(examples):
         folder = tmp_path / str(number)

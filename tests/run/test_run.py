@@ -342,7 +342,7 @@ def test_a_later_releases_checkpoint_is_read_if_it_only_adds_keys_and_is_never_t
     rewrite()
     with Script() as script:
         assert script.run.step == 4
-    fields["version"] += 1
+    fields["version"] = 99
     rewrite()
     with pytest.raises(StoreError, match="upgrade Oarlock"):
         Script()

@@ -74,7 +74,7 @@ def test_another_model_or_a_later_version_is_refused(saved):
     path, _ = saved
     with pytest.raises(ConfigError, match=r"table 'embed' is \[3\] there and \[4\] here"):
         fleet.load(path, build(dim=4))
-    text = (path / "manifest.json").read_bytes().replace(b'"version": 1', b'"version": 2')
+    text = (path / "manifest.json").read_bytes().replace(b'"version": 1', b'"version": 99')
     (path / "manifest.json").write_bytes(text)
     (path / "manifest.xxh128").write_text(xxhash.xxh3_128_hexdigest(text))
     with pytest.raises(StoreError, match="upgrade Oarlock"):

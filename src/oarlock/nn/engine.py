@@ -13,9 +13,9 @@ from oarlock.runtime import background, comm
 from oarlock.table import columns
 from oarlock.table.api import Step, Table, TableGroup, Update, ids_to_tensor
 from oarlock.table.columns import Columns
-from oarlock.table.copies import Copies
 from oarlock.table.hashing import Floats
 from oarlock.table.shard import Missing, Sizes
+from oarlock.table.stores.copies import Copies
 
 # A step's gradients and counts, and its learning rates, each by the table's name.
 Updates = Mapping[str, Columns]

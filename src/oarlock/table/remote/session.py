@@ -13,12 +13,12 @@ from oarlock.errors import ConfigError
 from oarlock.table import columns, eviction, precision
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import BUCKETS
-from oarlock.table.pushes import check_same_tables
 from oarlock.table.remote.pace import Pace
 from oarlock.table.rows import MAX_ROWS
 from oarlock.table.shard import Missing, Shard, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.disk.shard import new_shard
+from oarlock.table.stores.pushes import check_same_tables
 from oarlock.transport.wire import MAX_BYTES, BadMessage, Handler, Message
 
 _MAX_STEP = 1 << 32

@@ -20,8 +20,8 @@ from oarlock.errors import OarlockError
 from oarlock.table import columns
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Ints, distinct, frozen
-from oarlock.table.pushes import check_same_tables
 from oarlock.table.remote.link import Link, Replies
+from oarlock.table.stores.pushes import check_same_tables
 from oarlock.transport.wire import Message
 
 # Passes a message to each member, and returns each one's, which can be read until the next exchange.

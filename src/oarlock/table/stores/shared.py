@@ -22,12 +22,12 @@ from oarlock.runtime.host_group import HostGroup
 from oarlock.table import columns
 from oarlock.table.api import Step
 from oarlock.table.columns import Columns
-from oarlock.table.pushes import sum_pushes
 from oarlock.table.shard import Shard, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.direct import DirectTable
 from oarlock.table.stores.disk.file import ScratchFile
 from oarlock.table.stores.disk.shard import SpillingShard
+from oarlock.table.stores.pushes import sum_pushes
 from oarlock.table.stores.shared_memory import FLAGS_OFFSET, SharedMemory
 from oarlock.transport.wire import Message
 
