@@ -1,6 +1,7 @@
 from . import fleet as fleet
 from . import kernels as kernels
 from . import profiler as profiler
+from .api import train as train
 from .data import Batch as Batch
 from .data import DataGenerator as DataGenerator
 from .data import DistributedBatchSampler as DistributedBatchSampler
@@ -15,6 +16,8 @@ from .errors import NonFiniteError as NonFiniteError
 from .errors import OarlockError as OarlockError
 from .errors import PeerError as PeerError
 from .errors import StoreError as StoreError
+from .models.dense import DenseTransform as DenseTransform
+from .models.weights import WeightTransform as WeightTransform
 from .nn import SparseEmbedding as SparseEmbedding
 from .serving.predictor import Predictor as Predictor
 from .table.options import FTRL as FTRL

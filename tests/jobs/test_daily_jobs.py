@@ -21,8 +21,9 @@ from typer.testing import CliRunner
 from oarlock import ConfigError, Predictor, QueueDataset, fleet
 from oarlock.checkpoint import Reader
 from oarlock.cli import app
-from oarlock.jobs import modules, start, training
+from oarlock.jobs import modules, start
 from oarlock.runtime import environment
+from oarlock.tasks.objective import Objective
 
 JOB = """
 [data]
@@ -167,14 +168,14 @@ def test_two_days_equal_one_run_over_both_even_if_the_second_is_cut_off(monkeypa
     before, settings = stored_bytes(Path("first/state")), [*settings, "data.train=day2.csv"]
     train("second", *settings, after="first")
 
-    calls, loss = iter(range(9)), training._loss
+    calls, loss = iter(range(9)), Objective.loss
 
     def fatal(*arguments):
         if next(calls) == 3:
             raise Killed
         return loss(*arguments)
 
-    monkeypatch.setattr(training, "_loss", fatal)
+    monkeypatch.setattr(Objective, "loss", fatal)
     with pytest.raises(Killed):
         train("cut", *settings, "train.checkpoint_every=2", after="first")
     with pytest.raises(ConfigError, match="has not finished"):
@@ -210,9 +211,10 @@ def test_a_day_takes_its_columns_and_defaults_from_the_best_epoch_before_and_its
 def test_what_cannot_go_on_is_refused(caplog):
     train("first", "train.checkpoint_every=100")
     for settings, after, words in [
-        (['data.sparse=["item", "user", "request"]'], "first", "data.sparse: the order has changed"),
-        (['data.dense=["views", "w"]'], "first", "data.dense: age there, w here"),
-        (['data.shared=[["user", "item"]]'], "first", "nothing there, item as user here"),
+        (['data.sparse=["user", "age"]', "data.dense=views"], "first", r"age: 1 number.* there, ids here"),
+        (['data.shared=[["user", "item"]]'], "first", "item: ids there, ids shared with user here"),
+        (["tasks.click.loss=mse"], "first", "losses: bce there, mse here"),
+        (["data.dense=views", "model.hidden=[8]"], "first", "holds a different model"),
         (["model.dim=8"], "first", "holds a different model"),
         ([], "first/checkpoints/step-000000010", "is a checkpoint"),
         ([], "day1.csv", "is not a folder"),

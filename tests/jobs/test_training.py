@@ -19,6 +19,7 @@ from oarlock.jobs import jobfile, training
 from oarlock.jobs.data import datasets, inference
 from oarlock.jobs.folder import RunFolder
 from oarlock.serving import loading, scoring
+from oarlock.tasks.objective import Objective
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
 
@@ -109,7 +110,7 @@ def unbroken(clicks, tmp_path_factory):
 
 @pytest.mark.parametrize(
     ("owner", "name", "call"),
-    [(training, "_loss", 11), (fleet, "save", 1), (fleet, "save", 2), (fleet, "load", 1), (RunFolder, "write_job", 1)],
+    [(Objective, "loss", 11), (fleet, "save", 1), (fleet, "save", 2), (fleet, "load", 1), (RunFolder, "write_job", 1)],
     ids=["within an epoch", "after the first best", "after a later best", "at the very end", "at the start"],
 )
 def test_a_job_that_is_cut_off_resumes_to_the_same_bits(clicks, unbroken, tmp_path, monkeypatch, owner, name, call):

@@ -6,18 +6,27 @@ import numpy as np
 import pytest
 import torch
 
-from oarlock import Batch, Slots, SparseEmbedding, models
+from oarlock import Batch, Slots, SparseEmbedding
+from oarlock.models.base import Inputs
+from oarlock.models.dcn import DCN
+from oarlock.models.deepfm import DeepFM
+from oarlock.models.dense import DenseTransform
+from oarlock.models.dnn import DNN
+from oarlock.models.fm import FM
+from oarlock.models.layers import Hidden
+from oarlock.models.lr import LR
+from oarlock.models.wide_deep import WideDeep
 from oarlock.nn.handle import dense_only
 
 DIM, SLOTS, DENSE = 3, 3, 2
-HIDDEN = models.Hidden([5, 4])
+HIDDEN = Hidden([5, 4])
 BUILDERS = {
-    "lr": models.LR,
-    "fm": lambda inputs: models.FM(inputs, DIM),
-    "dnn": lambda inputs: models.DNN(inputs, DIM, HIDDEN),
-    "wide_deep": lambda inputs: models.WideDeep(inputs, DIM, HIDDEN),
-    "deepfm": lambda inputs: models.DeepFM(inputs, DIM, HIDDEN),
-    "dcn": lambda inputs: models.DCN(inputs, DIM, HIDDEN, cross_layers=2),
+    "lr": LR,
+    "fm": lambda inputs: FM(inputs, DIM),
+    "dnn": lambda inputs: DNN(inputs, DIM, HIDDEN),
+    "wide_deep": lambda inputs: WideDeep(inputs, DIM, HIDDEN),
+    "deepfm": lambda inputs: DeepFM(inputs, DIM, HIDDEN),
+    "dcn": lambda inputs: DCN(inputs, DIM, HIDDEN, cross_layers=2),
 }
 
 
@@ -34,7 +43,7 @@ def make_batch(rows, slots, dense, most_ids):
 def make_model(name, slots=SLOTS, dense=DENSE, labels=None):
     torch.manual_seed(0)
     table = lambda width: SparseEmbedding(width, name="ids", init_range=0.5)  # noqa: E731
-    model = BUILDERS[name](models.Inputs(slots, models.DenseTransform(dense), labels, table))
+    model = BUILDERS[name](Inputs(slots, DenseTransform(dense), labels, table))
     for parameter in model.parameters():
         parameter.data.uniform_(-0.5, 0.5)
     return model
@@ -102,19 +111,19 @@ def test_model_scores_no_rows(name):
 
 
 def test_no_hidden_layer_leaves_one_linear_layer():
-    model = models.DNN(models.Inputs(26, models.DenseTransform(13)), 16, models.Hidden([], 0.5, True))
+    model = DNN(Inputs(26, DenseTransform(13)), 16, Hidden([], 0.5, True))
     assert sum(parameter.numel() for parameter in dense_only(model.parameters())) == 26 * 16 + 13 + 1
 
 
 def test_batch_norm_uses_running_statistics_for_one_row():
-    model = models.DNN(models.Inputs(0, models.DenseTransform(DENSE)), DIM, models.Hidden([8], batch_norm=True))
+    model = DNN(Inputs(0, DenseTransform(DENSE)), DIM, Hidden([8], batch_norm=True))
     many, one = make_batch(9, 0, DENSE, 0), make_batch(1, 0, DENSE, 0)
     assert not torch.allclose(model.train()(many), model.eval()(many))
     torch.testing.assert_close(model.train()(one), model.eval()(one))
 
 
 def test_dropout_acts_only_in_training():
-    model = models.DNN(models.Inputs(0, models.DenseTransform(DENSE)), DIM, models.Hidden([64], dropout=0.5))
+    model = DNN(Inputs(0, DenseTransform(DENSE)), DIM, Hidden([64], dropout=0.5))
     batch = make_batch(9, 0, DENSE, 0)
     assert not torch.equal(model.train()(batch), model(batch))
     assert torch.equal(model.eval()(batch), model(batch))
@@ -122,7 +131,7 @@ def test_dropout_acts_only_in_training():
 
 def transformed(*columns):
     raw = torch.tensor(np.stack(columns, 1), dtype=torch.float32)
-    return models.DenseTransform.fit(raw)(raw).numpy()
+    return DenseTransform.fit(raw)(raw).numpy()
 
 
 @pytest.mark.parametrize(
@@ -155,5 +164,5 @@ def test_transform_flags_only_columns_with_missing_values():
 
 
 def test_transform_bounds_values_that_the_sample_never_had():
-    transform = models.DenseTransform.fit(torch.rand(100, 1) * 1e-3)
+    transform = DenseTransform.fit(torch.rand(100, 1) * 1e-3)
     assert transform(torch.tensor([[3e38], [-3e38], [torch.nan]])).flatten().tolist() == [10, -10, 0]

@@ -2,12 +2,14 @@
 
 import json
 
+import every_model
 import numpy as np
 import onnxruntime
 import pandas as pd
 import pytest
 import torch
 from exports import Net
+from jobs import shop
 from xxhash import xxh64_intdigest
 
 from oarlock import ConfigError, Predictor, fleet
@@ -138,3 +140,24 @@ def test_other_models_and_other_folders_are_refused(tmp_path):
     run = train_on_rows(tmp_path, "model.name=lr")
     with pytest.raises(ConfigError, match="holds other things"):
         files.export(run, run)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", every_model.CASES)
+def test_models_of_several_tasks_histories_and_retrieval(tmp_path, name):
+    training.train(every_model.job(shop.write_log(tmp_path, 300), name), tmp_path / "run")
+    files.export(tmp_path / "run", tmp_path / "onnx")
+    predictor = Predictor(tmp_path / "run")
+    runtime = session(tmp_path / "onnx")
+    for count in (1, 40):
+        rows = shop.make_log(count, 5)
+        [found] = runtime.run(None, feed(tmp_path / "onnx", rows))
+        if name in ("two_tower", "sasrec"):
+            items = pd.read_parquet(tmp_path / "onnx/items.parquet")
+            texts, vectors = predictor.item_vectors()
+            assert list(items["item"]) == texts
+            found = found @ np.stack(items.vector).T
+            expected = predictor.query_vectors(rows) @ vectors.T
+        else:
+            expected = predictor.predict(rows)
+        np.testing.assert_allclose(found, expected, rtol=1e-5, atol=1e-5)

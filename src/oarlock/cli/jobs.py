@@ -121,6 +121,10 @@ def demo(
 def evaluate(
     model: Model,
     data: Files,
+    by: Annotated[str | None, typer.Option(metavar="COLUMN", help="Add the metrics for each of its values.")] = None,
+    importance: Annotated[
+        bool, typer.Option("--importance", help="Add what the model loses when each feature is shuffled.")
+    ] = False,
     module: Module = None,
     device: Device = "auto",
     format: Format = None,
@@ -130,12 +134,14 @@ def evaluate(
     pipe_command: PipeCommand = None,
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
-    """Print a model's rows, AUC, log loss and calibration on some data, as one JSON object."""
+    """Print a model's metrics on some data, as one JSON object."""
     from oarlock.serving import scoring
 
     options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
-    print(json.dumps(scoring.evaluate(model, data, module=module, device=device, **options)))
+    print(
+        json.dumps(scoring.evaluate(model, data, module=module, device=device, by=by, importance=importance, **options))
+    )
 
 
 def predict(
@@ -143,6 +149,7 @@ def predict(
     data: Files,
     keep: Annotated[list[str] | None, typer.Option(metavar="A,B", help="Columns to print after the score.")] = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="Write a .parquet or .csv file instead.")] = None,
+    top: Annotated[int | None, typer.Option(min=1, metavar="K", help="Give a retrieval model's K best ids.")] = None,
     workers: Annotated[int, typer.Option(min=1, help="Batches to score at once, on threads.")] = 1,
     module: Module = None,
     device: Device = "auto",
@@ -153,12 +160,12 @@ def predict(
     pipe_command: PipeCommand = None,
     max_bad_rows: MaxBadRows = 0,
 ) -> None:
-    """Print one probability a line, in input order. The data needs no label."""
+    """Print one prediction a line, in input order. The data needs no label."""
     from oarlock.serving import scoring
 
     options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
-    options |= {"keep": _split(keep), "module": module, "device": device, "workers": workers}
+    options |= {"keep": _split(keep), "module": module, "device": device, "workers": workers, "top": top}
     if workers > 1:
         import torch
 

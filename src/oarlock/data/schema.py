@@ -34,6 +34,8 @@ class Schema:
             first file's header, or else: label, dense, sparse.
         positive: The label values that mean 1. 0/1, -1/1, true/false, t/f, yes/no, y/n and 是/否 need none.
         negative: The label values that mean 0. Left out, every value that is not `positive` does.
+        continuous: The labels that are any number, such as a rating, and not 0 or 1.
+        nullable: The labels that a row may lack. They are then NaN, where otherwise the row is a bad one.
         weight: The column of sample weights.
         group: The column that groups rows, for grouped AUC.
         keep: Columns to carry along as text.
@@ -69,6 +71,8 @@ class Schema:
         columns: Sequence[str] | None = None,
         positive: Sequence[str | float] | None = None,
         negative: Sequence[str | float] | None = None,
+        continuous: Sequence[str] = (),
+        nullable: Sequence[str] = (),
         weight: str | None = None,
         group: str | None = None,
         keep: Sequence[str] = (),
@@ -103,6 +107,8 @@ class Schema:
         self.columns = _entries(columns) or None
         self.positive = list(map(str, _entries(positive))) or None
         self.negative = list(map(str, _entries(negative))) or None
+        self.continuous = _entries(continuous)
+        self.nullable = _entries(nullable)
         self.weight = weight
         self.group = group
         if any(isinstance(space, str) for space in _entries(shared)):
@@ -117,6 +123,8 @@ class Schema:
 
         self.label_names = names.expand("label", _entries(self.label))
         self.has_label_list = not isinstance(label, str) or len(self.label_names) > 1
+        self.continuous_names = frozenset(names.expand("continuous", self.continuous))
+        self.nullable_names = frozenset(names.expand("nullable", self.nullable))
         widths = [names.split_width(entry) for entry in names.expand("dense", self.dense)]
         self.dense_widths = dict(widths)
         self.dense_names = tuple(field for name, width in widths for field in names.fields_of(name, width))
@@ -234,6 +242,9 @@ class Schema:
         for key, named in (("optional", self.optional_names), ("list_separator", frozenset(divided))):
             if unknown := named - role_of.keys() - set(self.keep_names):
                 raise ConfigError(f"{key} names {min(unknown)!r}, but neither dense nor sparse does")
+        for key, named in (("continuous", self.continuous_names), ("nullable", self.nullable_names)):
+            if unknown := named - set(self.label_names):
+                raise ConfigError(f"{key} names {min(unknown)!r}, which is not a label")
         if self.separator and set(self.separator) & set('\n\r\0"'):
             raise ConfigError(f"separator cannot hold a line end, a NUL or a quote, as {self.separator!r} does")
         if self.negative and not self.positive:

@@ -2,7 +2,7 @@
 
 import functools
 import operator
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -80,6 +80,20 @@ class Slots:
         selection = Slots(names, *root._selections[key], rows=len(self))
         selection._root, selection._key, selection._prepared = root, key, root._prepared
         return selection
+
+    def last(self, counts: Mapping[str, int]) -> "Slots":
+        """The same slots, in which each one that `counts` names keeps only that many of its last ids."""
+        lengths = np.diff(self.offsets.numpy()).reshape(len(self), len(self.names))
+        kept = lengths.copy()
+        for slot, most in zip(_positions(self.names, tuple(counts)), counts.values(), strict=True):
+            kept[:, slot] = lengths[:, slot].clip(max=most)
+        if (kept == lengths).all():
+            return self
+        offsets = np.append(0, kept.cumsum())
+        source = torch.from_numpy(np.repeat((lengths - kept).cumsum(), kept.ravel()) + np.arange(offsets[-1]))
+        weights = None if self.weights is None else self.weights[source]
+        cut = Slots(self.names, self.ids[source], torch.from_numpy(offsets), weights, rows=len(self))
+        return cut[self._key] if isinstance(self._key, str) else cut
 
     @property
     def lengths(self) -> torch.Tensor:

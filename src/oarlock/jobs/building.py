@@ -2,66 +2,131 @@
 
 import dataclasses
 import functools
+import importlib
 from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 import torch
 
-from oarlock import models
 from oarlock.data import Batch, Schema
 from oarlock.errors import ConfigError
 from oarlock.jobs import modules
-from oarlock.jobs.config import BUILT_IN, Job, Table
+from oarlock.jobs.config import Job, Table
+from oarlock.jobs.data import catalogue, histories
 from oarlock.jobs.modules import ModuleClass
+from oarlock.models.base import Inputs
+from oarlock.models.dense import DenseTransform
+from oarlock.models.layers import Hidden
+from oarlock.models.retrieval.base import Items
+from oarlock.models.retrieval.catalogue import Catalogue
+from oarlock.models.weights import WeightTransform
 from oarlock.nn import SparseEmbedding
+from oarlock.tasks import kinds
+from oarlock.tasks.objective import Objective, own_loss
+
+_KINDS = {"bce": kinds.Binary, "mse": kinds.Regression, "softmax": kinds.Retrieval}
 
 
 class Transforms(NamedTuple):
-    """What is fitted to a sample of the data before training."""
+    """What is fitted to the data before training. `labels` has the mean and the spread of each continuous one."""
 
-    dense: models.DenseTransform
-    weights: models.WeightTransform
+    dense: DenseTransform
+    weights: WeightTransform
+    labels: Mapping[str, list[float]]
+    catalogue: Catalogue | None = None
 
     @classmethod
-    def fit(cls, sample: Batch) -> "Transforms":
-        return cls(models.DenseTransform.fit(sample.dense), models.WeightTransform.fit(sample.sparse))
+    def fit(cls, job: Job, sample: Batch) -> "Transforms":
+        labels = {}
+        unscaled = objective(job, {}, None)
+        for task in unscaled.valued:
+            values = unscaled.labels(sample, task.name)[unscaled.row_weights(sample, task) > 0].double()
+            if isinstance(task, kinds.Regression):
+                values = values if len(values) else unscaled.labels(sample, task.name).nan_to_num(0.0).double()
+                labels[task.name] = [float(values.mean()), float(values.std(correction=0)) or 1.0]
+        return cls(DenseTransform.fit(sample.dense), WeightTransform.fit(sample.sparse), labels)
 
     @classmethod
     def stored(cls, record: Mapping[str, Any], schema: Schema) -> "Transforms":
-        """The dense transform has only its shape: its terms come with the model's weights."""
-        dense = models.DenseTransform(schema.dense_width, record["flagged_dense"])
-        return cls(dense, models.WeightTransform(record["id_weights"]["fitted"], record["id_weights"]["scale"]))
+        """The dense transform and the catalogue have only their shapes. The rest comes with the model's weights."""
+        return cls(
+            DenseTransform(schema.dense_width, record["flagged_dense"]),
+            WeightTransform(record["id_weights"]["fitted"], record["id_weights"]["scale"]),
+            record.get("label_scales", {}),
+            Catalogue.blank(record["catalogue"]) if "catalogue" in record else None,
+        )
 
     def record(self) -> dict[str, Any]:
         """What `stored` takes."""
-        return {"flagged_dense": self.dense.flagged, "id_weights": dataclasses.asdict(self.weights)}
+        record: dict[str, Any] = {"flagged_dense": self.dense.flagged, "id_weights": dataclasses.asdict(self.weights)}
+        if self.labels:
+            record["label_scales"] = dict(self.labels)
+        if self.catalogue is not None:
+            record["catalogue"] = self.catalogue.shapes()
+        return record
+
+
+def objective(job: Job, scales: Mapping[str, list[float]], model: torch.nn.Module | None) -> Objective:
+    """A module with a loss of its own compares its outputs with the labels as they are."""
+    scales = {} if own_loss(model) else scales
+    tasks = [
+        _KINDS[(keys := job.task(name)).loss](name, keys.weight, keys.where, *scales.get(name, ()))
+        for name in job.labels
+    ]
+    return Objective(job.to_schema(), tasks)
 
 
 def build(job: Job, transforms: Transforms, user_class: ModuleClass | None) -> torch.nn.Module:
     """A new model. Its first weights are drawn from torch's random state."""
-    schema = job.data.to_schema()
+    schema = job.to_schema()
     config = job.model
     table = functools.partial(SparseEmbedding, seed=job.train.seed, **job.table.arguments())
     if user_class is not None:
         # Only the keys that the job sets, so that the class's own defaults hold.
         keys = config.model_dump(exclude={"name", "arguments"}, exclude_unset=True)
-        offered = {"schema": schema, "table": table, "transform": transforms.dense}
+        offered = {"schema": schema, "table": table, "transform": transforms.dense, "features": job.features}
         model = modules.make(user_class, offered | keys, config.arguments or {})
-        kept = any(isinstance(part, models.DenseTransform) for part in model.modules())
+        kept = any(isinstance(part, DenseTransform) for part in model.modules())
         if modules.asks_for(user_class, "transform") and not kept:
             raise ConfigError(f"{config.name} must keep `transform` as an attribute, or it would not be stored")
         return model
-    inputs = models.Inputs(
+    features = dict(enumerate(map(job.feature, schema.slot_names))) if job.features else {}
+    has_histories = config.built_in.needs_history or config.built_in.retrieves
+    inputs = Inputs(
         slots=len(schema.slot_names),
         dense=transforms.dense,
         labels=len(schema.label_names) if schema.has_label_list else None,
         table=table,
         count_clicks=job.table.show_click,
         weights=transforms.weights,
+        poolings={slot: keys.pooling for slot, keys in features.items() if keys.pooling},
+        max_lens={slot: keys.max_len for slot, keys in features.items() if keys.max_len},
+        histories=histories.items_of(job) if has_histories else {},
     )
-    hidden = models.Hidden(config.hidden, config.dropout, config.batch_norm)
-    built_in = getattr(models, BUILT_IN[config.name].class_name)
-    return modules.make(built_in, dict(config) | {"inputs": inputs, "hidden": hidden}, {})
+    offered = dict(config) | {"inputs": inputs, "hidden": Hidden(config.hidden, config.dropout, config.batch_norm)}
+    if job.target:
+        assert transforms.catalogue is not None and config.negatives is not None
+        slots, columns = catalogue.item_features(job)
+        offered["items"] = Items(
+            transforms.catalogue,
+            target=schema.slot_names.index(job.target),
+            slots=list(slots.values()),
+            columns=list(columns.values()),
+            negatives=config.negatives,
+            has_labels=bool(schema.label_names),
+        )
+    module, name = config.built_in.path.split(":")
+    return modules.make(getattr(importlib.import_module(f"oarlock.models.{module}"), name), offered, {})
+
+
+def dense_optimizer(job: Job, parameters: list[torch.Tensor]) -> torch.optim.Optimizer | None:
+    makers: dict[str, Any] = {
+        "adam": functools.partial(torch.optim.Adam, fused=True),
+        "adamw": functools.partial(torch.optim.AdamW, fused=True),
+        "adagrad": torch.optim.Adagrad,
+        "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
+    }
+    return makers[job.train.optimizer or "adam"](parameters, job.train.lr) if parameters else None
 
 
 def user_class(job: Job) -> ModuleClass | None:
@@ -75,5 +140,10 @@ def user_class(job: Job) -> ModuleClass | None:
         raise ConfigError(
             f"table.{changed[0]} would do nothing, because {job.model.name} makes its own tables. Remove the key, "
             "or give the class a parameter `table`, and call table(dim) in place of SparseEmbedding(dim)"
+        )
+    if job.features and not modules.asks_for(found, "features"):
+        raise ConfigError(
+            f"[features] would do nothing, because {job.model.name} reads the batch itself. Remove those sections, "
+            "or give the class a parameter `features`"
         )
     return found

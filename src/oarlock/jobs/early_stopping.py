@@ -7,6 +7,7 @@ from typing import Any
 # Smaller gains are noise, and would keep a job going for ever.
 _AUC_GAIN = 1e-4
 _LOSS_GAIN = 1e-3
+_ERROR_GAIN = 1e-3
 # When the two disagree, 1% of log loss weighs as much as 0.0025 of AUC.
 _LOSS_WEIGHT = 0.25
 # On fewer rows AUC jumps about, and a lucky first epoch would end the job before it has learnt anything.
@@ -21,6 +22,7 @@ class EarlyStopping:
     best_epoch: int = 0
     best_auc: float | None = None
     best_logloss: float | None = None
+    best_error: float | None = None
 
     @property
     def waited(self) -> int:
@@ -40,6 +42,15 @@ class EarlyStopping:
         self.best_epoch = self.epochs
         self.best_auc = auc
         self.best_logloss = scores["logloss"]
+        return True
+
+    def record_error(self, error: float | None) -> bool:
+        """Like `record`, for tasks that are not all binary, with one error for them all."""
+        self.epochs += 1
+        if self.best_epoch and not (error and self.best_error and error < self.best_error * (1 - _ERROR_GAIN)):
+            return False
+        self.best_epoch = self.epochs
+        self.best_error = error
         return True
 
     def _is_better(self, auc: float | None, logloss: float | None) -> bool:

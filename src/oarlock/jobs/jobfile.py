@@ -6,7 +6,7 @@ import json
 import os
 import re
 import tomllib
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -16,10 +16,15 @@ from pydantic_core import ErrorDetails
 
 from oarlock.checkpoint import nesting
 from oarlock.errors import ConfigError
-from oarlock.jobs.config import Job
+from oarlock.jobs.config import Feature, Job, Task
 from oarlock.transport import storage
 
 HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"
+# As `section.key=VALUE`, or as dotted keys and their values.
+Overrides = Sequence[str] | Mapping[str, Any]
+
+# The sections that have a section for each column.
+_NAMED: dict[str, type[BaseModel]] = {"tasks": Task, "features": Feature}
 _DEPTH = 32
 _TOO_DEEP = f"lists and tables are nested more than {_DEPTH} levels deep; flatten them"
 # tomllib takes time and memory in the square of a dotted key's length.
@@ -28,7 +33,7 @@ _DEEP_KEY = re.compile(rf"^[\w\t \"'-]+(\.[\w\t \"'-]+){{{_DEPTH}}}", re.MULTILI
 _LONG_LIST = re.compile(r"^(\w+ = )\[\n((?: {4}[^ \[].*,\n)+)\]", re.MULTILINE)
 
 
-def read(path: Path, overrides: Sequence[str] = ()) -> Job:
+def read(path: Path, overrides: Overrides = ()) -> Job:
     """Read a job file and apply `section.key=VALUE` overrides. Paths in both are relative to the file."""
     try:
         text = storage.retrying(lambda: path.read_text(encoding="utf-8-sig"), path)
@@ -48,9 +53,12 @@ def read(path: Path, overrides: Sequence[str] = ()) -> Job:
     return build(values, overrides, folder=path.parent, source=str(path))
 
 
-def build(values: dict[str, Any], overrides: Sequence[str] = (), *, folder: Path, source: str) -> Job:
+def build(values: dict[str, Any], overrides: Overrides = (), *, folder: Path, source: str) -> Job:
     """Check a job's values after applying overrides, and make its paths absolute, starting from `folder`."""
-    overridden = {_override(values, text) for text in overrides}
+    given = list(overrides.items() if isinstance(overrides, Mapping) else map(_parse_override, overrides))
+    for key, value in given:
+        _override(values, key, value)
+    overridden = set() if isinstance(overrides, Mapping) else {key for key, _ in given}
     if overrides and nesting.too_deep(values, _DEPTH):
         raise ConfigError(f"--set: {_TOO_DEEP}")
     try:
@@ -97,8 +105,8 @@ def _absolute(file: str, folder: Path) -> str:
     return file if "://" in file else os.path.normpath(folder.resolve() / os.path.expanduser(file))  # noqa: PTH111
 
 
-def _override(values: dict[str, Any], text: str) -> str:
-    """Apply one `section.key=VALUE` and return its key."""
+def _parse_override(text: str) -> tuple[str, Any]:
+    """The key and the value of one `section.key=VALUE`."""
     key, equals, written = (part.strip() for part in text.partition("="))
     if not (key and equals and written):
         raise ConfigError(f"--set {text!r}: expected section.key=VALUE, such as --set train.epochs=3")
@@ -109,22 +117,27 @@ def _override(values: dict[str, Any], text: str) -> str:
             example = """--set 'data.sparse=["a", "b"]'"""
             raise ConfigError(f"--set {text!r}: the value is not valid TOML; quote it like {example}") from None
         value = written  # The shell has taken the quotes off a string.
+    return key, value
+
+
+def _override(values: dict[str, Any], key: str, value: Any) -> None:
     *sections, last = key.split(".")
+    if len(sections) > 2 and sections[0] in _NAMED:  # A column's name may have dots.
+        sections[1:] = [".".join(sections[1:])]
     for section in sections:
         values = values.setdefault(section, {})
         if not isinstance(values, dict):
-            raise ConfigError(f"--set {text!r}: {section} is not a section")
+            raise ConfigError(f"--set {key}: {section} is not a section")
     values[last] = value
-    return key
 
 
-def _keys(model: type[BaseModel], prefix: str = "") -> list[str]:
+def all_keys(model: type[BaseModel] = Job, prefix: str = "") -> list[str]:
     """The dotted name of every section and key."""
     names = []
     for name, field in model.model_fields.items():
         names.append(prefix + name)
         if isinstance(field.annotation, type) and issubclass(field.annotation, BaseModel):
-            names += _keys(field.annotation, f"{prefix}{name}.")
+            names += all_keys(field.annotation, f"{prefix}{name}.")
     return names
 
 
@@ -132,7 +145,8 @@ def _explain(error: ValidationError, source: str, overridden: set[str]) -> str:
     """One line for each wrong key. Pydantic reports a key once for each type that it might have had."""
     by_key: dict[str, list[ErrorDetails]] = {}
     for problem in error.errors():
-        place = problem["loc"] if problem["type"] == "extra_forbidden" else problem["loc"][:2]
+        depth = 3 if problem["loc"] and problem["loc"][0] in _NAMED else 2
+        place = problem["loc"] if problem["type"] == "extra_forbidden" else problem["loc"][:depth]
         by_key.setdefault(".".join(map(str, place)), []).append(problem)
     lines = []
     for key, problems in by_key.items():
@@ -151,7 +165,8 @@ def _describe(key: str, problems: list[ErrorDetails]) -> str:
     if kind == "model_type":
         return f"{key} must be a section; write [{key}] on a line of its own, with its keys below"
     if kind == "value_error":
-        return f"[{key}]: {problems[0]['msg'].removeprefix('Value error, ')}"
+        reason = problems[0]["msg"].removeprefix("Value error, ")
+        return f"[{key}]: {reason}" if key else reason
     # A value of the right type but out of range is better explained by the range alone.
     specific = [problem for problem in problems if not problem["type"].endswith("_type")] or problems
     wishes = dict.fromkeys(problem["msg"].removeprefix("Input should ") for problem in specific)
@@ -162,8 +177,9 @@ def _describe(key: str, problems: list[ErrorDetails]) -> str:
 
 
 def _describe_unknown(key: str, value: object) -> str:
-    known = _keys(Job)
     section, _, name = key.rpartition(".")
+    named = _NAMED.get(section.partition(".")[0])
+    known = all_keys() if named is None else all_keys(named, f"{section}.")
     siblings = [other.rpartition(".")[2] for other in known if other.rpartition(".")[0] == section]
     elsewhere = [] if isinstance(value, dict) else [other for other in known if other.endswith(f".{name}")]
     close = difflib.get_close_matches(name.lower(), siblings, n=1)

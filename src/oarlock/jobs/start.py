@@ -1,24 +1,26 @@
 """Starts a job's processes. A process that only waits for others never imports torch."""
 
 import importlib
+import json
 import logging
 import tempfile
 import threading
 from pathlib import Path
 from typing import Any
 
-from oarlock import launch
+from oarlock import errors, launch
 from oarlock.jobs import jobfile, worker
 from oarlock.jobs.config import Job
 from oarlock.jobs.folder import RunFolder
+from oarlock.launch.processes import STOPPED
 from oarlock.log import logger
 from oarlock.runtime import environment, tuning
 
 
-def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
+def start(job: Job, out: Path, layout: launch.Layout, *, raising: bool = False) -> dict[str, Any] | None:
     """Run this host's part of a job to its end. Return the metrics, if they are on this host.
 
-    If the job's processes fail, they have said why, and this one exits with their code.
+    If the job's processes fail, they have said why, and this one exits with their code, or is `raising` an error.
     """
     folder = RunFolder(out)
     # With --nnodes the user has laid the job out, and a scheduler such as srun only starts each host's launcher.
@@ -36,9 +38,18 @@ def start(job: Job, out: Path, layout: launch.Layout) -> dict[str, Any] | None:
         # A file, since a job with thousands of columns is too long for an argument.
         request = Path(scratch, "job.toml")
         request.write_text(jobfile.dumps(job), encoding="utf-8")
-        if code := launch.supervise(["-m", worker.__name__, str(request), str(out)], layout, folder=out):
-            raise SystemExit(code)
+        command = ["-m", worker.__name__, str(request), str(out)]
+        if code := launch.supervise(command, layout, folder=out):
+            raise _error(code, Path(scratch, worker.ERROR)) if raising else SystemExit(code)
     return _results(folder) if layout.node_rank == 0 else None
+
+
+def _error(code: int, report: Path) -> BaseException:
+    if report.exists():
+        return errors.from_name(*json.loads(report.read_text()))
+    if code in STOPPED:
+        return KeyboardInterrupt()
+    return errors.OarlockError(f"the job's processes ended with status {code}; the log above says why")
 
 
 def _results(folder: RunFolder) -> dict[str, Any]:

@@ -3,24 +3,23 @@
 import dataclasses
 import functools
 import itertools
+import json
 import time
 from pathlib import Path
 from typing import Any
 
 import torch
-from torch.nn.functional import binary_cross_entropy_with_logits
 
 from oarlock import fleet
-from oarlock.data import HASH_NAMES, Batch
+from oarlock.data import HASH_NAMES
+from oarlock.data.names import listed
 from oarlock.errors import ConfigError
-from oarlock.jobs import building, devices, modules
-from oarlock.jobs.building import Transforms
+from oarlock.jobs import building, carry_over, devices, fitting, modules
 from oarlock.jobs.config import RECORD, Job
-from oarlock.jobs.data import datasets, sources
+from oarlock.jobs.data import cells, datasets, sources
 from oarlock.jobs.early_stopping import EarlyStopping
-from oarlock.jobs.evaluation import logits_of, measure
 from oarlock.jobs.folder import RunFolder, fingerprints, fixed_keys
-from oarlock.jobs.report.summary import figures
+from oarlock.jobs.report.summary import figures, scalars
 from oarlock.jobs.warm_start import WarmStart
 from oarlock.log import logger
 from oarlock.metrics import unknown_ids
@@ -32,6 +31,8 @@ from oarlock.profiler import diagnosis
 from oarlock.run.checkpoints import Checkpoints
 from oarlock.run.failover import losses
 from oarlock.runtime import comm, tuning
+from oarlock.tasks.evaluation import measure
+from oarlock.tasks.kinds import Binary
 
 
 def train(request: Job, out: Path) -> None:
@@ -58,21 +59,23 @@ class Trainer:
         self.began = time.monotonic()
         checkpointed = comm.lead(folder.checkpointed_job, "a look at the last checkpoint")
 
-        job = warm_start.inherit_defaults(request) if warm_start else request
-        job = _with_earlier_choices(job, checkpointed or {})
-        job, self.data = datasets.open_all(job, is_new=not (checkpointed or warm_start))
+        job = _with_earlier_choices(request, checkpointed or {})
+        job = warm_start.inherit_defaults(job) if warm_start else job
+        before = warm_start.job if warm_start else None
+        is_settled = checkpointed or (warm_start and not before)
+        job, self.data = datasets.open_all(job, {} if is_settled else cells.open_keys(request, before))
         self.job = job
         if user_class is not None and not modules.asks_for(user_class, "table"):
             job.table.lr = None
         keys = fixed_keys(job.to_dict())
         chosen = sorted(keys.keys() - asked.keys())
-        if shown := [f"{key} = {str(keys[key]).lower()}" for key in chosen if key != "data.columns"]:
+        if shown := [f"{key} = {_shown(keys[key])}" for key in chosen if key != "data.columns"]:
             _say(f"Chosen from the data{' and the earlier run' if warm_start else ''}: {', '.join(shown)}")
         if warm_start is not None:
             warm_start.check(job)
 
         inherited = warm_start.record if warm_start else {}
-        transforms = self._transforms(inherited, checkpointed)
+        transforms = fitting.transforms(job, self.data, warm_start, checkpointed)
         if checkpointed is None or "transforms" in checkpointed:
             keys["transforms"] = transforms.record()
         torch.manual_seed(job.train.seed)
@@ -81,10 +84,9 @@ class Trainer:
         if tables_of(model):
             tuning.fit_threads(model)
         self.model = fleet.distributed_model(model)
-        dense = dense_only(self.model.parameters())
-        assert job.train.lr is not None
-        adam = torch.optim.Adam(dense, job.train.lr, fused=True) if dense else None
-        self.optimizer = fleet.distributed_optimizer(adam, self.model)
+        self.objective = building.objective(job, transforms.labels, model)
+        inner = building.dense_optimizer(job, dense_only(self.model.parameters()))
+        self.optimizer = fleet.distributed_optimizer(inner, self.model)
 
         self.early_stopping = EarlyStopping()
         # As in a script of the user's own, the model's code may be mended between attempts.
@@ -144,8 +146,8 @@ class Trainer:
         findings: dict[str, Any] = {}
         for name, title, rows in (("valid", "validation", self.data.valid), ("test", "test", self.data.test)):
             if rows is not None:
-                curves = {label: Curves() for label in rows.schema.label_names}
-                metrics[name] = measure(self.model, rows, list(curves.values()))
+                curves = {task.name: Curves() for task in self.objective.tasks if isinstance(task, Binary)}
+                metrics[name] = measure(self.model, self.objective, rows, curves)
                 if name == "test" and self.job.data.test == self.job.data.train:
                     metrics[name]["on_training_rows"] = True
                     title = "training"
@@ -153,31 +155,31 @@ class Trainer:
         findings["warnings"] = comm.lead(lambda: self._warn_of_unknown_ids(metrics), "a look at unknown ids")
         comm.lead(lambda: self.folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
 
-    def _transforms(self, inherited: dict[str, Any], checkpointed: dict[str, Any] | None) -> Transforms:
-        if record := inherited or (checkpointed or {}).get("transforms"):
-            return Transforms.stored(record, self.job.data.to_schema())
-        # A checkpoint that holds no record of its transforms had them fitted to the first rows of a stream.
-        if checkpointed is not None and not self.job.data.shuffle:
-            return Transforms.fit(self.data.train.head(datasets.SAMPLE_ROWS))
-        return Transforms.fit(self.data.sample)
-
     def _start_from(self, source: WarmStart) -> None:
-        if source.kind != "checkpoint":
+        before = source.job
+        if before is not None and fitting.differs(before, self.job):
+            afresh = carry_over.start(source, self.job, self.model, self.optimizer)
+            _say(f"Going on from {source.path}. {_what_is_kept(before, self.job, afresh)}")
+        elif source.kind == "checkpoint":
+            self.state.start_from(Path(source.path), with_optimizer=_has_same_optimizer(before, self.job))
+            _say(f"Going on from {source.path}")
+        else:
             fleet.load(source.path, self.model)
+        if source.kind != "checkpoint":
             lacks = "dense weights" if source.kind == "tables" else "counts, as its run's folder would"
             _say(f"Starting from {source.path}, which holds no optimizer state and no {lacks}")
-            return
-        self.state.start_from(Path(source.path))
-        _say(f"Going on from {source.path}")
-        if source.record["job"]["table"]["optimizer"] != self.job.table.optimizer:
-            _say("table.optimizer has changed, so its state starts afresh")
+        elif before is not None:
+            if before.table.optimizer != self.job.table.optimizer:
+                _say("table.optimizer has changed, so its state starts afresh")
+            if not _has_same_optimizer(before, self.job):
+                _say("train.optimizer has changed, so its state starts afresh")
 
     def _train_epoch(self) -> None:
         shrink_every = self.job.table.shrink_every
         device = devices.of(self.model)
         for on_host in self.run.batches(self.data.train):
             batch = on_host.to(device, non_blocking=True)
-            loss = _loss(logits_of(self.model, batch, self.data.train.schema), batch)
+            loss = self.objective.loss(self.model, batch)
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
@@ -187,10 +189,14 @@ class Trainer:
             self.run.log(loss=loss)
 
     def _validate(self) -> dict[str, Any] | None:
-        return None if self.data.valid is None else measure(self.model, self.data.valid)
+        return None if self.data.valid is None else measure(self.model, self.objective, self.data.valid)
 
     def _judge_epoch(self, epoch: int, scores: dict[str, Any]) -> None:
-        best = self.early_stopping.record(scores)
+        if self.objective.is_binary and all(task.weight == 1 for task in self.objective.tasks):
+            best = self.early_stopping.record(scores)
+        else:
+            best = self.early_stopping.record_error(self.objective.error(scores))
+        self.run.log_now({f"validation/{name}": value for name, value in scalars(scores).items()})
         _say(f"Epoch {epoch}, validation: {figures(scores)}{' (best so far)' if best else ''}")
         if best and self.job.train.patience:
             # Before the checkpoint that calls this epoch the best. A kill in between repeats the epoch and the save.
@@ -212,7 +218,7 @@ class Trainer:
         data = self.job.data
         if not isinstance(data.test, list):  # A fraction of the training rows is written as those are.
             return []
-        sample = functools.partial(datasets.text_sample, data, data.test, **datasets.reading_options(data))
+        sample = functools.partial(datasets.text_sample, self.job, data.test, **datasets.reading_options(data))
         usual = metrics["valid"]["unknown_ids"] if "valid" in metrics else {}
         test = metrics["test"]
         found = unknown_ids.warnings(self.model, test["unknown_ids"], usual, test["rows"], sample)
@@ -228,8 +234,31 @@ def _with_earlier_choices(job: Job, checkpointed: dict[str, Any]) -> Job:
     job.train.batch_size = job.train.batch_size or checkpointed.get("train.batch_size")
     job.table.lr = job.table.lr or checkpointed.get("table.lr")
     job.table.pooling = job.table.pooling or checkpointed.get("table.pooling")
-    job.data.keep_cell_keys({key.removeprefix("data."): value for key, value in checkpointed.items()})
+    job.keep_cell_keys({key.removeprefix("data."): value for key, value in checkpointed.items()})
+    job.data.shared = job.data.shared or checkpointed.get("data.shared")
+    for key in ("history", "item_features", "all_positions"):
+        if getattr(job.model, key) is None and f"model.{key}" in checkpointed:
+            setattr(job.model, key, checkpointed[f"model.{key}"])
     return job
+
+
+def _has_same_optimizer(before: Job | None, job: Job) -> bool:
+    return before is None or (before.train.optimizer or "adam") == (job.train.optimizer or "adam")
+
+
+def _what_is_kept(before: Job, job: Job, afresh: list[str]) -> str:
+    old, new = (each.to_schema().feature_names for each in (before, job))
+    parts = {
+        "Kept": [name for name in new if name in old],
+        "New" if job.model.file else "New, with no effect at first": [name for name in new if name not in old],
+        "Dropped": [name for name in old if name not in new],
+        "Starting afresh, as their shapes have changed": afresh,
+    }
+    return " ".join(f"{title}: {listed(names)}." for title, names in parts.items() if names)
+
+
+def _shown(value: object) -> str:
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
 
 
 def _find_warm_start(path: str | None) -> WarmStart | None:
@@ -250,14 +279,6 @@ def _check_same_everywhere(keys: dict[str, Any], files: dict[str, Any]) -> None:
             raise ConfigError(
                 f"workers 0 and {index} differ in {', '.join(differing)}; give every host the same job and data"
             )
-
-
-def _loss(logits: torch.Tensor, batch: Batch) -> torch.Tensor:
-    assert batch.label is not None
-    if batch.weight is None:
-        return binary_cross_entropy_with_logits(logits, batch.label)
-    losses = binary_cross_entropy_with_logits(logits, batch.label, reduction="none")
-    return fleet.mean(losses if losses.ndim == 1 else losses.mean(1), batch.weight)
 
 
 def _say(message: str) -> None:

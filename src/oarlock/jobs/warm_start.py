@@ -1,16 +1,17 @@
 """What a job learns from the run that `train.init_from` names. None of it needs torch."""
 
 import dataclasses
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from pydantic import ValidationError
 
 from oarlock.checkpoint import Reader, manifest
-from oarlock.data.names import listed
+from oarlock.data.names import contract, expand, listed, split_width
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, NewerFormatError
-from oarlock.jobs.config import RECORD, Columns, Data, Job
+from oarlock.jobs.config import RECORD, Columns, Job
 from oarlock.jobs.folder import RunFolder
 
 
@@ -62,27 +63,14 @@ class WarmStart:
     def job(self) -> Job | None:
         return Job.model_validate(self.record["job"]) if self.record else None
 
-    def inherit_columns(self, job: Job) -> Job:
-        """For a job that names no features. Inferred anew, another day's could come out differently."""
-        if (before := self.job) is None:
-            return job
-        keys = before.data.model_dump(include=set(Columns.model_fields), exclude_none=True)
-        if "data.columns" in self.record["chosen"]:
-            del keys["columns"]
-        keys |= job.data.model_dump(exclude_none=True)
-        try:
-            return job.model_copy(update={"data": Data.model_validate(keys)})
-        except ValidationError as error:
-            reason = error.errors()[0]["msg"].removeprefix("Value error, ")
-            raise ConfigError(f"--init-from brings the columns of {job.train.init_from}, and then {reason}") from None
-
     def inherit_defaults(self, job: Job) -> Job:
         """The keys that would otherwise follow each day's data."""
         job = job.model_copy(deep=True)
         before = self.job
         job.table.pooling = job.table.pooling or (before.table.pooling if before else "sum")
         if before is not None:
-            job.data.keep_cell_keys(before.data.model_dump())
+            job.keep_cell_keys(before.data.model_dump())
+            _inherit_items(job, before)
             job.train.batch_size = job.train.batch_size or before.train.batch_size
             if job.table.optimizer == before.table.optimizer:
                 job.table.lr = job.table.lr or before.table.lr
@@ -99,29 +87,94 @@ class WarmStart:
             return
         old = _meaning_of_weights(before)
         new = _meaning_of_weights(job)
-        if lines := [f"  {key}: {_difference(old[key], new[key])}" for key in old if old[key] != new[key]]:
+        lines = [f"  {key}: {old[key]} there, {new[key]} here" for key in old if old[key] != new.get(key, old[key])]
+        lines += _clashes(before, job)
+        if lines:
             advice = "Keep these as they were, or leave out --init-from."
-            raise ConfigError("\n".join([f"this job cannot go on from {self.path}:", *lines, advice]))
+            raise ConfigError("\n".join([f"this job cannot go on from {self.path}:", *lines[:20], advice]))
 
 
-def _meaning_of_weights(job: Job) -> dict[str, tuple[str, ...]]:
-    schema = job.data.to_schema()
-    return {
-        "model.name": (job.model.name.rpartition(":")[2],),  # A class's file may move.
-        "data.dense": schema.dense_names,
-        "data.sparse": schema.slot_names,
-        "data.shared": tuple(
-            f"{a} as {b}" for a, b in zip(schema.slot_names, schema.hash_spaces, strict=True) if a != b
-        ),
-        "data.origins": tuple(f"{name} = {origin}" for name, origin in sorted((schema.origins or {}).items())),
-        "data.format": ("hashed ids" if job.data.format in HASHED else "ids as written",),
-        "data.label": schema.label_names if schema.has_label_list else ("one label",),
+def inherit_columns(job: Job, source: WarmStart, sparse: Sequence[str], dense: Sequence[str]) -> Job:
+    """For a job that names no features, but perhaps some to add. Inferred anew, they could come out differently."""
+    before = source.job
+    assert before is not None
+    keys = before.data.model_dump(include=set(Columns.model_fields), exclude_none=True)
+    if "data.columns" in source.record["chosen"]:
+        del keys["columns"]
+    ignored = expand("ignore", job.data.ignore or ())
+    schema = before.to_schema()
+    added = {"sparse": expand("sparse", sparse), "dense": expand("dense", dense)}
+    for role, own in (("sparse", schema.slot_names), ("dense", schema.dense_widths)):
+        new = [entry for entry in added[role] if split_width(entry)[0] not in own]
+        if odd := {split_width(entry)[0] for entry in new} & set(schema.feature_names):
+            raise ConfigError(f"{min(odd)} had another role in {job.train.init_from}; keep that, or drop --init-from")
+        entries = expand(role, keys.get(role, ()))
+        if new or any(split_width(entry)[0] in ignored for entry in entries):
+            keys[role] = contract([entry for entry in (*entries, *new) if split_width(entry)[0] not in ignored])
+    taken = {split_width(entry)[0] for entries in added.values() for entry in entries}
+    keys["ignore"] = contract(name for name in schema.ignore_names if name not in taken) or None
+    if isinstance(keys.get("list_separator"), dict):
+        del keys["list_separator"]  # Like the next two, it is inherited for the features that remain.
+    keys |= {"origins": None, "optional": None}
+    keys |= job.data.model_dump(exclude_none=True)
+    if not job.tasks and job.data.label == before.data.label:
+        job = job.model_copy(update={"tasks": before.tasks})
+    features = {name: each for name, each in before.features.items() if name not in ignored} | job.features
+    try:
+        return job.model_copy(update={"features": features}).with_data(keys)
+    except ConfigError as error:
+        reason = str(error).removeprefix("[data]: ")
+        raise ConfigError(f"--init-from brings the columns of {job.train.init_from}, and then {reason}") from None
+
+
+def _inherit_items(job: Job, before: Job) -> None:
+    """What was chosen from the earlier data about histories and items."""
+    schema = job.to_schema()
+    if before.model.history is None:
+        return
+    remains = set(schema.feature_names) >= {name for space in before.data.shared or () for name in space}
+    if job.data.shared is None and remains:
+        job.data.shared = before.data.shared
+    if job.model.all_positions is None:
+        job.model.all_positions = before.model.all_positions
+    if schema.feature_names == before.to_schema().feature_names:
+        for key in ("history", "item_features"):
+            if getattr(job.model, key) is None:
+                setattr(job.model, key, getattr(before.model, key))
+
+
+def _meaning_of_weights(job: Job) -> dict[str, str]:
+    schema = job.to_schema()
+    meanings = {
+        "model.name": job.model.name.rpartition(":")[2],  # A class's file may move.
+        "data.format": "hashed ids" if job.data.format in HASHED else "ids as written",
+        "data.label": listed(job.labels) if schema.has_label_list or job.target else "one label",
+        "the tasks' losses": ", ".join(job.task(name).loss for name in job.labels),
     }
+    for name, width in schema.dense_widths.items():
+        meanings[name] = f"{width} number(s) from {schema.origin_of(name)}"
+    for name, space in zip(schema.slot_names, schema.hash_spaces, strict=True):
+        meanings[name] = "ids" if name == space else f"ids shared with {space}"
+    for name in job.model.history or ():
+        meanings[name] += ", a history"
+    for name in job.model.item_features or ():
+        meanings[name] += ", of the item"
+    return meanings
 
 
-def _difference(old: tuple[str, ...], new: tuple[str, ...]) -> str:
-    gone = [name for name in old if name not in new]
-    added = [name for name in new if name not in old]
-    if not gone and not added:
-        return "the order has changed"
-    return f"{listed(gone) if gone else 'nothing'} there, {listed(added) if added else 'nothing'} here"
+def _clashes(before: Job, job: Job) -> list[str]:
+    """Changes of features after which the model would not start where the earlier one ended."""
+    old = before.to_schema()
+    new = job.to_schema()
+    if job.model.file is not None:
+        # We cannot know which of a user's weights belong to which feature, but we can see that a shape has changed.
+        sizes = [(len(schema.slot_names), schema.dense_width) for schema in (old, new)]
+        if sizes[0] == sizes[1] and old.feature_names != new.feature_names:
+            return ["  a module of your own may gain or lose features, but not reorder or exchange them"]
+    if not (job.model.built_in.additive or job.target):
+        return []
+    return [
+        f"  {name} is new and has the rows of {space}, which {job.model.name} would add to its scores at once"
+        for name, space in zip(new.slot_names, new.hash_spaces, strict=True)
+        if name not in old.slot_names and space in old.hash_spaces
+    ]

@@ -1,13 +1,19 @@
 """One process of a job: `python -m oarlock.jobs.worker JOB.toml FOLDER`."""
 
 import importlib
+import json
 import sys
 from pathlib import Path
 
 from oarlock import fleet
+from oarlock.checkpoint import disk
+from oarlock.errors import OarlockError, PeerError
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import Job
 from oarlock.runtime import tuning
+
+# The file beside the job's in which a mistake is left for the process that started the job.
+ERROR = "error.json"
 
 
 def run_role(job: Job, out: Path) -> bool:
@@ -25,5 +31,14 @@ def run_role(job: Job, out: Path) -> bool:
     return fleet.is_first_worker()
 
 
+def main(request: Path, out: Path) -> None:
+    try:
+        run_role(jobfile.read(request), out)
+    except OarlockError as error:
+        if not isinstance(error, PeerError):
+            disk.replace_file(request.with_name(ERROR), json.dumps([type(error).__name__, str(error)]))
+        raise
+
+
 if __name__ == "__main__":
-    run_role(jobfile.read(Path(sys.argv[1])), Path(sys.argv[2]))
+    main(Path(sys.argv[1]), Path(sys.argv[2]))

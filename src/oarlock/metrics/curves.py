@@ -20,12 +20,11 @@ class Curves:
         # For each bin: the weight of positives, of all rows, and of their scores.
         self._sums = np.zeros((3, _BINS))
 
-    def update(self, scores: NDArray[np.float64], labels: torch.Tensor, weight: torch.Tensor | None) -> None:
+    def update(self, scores: NDArray[np.float64], labels: NDArray[Any], mass: NDArray[np.float64]) -> None:
         with np.errstate(divide="ignore"):
             logits = np.log(scores) - np.log1p(-scores)
         bins = ((logits / _LARGEST_LOGIT + 1) * _BINS / 2).clip(0, _BINS - 1).astype(np.int64)
-        mass = np.ones_like(scores) if weight is None else weight.numpy()
-        self._sums += [np.bincount(bins, values, _BINS) for values in (mass * labels.numpy(), mass, mass * scores)]
+        self._sums += [np.bincount(bins, values, _BINS) for values in (mass * labels, mass, mass * scores)]
 
     def compute(self) -> dict[str, Any]:
         """False and true positive rates, and predicted and actual click rates. Every worker calls this."""

@@ -3,11 +3,11 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs, Pooled
+from oarlock.models.base import Inputs, Model, Pooled
 from oarlock.models.layers import Hidden, Tower
 
 
-class DCN(ClickModel):
+class DCN(Model):
     """Full-rank cross layers, `x ← x₀ * (W x + b) + x`, beside a network: the paper's parallel structure."""
 
     def __init__(self, inputs: Inputs, dim: int, hidden: Hidden, cross_layers: int) -> None:
@@ -26,3 +26,8 @@ class DCN(ClickModel):
             crossed = torch.addcmul(crossed, first, layer(crossed))
         logits: torch.Tensor = self.cross_output(crossed) + self.deep(fields, dense)
         return logits
+
+    def feature_axes(self) -> dict[str, tuple[str, ...]]:
+        weights = {f"cross.{k}.weight": ("both", "both") for k in range(len(self.cross))}
+        biases = {f"cross.{k}.bias": ("both",) for k in range(len(self.cross))}
+        return {**weights, **biases, "cross_output.weight": ("", "both")}

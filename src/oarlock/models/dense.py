@@ -48,6 +48,10 @@ class DenseTransform(torch.nn.Module):
         values = torch.addcmul(self.shift, values, self.gain).clamp_(-LIMIT, LIMIT).nan_to_num_(0.0)
         return torch.cat([values, raw[:, self.flagged].isnan()], 1) if self.flagged else values
 
+    def feature_axes(self) -> dict[str, tuple[str, ...]]:
+        """Which of its buffers have a number for each raw column."""
+        return dict.fromkeys(("rate", "gain", "shift"), ("raw",))
+
 
 def _squash(values: NDArray[np.float64], scale: float | NDArray[np.float64]) -> NDArray[np.float64]:
     return np.copysign(np.log1p(np.abs(values) / scale), values)

@@ -3,11 +3,11 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs, Pooled
+from oarlock.models.base import Inputs, Model, Pooled
 from oarlock.models.layers import Hidden, Tower
 
 
-class DNN(ClickModel):
+class DNN(Model):
     """A network over the slots' embeddings and the dense columns. With no hidden layer it is one linear layer."""
 
     def __init__(self, inputs: Inputs, dim: int, hidden: Hidden) -> None:

@@ -2,16 +2,17 @@
 
 import torch
 
-from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs, Pooled
+from oarlock.data import Batch, Slots
+from oarlock.models.base import Inputs, Model, Pooled
 from oarlock.models.layers import Linear
+from oarlock.nn.pooling import Pooling
 
 
-class FM(ClickModel):
+class FM(Model):
     """`bias + w·x + Σ <v_i, v_j> x_i x_j` over all pairs of features: ids and dense columns alike.
 
     Each label has a machine of its own. A table row is an id's weight for each label, then its factors for each.
-    Two ids in one slot form a pair too, unless the table pools by mean or max, which makes a slot one feature.
+    Two ids in one slot form a pair too, unless it is pooled by mean or max, which makes it one feature.
     """
 
     def __init__(self, inputs: Inputs, dim: int) -> None:
@@ -42,17 +43,26 @@ class FM(ClickModel):
     def _fields_and_squares(self, batch: Batch | Pooled) -> tuple[torch.Tensor, torch.Tensor]:
         """The slots' pooled rows, and the `[rows, width]` sum of the features' squared rows."""
         if isinstance(batch, Pooled):
-            return batch
-        lengths = batch.sparse.lengths.flatten()
-        if self.embed is None or self.embed.pooling != "sum" or not (lengths > 1).any():
-            fields = self.fields(batch)
+            return batch.fields, batch.squares
+        groups = [self._group(batch, slots, pooling) for slots, pooling in self.groups(batch)]
+        squares = [own for _, own in groups] or [batch.dense.new_zeros(len(batch), self.width)]
+        return self.joined(batch, [fields for fields, _ in groups]), sum(squares[1:], squares[0])
+
+    def _group(self, batch: Batch, slots: Slots, pooling: Pooling) -> tuple[torch.Tensor, torch.Tensor]:
+        lengths = slots.lengths.flatten()
+        if pooling != "sum" or not (lengths > 1).any():
+            fields = self.look_up(batch, slots, pooling)
             return fields, (fields * fields).sum(1)
         # Squares cannot be had from a sum, so these ids are pooled here instead of in the table.
         cells = torch.repeat_interleave(lengths).to(batch.dense.device)
-        ids = self.ids(batch, cells)
-        fields = _add_up(ids, cells, len(lengths))
-        squares = _add_up(ids * ids, cells // self.inputs.slots, len(batch))
-        return fields.view(len(batch), self.inputs.slots, self.width), squares
+        rows = cells // len(slots.names)
+        singles = Slots(["id"], slots.ids, torch.arange(len(slots.ids) + 1), slots.weights)
+        ids = self.look_up(batch, singles, "sum", rows).squeeze(1)
+        fields = _add_up(ids, cells, len(lengths)).view(len(batch), len(slots.names), self.width)
+        return fields, _add_up(ids * ids, rows, len(batch))
+
+    def feature_axes(self) -> dict[str, tuple[str, ...]]:
+        return {"dense_factors": ("dense", "")}
 
 
 def _add_up(rows: torch.Tensor, groups: torch.Tensor, count: int) -> torch.Tensor:

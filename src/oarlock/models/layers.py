@@ -7,6 +7,7 @@ from collections.abc import Sequence
 import torch
 from torch.nn import functional
 
+from oarlock.errors import ConfigError
 from oarlock.nn.dropout import RowDropout
 from oarlock.parallel.layers import spans_workers
 
@@ -24,6 +25,18 @@ class Hidden:
         norm: list[torch.nn.Module] = [_BatchNorm(width)] if self.batch_norm else []
         drop: list[torch.nn.Module] = [RowDropout(self.dropout)] if self.dropout else []
         return [*norm, torch.nn.ReLU(inplace=True), *drop]
+
+    def layers(self, width: int) -> list[torch.nn.Module]:
+        """All of them, over an input of this width."""
+        sizes = itertools.pairwise([width, *self.widths])
+        return [layer for before, after in sizes for layer in (torch.nn.Linear(before, after), *self.after(after))]
+
+    def split(self) -> tuple["Hidden", "Hidden"]:
+        """The layers of experts, and those of the towers above them: the last, unless it is the only one."""
+        if not self.widths:
+            raise ConfigError("a mixture of experts needs hidden layers; give model.hidden a width, as in [64]")
+        cut = max(len(self.widths) - 1, 1)
+        return dataclasses.replace(self, widths=self.widths[:cut]), dataclasses.replace(self, widths=self.widths[cut:])
 
 
 class Tower(torch.nn.Module):
@@ -58,6 +71,46 @@ class Tower(torch.nn.Module):
         logits: torch.Tensor = self.rest(total)
         return logits
 
+    def feature_axes(self) -> dict[str, tuple[str, ...]]:
+        return {"sparse_weight": ("", "slots"), "dense_weight": ("", "dense")}
+
+
+class Mixture(torch.nn.Module):
+    """Experts over embeddings and dense values, and gates. Each of `choices` lists the experts that one gate mixes."""
+
+    def __init__(self, sparse: int, dense: int, hidden: Hidden, experts: int, choices: list[list[int]]) -> None:
+        super().__init__()
+        first, *rest = hidden.widths
+        self.choices = choices
+        self._sizes = [first] * experts + [len(choice) for choice in choices]
+        # One product gives every expert's first layer and every gate.
+        self.first = Tower(sparse, dense, Hidden([]), sum(self._sizes))
+        later = dataclasses.replace(hidden, widths=rest)
+        self.experts = torch.nn.ModuleList(
+            torch.nn.Sequential(*hidden.after(first), *later.layers(first)) for _ in range(experts)
+        )
+
+    def forward(self, fields: torch.Tensor, dense: torch.Tensor) -> list[torch.Tensor]:
+        """Each gate's mixture."""
+        parts = self.first(fields, dense).split(self._sizes, 1)
+        outputs = [expert(part.clone()) for expert, part in zip(self.experts, parts, strict=False)]
+        return self.mix(outputs, parts[len(outputs) :], self.choices)
+
+    @staticmethod
+    def mix(experts: list[torch.Tensor], gates: Sequence[torch.Tensor], choices: list[list[int]]) -> list[torch.Tensor]:
+        return [
+            (gate.softmax(1).unsqueeze(2) * torch.stack([experts[k] for k in choice], 1)).sum(1)
+            for gate, choice in zip(gates, choices, strict=True)
+        ]
+
+
+def heads(width: int, hidden: Hidden, count: int) -> torch.nn.ModuleList:
+    """Networks with one output each."""
+    last = [width, *hidden.widths][-1]
+    return torch.nn.ModuleList(
+        torch.nn.Sequential(*hidden.layers(width), torch.nn.Linear(last, 1)) for _ in range(count)
+    )
+
 
 class Linear(torch.nn.Module):
     """The first-order term, `bias + w·x`. The weights of the ids are in the table; the rest start at zero."""
@@ -70,6 +123,9 @@ class Linear(torch.nn.Module):
     def forward(self, ids: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         """Add the term of the dense columns to `ids`, the `[rows, outputs]` sum of the ids' weights."""
         return ids + (self.bias if self.weight is None else functional.linear(dense, self.weight, self.bias))
+
+    def feature_axes(self) -> dict[str, tuple[str, ...]]:
+        return {"weight": ("", "dense")}
 
 
 class _BatchNorm(torch.nn.BatchNorm1d):

@@ -3,11 +3,11 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs, Pooled
+from oarlock.models.base import Inputs, Model, Pooled
 from oarlock.models.layers import Linear
 
 
-class LR(ClickModel):
+class LR(Model):
     """`bias + w·x`, with one weight for each id and each dense column."""
 
     def __init__(self, inputs: Inputs) -> None:

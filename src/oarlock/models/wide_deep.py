@@ -3,11 +3,11 @@
 import torch
 
 from oarlock.data import Batch
-from oarlock.models.base import ClickModel, Inputs, Pooled
+from oarlock.models.base import Inputs, Model, Pooled
 from oarlock.models.layers import Hidden, Linear, Tower
 
 
-class WideDeep(ClickModel):
+class WideDeep(Model):
     """Logistic regression plus a network, summed before the sigmoid. Feature crosses are columns like any other.
 
     A table row is an id's wide weight, one for each label, and then its embedding, so one lookup serves both parts.

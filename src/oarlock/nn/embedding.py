@@ -87,8 +87,6 @@ class SparseEmbedding(torch.nn.Module):
         folder: str | os.PathLike[str] | None = None,
     ) -> None:
         super().__init__()
-        if pooling not in get_args(Pooling):
-            raise ConfigError(f"{_OWNER}: pooling is {pooling!r}; it must be 'sum', 'mean' or 'max'")
         if padding_id is not None:
             padding_id = check_whole(_OWNER, "padding_id", padding_id, -(2**63), 2**64 - 1) % 2**64
         entries = () if entry is None else tuple(entry) if isinstance(entry, list | tuple) else (cast(Entry, entry),)
@@ -98,7 +96,7 @@ class SparseEmbedding(torch.nn.Module):
         folder = os.fspath(folder) if isinstance(folder, os.PathLike) else folder
         spec = TableSpec(own_name, dim, rule, seed, init_range, entries, max_rows, str(dtype), bound, folder)
         self.dim = spec.dim
-        self.pooling = pooling
+        self.pooling = _checked(pooling)
         self.padding_id = padding_id
         self._given_name = name
         self._backing = Backing(
@@ -129,14 +127,20 @@ class SparseEmbedding(torch.nn.Module):
 
     @context.never_compiled
     def forward(
-        self, ids: Slots | torch.Tensor, *, clicks: torch.Tensor | None = None, shows: torch.Tensor | None = None
+        self,
+        ids: Slots | torch.Tensor,
+        *,
+        pooling: Pooling | None = None,
+        clicks: torch.Tensor | None = None,
+        shows: torch.Tensor | None = None,
     ) -> torch.Tensor:
         """Look up slots, giving `[rows, slots, dim]` (`[rows, dim]` for one), or an int64 tensor, giving `[..., dim]`.
 
+        `pooling` replaces the table's own for this call.
         With a `ShowClickEntry`, `clicks` and `shows` give a number for each row, by default 0 and 1.
         """
         if isinstance(ids, Slots):
-            return self._look_up(ids, ids._shape, self.pooling, clicks, shows)
+            return self._look_up(ids, ids._shape, self.pooling if pooling is None else _checked(pooling), clicks, shows)
         if not isinstance(ids, torch.Tensor):
             raise ConfigError(f"{_OWNER} looks up batch.sparse or an int64 tensor, not a {type(ids).__name__}")
         return self._look_up(ids, ids.shape, "sum", clicks, shows)
@@ -309,6 +313,12 @@ class SparseEmbedding(torch.nn.Module):
         snapshot = {name: array.view(_UNSIGNED.get(array.dtype.type, array.dtype)) for name, array in arrays.items()}
         if problem := self._backing.restore(snapshot):
             error_msgs.append(f"the rows for table {self.name!r} do not fit it: {problem}")
+
+
+def _checked(pooling: Pooling) -> Pooling:
+    if pooling not in get_args(Pooling):
+        raise ConfigError(f"{_OWNER}: pooling is {pooling!r}; it must be 'sum', 'mean' or 'max'")
+    return pooling
 
 
 # Torch's unsigned types support few operations, so a state dict has the same bits as signed ones.

@@ -129,11 +129,15 @@ class Checkpoints:
         workers = self._restored["workers"]
         return dict(workers[comm.index() % len(workers)].get("run", {}))
 
-    def start_from(self, path: Path) -> None:
+    def start_from(self, path: Path, *, with_optimizer: bool = True) -> None:
         """Take over what another job wrote with `write`. The learning rates stay this job's."""
         saving.settle(self._model, "--init-from")
         rates = [group["lr"] for group in self._optimizer.param_groups]
-        self._apply(saving.from_first(lambda: self._read(Reader(path)), "worker 0's reading of an earlier run"))
+        restored = saving.from_first(lambda: self._read(Reader(path)), "worker 0's reading of an earlier run")
+        if not with_optimizer:
+            own = self._optimizer.state_dict()
+            restored["workers"] = [worker | {"optimizer": own} for worker in restored["workers"]]
+        self._apply(restored)
         for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
             group["lr"] = rate
 

@@ -204,6 +204,11 @@ class Run:
         if self._history is not None:
             self._history.log(values)
 
+    def log_now(self, values: Mapping[str, float]) -> None:
+        """Keep figures of this very step, such as validation scores, in the history and TensorBoard."""
+        if self._history is not None:
+            self._history.log_now(self.step, values)
+
     def close(self) -> None:
         """Let go of the folder before the process ends."""
         self._closing.close()

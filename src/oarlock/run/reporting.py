@@ -51,6 +51,13 @@ class History:
             # Kept as tensors until they are written, so that a GPU is not made to wait.
             self._values[name].append(value.detach() if isinstance(value, torch.Tensor) else value)
 
+    def log_now(self, step: int, values: Mapping[str, float]) -> None:
+        self._append({"step": step, "seconds": time.monotonic() - self._run_began, "values": dict(values)})
+        if self._tensorboard is not None:
+            for name, value in values.items():
+                self._tensorboard.add_scalar(name, value, step)
+            self._tensorboard.flush()
+
     def begin_sample(self, step: int, rows: int) -> None:
         """Measure the next speed from here."""
         self._since = time.monotonic()

@@ -10,7 +10,9 @@ import torch
 
 from oarlock.checkpoint import Reader, Writer, tree
 from oarlock.checkpoint.chain import Chain, Identity, write_delta
+from oarlock.data.names import listed
 from oarlock.errors import ConfigError, StoreError
+from oarlock.log import logger
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
 from oarlock.nn.engine import Engine
 from oarlock.parallel import inputs
@@ -73,12 +75,16 @@ def save(
     comm.lead(lambda: _guards[-1](os.fspath(path), write), "fleet.save")
 
 
-def load(path: str | os.PathLike[str], model: M) -> M:
+def load(path: str | os.PathLike[str], model: M, *, strict: bool = True) -> M:
     """Replace `model`'s dense weights and table rows by stored ones, and return it.
 
     `path` is a model, a checkpoint, or a delta, which is read with its whole chain. What `oarlock import-paddle`
     wrote replaces its one table and nothing else. For a distributed model every worker calls this. Any other
     model is loaded by the calling process alone.
+
+    Args:
+        strict: With False, take the weights and tables whose names and shapes fit, and log which others stay as
+            they are.
 
     Examples:
         >>> model = fleet.distributed_model(torch.nn.Linear(3, 1))
@@ -88,25 +94,52 @@ def load(path: str | os.PathLike[str], model: M) -> M:
         True
     """
     _check_order("fleet.load", path)
+    if strict:
+        _load(path, model, strict=True)
+    elif (left := load_what_fits(path, model)) and (comm.index() == 0 or replica_of(model) is None):
+        logger.warning("%s has nothing that fits %s, left as before", os.fspath(path), listed(left))
+    return model
 
+
+def load_what_fits(path: str | os.PathLike[str], model: torch.nn.Module) -> list[str]:
+    """Return the names of the model's other weights and tables."""
+    return _load(path, model, strict=False)
+
+
+def _load(path: str | os.PathLike[str], model: torch.nn.Module, *, strict: bool) -> list[str]:
     def read() -> Any:
         chain = Chain(path)
-        imported = chain.head.manifest.kind == "tables"
-        dense = None if imported else check_fit(chain.head, model)
-        chosen = _imported_tables(chain.head, model) if imported else tables_of(model)
+        stored = chain.head.manifest
+        tables = tables_of(model)
+        dense = None
+        left = []
+        if stored.kind == "tables":
+            tables = _imported_tables(chain.head, model)
+        elif strict:
+            dense = check_fit(chain.head, model)
+        else:
+            dense = tree.read(chain.head, "dense")
+            shapes = _stored_shapes(chain.head, dense)
+            wanted = _own_shapes(model)
+            left = [name for name, shape in wanted.items() if shapes.get(name) != shape]
+            if len(left) == len(wanted):
+                check_fit(chain.head, model)
+            dense = {name: value for name, value in dense.items() if name in wanted and name not in left}
+            tables = {name: table for name, table in tables.items() if f"table {name!r}" not in left}
         chain.verify(comm.still_leading)  # A damaged file must not cost the rows that the model has now.
-        for name, module in chosen.items():
+        for name, module in tables.items():
             _read_table(chain.head, name, module._backing.table, chain.rows(name))
-        inputs.restore(model, chain.head.manifest.inputs)
-        return dense
+        inputs.restore(model, stored.inputs)
+        return dense, left
 
     if replica_of(model) is None:
         _name_tables(model)
-        set_dense(model, read())
+        dense, left = read()
     else:
         settle(model, "fleet.load")
-        set_dense(model, from_first(read, "fleet.load"))
-    return model
+        dense, left = from_first(read, "fleet.load")
+    set_dense(model, dense)
+    return list(left)
 
 
 def _check_order(what: str, path: object) -> None:
@@ -192,8 +225,8 @@ def _served_rows(table: Table, min_score: float | None) -> Iterator[columns.Colu
 def check_fit(reader: Reader, model: torch.nn.Module) -> dict[str, Any]:
     """Return the stored dense weights, after making sure that the stored model has this one's shape."""
     dense: dict[str, Any] = tree.read(reader, "dense")
-    stored = _shapes(dense) | {f"table {name!r}": [table.spec["dim"]] for name, table in reader.manifest.tables.items()}
-    wanted = _shapes(own_dense(model)) | {f"table {name!r}": [table.dim] for name, table in tables_of(model).items()}
+    stored = _stored_shapes(reader, dense)
+    wanted = _own_shapes(model)
     differences = [
         f"{name} is {stored.get(name, 'absent')} there and {wanted.get(name, 'absent')} here"
         for name in stored | wanted
@@ -203,6 +236,14 @@ def check_fit(reader: Reader, model: torch.nn.Module) -> dict[str, Any]:
         more = f", and {len(differences) - 5} more" if len(differences) > 5 else ""
         raise ConfigError(f"{reader.path} holds a different model: {'; '.join(differences[:5])}{more}")
     return dense
+
+
+def _stored_shapes(reader: Reader, dense: Mapping[str, Any]) -> dict[str, Any]:
+    return _shapes(dense) | {f"table {name!r}": [table.spec["dim"]] for name, table in reader.manifest.tables.items()}
+
+
+def _own_shapes(model: torch.nn.Module) -> dict[str, Any]:
+    return _shapes(own_dense(model)) | {f"table {name!r}": [table.dim] for name, table in tables_of(model).items()}
 
 
 def _imported_tables(reader: Reader, model: torch.nn.Module) -> dict[str, SparseEmbedding]:
@@ -252,7 +293,7 @@ def set_dense(model: torch.nn.Module, dense: Mapping[str, Any] | None) -> None:
 
 def load_dense(model: torch.nn.Module, dense: Mapping[str, Any]) -> None:
     own = own_dense(model)
-    ordered: Any = type(own)({name: sharding.like(own[name], value) for name, value in dense.items()})
+    ordered: Any = type(own)({**own, **{name: sharding.like(own[name], value) for name, value in dense.items()}})
     # Modules would take a state dict without its version numbers for one from an old torch.
     ordered._metadata = getattr(own, "_metadata", None)
     with tables_left_out():

@@ -14,6 +14,7 @@ from oarlock.jobs import building, modules
 from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.modules import ModuleClass
 from oarlock.jobs.warm_start import stored_job
+from oarlock.tasks.objective import Objective
 
 
 class Architecture(NamedTuple):
@@ -23,6 +24,7 @@ class Architecture(NamedTuple):
     schema: Schema
     format: str
     job: Job | None
+    objective: Objective
 
 
 def locate(path: str | os.PathLike[str]) -> Path:
@@ -52,7 +54,11 @@ def rebuild(reader: Reader, module: torch.nn.Module | ModuleClass | None) -> Arc
         else:
             assert module is not None
             model = modules.make(module, {"schema": schema}, {})
-    return Architecture(model, schema, format, job)
+    if job is None:
+        return Architecture(model, schema, format, job, Objective.of(schema))
+    return Architecture(
+        model, schema, format, job, building.objective(job, reader.meta[RECORD].get("label_scales", {}), model)
+    )
 
 
 def _columns(reader: Reader, job: Job | None) -> tuple[Schema, str]:
@@ -67,7 +73,7 @@ def _columns(reader: Reader, job: Job | None) -> tuple[Schema, str]:
     if id_hash not in HASH_NAMES.values():
         raise NewerFormatError(f"{reader.path} hashes ids with {id_hash}, which this Oarlock lacks; upgrade it")
     if job is not None:
-        return job.data.to_schema(), str(job.data.format)
+        return job.to_schema(), str(job.data.format)
     assert inputs is not None
     try:
         return Schema(**inputs.columns), inputs.format

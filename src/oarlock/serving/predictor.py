@@ -13,6 +13,7 @@ from oarlock.data import Schema
 from oarlock.errors import ConfigError
 from oarlock.jobs import modules
 from oarlock.jobs.modules import ModuleClass
+from oarlock.models.retrieval.base import Retriever
 from oarlock.serving import loading
 from oarlock.serving.tables import copy_with
 from oarlock.serving.version import Version
@@ -60,14 +61,32 @@ class Predictor:
         """Which model is being served: the `id` that `oarlock inspect` shows."""
         return self._version.id
 
-    def predict(self, columns: Any) -> NDArray[np.float64]:
-        """Probabilities: `[rows]`, or `[rows, n]` for a list of labels.
+    def predict(self, columns: Any, *, top: int | None = None) -> NDArray[Any]:
+        """Probabilities, or values for a continuous label: `[rows]`, or `[rows, n]` for a list of labels.
 
         `columns` is a pandas or Arrow table, or a dict from each feature's name to its raw values, one for each
         row. Other columns are ignored. A bad value is a `DataError` that names its row and column.
+
+        Args:
+            top: For a retrieval model, give the text of each row's best ids, `[rows, top]`, leaving out its history.
+                It is 10 if the model has no other task.
         """
         version = self._version  # Read once, so that a request sees one model.
-        return version.score(version.parse(columns))
+        top = version.objective.top_count(top)
+        return version.score(version.parse(columns, top), top)
+
+    def query_vectors(self, columns: Any) -> NDArray[np.float32]:
+        """A retrieval model's vector for each row. Its dot product with an item's vector is that item's score."""
+        version = self._version
+        batch = version.parse(columns, version.objective.top_count(1))
+        return np.asarray(version.objective.run(version.model, batch).queries.float().cpu().numpy())
+
+    def item_vectors(self) -> tuple[list[str], NDArray[np.float32]]:
+        """The text of every id that a retrieval model can give, and their vectors, as for a nearest-neighbour index."""
+        version = self._version
+        version.objective.top_count(1)
+        assert isinstance(version.model, Retriever)
+        return version.model.catalogue.texts().to_pylist(), version.model.all_vectors().cpu().numpy().copy()
 
     def update(self, path: str | os.PathLike[str]) -> None:
         """Go over to the next delta, or to any base. Requests go on meanwhile; each sees the old model or the new.

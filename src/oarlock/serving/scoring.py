@@ -17,43 +17,58 @@ from numpy.typing import NDArray
 
 from oarlock import fleet
 from oarlock.checkpoint import Reader, disk
-from oarlock.data import Batch
+from oarlock.data import Batch, InMemoryDataset, Schema
 from oarlock.data.io.files import find_files
 from oarlock.errors import ConfigError, DataError, StoreError
 from oarlock.jobs import devices, modules
-from oarlock.jobs.config import RECORD, Data
-from oarlock.jobs.data.datasets import open_to_measure, open_to_score, text_sample
-from oarlock.jobs.evaluation import measure, probabilities
+from oarlock.jobs.config import RECORD, Job
+from oarlock.jobs.data.datasets import open_to_measure, open_to_score, text_sample, without_items
 from oarlock.jobs.report import summary
 from oarlock.log import logger
 from oarlock.metrics import unknown_ids
 from oarlock.metrics.unknown_ids import Shares
+from oarlock.models.retrieval.base import Retriever
 from oarlock.overlap import overlapped
 from oarlock.parallel import inputs
 from oarlock.serving import loading
 from oarlock.serving.version import Version
+from oarlock.tasks.evaluation import add_importance, measure
+from oarlock.tasks.objective import Objective
 
 _WRITERS = {".parquet": pyarrow.parquet.ParquetWriter, ".csv": pyarrow.csv.CSVWriter}
 
 
 def evaluate(
-    path: Path, files: Sequence[str], *, module: str | None = None, device: str = "auto", **options: Any
+    path: Path,
+    files: Sequence[str],
+    *,
+    module: str | None = None,
+    device: str = "auto",
+    by: str | None = None,
+    importance: bool = False,
+    **options: Any,
 ) -> dict[str, Any]:
     """What `measure` gives for the model on `files`. The options are those of `open_to_score`."""
-    data, model, usual = _load(path, module, device)
-    with _recalling_filter(data, options.get("pipe_command")):
-        scores = measure(model, open_to_measure(data, files, **options))
-    sample = functools.partial(text_sample, data, files, **options)
+    job, model, objective, usual = _load(path, module, device)
+    with _recalling_filter(job, options.get("pipe_command")):
+        rows = open_to_measure(job, files, keep=[by] if by else [], **options)
+        scores = measure(model, objective, rows, by=by)
+        if importance:
+            reading = {key: options[key] for key in ("pipe_command", "max_bad_rows") if key in options}
+            held = InMemoryDataset(files, rows.schema, format=rows.format, batch_size=rows.batch_size, **reading)
+            add_importance(model, objective, held, scores)
+    sample = functools.partial(text_sample, job, files, **options)
     for line in unknown_ids.warnings(model, scores["unknown_ids"], usual, scores["rows"], sample):
         logger.warning("%s", line)
-    if scores["rows"] and scores["auc"] is None:
-        hint = f" Labels other than {' or '.join(map(str, data.positive))} count as 0." if data.positive else ""
+    if scores.get("logloss") is not None and scores["auc"] is None:
+        positive = job.data.positive
+        hint = f" Labels other than {' or '.join(map(str, positive))} count as 0." if positive else ""
         logger.warning("These rows have only one class, so there is no AUC.%s", hint)
     return scores
 
 
 def predict(path: Path, files: Sequence[str], keep: Sequence[str] = (), **options: Any) -> Iterator[str]:
-    """Yield text with a line for each row, in order: its probabilities and the `keep` columns, separated by tabs."""
+    """Yield text with a line for each row, in order: its predictions and the `keep` columns, separated by tabs."""
     for scored in _score(path, files, keep, **options):
         # Arrow writes the fewest digits that read back as the same float.
         columns = [
@@ -98,29 +113,36 @@ def _score(
     module: str | None = None,
     workers: int = 1,
     device: str = "auto",
+    top: int | None = None,
     **options: Any,
 ) -> Iterator[pa.RecordBatch]:
-    """The probabilities and the kept columns, in order. The first batch has no rows."""
+    """The predictions and the kept columns, in order. The first batch has no rows."""
     if options.get("max_bad_rows") and not keep:
         raise ConfigError(
             "--max-bad-rows needs --keep COLUMN: once rows are skipped, a line's place no longer names it"
         )
-    data, model, usual = _load(path, module, device, for_threads=workers > 1)
-    schema = data.to_schema().replace(keep=keep)
-    names = [f"prediction_{label}" for label in schema.label_names] if schema.has_label_list else ["prediction"]
-    fields = [(name, pa.float64()) for name in names] + [(name, pa.string()) for name in schema.keep_names]
+    job, model, objective, usual = _load(path, module, device, for_threads=workers > 1)
+    schema = job.to_schema().replace(keep=keep)
+    if (top := objective.top_count(top)) is None:
+        names = [f"prediction_{label}" for label in schema.label_names] if schema.has_label_list else ["prediction"]
+    else:
+        job = without_items(job)
+        assert isinstance(model, Retriever)
+        names = [f"top_{rank + 1}" for rank in range(min(top, len(model.catalogue.ids)))]
+    kind = pa.float64() if top is None else pa.string()
+    fields = [(name, kind) for name in names] + [(name, pa.string()) for name in schema.keep_names]
     columns = pa.schema(fields)
     yield pa.record_batch([[] for _ in fields], columns)
 
     def scored(batch: Batch) -> tuple[pa.RecordBatch, NDArray[np.int64]]:
-        scores = probabilities(model, batch, schema).reshape(len(batch), -1)
+        scores = objective.predict(model, batch, top).reshape(len(batch), -1)
         table = pa.record_batch([*scores.T, *(batch[name] for name in schema.keep_names)], columns)
         return table, counter.count(batch.sparse)
 
     counter = unknown_ids.UnknownIds(model, schema.slot_names)
     rows = 0
-    with _recalling_filter(data, options.get("pipe_command")):
-        dataset = open_to_score(data, files, keep=keep, labels="optional", file_order="given", **options)
+    with _recalling_filter(job, options.get("pipe_command")):
+        dataset = open_to_score(job, files, keep=keep, labels="optional", file_order="given", **options)
         inputs.follow(model, dataset)
         batches = filter(len, dataset)
         for table, counts in map(scored, batches) if workers == 1 else overlapped(scored, batches, workers):
@@ -129,19 +151,19 @@ def _score(
             yield table
     if shares := counter.compute():
         logger.info("Share of unknown ids: %s", summary.unknown_shares(shares))
-    sample = functools.partial(text_sample, data, files, **options)
+    sample = functools.partial(text_sample, job, files, **options)
     for line in unknown_ids.warnings(model, shares, usual, rows, sample):
         logger.warning("%s", line)
 
 
 def _load(
     path: Path, module: str | None, device: str, *, for_threads: bool = False
-) -> tuple[Data, torch.nn.Module, Shares]:
+) -> tuple[Job, torch.nn.Module, Objective, Shares]:
     """Also returns the shares of unknown ids in the validation rows of the model's job, if it had any."""
     reader = Reader(loading.locate(path))
     module_class = None if module is None else modules.find(module)
-    model, schema, format, job = loading.rebuild(reader, module_class)
-    if not schema.label_names:
+    model, schema, format, job, objective = loading.rebuild(reader, module_class)
+    if job is None and not schema.label_names:
         raise ConfigError(f"{path} was trained without a label, so it gives no probabilities; load it with fleet.load")
     if for_threads:
         version = Version.load(path, module_class, device)
@@ -150,8 +172,15 @@ def _load(
         inputs.restore(model, reader.manifest.inputs)
     else:
         fleet.load(reader.path, model.to(devices.choose(device))).eval()
-    data = job.data if job else Data.model_validate(schema.to_dict() | {"train": str(path), "format": format})
-    return data, model, reader.meta.get(RECORD, {}).get("unknown_ids", {})
+    return job or _job_of(schema, format), model, objective, reader.meta.get(RECORD, {}).get("unknown_ids", {})
+
+
+def _job_of(schema: Schema, format: str) -> Job:
+    """One that reads files as a script's dataset did."""
+    data = schema.replace(continuous=(), nullable=()).to_dict() | {"train": "files", "format": format}
+    named = schema.continuous_names | schema.nullable_names
+    tasks = {name: {"loss": "mse" if name in schema.continuous_names else "bce"} for name in named}
+    return Job.model_validate({"data": data, "tasks": tasks})
 
 
 def _escaped(column: pa.Array) -> pa.Array:
@@ -161,12 +190,12 @@ def _escaped(column: pa.Array) -> pa.Array:
 
 
 @contextlib.contextmanager
-def _recalling_filter(data: Data, given: str | None) -> Iterator[None]:
+def _recalling_filter(job: Job, given: str | None) -> Iterator[None]:
     """A model is data, so the filter that it was trained through never runs unless the user names it again."""
     try:
         yield
     except DataError as error:
-        if given or not data.pipe_command:
+        if given or not job.data.pipe_command:
             raise
         hint = "The model was trained through a pipe_command. If these files need that too, give --pipe-command."
         raise DataError(f"{error}\n{hint}") from None

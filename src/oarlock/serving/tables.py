@@ -174,7 +174,7 @@ def copy_with(model: torch.nn.Module, tables: Mapping[str, ServedRows]) -> torch
     model = copy.deepcopy(model, replacements).cpu().eval()
     for name, module in tables_of(model).items():
         plain = type(module) is SparseEmbedding and module.handle.dtype == torch.float32
-        if name in tables and plain and module.pooling == "sum" and not _holds(tables[name], module.padding_id):
+        if name in tables and plain and not _holds(tables[name], module.padding_id):
             vars(module)["forward"] = functools.partial(_forward, module, weakref.proxy(tables[name]))
     return model
 
@@ -184,10 +184,10 @@ def _holds(rows: ServedRows, padding: int | None) -> bool:
     return padding is not None and bool(rows.look_up(np.array([padding], np.uint64))[1][0])
 
 
-def _forward(module: SparseEmbedding, rows: ServedRows, ids: Slots | torch.Tensor, **counts: Any) -> torch.Tensor:
+def _forward(module: SparseEmbedding, rows: ServedRows, ids: Slots | torch.Tensor, **options: Any) -> torch.Tensor:
     """The usual lookup, without first finding the distinct ids. That pays only for gradients and remote shards."""
-    if not isinstance(ids, Slots):
-        return SparseEmbedding.forward(module, ids)
+    if not isinstance(ids, Slots) or (options.get("pooling") or module.pooling) != "sum":
+        return SparseEmbedding.forward(module, ids, pooling=options.get("pooling"))
     wanted, offsets, factors = plan.checked(ids)
     cells = pooling.Cells(np.arange(len(wanted)), offsets, factors)
     sums = pooling.pool(rows.look_up(wanted)[0], cells, "sum")

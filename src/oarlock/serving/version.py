@@ -11,13 +11,14 @@ from numpy.typing import NDArray
 
 from oarlock.checkpoint import Reader
 from oarlock.checkpoint.chain import Chain
-from oarlock.data import Batch, from_columns
+from oarlock.data import Batch, Schema, from_columns
 from oarlock.data.parsing.spelling import Spelling
 from oarlock.errors import StoreError
 from oarlock.jobs import devices
-from oarlock.jobs.evaluation import label_shape, probabilities
+from oarlock.jobs.data.datasets import without_items
 from oarlock.jobs.modules import ModuleClass
 from oarlock.metrics.unknown_ids import UnknownIds
+from oarlock.models.retrieval.base import Retriever
 from oarlock.run import saving
 from oarlock.serving import loading
 from oarlock.serving.tables import ServedRows, copy_with
@@ -41,7 +42,13 @@ class Version:
         saving.load_dense(self.model, saving.check_fit(reader, architecture.model))
         self.model.to(device)
         self.unknown_ids = UnknownIds(self.model, self.schema.slot_names)
-        self._features = self.schema.replace(label=None, positive=None, negative=None, columns=None)
+        self.objective = architecture.objective
+        self._features = _without_labels(self.schema)
+        self._query_features = self._features
+        if isinstance(self.model, Retriever):
+            assert architecture.job is not None
+            self._query_features = _without_labels(without_items(architecture.job).to_schema())
+            self.model.all_vectors()  # Now, so that no request waits for them.
         inputs = reader.manifest.inputs
         self.spelling = None if inputs is None else Spelling.stored(self.schema, inputs.hash, inputs.spelling)
         traits = [trait for slot in inputs.spelling.values() for trait in slot] if inputs else []
@@ -79,10 +86,21 @@ class Version:
             ", which is not the model being served. Give the deltas in order, or a base"
         )
 
-    def parse(self, columns: Any) -> Batch:
-        return from_columns(self._features, columns, self.architecture.format, self.spelling)
+    @property
+    def input_schema(self) -> Schema:
+        """The features that a plain request has."""
+        return self._features if self.objective.valued else self._query_features
 
-    def score(self, batch: Batch) -> NDArray[np.float64]:
-        if not len(batch):  # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
-            return np.empty(label_shape(batch, self.schema))
-        return probabilities(self.model, batch, self.schema)
+    def parse(self, columns: Any, top: int | None = None) -> Batch:
+        """`top` is what `objective.top_count` gave."""
+        schema = self._features if top is None else self._query_features
+        return from_columns(schema, columns, self.architecture.format, self.spelling)
+
+    def score(self, batch: Batch, top: int | None = None) -> NDArray[Any]:
+        if not len(batch) and top is None:  # Ordinary code, such as `x.view(len(x), -1)`, fails on no rows.
+            return np.empty(self.objective.shape(0))
+        return self.objective.predict(self.model, batch, top)
+
+
+def _without_labels(schema: Schema) -> Schema:
+    return schema.replace(label=None, positive=None, negative=None, continuous=(), nullable=(), columns=None)

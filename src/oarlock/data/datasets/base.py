@@ -1,17 +1,20 @@
 """What the streaming and the in-memory dataset share."""
 
 import copy
+import dataclasses
 import logging
 import os
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, TypeVar
 
 import numpy as np
+import torch
 from numpy.typing import NDArray
 
 from oarlock.data.batch import Batch
 from oarlock.data.datasets.batching import cut, whole
-from oarlock.data.datasets.order import Part, check_count, key_of
+from oarlock.data.datasets.latest import Latest, find_latest
+from oarlock.data.datasets.order import Part, check_count, draw, key_of
 from oarlock.data.datasets.passes import Passes, Slice
 from oarlock.data.datasets.source import Source
 from oarlock.data.io.files import FilesOrTable, find_files
@@ -22,6 +25,8 @@ from oarlock.data.parsing.spelling import Origin, Spelling
 from oarlock.data.schema import Schema
 from oarlock.errors import ConfigError, DataError
 from oarlock.runtime import comm
+
+D = TypeVar("D", bound="Dataset")
 
 _log = logging.getLogger("oarlock")
 
@@ -69,6 +74,7 @@ class Dataset(Passes[Batch]):
         self._source = Source(found, schema, format, pipe_command, folder or None, labels == "optional", hash_version)
         self._warned_of_empty = False
         self._parts: tuple[Part, ...] = ()
+        self._negative_rate = 1.0
 
     @property
     def format(self) -> str:
@@ -103,21 +109,42 @@ class Dataset(Passes[Batch]):
         """The labels that have one value in all rows, with that value. It reads until it has seen both of each."""
         return self._source.constant_labels(self._parts)
 
-    def split(self, fraction: float) -> tuple[Self, Self]:
+    def split(self, fraction: float, order_by: str | None = None) -> tuple[Self, Self]:
         """The rest, and a random `fraction` of the rows held out, which is never shuffled.
 
-        A row's side depends only on the seed and on its place in the files.
+        A row's side depends only on the seed and on its place in the files. With `order_by`, a column of numbers
+        or of dates, the latest rows are held out. Finding them takes a pass over the files.
         """
         if not 0 < fraction < 1:
             raise ConfigError(f"the fraction to hold out must be between 0 and 1, not {fraction!r}")
         rest = copy.copy(self)
         held_out = copy.copy(self)
-        key = key_of("split", self.seed, len(self._parts))
-        rest._parts = (*self._parts, Part(fraction, False, key))
-        held_out._parts = (*self._parts, Part(fraction, True, key))
+        part = Part(fraction, False, key_of("split", self.seed, len(self._parts)))
+        if order_by is not None:
+            late = find_latest(self._source.keeping(order_by), self._parts, order_by, fraction)
+            part = Latest(fraction, False, part.key, order_by, late)
+        rest._parts = (*self._parts, part)
+        held_out._parts = (*self._parts, dataclasses.replace(part, held_out=True))
+        held_out._negative_rate = 1.0
         held_out.shuffle_buffer = 0
         held_out._warned_of_empty = True  # A small part may well lack a rare slot.
         return rest, held_out
+
+    def same_rows(self, other: D) -> D:
+        """Put another dataset of the same files on this one's sides of its splits, and return it."""
+        other._parts = self._parts
+        return other
+
+    def drop_negatives(self, rate: float) -> None:
+        """In each pass, keep another random share `rate` of the rows that have no binary label of 1.
+
+        They weigh `1 / rate` in `batch.weight`, so a weighted loss is unbiased. Batches shrink by the rows dropped.
+        """
+        if not 0 < rate <= 1:
+            raise ConfigError(f"the share of negatives to keep must be above 0 and at most 1, not {rate!r}")
+        if not set(self.schema.label_names) - self.schema.continuous_names:
+            raise ConfigError("negatives are the rows whose binary labels are 0, and there is no binary label")
+        self._negative_rate = rate
 
     def follow(self, trained: Spelling) -> None:
         """Give ids as the data did that a model was trained on."""
@@ -131,16 +158,35 @@ class Dataset(Passes[Batch]):
         return self._source.fingerprint() | {
             "batch_size": self.batch_size,
             "seed": self.seed,
-            "split": [f"{'only' if part.held_out else 'without'} {part.fraction}" for part in self._parts],
+            "split": list(map(str, self._parts)),
+            **({} if self._negative_rate == 1 else {"negative_rate": self._negative_rate}),
         }
 
-    def _cut(self, block: Block, bounds: Ints, start: float, end: float) -> list[Slice]:
-        """The steps of a stretch of the pass over which progress goes from `start` to `end`."""
+    def _cut(self, block: Block, bounds: Ints, start: float, end: float, places: Ints) -> list[Slice]:
+        """The steps of a stretch of the pass over which progress goes from `start` to `end`.
+
+        `places` has each row's place in the pass.
+        """
+        rate = self._negative_rate
+        if rate < 1:
+            is_positive = self._is_positive(block)
+            kept = np.flatnonzero(is_positive | (draw(0, places, key_of("negatives", self.seed, self.epoch)) < rate))
+            block = block.take(kept)
+            bounds = kept.searchsorted(bounds)
         batches = cut(block, bounds, self.schema, self._source.weighted)
+        if rate < 1:
+            factors = np.where(is_positive[kept], 1, 1 / rate).astype(np.float32)
+            for batch, own in zip(batches, np.split(factors, bounds[1:-1]), strict=True):
+                batch.weight = torch.from_numpy(own) * (1 if batch.weight is None else batch.weight)
         for batch in batches:
             batch.sparse._origin = Origin(self.schema, self.format, self._source.spelling)
         stride = (end - start) / max(len(batches), 1)
         return [Slice(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
+
+    def _is_positive(self, block: Block) -> NDArray[np.bool_]:
+        labels = self.schema.label_names
+        binary = [k - len(labels) for k, name in enumerate(labels) if name not in self.schema.continuous_names]
+        return np.asarray((block.numbers[:, binary] == 1).any(1))
 
     def _warn_of_empty(self, empties: list[list[int]]) -> None:
         """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way."""
@@ -149,6 +195,7 @@ class Dataset(Passes[Batch]):
         if self.schema.dense and self.format == "libsvm":  # The slot is for features that `dense` does not list.
             flags.discard(self.schema.dense_width)
         never = [] if len(features) in flags else [features[k] for k in sorted(flags)]
+        never = [name for name in never if name not in self.schema.optional_names or not self._source.scoring]
         if never and not self._warned_of_empty and comm.index() == 0:
             files = listed((file.name for file in self._source.files), 1)
             _log.warning(

@@ -165,9 +165,9 @@ class InMemoryDataset(Dataset):
             raise ConfigError(f"there is no feature {unknown[0]!r}; there are {names.listed(features)}")
         self._swapped = chosen
 
-    def split(self, fraction: float) -> tuple[Self, Self]:
-        """The rest, and a random `fraction` of the rows held out, which is never shuffled."""
-        rest, held_out = super().split(fraction)
+    def split(self, fraction: float, order_by: str | None = None) -> tuple[Self, Self]:
+        """The rest, and a `fraction` of the rows held out, which is never shuffled."""
+        rest, held_out = super().split(fraction, order_by)
         held_out.shuffle = False
         held_out._local_shuffle = False
         family: list[InMemoryDataset] = []
@@ -254,7 +254,7 @@ class InMemoryDataset(Dataset):
                 rows = block.take(order[bounds[0] : bounds[-1]])
                 if donors is not None:
                     rows = _swap(rows, block.take(donors[bounds[0] : bounds[-1]]), self.schema, swapped)
-                yield self._cut(rows, bounds - bounds[0], first / count, end / count)
+                yield self._cut(rows, bounds - bounds[0], first / count, end / count, places[bounds[0] : bounds[-1]])
 
         with contextlib.closing(Prefetcher(groups)) as reader:
             yield from looking_ahead(deferring_errors(iter(reader)))

@@ -75,6 +75,9 @@ class Part:
         """Those `rows` that are on this side. They count from row `first` of the file with this number."""
         return np.compress((draw(file, first + rows, self.key) < self.fraction) == self.held_out, rows)
 
+    def __str__(self) -> str:
+        return f"{'only' if self.held_out else 'without'} {self.fraction}"
+
 
 def draw(file: int, rows: Ints, key: np.uint64) -> NDArray[np.float64]:
     """A random number from 0 to 1 for each of some rows of the file with this number."""

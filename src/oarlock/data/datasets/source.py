@@ -123,6 +123,11 @@ class Source:
         """Whether ids have weights."""
         return self.reader.format in WEIGHTED
 
+    def keeping(self, column: str) -> "Source":
+        """The same files, with one more kept column."""
+        schema = self.schema.replace(keep=[*self.schema.keep, column])
+        return Source(self.files, schema, self.reader.format, self.command, self._folder, self.scoring, None)
+
     def pieces(
         self, numbers: Sequence[int], stop: threading.Event | None = None, peek: bool = False, batch_size: int = 1
     ) -> Generator[Piece, None, None]:
@@ -195,17 +200,17 @@ class Source:
         return block
 
     def constant_labels(self, parts: Sequence[Part]) -> dict[str, float]:
-        """The labels that have one value in all good rows."""
+        """The labels that have one value in all good rows that have any. It is NaN if none has."""
         seen: dict[str, set[float]] = {name: set() for name in self.schema.label_names}
         with self._peek() as pieces:
             for piece in pieces:
                 block, bad = piece.parse(piece.rows(parts))
                 labels = np.delete(block.numbers[:, -len(seen) :], list(bad), axis=0)
                 for values, column in zip(seen.values(), labels.T, strict=True):
-                    values.update(np.unique(column).tolist())
+                    values.update(np.unique(column[~np.isnan(column)]).tolist())
                 if all(len(values) > 1 for values in seen.values()):
                     break
-        return {name: values.pop() for name, values in seen.items() if len(values) == 1}
+        return {name: values.pop() if values else np.nan for name, values in seen.items() if len(values) < 2}
 
     def filter_outputs(self) -> dict[str, str]:
         """What `compare_filter_outputs` takes from each worker."""
@@ -240,7 +245,7 @@ class Source:
     def fingerprint(self) -> dict[str, Any]:
         """What decides the rows. It is the same whether the format and the columns were given or found."""
         return self._files_fingerprint | {
-            "schema": self.schema.replace(encoding=None).to_dict()
+            "schema": self.schema.replace(encoding=None, nullable=()).to_dict()
             | {"columns": list(self.schema.column_names) or self.reader.columns()},
             "format": self.reader.format,
             "pipe_command": self.command,

@@ -120,7 +120,7 @@ class QueueDataset(Dataset):
 
     def _empties(self) -> Iterator[Slice]:
         while True:
-            yield from self._cut(Block.empty(self.schema), np.zeros(2, np.int64), 1.0, 1.0)
+            yield from self._cut(Block.empty(self.schema), np.zeros(2, np.int64), 1.0, 1.0, np.empty(0, np.int64))
 
     def _until_all_end(self, steps: Iterator[Slice | Exception]) -> Iterator[Slice | Exception]:
         """Follow this worker's steps with empty ones for as long as another has rows, asking every few steps."""
@@ -183,7 +183,9 @@ class QueueDataset(Dataset):
                     if skip < good:
                         bounds = places.searchsorted(np.arange(skip, good + 1) * size)
                         stride = (progress - before) / count
-                        yield self._cut(block, bounds, before + stride * skip, before + stride * good)
+                        yield self._cut(
+                            block, bounds, before + stride * skip, before + stride * good, done * size + places
+                        )
                     if failure:
                         raise failure
                 done += count

@@ -72,7 +72,8 @@ class _Parser:
         # After the file's fields come the constants, and an empty field for the columns that are absent.
         places = [len(header.names) if name in plan.absent else header.find(name) for name in plan.texts]
         self._texts = np.array(places, np.int64)
-        cells = [[row[k] for row in table.rows if k < len(row)] for k in self._numbers.tolist()]
+        continuous = [header.find(name) for name in schema.continuous_names - plan.absent]
+        cells = [[row[k] for row in table.rows if k < len(row)] for k in [*self._numbers.tolist(), *continuous]]
         self._point = dialect.decimal_mark(table.separator, cells)
         self._most = max(len(self.names), table.width)
         self._pad = schema.pad_short_rows
@@ -105,7 +106,7 @@ class _Parser:
         ids, counts = self._spelling.ids(cells(self._slots), faults)
         check_id_limit(counts, len(ids), faults)
         texts = text, spans[0][:, self._texts], spans[1][:, self._texts]
-        return self.plan.block(numbers, ids, counts, texts, faults), faults
+        return self.plan.block(numbers, ids, counts, texts, faults, point=self._point), faults
 
 
 @helper

@@ -125,7 +125,8 @@ def _may_start_row(text: str, header: Header, schema: Schema, scoring: bool) -> 
     """Whether the first column may hold this text, in a row whose other fields are empty."""
     column = fold(header.names[0])
     if column in map(fold, schema.label_names):
-        return label_word(text) in _known_labels(schema)
+        is_continuous = column in map(fold, schema.continuous_names)
+        return _is_number(text) if is_continuous else label_word(text) in _known_labels(schema)
     if not scoring and schema.label_names:
         return False  # It would have no label.
     if column in map(fold, (*schema.dense_names, schema.weight or "")):

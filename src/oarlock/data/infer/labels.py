@@ -42,7 +42,8 @@ def with_label(file: str, label: str, cells: Sequence[str], given: Schema, notes
     if len(common) != 2 or len(counts) > 5:
         raise DataError(
             f"{file}, column {label!r}: expected a label with two values, found {seen}; "
-            "list those that mean 1 with `positive` (--positive)"
+            "list those that mean 1 with `positive` (--positive). "
+            f"For a job to predict the number or retrieve the id, --set tasks.{label}.loss=mse or =softmax"
         )
     zero, one = common
     why = "being rarer than"

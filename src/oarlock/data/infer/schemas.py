@@ -60,10 +60,12 @@ def infer_schema(
     separator: str | None = None,
     quoting: bool | None = None,
     encoding: str | None = None,
+    binary: bool = True,
 ) -> Inferred:
     """Choose a schema from rows all through the files. `sparse`, `dense` and `ignore` overrule the choice.
 
     The columns of a file without a header are called `column1`, `column2`..., unless `columns` names them.
+    A label that is not `binary` is taken to be `continuous`, and its values are not looked at.
     """
     order = [names.split_width(name)[0] for name in names.expand("columns", columns or ())]
     given = Schema(positive=positive, negative=negative, separator=separator, quoting=quoting, encoding=encoding)
@@ -82,7 +84,10 @@ def infer_schema(
     untyped = collections.Counter(split_type(name)[0] for name in sample.cells)
     short = {name: split_type(name)[0] if untyped[split_type(name)[0]] == 1 else name for name in sample.cells}
     short = {name: names.literal(own) for name, own in short.items()}
-    schema = with_label(file.name, short[label], sample.cells[label], given, notes)
+    if binary:
+        schema = with_label(file.name, short[label], sample.cells[label], given, notes)
+    else:
+        schema = given.replace(label=short[label], continuous=[short[label]], sparse=[f"not {label}"])
     value_of = {text: schema.label_value(text) for text in set(sample.cells[label])}
     clicks = np.array([value_of[text] == 1 for text in sample.cells[label]])
     judged = {name: _judge(name, sample, asked.get(name), format, clicks) for name in sample.cells if name != label}

@@ -5,10 +5,10 @@ from numpy.typing import NDArray
 
 from oarlock.data.names import Header, split_type
 from oarlock.data.parsing.block import Block, gather
-from oarlock.data.parsing.cells import NumberColumn
+from oarlock.data.parsing.cells import Cells, NumberColumn
 from oarlock.data.parsing.faults import Faults, decode, quoted
-from oarlock.data.parsing.scan import Floats, Ints, Text, digest
-from oarlock.data.schema import Schema
+from oarlock.data.parsing.scan import MISSING, Floats, Ints, Text, digest
+from oarlock.data.schema import Schema, label_word
 from oarlock.errors import DataError
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import borrowed
@@ -64,6 +64,7 @@ class ParsePlan:
         spans: tuple[Text, Ints, Ints],
         faults: Faults,
         weights: Floats | None = None,
+        point: str = ".",
     ) -> Block:
         """Complete and check what a parser found. `spans` has `[rows, len(texts)]` starts and ends."""
         schema = self.schema
@@ -71,7 +72,11 @@ class ParsePlan:
         kept = len(self.texts) - len(schema.label_names)
         for k, name in enumerate(schema.label_names):
             if name not in self.absent:
-                labels = self._labels(name, text, starts[:, kept + k].ravel(), ends[:, kept + k].ravel(), faults)
+                own = text, starts[:, kept + k].ravel(), ends[:, kept + k].ravel()
+                if name in schema.continuous_names:
+                    labels = self._continuous_labels(name, *own, point, faults)
+                else:
+                    labels = self._labels(name, *own, faults)
                 numbers[:, self.width - len(schema.label_names) + k] = labels
         if schema.weight and not self.scoring:
             sample = numbers[:, schema.dense_width]
@@ -87,6 +92,13 @@ class ParsePlan:
         lengths = (ends - starts).astype(np.int32)
         return Block(numbers, counts, lengths, ids, weights, gather(text, starts, ends), self.absent)
 
+    def _continuous_labels(self, name: str, text: Text, starts: Ints, ends: Ints, point: str, faults: Faults) -> Floats:
+        cells = Cells.single(text, starts[:, None], ends[:, None])
+        labels = cells.numbers([NumberColumn(name, 1, "", 0)], point, Faults(len(starts)) if self.scoring else faults)
+        if not self.scoring and name not in self.schema.nullable_names:
+            faults.add(np.isnan(labels[:, 0]), lambda _: f"column {name!r}: expected a number, found none")
+        return labels[:, 0]
+
     def _labels(self, name: str, text: Text, starts: Ints, ends: Ints, faults: Faults) -> Floats:
         """A column has few distinct labels, so Python can judge each spelling once."""
 
@@ -101,9 +113,10 @@ class ParsePlan:
             known = [*(self.schema.positive or ()), *(self.schema.negative or ())]
             expected = "a label" if known else "0 or 1 (or -1/1, true/false, yes/no; `positive` names other labels)"
             expected = f"one of {', '.join(known)}" if self.schema.negative else expected
-            faults.add(
-                np.isnan(labels), lambda row: f"column {name!r}: expected {expected}, found {quoted(spelling(row))}"
-            )
+            bad = np.isnan(labels)
+            if name in self.schema.nullable_names:
+                bad &= np.array([label_word(spelling(row)) not in MISSING for row in examples[:distinct]])[kinds]
+            faults.add(bad, lambda row: f"column {name!r}: expected {expected}, found {quoted(spelling(row))}")
         return labels
 
 

@@ -5,7 +5,7 @@ No choice here may depend on the cluster's shape or on the machine: a job must t
 
 import dataclasses
 import math
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
 from oarlock.data import Batch, InMemoryDataset, QueueDataset, Schema, from_columns
@@ -14,7 +14,7 @@ from oarlock.data.names import contract
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, DataError
 from oarlock.jobs.config import Data, Job
-from oarlock.jobs.data import cells, pooling
+from oarlock.jobs.data import cells, histories, pooling
 from oarlock.metrics.unknown_ids import Sample
 
 _FITS_EASILY = 1 << 30
@@ -44,22 +44,30 @@ class Datasets:
     sample: Batch
 
 
-def open_all(request: Job, *, is_new: bool = True) -> tuple[Job, Datasets]:
+def open_all(request: Job, open_for: Mapping[str, Container[str]] | None = None) -> tuple[Job, Datasets]:
     """Open a job's data. Also return the job with the defaults that follow the data settled.
 
-    Unless its model `is_new`, the cells are read as they were before.
+    `open_for` has, for keys that say how to read cells, the features for which they are still to be chosen.
+    By default that is all of them.
     Held-out files are tried first, so that a mistake in one costs no training.
     """
     job = request.model_copy(deep=True)
-    train = _open_training(job, is_new)
+    train = _open_training(job, cells.open_keys(job, None) if open_for is None else open_for)
+    built_in = job.model.built_in
+    has_items = built_in.needs_history or built_in.retrieves
+    if has_items and job.data.shared is None and job.model.history != []:
+        job.data.shared = histories.choose_shared(job, train)
+        train = _open_training(job, {})
     data = job.data
+    if data.order_by and not any(isinstance(source, float) for source in (data.test, data.valid)):
+        raise ConfigError("data.order_by would do nothing, since neither data.test nor data.valid is a fraction")
     held_out: dict[str, Dataset | None] = {"test": None, "valid": None}
     for key in held_out:
         source = getattr(data, key)
         if isinstance(source, float):
-            train, held_out[key] = train.split(source)
+            train, held_out[key] = train.split(source, data.order_by)
         elif source:
-            files = open_to_measure(data, source, **reading_options(data))
+            files = open_to_measure(job, source, **reading_options(data))
             held_out[key] = files
             if not len(files.head(1)):
                 raise DataError(f"data.{key}: there are no rows in {', '.join(source)}")
@@ -67,60 +75,86 @@ def open_all(request: Job, *, is_new: bool = True) -> tuple[Job, Datasets]:
     if not len(sample):
         raise DataError(f"data.train: there are no rows to train on in {', '.join(data.train)}")
     _refuse_one_class(train, sample)
-    job.table.pooling = job.table.pooling or pooling.choose(job.model.name, sample)
-    if job.table.lr is None:
-        rate = _TABLE_RATES[job.table.optimizer][job.model.is_shallow]
-        if job.model.name not in ("dnn", "dcn"):
-            # The other models add every id's step straight to the logit, and FMs every pair's.
-            steps = (
-                int(sample.sparse.lengths.count_nonzero()) if job.table.pooling == "mean" else len(sample.sparse.ids)
-            )
-            rate /= max(steps / len(sample) / _IDS_AT_FULL_RATE, 1)
-        job.table.lr = float(f"{rate:.2g}")
+    if data.negative_rate is not None:
+        train.drop_negatives(data.negative_rate)
+        if request.train.batch_size is None:
+            job.train.batch_size = train.batch_size = _batch_size(train, _kept_share(job, sample))
+    if has_items:
+        histories.settle(job, train, sample)
+    job.table.pooling = job.table.pooling or built_in.pooling or pooling.choose(job.model.name, sample)
+    job.table.lr = job.table.lr or _table_rate(job, sample)
     return job, Datasets(train, held_out["valid"], held_out["test"], sample)
 
 
-def _open_training(job: Job, is_new: bool) -> Dataset:
+def _table_rate(job: Job, sample: Batch) -> float:
+    built_in = job.model.built_in
+    rate = _TABLE_RATES[job.table.optimizer][built_in.shallow]
+    if built_in.table_rate and job.table.optimizer.endswith("adagrad"):
+        return built_in.table_rate
+    if built_in.additive or job.model.file:
+        # These add every id's step straight to the logit, and FMs every pair's.
+        steps = int(sample.sparse.lengths.count_nonzero()) if job.table.pooling == "mean" else len(sample.sparse.ids)
+        rate /= max(steps / len(sample) / _IDS_AT_FULL_RATE, 1)
+    return float(f"{rate:.2g}")
+
+
+def _open_training(job: Job, open_for: Mapping[str, Container[str]]) -> Dataset:
     """Every question is put to the dataset that will train, so that its first pass takes over their filter."""
     data = job.data
     options: dict[str, Any] = reading_options(data) | {"format": data.format, "seed": job.train.seed}
-    schema = _keeping(data, ())
+    schema = _keeping(job, ())
     train: Dataset = QueueDataset(data.train, schema, shuffle_buffer=data.shuffle_buffer, **options)
+    if job.target and job.target not in (data.sparse or ()) and data.columns is None and not train.columns:
+        # A file that does not name its columns has the labels first, though the schema has this one as a slot.
+        data.columns = contract([*job.labels, *(name for name in schema.feature_names if name != job.target)])
+        return _open_training(job, open_for)
     shuffle = data.shuffle
     if shuffle is None:
         shuffle = not data.shuffle_buffer and train.estimated_bytes() <= _FITS_EASILY
     if shuffle:
         train = InMemoryDataset(data.train, schema, shuffle=True, **options)
-    if is_new and (keys := cells.choose_keys(data, train)):
+    if any(open_for.values()) and (keys := cells.choose_keys(data, train, open_for)):
         job.data = data.model_copy(update=keys)
-        return _open_training(job, is_new=False)
+        return _open_training(job, {})
     data.shuffle = shuffle
     data.format = train.format
     if data.columns is None and (header := train.columns):
         data.columns = contract(header)
-    if job.train.batch_size is None:
-        # A small file needs small batches to get enough updates out of an epoch.
-        count = train.count_rows(_LARGEST_BATCH * _STEPS_AN_EPOCH)
-        job.train.batch_size = max(2 ** round(math.log2(max(count, 1) / _STEPS_AN_EPOCH)), 32)
+    job.train.batch_size = job.train.batch_size or _batch_size(train, 1)
     train.batch_size = job.train.batch_size
     return train
 
 
-def open_to_measure(data: Data, files: Sequence[str], **options: Any) -> QueueDataset:
+def _batch_size(train: Dataset, kept_share: float) -> int:
+    """A small file needs small batches to get enough updates out of an epoch."""
+    count = train.count_rows(math.ceil(_LARGEST_BATCH * _STEPS_AN_EPOCH / kept_share))
+    return int(2 ** round(math.log2(max(count / _STEPS_AN_EPOCH, 32 / kept_share))))
+
+
+def _kept_share(job: Job, sample: Batch) -> float:
+    assert sample.label is not None and job.data.negative_rate is not None
+    binary = [job.task(name).loss == "bce" for name in job.to_schema().label_names]
+    positives = float((sample.label.reshape(len(sample), -1)[:, binary] == 1).any(1).float().mean())
+    return positives + (1 - positives) * job.data.negative_rate
+
+
+def open_to_measure(job: Job, files: Sequence[str], **options: Any) -> QueueDataset:
     """Like `open_to_score`, for files with labels. They may lack the group, and `batch.group` is then None."""
-    rows = open_to_score(data, files, **options)
+    data = job.data
+    rows = open_to_score(job, files, **options)
     if data.group not in rows.schema.target_names:
         return rows
     try:
         rows.head(1)
     except DataError:
         columns = [name for name in rows.schema.column_names if name != data.group]
-        return open_to_score(data.model_copy(update={"group": None, "columns": columns}), files, **options)
+        without = data.model_copy(update={"group": None, "columns": columns})
+        return open_to_score(job.model_copy(update={"data": without}), files, **options)
     return rows
 
 
 def open_to_score(
-    data: Data,
+    job: Job,
     files: Sequence[str],
     *,
     keep: Sequence[str] = (),
@@ -131,8 +165,9 @@ def open_to_score(
     **options: Any,
 ) -> QueueDataset:
     """Other files with the columns of `data`, in order. CSV, Parquet and JSON Lines give the same ids."""
+    data = job.data
     written = {"separator": separator, "quoting": quoting, "encoding": encoding}
-    schema = _keeping(data, keep).replace(**{key: value for key, value in written.items() if value is not None})
+    schema = _keeping(job, keep).replace(**{key: value for key, value in written.items() if value is not None})
     if format is None and data.format in HASHED:
         found = data.format if options.get("pipe_command") else QueueDataset(files, schema).format
         format = found if found == "jsonl" or (found == "parquet" and not options.get("pipe_command")) else "csv"
@@ -145,11 +180,11 @@ def open_to_score(
     return rows
 
 
-def text_sample(data: Data, files: Sequence[str], slot: str, **options: Any) -> Sample | None:
+def text_sample(job: Job, files: Sequence[str], slot: str, **options: Any) -> Sample | None:
     """The first cells of a slot, as they are written. None if ids are not hashed, or a filter would run again."""
-    if data.format not in HASHED or options.get("pipe_command"):
+    if job.data.format not in HASHED or options.get("pipe_command"):
         return None
-    rows = open_to_score(data, files, keep=[slot], labels="optional", **options)
+    rows = open_to_score(job, files, keep=[slot], labels="optional", **options)
     try:
         cells = [str(cell) for cell in rows.head(_TEXT_ROWS)[slot] if cell]
     except DataError:  # Not every type of Parquet column has a text.
@@ -159,23 +194,34 @@ def text_sample(data: Data, files: Sequence[str], slot: str, **options: Any) -> 
     return Sample(cells, lambda cells: from_columns(schema, {space: cells}, "csv").sparse.ids) if cells else None
 
 
+def without_items(job: Job) -> Job:
+    """For asking which items to retrieve: the rows then need no item, nor its features."""
+    assert job.target is not None
+    optional = [*(job.data.optional or ()), job.target, *(job.model.item_features or ())]
+    return job.model_copy(update={"data": job.data.model_copy(update={"optional": optional})})
+
+
 def reading_options(data: Data) -> dict[str, Any]:
     return data.model_dump(include={"pipe_command", "pipe_folder", "max_bad_rows", "split_by"})
 
 
-def _keeping(data: Data, keep: Sequence[str]) -> Schema:
+def _keeping(job: Job, keep: Sequence[str]) -> Schema:
     """The schema with only these kept columns, since each costs a string a row."""
-    schema = data.to_schema()
+    schema = job.to_schema()
     # In multislot, a kept column that `columns` does not list is the instance id that starts each line.
-    return schema.replace(keep=[*schema.keep, *keep] if data.format == "multislot" else list(keep))
+    return schema.replace(keep=[*schema.keep, *keep] if job.data.format == "multislot" else list(keep))
 
 
 def _refuse_one_class(train: Dataset, sample: Batch) -> None:
     """A rare class may miss the sample, so then the files are searched for it."""
-    assert sample.label is not None
-    labels = sample.label.reshape(len(sample), -1)
-    if (labels == labels[0]).all(0).any():
+    if sample.label is None:
+        return
+    labels = sample.label.reshape(len(sample), -1).T
+    if any(len(column[~column.isnan()].unique()) < 2 for column in labels):
         for name, value in train.constant_labels().items():
+            if math.isnan(value) or name in train.schema.continuous_names:
+                state = "missing" if math.isnan(value) else f"{value:g}"
+                raise DataError(f"the label {name!r} is {state} in every training row, so there is nothing to learn")
             positive = train.schema.positive
             meaning = f", where {' or '.join(map(repr, positive))} means 1" if positive else ""
             raise DataError(

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from oarlock.data import Batch, Slots
-from oarlock.jobs.config import BUILT_IN
+from oarlock.models.registry import BUILT_IN
 
 _LONG_LIST = 4
 _LEAST_CORRELATION = 0.1
@@ -30,7 +30,7 @@ def choose(model: str, sample: Batch) -> Literal["sum", "mean"]:
     if not long:
         return "sum"
     assert sample.label is not None
-    labels = sample.label.reshape(len(sample), -1).numpy().T
+    labels = sample.label.reshape(len(sample), -1).nan_to_num(0.0).numpy().T
     if model != "fm" and any(_sum_predicts(sparse[name], label) for name in long for label in labels):
         return "sum"
     return "mean"

@@ -29,6 +29,7 @@ figure { margin: 0 } figure.wide { grid-column: 1 / -1 } figcaption { font-weigh
 svg { width: 100%; height: auto } svg text { font-family: system-ui, sans-serif !important }
 pre { background: #f6f7f9; padding: 1em; white-space: pre-wrap }
 """
+_CHARTED = {"auc": "AUC", "rmse": "RMSE", "recall@10": "recall@10"}
 _ON_RESTARTS = "Grey lines are work that was lost and done again. Phases and the verdict cover the last attempt."
 
 
@@ -77,6 +78,12 @@ def _charts(history: Sequence[Line], findings: dict[str, Any]) -> dict[str, str]
     curves = findings.get("curves", {})
     rows = findings.get("curves_of")
     charts.over_time("Training loss", history, [line.get("values", {}).get("loss") for line in history])
+    for name in dict.fromkeys(name for line in history for name in line.get("values", ())):
+        kind, _, rest = name.partition("/")
+        metric, _, label = rest.partition("/")
+        if kind == "validation" and metric in _CHARTED:
+            title = f"Validation {_CHARTED[metric]}{' of ' if label else ''}{label}"
+            charts.over_time(title, history, [line.get("values", {}).get(name) for line in history])
     for key, title, x, y in (
         ("roc", "ROC", "false positive rate", "true positive rate"),
         ("calibration", "Calibration", "predicted rate", "actual rate"),

@@ -2,16 +2,33 @@
 
 from typing import Any
 
+_TITLES = {
+    "auc": "AUC",
+    "grouped_auc": "grouped AUC",
+    "logloss": "log loss",
+    "calibration": "calibration",
+    "rmse": "RMSE",
+    "mae": "MAE",
+    "recall@10": "recall@10",
+    "ndcg@10": "NDCG@10",
+}
+
 
 def figures(scores: dict[str, Any]) -> str:
     """One line for what `evaluation.measure` returns."""
-    if scores["logloss"] is None:
+    words = [f"{title} {scores[key]:.4f}" for key, title in _TITLES.items() if scores.get(key) is not None]
+    if not words:
         return "no rows"
-    auc = "no AUC (one class only)" if scores["auc"] is None else f"AUC {scores['auc']:.4f}"
-    titles = {"grouped_auc": "grouped AUC", "logloss": "log loss", "calibration": "calibration"}
-    others = [f"{title} {scores[key]:.4f}" for key, title in titles.items() if scores.get(key) is not None]
+    if scores.get("logloss") is not None and scores["auc"] is None:
+        words.insert(0, "no AUC (one class only)")
     kind = "training rows, not held out" if scores.get("on_training_rows") else "rows"
-    return ", ".join([auc, *others, f"{scores['rows']:,} {kind}"])
+    return ", ".join([*words, f"{scores['rows']:,} {kind}"])
+
+
+def scalars(scores: dict[str, Any]) -> dict[str, float]:
+    """Each task's metrics, as `auc`, or with several tasks as `auc/LABEL`."""
+    tasks = {f"/{name}": own for name, own in scores.get("labels", {}).items()} or {"": scores}
+    return {key + name: own[key] for name, own in tasks.items() for key in _TITLES if own.get(key) is not None}
 
 
 def unknown_shares(shares: dict[str, float | None], most: int | None = None) -> str:
@@ -30,9 +47,8 @@ def results(metrics: dict[str, Any], most_slots: int | None = 5) -> list[tuple[s
     for key, heading in (("valid", "Validation"), ("test", "Test")):
         if key in metrics:
             lines.append((heading, figures(metrics[key])))
-            lines += [
-                (f"  {name}", figures(metrics[key] | own)) for name, own in metrics[key].get("labels", {}).items()
-            ]
+            kind = {"on_training_rows": metrics[key].get("on_training_rows"), "rows": metrics[key]["rows"]}
+            lines += [(f"  {name}", figures(kind | own)) for name, own in metrics[key].get("labels", {}).items()]
             if shares := metrics[key].get("unknown_ids"):
                 lines.append(("Unknown ids", unknown_shares(shares, most_slots)))
     return lines

@@ -17,12 +17,13 @@ from oarlock.data.parsing.spelling import Spelling
 from oarlock.data.schema import HASH_NAMES, HASHED, WEIGHTED
 from oarlock.errors import ConfigError, StoreError
 from oarlock.jobs.warm_start import stored_job
+from oarlock.models.retrieval.base import Retriever
 from oarlock.serving import loading
 from oarlock.serving.export.network import FrozenNetwork
 from oarlock.serving.tables import ServedRows
 from oarlock.serving.version import Version
 
-_OWN_FILES = {"model.onnx", "model.onnx.data", "inputs.json", "table.parquet"}
+_OWN_FILES = {"model.onnx", "model.onnx.data", "inputs.json", "table.parquet", "items.parquet"}
 _MEANINGS = {
     "dense": "float64 [rows, len(dense)]: the raw numbers, with NaN for a missing one",
     "ids": "int64 [ids], with the bits of the uint64: the ids of row 0's slots in order, then row 1's, and so on",
@@ -66,11 +67,13 @@ def export(path: Path, out: Path, *, table: bool = True) -> None:
         with tempfile.TemporaryDirectory(prefix=f".{out.name}.draft-", dir=out.parent) as scratch:
             draft = Path(scratch, "export")
             draft.mkdir()
-            _write_onnx(program, list(example), draft / "model.onnx")
+            _write_onnx(program, list(example), list(_outputs(version)), draft / "model.onnx")
             about = json.dumps(_describe(version, list(example)), indent=2, ensure_ascii=False)
             (draft / "inputs.json").write_text(about + "\n", encoding="utf-8")
             if "embeddings" in example:
                 _write_table(version.tables["embed"], network.model.width, draft / "table.parquet")
+            if isinstance(version.model, Retriever):
+                _write_items(version.model, draft / "items.parquet")
             disk.replace_folder(draft, out)
     except OSError as error:
         raise StoreError(f"cannot write {out}: {error.strerror or error}") from None
@@ -101,10 +104,10 @@ def _example(version: Version, network: FrozenNetwork) -> dict[str, torch.Tensor
     return example
 
 
-def _write_onnx(program: torch.export.ExportedProgram, names: list[str], path: Path) -> None:
+def _write_onnx(program: torch.export.ExportedProgram, names: list[str], outputs: list[str], path: Path) -> None:
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)  # It warns that torchvision is absent.
     with warnings.catch_warnings(action="ignore"):
-        onnx = torch.onnx.export(program, input_names=names, output_names=["predictions"], verbose=False)
+        onnx = torch.onnx.export(program, input_names=names, output_names=outputs, verbose=False)
     assert onnx is not None
     for node in onnx.model.graph.all_nodes():
         node.metadata_props.clear()  # Stack traces, with this machine's paths.
@@ -119,6 +122,17 @@ def _write_table(rows: ServedRows, width: int, path: Path) -> None:
             writer.write_batch(pa.record_batch([piece["ids"].view("int64"), embeddings], schema))
 
 
+def _write_items(model: Retriever, path: Path) -> None:
+    vectors = pa.FixedSizeListArray.from_arrays(model.all_vectors().numpy().ravel(), model.width)
+    pyarrow.parquet.write_table(pa.table({"item": model.catalogue.texts(), "vector": vectors}), path)
+
+
+def _outputs(version: Version) -> dict[str, str]:
+    if isinstance(version.model, Retriever):
+        return {"queries": "float32 [rows, dim]: the dot product with a vector of items.parquet is that item's score"}
+    return {"predictions": "float64 [rows], or [rows, len(labels)] for a list of labels: probabilities or values"}
+
+
 def _describe(version: Version, inputs: list[str]) -> dict[str, Any]:
     schema = version.schema
     slots = [
@@ -129,7 +143,7 @@ def _describe(version: Version, inputs: list[str]) -> dict[str, Any]:
     return {
         "model_id": version.id,
         "inputs": {name: _MEANINGS[name] for name in inputs},
-        "outputs": {"predictions": "float64 [rows], or [rows, len(labels)] for a list of labels: probabilities"},
+        "outputs": _outputs(version),
         "labels": schema.label_names,
         "dense": schema.dense_names,
         "slots": slots,

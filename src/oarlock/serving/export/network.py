@@ -7,9 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from oarlock.models import ClickModel, DenseTransform, WeightTransform
-from oarlock.models.base import Pooled
-from oarlock.models.dense import LIMIT
+from oarlock.models.base import Model, Pooled
+from oarlock.models.dense import LIMIT, DenseTransform
+from oarlock.models.retrieval.base import Retriever
+from oarlock.models.weights import WeightTransform
 from oarlock.serving.version import Version
 
 
@@ -37,17 +38,22 @@ class Dictionary(torch.nn.Module):
 
 
 class FrozenNetwork(torch.nn.Module):
-    """From raw numbers and ids to probabilities. Without `table`, the caller gives each id's row too."""
+    """From raw numbers and ids to predictions, or to a retrieval model's queries.
+
+    Without `table`, the caller gives each id's row too.
+    """
 
     origins: Tensor
 
     def __init__(self, version: Version, *, table: bool) -> None:
         super().__init__()
         model = version.model
-        assert isinstance(model, ClickModel)
-        self.pooling = "sum" if model.embed is None else model.embed.pooling
+        assert isinstance(model, Model)
+        self.objective = version.objective
         self.table = Dictionary(*model.embed.all_rows()) if table and model.embed is not None else None
         without_table: dict[int, Any] = {} if model.embed is None else {id(model.embed): torch.nn.Identity()}
+        if isinstance(model, Retriever):
+            without_table[id(model.catalogue)] = torch.nn.Identity()
         self.model = copy.deepcopy(model, without_table)
         self.weight_transform = _Weights(model.inputs.weights or WeightTransform())
         schema = version.schema
@@ -69,35 +75,62 @@ class FrozenNetwork(torch.nn.Module):
             numbers = _transformed(self.model.dense, (dense - self.origins).float())
         if ids is None or lengths is None:
             fields = numbers.new_zeros(numbers.shape[0], 0, self.model.width)
-            pooled = Pooled(fields, numbers.new_zeros(numbers.shape[0], self.model.width))
+            pooled = Pooled(fields, numbers.new_zeros(numbers.shape[0], self.model.width), {})
         else:
             rows = embeddings if self.table is None else self.table(ids)[0]
             assert rows is not None
             factors = rows.new_ones(ids.shape[0]) if weights is None else self.weight_transform(ids, weights)
             pooled = self._pool(rows * factors[:, None], factors[:, None], lengths)
-        logits = self.model.logits(pooled, numbers)
-        return (logits if self.model.inputs.labels else logits.squeeze(1)).double().sigmoid()
+        if isinstance(self.model, Retriever):
+            return self.model.queries(pooled, self.model.query_columns(numbers))
+        return self.objective.predictions(self.model.shaped(self.model.logits(pooled, numbers)))
 
     def _pool(self, rows: Tensor, factors: Tensor, lengths: Tensor) -> Pooled:
+        inputs = self.model.inputs
+        shape = (*lengths.shape, rows.shape[1])
         sizes = lengths.flatten()
+        ends = sizes.cumsum(0)
         # An id's cell is the number of cells that end at or before its place.
-        ends = sizes.new_zeros(rows.shape[0] + 1).scatter_add(0, sizes.cumsum(0), torch.ones_like(sizes))
-        cells = ends.cumsum(0)[:-1, None]
+        cells = sizes.new_zeros(rows.shape[0] + 1).scatter_add(0, ends, torch.ones_like(sizes)).cumsum(0)[:-1]
+        limits = torch.tensor([inputs.max_lens.get(slot, 2**62) for slot in range(inputs.slots)])
+        firsts = ends - lengths.minimum(limits).flatten()
+        is_kept = (torch.arange(rows.shape[0]) >= firsts.index_select(0, cells))[:, None]
+        index = cells[:, None]
 
         def summed(values: Tensor) -> Tensor:
-            return values.new_zeros(sizes.shape[0], values.shape[1]).scatter_add(0, cells.expand_as(values), values)
+            totals = values.new_zeros(sizes.shape[0], values.shape[1])
+            return totals.scatter_add(0, index.expand_as(values), values * is_kept if inputs.max_lens else values)
 
-        if self.pooling == "max":
-            lowest = rows.new_full((sizes.shape[0], rows.shape[1]), -torch.inf)
-            fields = torch.where(sizes[:, None] > 0, lowest.scatter_reduce(0, cells.expand_as(rows), rows, "amax"), 0.0)
-        elif self.pooling == "mean":
-            totals = summed(factors)
-            fields = torch.where(totals != 0, summed(rows) / totals, 0.0)
-        else:
-            fields = summed(rows)
-        squares = summed(rows * rows) if self.pooling == "sum" else fields * fields
-        shape = (*lengths.shape, rows.shape[1])
-        return Pooled(fields.view(shape), squares.view(shape).sum(1))
+        fields = rows.new_zeros(shape)
+        squares = rows.new_zeros(shape)
+        for pooling in dict.fromkeys(self.model.poolings.values()):
+            if pooling == "max":
+                lowest = rows.new_full((sizes.shape[0], rows.shape[1]), -torch.inf)
+                highest = lowest.scatter_reduce(0, index.expand_as(rows), rows.where(is_kept, -torch.inf), "amax")
+                own = torch.where(sizes[:, None] > 0, highest, 0.0)
+            elif pooling == "mean":
+                totals = summed(factors)
+                own = torch.where(totals != 0, summed(rows) / totals, 0.0)
+            else:
+                own = summed(rows)
+            chosen = torch.tensor([[self.model.poolings.get(slot) == pooling] for slot in range(inputs.slots)])
+            fields = torch.where(chosen, own.view(shape), fields)
+            squares = torch.where(chosen, (summed(rows * rows) if pooling == "sum" else own * own).view(shape), squares)
+        sequences = {
+            slot: _last(rows, ends.view(lengths.shape)[:, slot], lengths[:, slot], inputs.length_of(slot))
+            for slot in inputs.histories
+            if slot not in self.model.poolings
+        }
+        return Pooled(fields, squares.sum(1), sequences)
+
+
+def _last(rows: Tensor, ends: Tensor, lengths: Tensor, most: int) -> tuple[Tensor, Tensor]:
+    """What `SparseEmbedding.sequence` gives, for cells with these ends among `rows`."""
+    counts = lengths.clamp(max=most)[:, None]
+    mask = torch.arange(most) < counts
+    places = torch.where(mask, ends[:, None] - counts + torch.arange(most) + 1, 0)
+    padded = torch.cat([rows.new_zeros(1, rows.shape[1]), rows])
+    return padded.index_select(0, places.flatten()).view(lengths.shape[0], most, rows.shape[1]), mask
 
 
 class _Weights(torch.nn.Module):

@@ -18,7 +18,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from oarlock import __version__
-from oarlock.errors import DataError
+from oarlock.errors import ConfigError, DataError
 from oarlock.log import logger
 from oarlock.serving.http import monitoring, protocol
 from oarlock.serving.http.batching import Batcher, Scored
@@ -68,7 +68,7 @@ class Service:
 
     async def _predict(self, request: Request) -> Response:
         async def answer(body: bytes) -> Response:
-            scored = await self._score(protocol.read_plain(body))
+            scored = await self._score(protocol.read_plain(body), protocol.read_top(request.query_params.get("top")))
             return _json({"predictions": scored.scores.tolist()})
 
         return await self._admit(request, answer)
@@ -78,7 +78,7 @@ class Service:
             self._check_model(request)
             header_length = request.headers.get(protocol.HEADER_LENGTH)
             asked, columns = protocol.read_inference(body, header_length, self._settings.max_rows)
-            scored = await self._score(columns)
+            scored = await self._score(columns, protocol.read_top(asked.parameters.top if asked.parameters else None))
             self._check_version(request, scored.model_id)
             header, binary = protocol.write_inference(asked, self._settings.name, scored.model_id, scored.scores)
             if not asked.wants_binary():
@@ -104,7 +104,7 @@ class Service:
         self._check_token(request)
         self._check_model(request)
         version = self._follower.version
-        tensors = protocol.describe_tensors(version.schema, version.architecture.format)
+        tensors = protocol.describe_tensors(version.input_schema, version.architecture.format, version.objective)
         return _json({"name": self._settings.name, "versions": [version.id], "platform": "oarlock", **tensors})
 
     async def _prometheus(self, request: Request) -> Response:
@@ -124,7 +124,7 @@ class Service:
             reply = await answer(await _read_body(request))
         except HTTPException as error:
             reply = await _refusal(request, error)
-        except DataError as error:
+        except (DataError, ConfigError) as error:
             reply = _json({"error": str(error)}, 413 if isinstance(error, protocol.TooManyRows) else 400)
         except Exception:
             logger.exception("a request failed")
@@ -136,8 +136,8 @@ class Service:
         self._metrics.latency.observe(time.monotonic() - began)
         return reply
 
-    async def _score(self, columns: protocol.Columns) -> Scored:
-        return await self._batcher.score(columns, protocol.count_rows(columns, self._settings.max_rows))
+    async def _score(self, columns: protocol.Columns, top: int | None) -> Scored:
+        return await self._batcher.score(columns, protocol.count_rows(columns, self._settings.max_rows), top)
 
     def _check_token(self, request: Request) -> None:
         scheme, _, given = request.headers.get("Authorization", "").partition(" ")

@@ -19,13 +19,14 @@ _BATCH_ROWS = 1024
 
 
 class Scored(NamedTuple):
-    scores: NDArray[np.float64]
+    scores: NDArray[Any]
     model_id: str | None
 
 
 class _Request(NamedTuple):
     columns: Columns
     rows: int
+    top: int | None
     reply: "asyncio.Future[Scored]"
 
 
@@ -39,9 +40,9 @@ class Batcher:
         self._thread = ThreadPoolExecutor(1, "oarlock-scoring")
         self._draining: asyncio.Task[None] | None = None
 
-    async def score(self, columns: Columns, rows: int) -> Scored:
+    async def score(self, columns: Columns, rows: int, top: int | None) -> Scored:
         reply: asyncio.Future[Scored] = asyncio.get_running_loop().create_future()
-        self._waiting.append(_Request(columns, rows, reply))
+        self._waiting.append(_Request(columns, rows, top, reply))
         if self._draining is None or self._draining.done():
             self._draining = asyncio.create_task(self._drain())
         return await reply
@@ -66,7 +67,7 @@ class Batcher:
         version = self._current()  # Read once, so that a request sees one model.
         alike: dict[object, list[int]] = collections.defaultdict(list)
         for index, request in enumerate(requests):
-            alike[_layout(request.columns)].append(index)
+            alike[request.top, _layout(request.columns)].append(index)
         outcomes: dict[int, Scored | Exception] = {}
         for indexes in alike.values():
             outcomes.update(zip(indexes, self._score(version, [requests[k] for k in indexes]), strict=True))
@@ -74,12 +75,13 @@ class Batcher:
 
     def _score(self, version: Version, requests: Sequence[_Request]) -> list[Scored | Exception]:
         try:
+            top = version.objective.top_count(requests[0].top)
             # That a request's codes have lost their leading zeros would go unseen among another's whole ones.
             if version.has_padded_codes and len(requests) > 1:
                 for request in requests:
-                    version.parse(request.columns)
-            batch = version.parse(_joined([request.columns for request in requests]))
-            scores = version.score(batch)
+                    version.parse(request.columns, top)
+            batch = version.parse(_joined([request.columns for request in requests]), top)
+            scores = version.score(batch, top)
             self._metrics.count_batch(version, batch)
         except Exception as error:
             if len(requests) == 1:

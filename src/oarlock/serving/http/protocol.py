@@ -1,6 +1,7 @@
 """The bodies of requests and replies: plain JSON columns, and the Open Inference Protocol with its binary tensors."""
 
 import math
+import re
 import struct
 from typing import Annotated, Any
 
@@ -11,6 +12,7 @@ from numpy.typing import NDArray
 from oarlock.data import Schema
 from oarlock.data.schema import HASHED
 from oarlock.errors import DataError
+from oarlock.tasks.objective import Objective
 
 # Each column has one cell for each row.
 Columns = dict[str, list[Any] | NDArray[Any]]
@@ -18,6 +20,7 @@ Size = Annotated[int, msgspec.Meta(ge=0, lt=2**31)]
 
 HEADER_LENGTH = "Inference-Header-Content-Length"
 OUTPUT = "predictions"
+MOST_TOP = 1000
 _NUMBERS = {
     "BOOL": "?",
     **{f"INT{bits}": f"<i{bits // 8}" for bits in (8, 16, 32, 64)},
@@ -36,6 +39,7 @@ class _Parameters(msgspec.Struct):
     binary_data_size: Size | None = None
     binary_data: bool | None = None
     binary_data_output: bool = False
+    top: int | None = None
 
 
 class _Input(msgspec.Struct):
@@ -78,6 +82,12 @@ def read_plain(body: bytes) -> Columns:
     return columns
 
 
+def read_top(given: str | int | None) -> int | None:
+    if given is not None and not (re.fullmatch(r"[0-9]{1,9}", str(given)) and 1 <= int(given) <= MOST_TOP):
+        raise DataError(f"top must be a whole number from 1 to {MOST_TOP:,}")
+    return None if given is None else int(given)
+
+
 def read_inference(body: bytes, header_length: str | None, max_rows: int) -> tuple[Inference, Columns]:
     if header_length is not None and not (header_length.isdecimal() and len(header_length) < 10):
         raise DataError(f"{HEADER_LENGTH} must be a number of bytes")
@@ -105,10 +115,14 @@ def read_inference(body: bytes, header_length: str | None, max_rows: int) -> tup
 
 def write_inference(request: Inference, model: str, version: str | None, scores: NDArray[Any]) -> tuple[bytes, bytes]:
     """The JSON part of a reply, and the binary part."""
-    output: dict[str, Any] = {"name": OUTPUT, "datatype": "FP64", "shape": scores.shape}
+    is_text = scores.dtype == object
+    output: dict[str, Any] = {"name": OUTPUT, "datatype": "BYTES" if is_text else "FP64", "shape": scores.shape}
     binary = b""
     if request.wants_binary():
-        binary = scores.astype("<f8").tobytes()
+        if is_text:
+            binary = b"".join(_LENGTH.pack(len(text)) + text for text in map(str.encode, scores.ravel()))
+        else:
+            binary = scores.astype("<f8").tobytes()
         output["parameters"] = {"binary_data_size": len(binary)}
     else:
         output["data"] = scores.ravel().tolist()
@@ -116,7 +130,7 @@ def write_inference(request: Inference, model: str, version: str | None, scores:
     return msgspec.json.encode(reply), binary
 
 
-def describe_tensors(schema: Schema, format: str) -> dict[str, Any]:
+def describe_tensors(schema: Schema, format: str, objective: Objective) -> dict[str, Any]:
     """The `inputs` and `outputs` of a model's metadata. Requests may use any other datatype that holds the values."""
     inputs = [
         {"name": name, "datatype": "FP64", "shape": [-1] if width == 1 else [-1, width]}
@@ -124,8 +138,10 @@ def describe_tensors(schema: Schema, format: str) -> dict[str, Any]:
     ]
     id_type = "BYTES" if format in HASHED else "UINT64"
     inputs += [{"name": name, "datatype": id_type, "shape": [-1]} for name in schema.slot_names]
-    shape = [-1, len(schema.label_names)] if schema.has_label_list else [-1]
-    return {"inputs": inputs, "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": shape}]}
+    if objective.valued:
+        return {"inputs": inputs, "outputs": [{"name": OUTPUT, "datatype": "FP64", "shape": objective.shape(-1)}]}
+    needed = [each for each in inputs if each["name"] not in schema.optional_names]
+    return {"inputs": needed, "outputs": [{"name": OUTPUT, "datatype": "BYTES", "shape": [-1, -1]}]}
 
 
 def count_rows(columns: Columns, max_rows: int) -> int:

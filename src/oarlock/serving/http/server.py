@@ -86,5 +86,6 @@ def _load(settings: Settings) -> Follower:
     tuning.fit_matmul(version.model)
     with contextlib.suppress(Exception):  # The first request would otherwise wait for kernels to compile.
         numbers = {name: [[0] * width] for name, width in version.schema.dense_widths.items()}
-        version.score(version.parse(numbers | {name: [None] for name in version.schema.slot_names}))
+        top = version.objective.top_count(None)
+        version.score(version.parse(numbers | {name: [None] for name in version.schema.slot_names}, top), top)
     return follower

@@ -1,0 +1,1 @@
+"""Models that find the best ids of a catalogue for a row."""

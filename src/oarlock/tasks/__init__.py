@@ -1,0 +1,1 @@
+"""What a model predicts: each task has its labels, loss, output and metrics."""
