@@ -13,9 +13,11 @@ import mmap
 import os
 import resource
 import weakref
+from pathlib import Path
 from typing import Any
 
 import numpy as np
+import xxhash
 from numpy.typing import NDArray
 
 # The file is cut into slots, each far larger than a host's memory. Only the pages that are used take any.
@@ -45,6 +47,13 @@ def _checked(result: int) -> int:
     if result == -1:
         raise OSError(ctypes.get_errno(), f"shared memory: {os.strerror(ctypes.get_errno())}")
     return result
+
+
+def host_number() -> int:
+    """The same for the processes that can reach each other through /proc. A container is a host of its own."""
+    namespaces = [Path("/proc/self/ns", name).stat().st_ino for name in ("pid", "net")]
+    identity = f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {namespaces} {os.geteuid()}"
+    return xxhash.xxh64_intdigest(identity.encode()) >> 1 | 1
 
 
 class Arena:

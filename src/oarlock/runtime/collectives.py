@@ -23,8 +23,6 @@ T = TypeVar("T")
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _REASON_BYTES = 120
-# An outbox in shared memory never shrinks, so larger gathers are left to Gloo.
-_MOST_GATHERED_BYTES = 2 << 20
 # While worker 0 leads, when the others last heard from it.
 _last_word: float | None = None
 
@@ -110,10 +108,8 @@ def all_gather_tensors(tensor: torch.Tensor, what: str) -> list[torch.Tensor]:
     padded = tensor.new_zeros((max(counts), *tensor.shape[1:]))
     padded[: len(tensor)] = tensor
     gathered = [torch.empty_like(padded) for _ in range(size())]
-    if (host := one_host()) and tensor.is_cpu and 0 < padded.nbytes <= _MOST_GATHERED_BYTES:
-        data = padded.detach().view(-1).view(torch.uint8).numpy()
-        for piece, theirs in zip(gathered, host.all_gather(data, f"gather of {padded.shape}", what), strict=True):
-            piece.view(-1).view(torch.uint8).numpy()[:] = theirs
+    if (host := one_host()) and tensor.is_cpu:
+        host.all_gather_tensors(gathered, padded.detach(), what)
     elif padded.numel():
         peers.run(partial(dist.all_gather, gathered, padded), what)
     return [piece[:count] for piece, count in zip(gathered, counts, strict=True)]
@@ -136,6 +132,8 @@ def all_to_all(pieces: Sequence[NDArray[np.uint8]], what: str) -> list[NDArray[n
     """Send `pieces[k]` to worker k, and return what each worker sent here."""
     if not (peers := world.peers):
         return list(pieces)
+    if host := one_host():
+        return host.all_to_all(pieces, what)
     sent = torch.tensor([len(piece) for piece in pieces])
     coming = torch.empty_like(sent)
     peers.run(partial(dist.all_to_all_single, coming, sent), what)

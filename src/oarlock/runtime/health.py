@@ -4,15 +4,13 @@ import contextlib
 import ctypes
 import datetime
 import functools
-import os
 import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
 from concurrent import futures
 from concurrent.futures import Future
-from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,13 +18,15 @@ import torch.distributed as dist
 from oarlock import errors
 from oarlock.errors import OarlockError, PeerError
 from oarlock.log import logger
-from oarlock.runtime import environment, rendezvous
+from oarlock.runtime import environment, gloo, rendezvous
 from oarlock.runtime.background import on_own_thread
 from oarlock.runtime.environment import Cluster
 from oarlock.transport import deadlines, net, storage
 from oarlock.transport.caller import Caller, Refused, Unreached
 from oarlock.transport.listener import Listener
 from oarlock.transport.wire import Handler, Message, NotYet, printable
+
+T = TypeVar("T")
 
 _SLICE = datetime.timedelta(seconds=0.2)
 _PROBE_SECONDS = 2.0
@@ -68,7 +68,7 @@ class Peers:
         """Meet the others and set up torch.distributed."""
         self.listener.add(handlers)
         self.listener.start()
-        self.roster, store = self._rendezvous.attend()
+        self.roster, self._store = self._rendezvous.attend()
         members = self.roster.members
         self._callers = {
             index: Caller(f"worker {index}", member.address, self.check)
@@ -82,19 +82,21 @@ class Peers:
         nccl = torch.cuda.is_available() and dist.is_nccl_available()
         if interface := net.interface_of(net.source_address(toward)):
             environment.use_interface(interface, nccl=nccl)
-        self._begun += 1
+        on_demand = self.roster.store_port is None
+        backend = gloo.ON_DEMAND if on_demand else "cpu:gloo,cuda:nccl" if nccl else "gloo"
 
         def start() -> None:
             # The default group is for torch's own wrappers and for users, and needs Gloo's timeout.
-            backend = "cpu:gloo,cuda:nccl" if nccl else "gloo"
             patience = datetime.timedelta(seconds=deadlines.timeout())
-            dist.init_process_group(backend, store=store, rank=self.index, world_size=self.size, timeout=patience)
-            self._groups = [dist.new_group(timeout=_NEVER), dist.new_group(timeout=_NEVER, backend="gloo")]
+            dist.init_process_group(backend, store=self._store, rank=self.index, world_size=self.size, timeout=patience)
+            roll_calls = dist.new_group(timeout=_NEVER, backend="gloo" if nccl else backend)
+            self._groups = [dist.new_group(timeout=_NEVER), roll_calls]
 
-        started = on_own_thread(start)
-        self.wait_until(lambda: _done(started), "connecting Gloo")
-        self.run(functools.partial(dist.all_reduce, torch.zeros(1)), "a first all-reduce")
-        _lower_gloo_priority()
+        self._begun += 1
+        self._await(start, "connecting Gloo")
+        if not on_demand:
+            self.run(functools.partial(dist.all_reduce, torch.zeros(1)), "a first all-reduce")
+        gloo.lower_priority()
         return self.roster
 
     def connect_hosts(self, firsts: list[int]) -> None:
@@ -104,9 +106,24 @@ class Peers:
             self._host_groups = [dist.new_group(firsts, timeout=_NEVER, backend="gloo") for _ in range(2)]
 
         self.begin("connecting the hosts", roll_call=False)
-        started = on_own_thread(start)
-        self.wait_until(lambda: _done(started), "connecting the hosts")
-        _lower_gloo_priority()
+        self._await(start, "connecting the hosts")
+        gloo.lower_priority()
+
+    def gather_text(self, text: str, what: str) -> list[str]:
+        """Every worker's text, through the store, which is slow but needs neither Gloo nor shared memory."""
+
+        def gather() -> list[str]:
+            keys = [f"oarlock/{self._begun}/{index}" for index in range(self.size)]
+            self._store.set(keys[self.index], text)
+            return [self._store.get(key).decode() for key in keys]
+
+        self.begin(what, roll_call=False)
+        return self._await(gather, what)
+
+    def _await(self, blocking: Callable[[], T], what: str) -> T:
+        result = on_own_thread(blocking)
+        self.wait_until(lambda: _done(result), what)
+        return result.result()
 
     def check(self) -> None:
         if self.failure is not None:
@@ -186,8 +203,10 @@ class Peers:
         first = collective.args[0][0] if isinstance(collective.args[0], list) else collective.args[0]
         if first.is_cuda and not self._has_nccl:
             self._connect_nccl(first.device, what)
-        groups = self._host_groups if self._in_stages else self._groups
-        work = collective(group=groups[roll_call], async_op=True)
+        group = (self._host_groups if self._in_stages else self._groups)[roll_call]
+        if isinstance(group, gloo.OnDemandGroup) and group.connected is None:
+            self._await(group.connect, what)
+        work = collective(group=group, async_op=True)
 
         def done() -> bool:
             try:
@@ -359,17 +378,6 @@ class Peers:
         if self.failure is None and request.fields.get("session") == self._session:
             self.failure = errors.from_name(request.field("kind", str), request.field("message", str))
         return Message()
-
-
-def _lower_gloo_priority() -> None:
-    """Keep Gloo's socket thread from preempting the thread whose lock it then spins on.
-
-    Where the workers fill the cores, that costs a time slice for each message and doubles a collective's time.
-    """
-    for name in Path("/proc/self/task").glob("*/comm"):
-        with contextlib.suppress(OSError):
-            if name.read_text().strip() == "gloo_tcp_loop":
-                os.sched_setscheduler(int(name.parent.name), os.SCHED_BATCH, os.sched_param(0))
 
 
 def _attempt(caller: Caller, method: str, request: Message) -> Message | Exception:

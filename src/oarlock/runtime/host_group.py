@@ -5,22 +5,19 @@ order, so they repeat bit for bit.
 """
 
 import contextlib
-import functools
 import itertools
+import json
 import os
 import struct
 from collections.abc import Callable, Sequence
-from pathlib import Path
 
 import numpy as np
 import torch
-import torch.distributed as dist
-import xxhash
 
 from oarlock.errors import ConfigError
 from oarlock.log import logger
 from oarlock.runtime import environment, tuning
-from oarlock.runtime.arena import SLOT_BYTES, SLOTS, Arena, Region
+from oarlock.runtime.arena import SLOT_BYTES, SLOTS, Arena, Region, host_number
 from oarlock.runtime.health import Peers
 from oarlock.runtime.semaphores import Barrier
 from oarlock.transport import wire
@@ -124,6 +121,24 @@ class HostGroup:
             incoming.append(outgoing[k] if k == self.index else wire.decode(theirs[start:stop]))
         return incoming
 
+    def all_to_all(self, outgoing: Sequence[Bytes], what: str) -> list[Bytes]:
+        """Pass `outgoing[k]`, of any length, to this host's worker k, and return each one's."""
+        lengths = np.array([len(each) for each in outgoing], np.int64).view(np.uint8)
+        table = np.stack(self.all_gather(lengths, "all-to-all", what)).view(np.int64)
+        incoming = [np.empty(length, np.uint8) for length in table[:, self.index]]
+        for start in range(0, table.max(), PIECE_BYTES):
+            part = slice(start, start + PIECE_BYTES)
+            messages = self.exchange_messages([Message(arrays={"piece": each[part]}) for each in outgoing], what)
+            for whole, message in zip(incoming, messages, strict=True):
+                whole[part] = message.arrays["piece"]
+        return incoming
+
+    def all_gather_tensors(self, gathered: Sequence[torch.Tensor], own: torch.Tensor, what: str) -> None:
+        """Fill `gathered` with every worker's tensor. All are contiguous, and have one shape."""
+        for piece, *targets in zip(_pieces(own), *map(_pieces, gathered), strict=True):
+            for target, theirs in zip(targets, self.all_gather(piece, f"gather of {own.shape}", what), strict=True):
+                target[:] = theirs
+
     def all_reduce(self, tensor: torch.Tensor, op: str, what: str) -> None:
         kind = f"{op} of {tensor.numel()} {tensor.dtype}"
         whole = tensor.data.contiguous()
@@ -162,17 +177,14 @@ def join(peers: Peers) -> HostGroup | None:
     """Find the workers on this host. Every worker calls this. Returns None unless every host's can share memory."""
 
     def gather(*numbers: int) -> list[list[int]]:
-        table = torch.zeros(peers.size, len(numbers), dtype=torch.int64)
-        table[peers.index] = torch.tensor(numbers)
-        peers.run(functools.partial(dist.all_reduce, table), "setting up shared memory")
-        return table.tolist()
+        return [json.loads(text) for text in peers.gather_text(json.dumps(numbers), "setting up shared memory")]
 
     own = None
     offer = (0, 0, 0)
     with contextlib.suppress(OSError):
         if environment.shares_memory():
             own = Arena.create()
-            offer = (_host_number(), os.getpid(), own.descriptor)
+            offer = (host_number(), os.getpid(), own.descriptor)
     offers = gather(*offer)
     hosts = [number for number, _, _ in offers]
     if own is None or 0 in hosts or len(set(hosts)) == len(hosts):
@@ -188,13 +200,6 @@ def join(peers: Peers) -> HostGroup | None:
     if len(members) < peers.size:
         peers.connect_hosts(sorted({hosts.index(number) for number in hosts}))
     return group
-
-
-def _host_number() -> int:
-    """The same for the processes that can reach each other through /proc. A container is a host of its own."""
-    namespaces = [Path("/proc/self/ns", name).stat().st_ino for name in ("pid", "net")]
-    identity = f"{Path('/proc/sys/kernel/random/boot_id').read_text()} {namespaces} {os.geteuid()}"
-    return xxhash.xxh64_intdigest(identity.encode()) >> 1 | 1
 
 
 def _pieces(tensor: torch.Tensor) -> list[Bytes]:

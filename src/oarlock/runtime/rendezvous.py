@@ -4,6 +4,7 @@ Worker 0 listens and the others ask to join until all are there. Each rendezvous
 name and a new torch store, so that nothing of an earlier attempt can be mistaken for this one's.
 """
 
+import contextlib
 import dataclasses
 import datetime
 import os
@@ -11,13 +12,15 @@ import secrets
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from torch.distributed import Store, TCPStore  # type: ignore[attr-defined]
+import torch
+from torch.distributed import FileStore, Store, TCPStore  # type: ignore[attr-defined]
 
 from oarlock.errors import ConfigError, PeerError
 from oarlock.runtime import environment
+from oarlock.runtime.arena import Arena, host_number
 from oarlock.runtime.environment import Cluster
 from oarlock.transport import deadlines, net
 from oarlock.transport.caller import Caller, Unreached
@@ -41,7 +44,8 @@ class Member:
 @dataclasses.dataclass(frozen=True)
 class Roster:
     session: str
-    store_port: int
+    # None if all workers share a file in memory instead, and so can do without Gloo too.
+    store_port: int | None
     members: list[Member]
 
 
@@ -71,21 +75,15 @@ class Rendezvous:
         self._mismatch: str | None = None
         self._roster: Roster | None = None
         self._notices: Any = None
+        self._sharing: dict[int, bool] = {}
         if me.index == 0:
-            listener.add({"join": self._on_join})
+            self._offer = _offer_file()
+            listener.add({"join": self._on_join, "offer": lambda _: Message(self._offer)})
 
     def attend(self) -> tuple[Roster, Store]:
         return self._host() if self._me.index == 0 else self._join()
 
     def _host(self) -> tuple[Roster, Store]:
-        host = self._listener.host
-        # Left to itself, the store would listen on every interface.
-        port_holder = socket.create_server((host, 0), family=net.family(host), backlog=1024)
-        port = port_holder.getsockname()[1]
-        store = TCPStore(
-            host, port, is_master=True, timeout=_timeout(), wait_for_workers=False,
-            master_listen_fd=port_holder.detach(),
-        )  # fmt: skip
         retry = deadlines.Retry("the other workers")
         while True:
             self._post_address()  # Again each time: the server that holds it may have restarted.
@@ -94,10 +92,23 @@ class Rendezvous:
                     if self._mismatch:
                         raise ConfigError(self._mismatch)
                     others = [self._heard[index][0] for index in range(1, self._me.workers)]
+                    port, store = self._open_store()
                     self._roster = Roster(secrets.token_hex(8), port, [self.member, *others])
                     self._changed.notify_all()
                     return self._roster, store
                 retry.note(f"{self._absent()}; check that each has started and can reach {self._listener.address}")
+
+    def _open_store(self) -> tuple[int | None, Store]:
+        if all(self._sharing.values()):
+            return None, _file_store(self._offer["descriptor"])
+        host = self._listener.host
+        # Left to itself, the store would listen on every interface.
+        port_holder = socket.create_server((host, 0), family=net.family(host), backlog=1024)
+        port = port_holder.getsockname()[1]
+        return port, TCPStore(
+            host, port, is_master=True, timeout=_timeout(), wait_for_workers=False,
+            master_listen_fd=port_holder.detach(),
+        )  # fmt: skip
 
     def _absent(self) -> str:
         fresh = {index for index, (_, when) in self._heard.items() if time.monotonic() - when < _STALE_SECONDS}
@@ -119,6 +130,7 @@ class Rendezvous:
                 raise ConfigError("two processes both say that they are worker 0")
             if self._roster is None:
                 self._heard[index] = (member, time.monotonic())
+                self._sharing[index] = request.field("shares", bool)
                 self._changed.notify_all()
                 self._changed.wait_for(lambda: self._roster, 1)
             if self._roster is None:
@@ -130,12 +142,14 @@ class Rendezvous:
         raise NotYet(f"it is in a job that already has a worker {index}, and must end or restart first")
 
     def _join(self) -> tuple[Roster, Store]:
-        request = Message({"index": self._me.index, "terms": self._terms, "member": dataclasses.asdict(self.member)})
+        request = {"index": self._me.index, "terms": self._terms, "member": dataclasses.asdict(self.member)}
         retry = deadlines.Retry(f"worker 0 at {self._me.master}" if self._me.master else "worker 0")
         while True:
             try:
                 address = self._find_address()
-                fields = Caller("worker 0", address).attempt("join", request, 5).fields
+                caller = Caller("worker 0", address)
+                file = _open_offered(caller.attempt("offer", Message(), 5).fields)
+                fields = caller.attempt("join", Message(request | {"shares": file is not None}), 5).fields
                 break
             except NotYet as reason:
                 retry.note(str(reason))
@@ -143,6 +157,9 @@ class Rendezvous:
                 retry.back_off(str(cause))
         first, *others = (Member(**member) for member in fields["members"])
         roster = Roster(fields["session"], fields["store_port"], [dataclasses.replace(first, address=address), *others])
+        if roster.store_port is None:
+            assert file is not None
+            return roster, _file_store(os.dup(file.descriptor))
         try:
             return roster, TCPStore(net.split_address(address)[0], roster.store_port, timeout=_timeout())
         except RuntimeError as error:
@@ -177,6 +194,35 @@ class Rendezvous:
         elif self._notices is None and self._me.master is not None:
             self._notices = TCPStore(*net.split_address(self._me.master), timeout=_timeout())
         return self._notices
+
+
+def _can_share() -> bool:
+    """NCCL has ports of its own, and is set up with Gloo at the start."""
+    return environment.shares_memory() and hasattr(os, "memfd_create") and not torch.cuda.is_available()
+
+
+def _offer_file() -> dict[str, int]:
+    """A file in memory for torch's store, which only this user's processes on this host can open."""
+    with contextlib.suppress(OSError):
+        if _can_share():
+            offer = {"host": host_number(), "pid": os.getpid(), "descriptor": os.memfd_create("oarlock-store")}
+            os.fchmod(offer["descriptor"], 0o600)
+            return offer
+    return {}
+
+
+def _open_offered(offer: Mapping[str, int]) -> Arena | None:
+    with contextlib.suppress(OSError):
+        if _can_share() and offer.get("host") == host_number():
+            return Arena.open(offer["pid"], offer["descriptor"])
+    return None
+
+
+def _file_store(descriptor: int) -> Store:
+    """The descriptor is never closed, since the store opens its path for each call, up to the process's end."""
+    store = FileStore(f"/proc/self/fd/{descriptor}")
+    store.set_timeout(_timeout())
+    return store
 
 
 def _timeout() -> datetime.timedelta:

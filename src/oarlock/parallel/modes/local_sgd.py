@@ -1,5 +1,7 @@
 """Local SGD: workers step apart, and average their parameters every few steps."""
 
+from collections.abc import Sequence
+
 import torch
 
 from oarlock.nn.engine import Engine
@@ -31,12 +33,20 @@ class LocalSgd(Mode):
         apart = self._apart
         self._apart = 0
         if apart and comm.size() > 1:
-            from torch.distributed.algorithms.model_averaging.utils import average_parameters
-
-            comm.barrier("the averaging of parameters")  # Ours can name a worker that does not come.
+            comm.barrier("the averaging of parameters")
             trainable = [parameter for parameter in self.replica.parameters.values() if parameter.requires_grad]
-            average_parameters(iter(trainable), torch.distributed.group.WORLD)  # type: ignore[arg-type]
+            _average(trainable)
             share(list(self.replica.model.buffers()))
 
     def reloaded(self) -> None:
         self._apart = 0
+
+
+@torch.no_grad()
+def _average(parameters: Sequence[torch.Tensor]) -> None:
+    if not parameters:
+        return
+    flat = torch.cat([parameter.flatten() for parameter in parameters]) / comm.size()
+    comm.all_reduce(flat, what="the averaging of parameters")
+    for parameter, mean in zip(parameters, flat.split([each.numel() for each in parameters]), strict=True):
+        parameter.data.copy_(mean.view(parameter.shape))
