@@ -51,10 +51,14 @@ def hashed(space, text):
     return int(np.uint64(xxh64_intdigest(text.encode(), xxh64_intdigest(space.encode()))).view(np.int64))
 
 
+def texts_of(cell, separator):
+    return cell.split(separator) if separator else [cell]
+
+
 def feed(folder, rows):
     about = json.loads((folder / "inputs.json").read_text(encoding="utf-8"))
     cells = [
-        [hashed(slot["space"], text) for text in row[slot["name"]].split(slot["list_separator"]) if text]
+        [hashed(slot["space"], text) for text in texts_of(row[slot["name"]], slot["list_separator"]) if text]
         for _, row in rows.iterrows()
         for slot in about["slots"]
     ]
