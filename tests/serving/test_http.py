@@ -2,6 +2,7 @@
 
 import contextlib
 import json
+import os
 import shutil
 import signal
 import ssl
@@ -159,14 +160,17 @@ def test_waiting_requests_are_scored_together_and_a_bad_one_fails_alone(expected
     assert sorted(gate.sizes) == [1, 2, 4, 8]
 
 
-def test_another_requests_whole_codes_do_not_hide_codes_that_have_lost_their_zeros(expected, lone_worker):
-    Path("codes").write_text("click,user,item,price\n" + "1,00501,1,1\n0,10001,1,1\n" * 5)
+@pytest.mark.parametrize(
+    ("good", "bad"), [("00501", 501), ("01/22/2025", "2025-01-22"), ("2025-01-22", "01/22/2025")], ids=str
+)
+def test_another_requests_ids_do_not_hide_those_that_a_tool_has_respelled(expected, lone_worker, good, bad):
+    Path("codes").write_text("click,user,item,price\n" + f"1,{good},1,1\n" * 10)
     model = fleet.distributed_model(Net())
     model(next(iter(oarlock.QueueDataset("codes", endless.SCHEMA))))
     fleet.save("padded", model)
     gate = Gate()
     with serving_here("padded", gate.module) as client, ThreadPoolExecutor(3) as pool:
-        replies = gate.send_together(client, pool, [ROW | {"user": ["00501"]}, ROW | {"user": [501]}])
+        replies = gate.send_together(client, pool, [ROW | {"user": [good]}, ROW | {"user": [bad]}])
         gate.opened.set()
         assert [reply.result(DEADLINE)[0] for reply in replies] == [200, 400]
 
@@ -231,6 +235,43 @@ def test_a_model_that_is_saved_again_is_taken(expected, lone_worker):
         wait_for(lambda: client.predict(COLUMNS) == expected[-1].tolist(), "the new model")
 
 
+@pytest.mark.parametrize("age", [0, 1000])
+def test_a_link_that_goes_back_to_a_model_that_is_no_newer_is_followed(expected, age):
+    os.utime("out/0/manifest.json", (5000 - age, 5000 - age))
+    os.utime("last/manifest.json", (5000, 5000))
+    Path("current").symlink_to("last")
+    with serving_here("current", MODULE) as client:
+        Path("next").symlink_to("out/0")
+        Path("next").replace("current")
+        wait_for(lambda: client.predict(COLUMNS) == expected[0].tolist(), "the old model")
+
+
+def test_following_outlasts_an_outage_of_the_storage(expected, monkeypatch, caplog):
+    def unreadable(*_):
+        raise oarlock.PeerError("cannot read job.toml, after trying for 60 s: Stale file handle")
+
+    Path("live").mkdir()
+    Path("out/0").rename("live/0")
+    with serving_here("live", MODULE) as client:
+        with monkeypatch.context() as patch:
+            patch.setattr("oarlock.transport.storage.retrying", unreadable)
+            wait_for(lambda: "Stale file handle" in caplog.text, "the outage to be logged")
+        Path("out/1").rename("live/1")
+        wait_for(lambda: client.predict(COLUMNS) == expected[1].tolist(), "the next model")
+
+
+def test_sigterm_while_loading_leaves_no_copy_of_the_table(tmp_path, monkeypatch):
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr(server, "_load", lambda _: signal.raise_signal(signal.SIGTERM))
+    before = signal.signal(signal.SIGTERM, lambda *_: pytest.fail("the process would have ended at once"))
+    try:
+        with pytest.raises(SystemExit, match="143"):
+            server.serve(app.Settings(tmp_path), "127.0.0.1:0", workers=2)
+    finally:
+        signal.signal(signal.SIGTERM, before)
+    assert not list(tmp_path.iterdir())
+
+
 def test_no_token_no_network_and_no_model_no_server(tmp_path, monkeypatch):
     monkeypatch.delenv("OARLOCK_TOKEN", raising=False)
     with pytest.raises(ConfigError, match="OARLOCK_TOKEN"):
@@ -265,7 +306,8 @@ def test_the_command_has_tls_and_a_token_and_finishes_a_request_after_sigterm(ex
 
 
 @pytest.mark.slow
-def test_two_processes_map_one_table_and_no_request_sees_a_mixed_model(expected, tmp_path):
+@pytest.mark.parametrize("ending", [signal.SIGTERM, signal.SIGKILL], ids=lambda each: each.name)
+def test_two_processes_map_one_table_and_no_request_sees_a_mixed_model(expected, tmp_path, ending):
     ids = {Predictor(f"out/{hour}", Net).id: hour for hour in range(HOURS)}
     request = {"inputs": [tensor(name, values) for name, values in COLUMNS.items()]}
     done = threading.Event()
@@ -290,9 +332,10 @@ def test_two_processes_map_one_table_and_no_request_sees_a_mixed_model(expected,
         finally:
             done.set()
         assert [asker.result(DEADLINE) for asker in askers] == [None] * 3
+        assert client.call("/metrics")[1].count(b"oarlock_model{") == 1
         children = psutil.Process(process.pid).children()
         mapped = [each.path for child in children for each in child.memory_maps() if each.path.endswith(".rows")]
         assert len(mapped) == 2 and len(set(mapped)) == 1
-        process.send_signal(signal.SIGTERM)
-        finish(process)
+        process.send_signal(ending)
+        finish(process, check=ending == signal.SIGTERM)  # It waits for all that hold the pipes.
     assert not list(Path("scratch").glob("oarlock-*"))

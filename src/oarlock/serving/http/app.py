@@ -164,7 +164,7 @@ class Service:
             while not stopped.wait(self._settings.every):
                 try:
                     self._metrics.failed_updates.inc(self._follower.update())
-                except OSError as error:  # A network file system may come back.
+                except Exception as error:  # A network file system may come back.
                     logger.error("cannot look for a newer model: %s", error)
                 self._metrics.note_model(self._follower.version.id, self._follower.entry.written)
 

@@ -76,8 +76,8 @@ class Batcher:
     def _score(self, version: Version, requests: Sequence[_Request]) -> list[Scored | Exception]:
         try:
             top = version.objective.top_count(requests[0].top)
-            # That a request's codes have lost their leading zeros would go unseen among another's whole ones.
-            if version.has_padded_codes and len(requests) > 1:
+            # A request's respelled codes or dates would go unseen among another's good ones.
+            if version.checks_columns and len(requests) > 1:
                 for request in requests:
                     version.parse(request.columns, top)
             batch = version.parse(_joined([request.columns for request in requests]), top)

@@ -17,10 +17,11 @@ _RETRY_SECONDS = 60.0
 
 
 class Entry(NamedTuple):
-    """A model's or a run's folder, and when its model was written."""
+    """A model's or a run's folder, and when its model was written. `stamp` tells apart models of one date."""
 
     path: Path
     written: float
+    stamp: tuple[Path, int]
 
 
 class Follower:
@@ -51,7 +52,9 @@ class Follower:
     def update(self) -> int:
         """Take each model that is newer than the served one. Return how many could not be taken."""
         entries = self._in_order({self.entry, *self._entries()})
-        newer = entries[entries.index(self.entry) + 1 :]
+        served = entries.index(self.entry)
+        # What replaces the served model may be older, as after `rsync -a` or when a link is pointed back.
+        newer = [entry for entry in entries[:served] if entry.path == self.entry.path] + entries[served + 1 :]
         # After a failure, nothing is read again until a file has changed or a minute has turned.
         attempt = (list(map(_file_stamps, newer)), time.monotonic() // _RETRY_SECONDS)
         if attempt == self._last_try:
@@ -88,7 +91,7 @@ class Follower:
         """Oldest first. Numbers and dates in names outlast copying, but `monday` and `friday` do not sort."""
         if all(re.search(r"\d", entry.path.name) for entry in entries):
             return sorted(entries, key=lambda entry: (_natural(entry.path.name), entry.written))
-        return sorted(entries, key=lambda entry: entry.written)
+        return sorted(entries, key=lambda entry: (entry.written, _natural(entry.path.name)))
 
 
 def _entry(path: Path) -> Entry | None:
@@ -96,9 +99,11 @@ def _entry(path: Path) -> Entry | None:
     if run.has_job() and not run.metrics.exists():  # With early stopping, its model is only the best so far.
         return None
     try:
-        return Entry(path, (loading.locate(path) / manifest.NAME).stat().st_mtime)
+        file = (loading.locate(path) / manifest.NAME).resolve()
+        status = file.stat()
     except OSError:
         return None
+    return Entry(path, status.st_mtime, (file, status.st_ctime_ns))
 
 
 def _natural(name: str) -> str:

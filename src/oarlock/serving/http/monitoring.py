@@ -1,6 +1,7 @@
 """The Prometheus metrics of a server, added up over its processes."""
 
 import time
+from collections.abc import Iterator
 from pathlib import Path
 
 import prometheus_client as prometheus
@@ -70,6 +71,14 @@ class Metrics:
         for file in self._shared_folder.glob("gauge_live*.db"):
             if not psutil.pid_exists(int(file.stem.rpartition("_")[2])):
                 file.unlink(missing_ok=True)
-        everyone = prometheus.CollectorRegistry()
-        multiprocess.MultiProcessCollector(everyone, str(self._shared_folder))  # type: ignore[no-untyped-call]
-        return prometheus.generate_latest(everyone)
+        return prometheus.generate_latest(_Everyone(None, str(self._shared_folder)))  # type: ignore[no-untyped-call]
+
+
+class _Everyone(multiprocess.MultiProcessCollector):
+    """The metrics of all processes, without a series for every model that they have ever served."""
+
+    def collect(self) -> Iterator[prometheus.Metric]:
+        for family in super().collect():  # type: ignore[no-untyped-call]
+            if family.name == "oarlock_model":
+                family.samples = [sample for sample in family.samples if sample.value]
+            yield family

@@ -3,10 +3,14 @@
 import contextlib
 import dataclasses
 import functools
+import multiprocessing
 import os
+import shutil
+import signal
 import socket
 import sys
 import tempfile
+import threading
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +60,9 @@ def serve(settings: Settings, listen: str, workers: int) -> None:
         logger.info("serving %s at %s", follower.entry.path, url)
         uvicorn.Server(uvicorn.Config(Service(settings, follower).app, **options)).run([listener])
         return
-    with tempfile.TemporaryDirectory(prefix="oarlock-", dir=default_folder()) as folder:
+    # Until the supervisor has its own handler, SIGTERM would leave a copy of the table on the disk.
+    signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    with listener, tempfile.TemporaryDirectory(prefix="oarlock-", dir=default_folder()) as folder:
         settings = dataclasses.replace(settings, shared_folder=Path(folder))
         # Loaded here first, so that a mistake is reported once.
         logger.info("serving %s at %s", _load(settings).entry.path, url)
@@ -70,11 +76,21 @@ def serve(settings: Settings, listen: str, workers: int) -> None:
 
 def _worker_app(settings: Settings) -> Any:
     log.to_stderr()
+    threading.Thread(target=_end_with_parent, args=[settings.shared_folder], daemon=True).start()
     try:
         return Service(settings, _load(settings)).app
     except OarlockError as error:
         logger.error("error: %s", error)
         sys.exit(STARTUP_FAILURE)
+
+
+def _end_with_parent(shared_folder: Path) -> None:
+    """If the first process is killed, the others would keep its port, and its copy of the table would stay."""
+    parent = multiprocessing.parent_process()
+    assert parent is not None
+    parent.join()
+    shutil.rmtree(shared_folder, ignore_errors=True)
+    os.kill(os.getpid(), signal.SIGTERM)
 
 
 def _load(settings: Settings) -> Follower:
