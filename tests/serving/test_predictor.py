@@ -225,3 +225,18 @@ def test_any_run_of_deltas_gives_the_rows_that_a_dict_holds(tmp_path, lone_worke
         ]
         assert dict(exported) == rows and len(exported) == len(served)
         assert len(served._layers) <= 8
+
+
+def test_ids_that_deltas_brought_and_took_away_are_forgotten(tmp_path, lone_worker):
+    served = None
+    for number in range(20):
+        embed = oarlock.SparseEmbedding(2)
+        embed.write_rows(torch.arange(10) + 10 * number, torch.ones(10, 2))
+        fleet.save(tmp_path / str(number), embed, parent=tmp_path / str(number - 1) if number else None)
+        reader = Reader(tmp_path / str(number))
+        (name,) = reader.manifest.tables
+        served = served.after(reader, name) if number else ServedRows.load(reader, name, None)
+        _, found = served.look_up(np.arange(200, dtype=np.uint64))
+        assert np.flatnonzero(found).tolist() == [*range(10 * number, 10 * number + 10)]
+    # The rows that are live, and those of the base that are not.
+    assert sum(len(layer.live) for layer in served._layers) == 20

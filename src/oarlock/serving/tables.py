@@ -40,10 +40,18 @@ class Layer(NamedTuple):
         """From ids, their rows and whether they are live, oldest first."""
         ids, weight, live = map(np.concatenate, zip(*parts, strict=True))
         order = hash_order(ids)  # It is stable, so the last entry of an id is its newest.
-        newest = order[np.append(ids[order][1:] != ids[order][:-1], True)]
+        newest = order[np.append(ids[order][1:] != ids[order][:-1], True)[: len(ids)]]
         rows = FrozenRows.allocate(len(newest), weight.shape[1])
         rows.fill([{"ids": ids[newest], "weight": weight.take(newest, 0)}])
         return cls(rows, live[newest])
+
+    def over(self, base: FrozenRows) -> "Layer":
+        """As the lowest layer. It forgets the ids that came and went since `base`, which would pile up for ever."""
+        needed = self.live.copy()
+        needed[~self.live] = base.holds(self.rows.ids[~self.live])
+        if needed.all():
+            return self
+        return Layer.of([(self.rows.ids[needed], self.rows.weight[needed], self.live[needed])])
 
 
 class ServedRows:
@@ -101,7 +109,8 @@ class ServedRows:
         layers = list(self._layers)
         while layers and len(layers[-1].live) <= 2 * len(top.live):
             top = Layer.of((rows.ids, rows.weight, live) for rows, live in (layers.pop(), top))
-        return ServedRows(self._base, (*layers, top), stored.rows)
+        layers.append(top if layers else top.over(self._base))
+        return ServedRows(self._base, tuple(layer for layer in layers if len(layer.live)), stored.rows)
 
 
 def _fill(rows: FrozenRows, base: Reader, name: str) -> None:

@@ -62,6 +62,9 @@ class FrozenRows(NamedTuple):
         for start in range(0, len(self.ids), step):
             yield {"ids": self.ids[start : start + step], "weight": self.weight[start : start + step]}
 
+    def holds(self, wanted: Ids) -> NDArray[np.bool_]:
+        return _find(self.starts, self.ids, self.weight, frozen(wanted)) >= 0
+
     def copy_into(self, target: Floats, wanted: Ids) -> Ints:
         """Write the row of each id that is here into its row of `target`. Return each id's place here, or -1."""
         return _copy(self.starts, self.ids, self.weight, frozen(wanted), target)
