@@ -1,6 +1,7 @@
 """onnxruntime, fed by nothing but what `inputs.json` says, against `Predictor`."""
 
 import json
+from pathlib import Path
 
 import every_model
 import numpy as np
@@ -130,6 +131,8 @@ def test_weighted_ids_of_any_size_pass_torch_export_and_onnx(tmp_path, pooling):
         "weights": np.array([value for cell in cells for value in cell.values()], np.float32),
     }
     expected = Predictor(run).predict({"ids": cells})
+    (tmp_path / "out").mkdir()
+    (tmp_path / "out/inputs.json").write_text('{"model_id": "an earlier export"}')
     files.export(run, tmp_path / "out")
     np.testing.assert_allclose(session(tmp_path / "out").run(None, inputs)[0], expected, atol=1e-5, rtol=0)
     tensors = {name: torch.from_numpy(array) for name, array in inputs.items()}
@@ -144,6 +147,13 @@ def test_other_models_and_other_folders_are_refused(tmp_path):
     run = train_on_rows(tmp_path, "model.name=lr")
     with pytest.raises(ConfigError, match="holds other things"):
         files.export(run, run)
+    (tmp_path / "data").mkdir()
+    for name in ("items.parquet", "inputs.json"):  # The user's own, with the names of an export's.
+        (tmp_path / "data" / name).write_text("{}")
+        with pytest.raises(ConfigError, match="holds other things"):
+            files.export(run, tmp_path / "data")
+    with pytest.raises(ConfigError, match="looks like a URL"):
+        files.export(run, Path("s3://bucket/model"))
 
 
 @pytest.mark.slow

@@ -1,9 +1,12 @@
 """`oarlock predict --out`, against what it prints."""
 
+from pathlib import Path
+
 import numpy as np
 import pandas as pd
 import pytest
-from jobs.clicks import predict
+import torch
+from jobs.clicks import predict, scores
 
 from oarlock import ConfigError, DataError, fleet
 from oarlock.jobs.data import datasets
@@ -53,3 +56,30 @@ def test_a_failure_loses_no_file(run, tmp_path, workers):
             scoring.predict_to_file(run, [str(rows)], tmp_path / name, workers=workers)
     assert sorted(file.name for file in tmp_path.iterdir()) == ["old.csv", "rows.csv"]
     assert (tmp_path / "old.csv").read_text() == "old" and "many" in rows.read_text()
+
+
+def test_a_url_is_not_taken_for_a_folder(clicks, run, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    with pytest.raises(ConfigError, match="looks like a URL"):
+        scoring.predict_to_file(run, [str(clicks.folder / "test.csv")], Path("s3://bucket/scores.csv"))
+    with pytest.raises(ConfigError, match="looks like a URL"):
+        fleet.save("gs://bucket/model", torch.nn.Linear(1, 1))
+    assert not list(tmp_path.iterdir())
+
+
+def test_a_table_that_memory_cannot_hold_is_scored_from_disk(clicks, run, tmp_path, monkeypatch):
+    files = [str(clicks.folder / "test.csv")]
+    in_memory = scores(run, *files), scoring.evaluate(run, files)
+    monkeypatch.setenv("TMPDIR", str(tmp_path))
+    monkeypatch.setattr("oarlock.table.shard._LEAST_WATCHED_BYTES", 1)
+    monkeypatch.setattr("oarlock.runtime.headroom.available", lambda: 100)
+    np.testing.assert_allclose(scores(run, *files), in_memory[0], atol=1e-6)
+    found = scoring.evaluate(run, files, importance=True)
+    assert found["logloss"] == pytest.approx(in_memory[1]["logloss"]) and found["rows"] == 600
+
+
+def test_scoring_needs_no_folder_of_the_host_that_trained(clicks, tmp_path, lone_worker):
+    clicks.train(tmp_path / "run", "train.epochs=1", "table.memory=1kB", f"table.folder={tmp_path}/spill")
+    (tmp_path / "spill").rmdir()
+    assert scores(tmp_path / "run", clicks.folder / "test.csv").std() > 0.01
+    assert not (tmp_path / "spill").exists()

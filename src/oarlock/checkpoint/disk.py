@@ -3,12 +3,13 @@
 import contextlib
 import ctypes
 import os
+import re
 import secrets
 import shutil
 from collections.abc import Iterator
 from pathlib import Path
 
-from oarlock.errors import StoreError
+from oarlock.errors import ConfigError, StoreError
 from oarlock.transport import storage
 
 _AT_CWD = -100
@@ -77,6 +78,12 @@ def replace_file(path: Path, text: str, *, sync: bool = True, private: bool = Fa
         draft.replace(path)
     finally:
         draft.unlink(missing_ok=True)
+
+
+def check_local(path: Path) -> None:
+    """Data may be read from `s3://bucket`, but to write there would make a local folder named `s3:`."""
+    if re.match(r"[\w+.-]{2,}:/", path.as_posix()):
+        raise ConfigError(f"{path} looks like a URL; write to a local or mounted folder, and copy from there")
 
 
 def replace_folder(draft: Path, path: Path) -> None:

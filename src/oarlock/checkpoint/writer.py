@@ -38,6 +38,7 @@ class Writer:
     def open(
         cls, path: str | os.PathLike[str], kind: manifest.Kind, meta: Mapping[str, Any] | None = None
     ) -> Iterator["Writer"]:
+        disk.check_local(Path(path))
         target = Path(path).resolve()
         if not isinstance(meta, Mapping | None):
             raise ConfigError(f"meta is {meta!r}; it must be a dict of JSON values")

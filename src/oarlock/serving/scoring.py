@@ -28,10 +28,13 @@ from oarlock.log import logger
 from oarlock.metrics import unknown_ids
 from oarlock.metrics.unknown_ids import Shares
 from oarlock.models.retrieval.base import Retriever
+from oarlock.nn.embedding import tables_of
 from oarlock.overlap import overlapped
 from oarlock.parallel import inputs
+from oarlock.runtime import headroom
 from oarlock.serving import loading
 from oarlock.serving.version import Version
+from oarlock.table.rows import row_cells
 from oarlock.tasks.evaluation import add_importance, measure
 from oarlock.tasks.objective import Objective
 
@@ -81,6 +84,7 @@ def predict(path: Path, files: Sequence[str], keep: Sequence[str] = (), **option
 
 def predict_to_file(path: Path, files: Sequence[str], out: Path, keep: Sequence[str] = (), **options: Any) -> int:
     """Write what `predict` gives as Parquet or CSV, and count the rows. `out` appears only once it is whole."""
+    disk.check_local(out)
     if (make_writer := _WRITERS.get(out.suffix.lower())) is None:
         raise ConfigError(f"--out {out}: the name must end in {' or '.join(_WRITERS)}")
     if out.exists() and any(Path(file.path).resolve() == out.resolve() for file in find_files(files)):
@@ -165,7 +169,7 @@ def _load(
     model, schema, format, job, objective = loading.rebuild(reader, module_class)
     if job is None and not schema.label_names:
         raise ConfigError(f"{path} was trained without a label, so it gives no probabilities; load it with fleet.load")
-    if for_threads:
+    if for_threads or _is_large(reader, model):
         version = Version.load(path, module_class, device)
         model = version.model
         vars(model)["_served_tables"] = version.tables  # The modules hold them only weakly.
@@ -173,6 +177,14 @@ def _load(
     else:
         fleet.load(reader.path, model.to(devices.choose(device))).eval()
     return job or _job_of(schema, format), model, objective, reader.meta.get(RECORD, {}).get("unknown_ids", {})
+
+
+def _is_large(reader: Reader, model: torch.nn.Module) -> bool:
+    """Whether the model's own tables would take much of the memory, or spill to a folder of the host that trained."""
+    specs = {name: module._backing.spec for name, module in tables_of(model).items()}
+    stored = reader.manifest.tables
+    needed = sum(stored[name].rows * 4 * row_cells(spec) for name, spec in specs.items() if name in stored)
+    return any(spec.memory is not None for spec in specs.values()) or needed > headroom.available() // 2
 
 
 def _job_of(schema: Schema, format: str) -> Job:

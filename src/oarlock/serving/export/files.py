@@ -25,7 +25,7 @@ from oarlock.serving.version import Version
 
 _OWN_FILES = {"model.onnx", "model.onnx.data", "inputs.json", "table.parquet", "items.parquet"}
 _MEANINGS = {
-    "dense": "float64 [rows, len(dense)]: the raw numbers, with NaN for a missing one",
+    "dense": "float64 [rows, len(dense)]: the raw numbers, with NaN for a missing one, or 0 if a libsvm row lacks it",
     "ids": "int64 [ids], with the bits of the uint64: the ids of row 0's slots in order, then row 1's, and so on",
     "lengths": "int64 [rows, len(slots)]: how many ids each slot of each row has",
     "weights": "float32 [ids]: each id's raw value",
@@ -33,7 +33,8 @@ _MEANINGS = {
 }
 _HASH_RULE = (
     "XXH64(text, seed=XXH64(space, seed=0)), both in UTF-8. The text is trimmed, and is respelled as the test vectors "
-    "show. Empty text is no id. A cell with a list_separator is split first"
+    "show. Empty text is no id. A cell with a list_separator is split first. The separators [,] and [ ] stand "
+    "for a list in brackets, as in ['a', 'b'] and [1 2], whose brackets and quotes are no part of an id"
 )
 _SPELLINGS = [
     "7",
@@ -55,7 +56,8 @@ def export(path: Path, out: Path, *, table: bool = True) -> None:
     job = stored_job(Reader(loading.locate(path)))
     if job is None or job.model.file is not None:
         raise ConfigError(f"{path} is no built-in model, and only those can be exported; use `oarlock serve`")
-    if out.exists() and (not out.is_dir() or {file.name for file in out.iterdir()} - _OWN_FILES):
+    disk.check_local(out)
+    if out.exists() and not _may_replace(out):
         raise ConfigError(f"{out} holds other things than an export; give --out a folder of its own")
     version = Version.load(path, None, "cpu")
     network = FrozenNetwork(version, table=table).eval()
@@ -77,6 +79,15 @@ def export(path: Path, out: Path, *, table: bool = True) -> None:
             disk.replace_folder(draft, out)
     except OSError as error:
         raise StoreError(f"cannot write {out}: {error.strerror or error}") from None
+
+
+def _may_replace(out: Path) -> bool:
+    """Whether it is an empty folder or an export. Names alone do not tell: users have an `items.parquet` too."""
+    try:
+        names = {file.name for file in out.iterdir()}
+        return not names or (names <= _OWN_FILES and "model_id" in json.loads((out / "inputs.json").read_bytes()))
+    except (OSError, ValueError, TypeError):
+        return False
 
 
 def to_program(network: FrozenNetwork, example: dict[str, torch.Tensor]) -> torch.export.ExportedProgram:
