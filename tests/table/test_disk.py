@@ -14,8 +14,9 @@ import oarlock
 from oarlock import SparseEmbedding, fleet, profiler
 from oarlock.runtime import headroom
 from oarlock.table import shard
+from oarlock.table.spec import TableSpec
 from oarlock.table.stores.disk.cold import ColdRows
-from oarlock.table.stores.disk.file import ScratchFile
+from oarlock.table.stores.disk.file import ScratchFile, _idle_queues
 
 ROW_BYTES = 88
 
@@ -159,6 +160,30 @@ def test_rows_of_any_width_come_back_in_any_order(width):
     for count in (0, 300, 5000):
         chosen = np.random.default_rng(count).integers(len(rows), size=min(count, 3 * len(rows)))
         assert np.array_equal(file.read(chosen * 4 * width, width), rows[chosen])
+
+
+def test_a_failed_read_gives_its_queue_back():
+    """A read ahead fails whenever the file shrinks under it, and the whole host has only a few hundred queues."""
+    scratch = ScratchFile(None)
+    scratch.write(0, np.ones((1, 4), np.uint32))
+    scratch.read(np.array([0]), 4)
+    queues = {queue for queue, _ in _idle_queues}
+    with pytest.raises(oarlock.StoreError, match="cannot read"):
+        scratch.read(np.array([0, 1 << 20]), 4)
+    assert queues <= {queue for queue, _ in _idle_queues}
+    assert scratch.read(np.array([0]), 4).tolist() == [[1] * 4]
+
+
+@pytest.mark.parametrize(("on_host", "short"), [(1, False), (8, True)])
+def test_room_is_kept_for_the_indexes_of_all_the_shards_on_a_host(monkeypatch, on_host, short):
+    monkeypatch.setattr(shard, "_LEAST_WATCHED_BYTES", 1)
+    monkeypatch.setattr(shard, "_SPARE_BYTES", 80_000)
+    monkeypatch.setattr(headroom, "shortage", None)
+    one = shard.Shard(TableSpec("t", 1), on_host=on_host)
+    monkeypatch.setattr(headroom, "available", lambda: 80_000 + 3 * one.rows.index_growth(1000))
+    update = {"ids": np.arange(700, dtype=np.uint64), "counts": np.ones(700, np.int64)}
+    one.apply(update | {"gradient": np.ones((700, 1), np.float32)}, 1, 0.1)
+    assert (one.shortage is not None) == short
 
 
 def test_a_folder_that_cannot_be_used_or_has_no_use_is_refused(tmp_path, lone_worker):

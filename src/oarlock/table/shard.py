@@ -48,14 +48,19 @@ class Overwritten(NamedTuple):
 
 
 class Shard:
-    """Not thread-safe, and it trusts its arguments: `columns.problem` checks them first."""
+    """Not thread-safe, and it trusts its arguments: `columns.problem` checks them first.
 
-    def __init__(self, spec: TableSpec, memory: Memory | None = None) -> None:
+    Args:
+        on_host: How many of the table's shards share this host's memory. Their indexes grow at about the same step.
+    """
+
+    def __init__(self, spec: TableSpec, memory: Memory | None = None, on_host: int = 1) -> None:
         memory = memory or PrivateMemory()
         self.spec = spec
         self.rows = Rows(spec, memory)
         self.waiting = admission.Waiting(memory)
         self._step = memory.counters(1)
+        self._on_host = on_host
         self._scoring = spec.entry(options.ShowClickEntry) or options.ShowClickEntry()
         self._watched_at = _LEAST_WATCHED_BYTES
         # Set once it is about to exhaust its host's memory.
@@ -206,7 +211,7 @@ class Shard:
         if size >= self._watched_at:
             self._watched_at = size + _WATCH_EVERY_BYTES
             soon = self.rows.count + _SPARE_BYTES // 8 // self.rows.row_bytes
-            if headroom.available() < _SPARE_BYTES + self.rows.index_growth(soon):
+            if headroom.available() < _SPARE_BYTES + self._on_host * self.rows.index_growth(soon):
                 self.shortage = self._describe_shortage(self.rows.count)
                 headroom.report(self.shortage)
 

@@ -149,7 +149,7 @@ class SharedTable(DirectTable):
         slots = [host.new_slot() for _ in range(host.size)]
         memories = [SharedMemory(host.arena, slot) for slot in slots]
         if spec.memory is None:
-            shards = [Shard(spec, memory) for memory in memories]
+            shards = [Shard(spec, memory, on_host=host.size) for memory in memories]
         else:
             shards = [SpillingShard(spec, *each) for each in zip(memories, _share_files(host, spec), strict=True)]
         super().__init__(spec, key, shards)

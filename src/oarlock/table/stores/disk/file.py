@@ -115,9 +115,10 @@ class ScratchFile:
         self._check_owner()
         queue, buffer = _take_queue()
         calls = _CALLS[platform.machine()]
-        if failure := _read(calls, queue, buffer, self.descriptor, offsets, np.argsort(offsets), rows):
-            raise StoreError(f"cannot read a table's rows from {self._folder}: {os.strerror(failure)}")
+        failure = _read(calls, queue, buffer, self.descriptor, offsets, np.argsort(offsets), rows)
         _idle_queues.append((queue, buffer))
+        if failure:
+            raise StoreError(f"cannot read a table's rows from {self._folder}: {os.strerror(failure)}")
         return rows
 
     def _adopt(self, descriptor: int) -> int:
