@@ -36,9 +36,32 @@ SCRIPT = """
     layer(torch.tensor([[float(rank)]])).sum().backward()
     assert layer.module.weight.grad == 0.5
     dist.barrier()
+    dist.monitored_barrier()
     print("passed")
 """
 
 
 def test_no_port_is_open_without_a_token_until_the_script_calls_torch_distributed(tmp_path):
     assert run_workers(SCRIPT, tmp_path, workers=2).stdout.count("passed") == 2
+
+
+TWO_OF_THREE = """
+    import torch
+    import torch.distributed as dist
+
+    from oarlock import fleet
+
+    fleet.init()
+    assert dist.get_backend() == "gloo"
+    number = torch.tensor([dist.get_rank() + 1.0])
+    if dist.get_rank() == 0:
+        dist.send(number, 1)
+    elif dist.get_rank() == 1:
+        assert dist.recv(number) == 0 and number == 1
+    fleet.all_gather(number)
+    print("passed")
+"""
+
+
+def test_two_workers_can_talk_while_a_third_never_calls_torch_distributed(tmp_path):
+    assert run_workers(TWO_OF_THREE, tmp_path, workers=3, env={"OARLOCK_TIMEOUT": 60}).stdout.count("passed") == 3

@@ -94,7 +94,9 @@ class Peers:
 
         self._begun += 1
         self._await(start, "connecting Gloo")
-        if not on_demand:
+        if on_demand:
+            gloo.offer_to_script(self.listener, functools.partial(self.ask, self._callers))
+        else:
             self.run(functools.partial(dist.all_reduce, torch.zeros(1)), "a first all-reduce")
         gloo.lower_priority()
         return self.roster
