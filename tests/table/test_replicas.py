@@ -7,6 +7,7 @@ import threading
 
 import numpy as np
 import pytest
+import torch
 from processes import started, wait_for
 
 import oarlock
@@ -41,22 +42,23 @@ def step(table, update):
 
 
 def contents(table):
-    pieces = [columns.concatenate(list(table.export(names))) for names in (columns.FULL, columns.WAITING)]
+    exports = [list(table.export(names)) for names in (columns.FULL, columns.WAITING)]
+    pieces = [columns.concatenate(each) for each in exports if each]  # Two sweeps in a row leave no id waiting.
     return [{name: column.tolist() for name, column in piece.items()} for piece in pieces]
 
 
 class Cluster:
-    def __init__(self, stack):
+    def __init__(self, stack, lockstep=True):
         self.listeners = [self.start("127.0.0.1:0") for _ in range(2)]
         stack.callback(lambda: [listener.stop(0) for listener in self.listeners])
         addresses = [listener.address for listener in self.listeners]
         self.loss = None
         self.failovers = []
         self.client = ReplicatedClient(
-            addresses, self.check, session="one", worker=0, workers=1, lockstep=True, team=None
+            addresses, self.check, session="one", worker=0, workers=1, lockstep=lockstep, team=None
         )
         stack.callback(self.client.leave)
-        terms = {"session": "one", "owner": "us", "keep": False, "workers": 1, "lockstep": True}
+        terms = {"session": "one", "owner": "us", "keep": False, "workers": 1, "lockstep": lockstep}
         self.coordinator = Coordinator(addresses, [terms | {"shard": shard} for shard in range(2)], self)
         self.coordinator.open()
         self.coordinator.start()
@@ -65,7 +67,8 @@ class Cluster:
 
     def start(self, address):
         listener = Listener(address)
-        listener.add(Server().handlers())
+        listener.server = Server()
+        listener.add(listener.server.handlers())
         heartbeat.beat_for(listener)
         listener.start()
         return listener
@@ -155,6 +158,40 @@ def test_a_primary_that_has_been_replaced_behind_its_back_answers_no_read(cluste
     assert second.attempt("batch", read, 30).parts
     with pytest.raises(NotYet, match="lost its backup"):
         first.attempt("batch", read, 30)
+
+
+def test_a_backup_that_has_an_async_push_has_its_dense_difference_too():
+    def die(_):
+        raise PeerError("the primary's host is gone")
+
+    with contextlib.ExitStack() as stack:
+        cluster = Cluster(stack, lockstep=False)
+        group = cluster.table.group
+        group.set_dense("dense", torch.zeros(2))
+        primary, backup = (listener.server._copies[0]._session for listener in cluster.listeners)
+        primary.push = die
+        with group.together():
+            group.apply([Step(cluster.table, Update.of(random_update(np.random.default_rng(0))), 0.1)])
+            reply = group.add_dense("dense", torch.ones(2))
+        with pytest.raises(PeerError, match="is gone"):
+            reply()
+        wait_for(lambda: backup.journal.pushed == [1], "the push")
+        with cluster.listeners[1].server._copies[0]._changed:
+            assert backup._dense["dense"].tolist() == [1]
+
+
+def test_a_server_that_returns_from_a_later_epoch_is_not_whole_until_it_is_filled(cluster):
+    pair = cluster.coordinator._pairs[0]
+    pair.closed.set()
+    pair._go_on_alone(0.0)
+    copy = cluster.listeners[1].server._copies[0]
+    # It was out of reach when these workers began, and was the primary of earlier ones.
+    copy.open(Message(pair._terms | {"session": "earlier"}))
+    copy._epoch = pair._epoch + 1
+    pair._terms = pair._terms | {"keep": True}
+    pair._direct = lambda role: None
+    pair._refill()
+    assert pair._paired_since is not None and not copy._is_whole
 
 
 @pytest.mark.parametrize("seed", range(3))

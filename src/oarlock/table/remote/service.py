@@ -4,6 +4,7 @@ import dataclasses
 import os
 import threading
 import time
+from collections.abc import Sequence
 
 from oarlock.errors import PeerError
 from oarlock.table.remote.pace import Pace
@@ -30,6 +31,8 @@ class Batch:
     came: float
     turn: float
     replies: dict[int, Message] = dataclasses.field(default_factory=dict)
+    # With replicas: the backup has been sent the changes before this place.
+    passed_on: int = 0
 
 
 class Service:
@@ -111,7 +114,7 @@ class Service:
                         if self._session_of(request) is not session:
                             raise NotYet("it has begun to hold another copy of the shard")
                     else:
-                        self._run(session, sender, batch, place, call)
+                        self._run(session, sender, batch, place, request.parts[place:])
             return Message(parts=[batch.replies[place] for place in range(len(request.parts))])
 
     def _batch(self, sender: Sender, number: int, came: float) -> Batch:
@@ -122,10 +125,11 @@ class Service:
             raise BadMessage("a later batch has overtaken this one")
         return batch
 
-    def _run(self, session: Session, sender: Sender, batch: Batch, place: int, call: Message) -> None:
+    def _run(self, session: Session, sender: Sender, batch: Batch, place: int, calls: Sequence[Message]) -> None:
+        """Run the first of `calls`, which are the batch's from `place` on."""
         ready = time.perf_counter()
         progress = session.progress
-        reply = session.run(sender[0], call)
+        reply = session.run(sender[0], calls[0])
         if sum(each.array_bytes() for each in (*batch.replies.values(), reply)) > MAX_BYTES:
             raise BadMessage("the reply would be over 1 GiB; use smaller batches or more servers")
         done = time.perf_counter()

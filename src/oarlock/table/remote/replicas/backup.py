@@ -10,7 +10,7 @@ from oarlock.transport.wire import Message
 
 
 class Backup:
-    """One change is on its way at a time. Once one has failed, nothing is sent or confirmed any more.
+    """One message is on its way at a time. Once one has failed, nothing is sent or confirmed any more.
 
     Attributes:
         is_whole: Whether it may believe that it has every change. From then on only the coordinator may give it up.
@@ -30,12 +30,11 @@ class Backup:
     def is_lost(self) -> bool:
         return self._lost.is_set()
 
-    def send(self, change: Message | None) -> None:
-        """Start to pass on a change. Without one, this only asks whether we are still its primary."""
+    def send(self, *changes: Message) -> None:
+        """Start to pass on changes, of which it gets all or none. Without any, ask if we are still its primary."""
         if self.confirm():
             self.messages += 1
-            parts = [] if change is None else [change]
-            self._caller.send("follow", Message({**self._sender, "number": self.messages}, {}, parts))
+            self._caller.send("follow", Message({**self._sender, "number": self.messages}, {}, changes))
             self._unconfirmed = True
 
     def confirm(self) -> bool:

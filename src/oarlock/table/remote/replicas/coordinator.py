@@ -227,15 +227,16 @@ class _Pair:
         if self.other.is_silent:
             return
         try:
-            pid = self._open_one(self.other)["pid"]
+            answer = self._open_one(self.other)
         except (Unreached, NotYet, OarlockError):
             return
-        self._epoch += 1
+        # It may have been ahead under earlier workers, and would take its own epoch for a role that it has already.
+        self._epoch = max(self._epoch, answer["epoch"]) + 1
         if self._assign(self.other, self._role("empty")):
             self._paired_since = self._epoch
             self.is_protected = False
             self._direct(self._role("primary", backup=self.other.caller.address, fill=True))
-            logger.info("copying shard %d to server %d, process %d", self._shard, self.other.index, pid)
+            logger.info("copying shard %d to server %d, process %d", self._shard, self.other.index, answer["pid"])
 
     def _note_protected(self) -> None:
         if not self.is_protected:

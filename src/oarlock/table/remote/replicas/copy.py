@@ -4,6 +4,7 @@ import contextlib
 import os
 import threading
 import time
+from collections.abc import Sequence
 
 from oarlock.errors import ConfigError, PeerError
 from oarlock.table.remote.replicas.backup import Backup
@@ -77,7 +78,7 @@ class Copy(Service):
             # Even a read is confirmed, in case the backup has taken over and the shard has moved on.
             if self._backup is not None and self._backup.is_whole:
                 if self._backup is not backup or self._backup.messages == sent:
-                    self._backup.send(None)
+                    self._backup.send()
                 self._require(self._backup.confirm(), "it has lost its backup, and waits for worker 0 to say so")
             self._require(self._is_primary, "it is not the primary")
             return reply
@@ -92,13 +93,24 @@ class Copy(Service):
             self._require(request.fields.get("session") == self._name, "it does not hold this job's tables")
         return super()._session_of(request)
 
-    def _run(self, session: Session, sender: Sender, batch: Batch, place: int, call: Message) -> None:
-        if is_change(call):
+    def _run(self, session: Session, sender: Sender, batch: Batch, place: int, calls: Sequence[Message]) -> None:
+        if is_change(calls[0]):
             self._changes += 1
-            if self._backup is not None:  # First, so that both servers work at once.
-                about = {"kind": "call", "sender": sender, "batch": batch.number, "place": place}
-                self._backup.send(Message(about, {}, [call]))
-        super()._run(session, sender, batch, place, call)
+            if self._backup is not None and place >= batch.passed_on:  # First, so that both servers work at once.
+                self._pass_on(self._backup, sender, batch, place, calls)
+        super()._run(session, sender, batch, place, calls)
+
+    def _pass_on(self, backup: Backup, sender: Sender, batch: Batch, place: int, calls: Sequence[Message]) -> None:
+        """Without lockstep, a push and the dense difference behind it are one step, and nothing runs in between.
+
+        They travel together, since a worker that is lost with this server could not send the second again.
+        """
+        is_step = calls[0].fields["method"] == "push" and not self._terms.fields["lockstep"]
+        together = calls if is_step else calls[:1]
+        batch.passed_on = place + len(together)
+        about = {"kind": "call", "sender": sender, "batch": batch.number}
+        changes = [(at, call) for at, call in enumerate(together, place) if is_change(call)]
+        backup.send(*(Message({**about, "place": at}, {}, [call]) for at, call in changes))
 
     def _replace(self, name: str | None, session: Session | None) -> None:
         super()._replace(name, session)
@@ -217,7 +229,7 @@ class Copy(Service):
                 sender = _sender_of(change)
                 batch = self._batch(sender, change.field("batch", int), time.perf_counter())
                 with contextlib.suppress(BadMessage, ConfigError):  # The primary has refused it too.
-                    self._run(self._session, sender, batch, change.field("place", int), change.parts[0])
+                    self._run(self._session, sender, batch, change.field("place", int), change.parts)
             case "outline":
                 outline, *batches = change.parts
                 self._session.load_outline(outline)
