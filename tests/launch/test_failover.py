@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import resumable
 import scenarios
-from processes import oarlock, plant, run, stored_bytes
+from processes import oarlock, plant, run, stored_bytes, write_script
 
 from oarlock.run.failover import losses
 
@@ -47,6 +47,48 @@ def test_without_replicas_a_server_that_is_asked_to_stop_has_the_job_checkpoint_
     step = int(said.partition("resuming run from step ")[2].split()[0])
     assert step >= 12 and "was asked to stop" in said
     assert losses.totals(tmp_path / "run") == {"failovers": 0, "steps_redone": 0}
+
+
+AROUND_CHECKPOINTS = """
+    import os
+    import time
+
+    import torch
+
+    from oarlock import fleet
+
+    model = fleet.distributed_model(torch.nn.Linear(1, 1))
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    run = fleet.Run("run", model, optimizer)
+    print(f"step {run.step} and {(time.monotonic() - run._saved) // 100 * 100:g} s since a checkpoint")
+    run._saved -= 200 * (not run.restarts)
+
+    def die(attempt):
+        if fleet.worker_index() and run.restarts == attempt:
+            os.kill(os.getpid(), 9)
+
+    def hours():
+        if "first" not in run.finished_passes and run.restarts < 2:  # Its data is archived once it is done.
+            yield "first"
+        die(1)
+        yield "second"
+
+    for hour in run.passes(hours()):
+        for x in run.batches(fleet.distributed_loader(torch.arange(8.0)[:, None], batch_size=2)):
+            if run.step == 2:
+                die(0)
+            model(x).mean().backward()
+            optimizer.step()
+    assert run.step == 8
+"""
+
+
+@pytest.mark.slow
+def test_a_failover_neither_puts_off_a_checkpoint_nor_reopens_a_finished_pass(tmp_path):
+    script = write_script(AROUND_CHECKPOINTS, tmp_path)
+    said = oarlock("launch", "--workers", 2, "--servers", 2, "--replicas", 2, script, cwd=tmp_path).stdout
+    assert said.count("step 2 and 200 s") == said.count("step 4 and 0 s") == 2
+    assert losses.totals(tmp_path / "run")["steps_redone"] == 0
 
 
 def test_replicas_need_two_servers(tmp_path):

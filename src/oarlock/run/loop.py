@@ -135,7 +135,7 @@ class Run:
         self._tracker = Tracker(Cursor(**meta["place"]) if meta else None, self._on_arrival, folder)
         self._batches = Batches(self._tracker, self._stored.get("batches", {}))
         self._started = time.monotonic()
-        self._saved = self._started
+        self._saved = self._started - meta.get("unsaved_seconds", 0.0)
         self._closing.enter_context(saving.guarded_by(self._tracker.save_once))
         self._worker.profiling.use_folder(self._path)
         self._announce(status)
@@ -287,7 +287,7 @@ class Run:
     def _take_snapshot(self, *, rows: int = 0, flush: bool = False, first: bool = False) -> None:
         if self._failover is not None and not self._tracker.replaying and self._failover.may_take(rows, flush=flush):
             own = {"batches": self._batches.state_dict(), "schedulers": self._schedulers.state_dict(look_again=first)}
-            self._failover.take(self.step, self._seconds, self._tracker.cursor, own)
+            self._failover.take(self.step, self._seconds, self._tracker.cursor, own, None if flush else self._saved)
 
     @property
     def _seconds(self) -> float:
@@ -329,13 +329,11 @@ class Run:
     def _save(self) -> None:
         with phases.checkpoint():
             own = {"batches": self._batches.state_dict(), "schedulers": self._schedulers.state_dict()}
-            meta = {
-                "step": self.step,
-                "rows": self.rows,
-                "seconds": self._seconds,
-                "place": self._tracker.cursor.model_dump(),
-            }
+            place = self._tracker.cursor.model_dump()
+            meta = {"step": self.step, "rows": self.rows, "seconds": self._seconds, "place": place}
             self._checkpoints.save(self.step, meta, own)
+        if self._failover is not None and self._tracker.cursor.data is None:
+            self._failover.drop_snapshots()
         self._checkpoint_due = False
         self._saved = time.monotonic()
 

@@ -107,8 +107,8 @@ class Failover:
             self._mode.send_unsent()
         return not self._mode.has_unsent
 
-    def take(self, step: int, seconds: float, cursor: Cursor, own: Mapping[str, Any]) -> None:
-        """Take a snapshot, and leave a note."""
+    def take(self, step: int, seconds: float, cursor: Cursor, own: Mapping[str, Any], saved: float | None) -> None:
+        """Take a snapshot, and leave a note. `saved` is the time of the last checkpoint, or None if one comes next."""
         if self._has_just_arrived:  # A step that kills a worker every time must not be tried for ever.
             self._has_just_arrived = False
             environment.tell_launcher_of_progress()
@@ -118,6 +118,8 @@ class Failover:
         snapshot = _copied(state | {"schedulers": own["schedulers"]}) | position
         snapshot |= {"pushed": self._client.pushed, "taken": time.monotonic(), "rows_before": self._rows_before}
         snapshot |= {"seconds": seconds, "place": {name: copy.copy(value) for name, value in cursor}}
+        # Or a job that loses a worker every few minutes would never come to its next checkpoint.
+        snapshot["unsaved_seconds"] = 0.0 if saved is None else snapshot["taken"] - saved
         self._snapshots.append(snapshot)
         self._client.undo_from = self._snapshots[0]["pushed"]
 
@@ -126,6 +128,12 @@ class Failover:
             arrays["schedule"] = np.frombuffer(tree.pack(self._schedule(snapshot), _WHAT), np.uint8)
         own_position = {"batches_done": cursor.batches_done, "rows": self._own_rows}
         self._client.note(Message(position | own_position | {"is_own_data": bool(cursor.data)}, arrays))
+
+    def drop_snapshots(self) -> None:
+        """A checkpoint has been taken between loops. Going on from before it would reopen a pass that is finished."""
+        self._snapshots.clear()
+        if self._replication.handover is not None:
+            self._replication.handover.unlink(missing_ok=True)
 
     def confirm(self) -> None:
         """In lockstep, wait until the servers have this worker's step and note, as its next lookup would anyway."""
@@ -216,7 +224,8 @@ class Failover:
         random, batches = PackedRandomState.unpack(note["random"])
         run = {"batches": batches, "schedulers": snapshot["schedulers"]}
         rows = self._rows_before + sum(each["rows"] for each in notes)
-        meta = {"step": note["step"], "rows": rows, "seconds": snapshot["seconds"], "place": snapshot["place"]}
+        meta = {"step": note["step"], "rows": rows, "place": snapshot["place"]}
+        meta |= {key: snapshot[key] for key in ("seconds", "unsaved_seconds")}
         self._checkpoints.take_over(snapshot, {"random": random, "optimizer": snapshot["optimizer"], "run": run})
         return meta
 
