@@ -93,6 +93,7 @@ def train(
     else:
         job = jobfile.build({}, values, folder=Path(), source="oarlock.train")
     folder = Path(out) if out is not None else _default_folder(job, set(tables))
+    disk.check_local(folder)
     for key, (name, content) in tables.items():
         setattr(job.data, key, [_store(folder / "data" / name, content)])
     job = inference.name_columns(sources.separate(job, folder))

@@ -78,5 +78,7 @@ def test_python_trains_on_tables_with_workers_and_returns_a_predictor(tmp_path, 
         oarlock.train(rows, "click", lr=0.1)
     with pytest.raises(ConfigError, match="unknown key epoch"):
         oarlock.train(rows, "click", epoch=1)
+    with pytest.raises(ConfigError, match="looks like a URL"):
+        oarlock.train(rows, "click", out="s3://bucket/run")
     with pytest.raises(DataError, match="is 1 in every training row"):
         oarlock.train(rows.assign(click=1), "click")

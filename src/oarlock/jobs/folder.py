@@ -38,6 +38,7 @@ class RunFolder:
     """A run's folder. Only the first worker, and the launcher on its host, may touch it."""
 
     def __init__(self, path: Path) -> None:
+        disk.check_local(path)
         self.path = path
         self.job = path / "job.toml"
         self.model = path / "model"

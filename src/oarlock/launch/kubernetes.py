@@ -116,6 +116,8 @@ class Deployment:
             "workingDir": _MOUNT,
             "volumeMounts": [{"name": "work", "mountPath": _MOUNT, "readOnly": True}],
             "readinessProbe": {"httpGet": {"path": "/v2/health/ready", "port": _HTTP_PORT}},
+            # The Service goes on sending requests for a moment after a pod is told to stop.
+            "lifecycle": {"preStop": {"exec": {"command": ["sleep", "5"]}}},
         }
         volumes = [{"name": "work", "persistentVolumeClaim": {"claimName": self.claim, "readOnly": True}}]
         name = f"{self.name}-serve"

@@ -27,6 +27,7 @@ class Folder:
     _open: ClassVar[dict[Path, "Folder"]] = {}
 
     def __init__(self, path: Path) -> None:
+        disk.check_local(path)
         self._path = path.resolve()
         if (earlier := self._open.get(self._path)) is not None:
             earlier.close()
