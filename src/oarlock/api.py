@@ -68,7 +68,7 @@ def train(
             `model="deepfm"` is `model.name`. `valid` may be a table too.
 
     Examples:
-        >>> run = oarlock.train("ten_rows.csv", label="clicked", model="lr", epochs=2)
+        >>> run = oarlock.train("ten_rows.csv", label="clicked", ignore=["row"], model="lr", epochs=2)
         >>> run.metrics["epochs"]
         2
         >>> run.predictor.predict({"user": ["ann"], "item": [7], "price": [3.5], "tags": [""]}).shape

@@ -12,6 +12,7 @@ from oarlock import DataError, Schema
 FORMATS = ["multislot", "slot", "slot_reversed", "libsvm", "libffm", "csv"]
 
 
+@pytest.mark.slow
 def test_parsers_match_plain_python_and_survive_mutation_with_bounds_checks_on(tmp_path):
     script = Path(__file__).parents[1] / "support/data/checked_parsers.py"
     result = run([sys.executable, script, tmp_path / "rows", *FORMATS], env={"NUMBA_BOUNDSCHECK": 1})

@@ -174,7 +174,7 @@ def test_times_lists_and_late_columns_are_read_whether_or_not_the_job_names_them
     assert first.schema == second.schema and roc_auc_score(frame.y, first.predict(frame)) > 0.97
     frame.to_json(tmp_path / "rows.jsonl", orient="records", lines=True)
     np.testing.assert_allclose(scores(tmp_path / "first", tmp_path / "rows.jsonl"), first.predict(frame), rtol=1e-5)
-    with pytest.raises(ConfigError, match=r"data\.origins: time = "):
+    with pytest.raises(ConfigError, match=r"time: .* from 5 here"):
         keys = {"train": "day2", "label": "y", "dense": ["time"], "origins": {"time": 5}}
         training.train(job_of(tmp_path, "train.init_from=first", **keys), tmp_path / "third")
 

@@ -68,7 +68,7 @@ def test_a_job_that_is_cut_off_resumes_to_the_same_bits(small_shop, tmp_path, mo
 def test_python_trains_on_tables_with_workers_and_returns_a_predictor(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = make_log(600, 0)[["seconds", "click"]]
-    keys = {"workers": 2, "model": "lr", "epochs": 4, "table": {"lr": 0.1}, "train.seed": 3}
+    keys = {"workers": 2, "model": "lr", "epochs": 4, "train": {"lr": 0.1}, "train.seed": 3}
     run = oarlock.train(rows, "click", pl.from_pandas(TEST[["click", "seconds"]]), **keys)
     assert run.metrics["test"]["auc"] > 0.95 and run.path.parent == Path("runs")
     assert run.predictor.predict({"seconds": [3000, None]}).round().tolist() == [1, 0]

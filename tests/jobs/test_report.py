@@ -5,7 +5,6 @@ from html.parser import HTMLParser
 import numpy as np
 import pyarrow.csv
 import pytest
-import torch
 from jobs.clicks import make_clicks
 from sklearn.metrics import auc, roc_auc_score
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -73,7 +72,7 @@ def test_curves_agree_with_scikit_learn_and_show_miscalibration(lone_worker):
     truth, weight = rng.beta(1, 6, 40_000), rng.exponential(size=40_000)
     labels = (rng.random(40_000) < truth).astype(np.float32)
     curves = Curves()
-    curves.update(truth / 2, torch.from_numpy(labels), torch.from_numpy(weight))
+    curves.update(truth / 2, labels, weight)
     points = curves.compute()
     assert auc(*points["roc"]) == pytest.approx(roc_auc_score(labels, truth, sample_weight=weight), abs=1e-3)
     predicted, actual = np.array(points["calibration"])

@@ -134,8 +134,8 @@ def test_dropping_negatives_leaves_the_scores_calibrated(tmp_path, shuffle):
     rows = pd.DataFrame({"x": group, "y": (rng.random(20_000) < np.where(group, 0.1, 0.02)).astype(int)})
     rows.to_csv(tmp_path / "train.csv", index=False)
     data = {"label": "y", "sparse": ["x"], "test": 0.1, "negative_rate": 0.1, "shuffle": shuffle}
-    metrics = train(tmp_path, tmp_path / "run", data, train={"epochs": 2, "lr": 0.005})
-    assert metrics["rows"] == pytest.approx(2 * 18_000 * (0.06 + 0.094), rel=0.08)
+    metrics = train(tmp_path, tmp_path / "run", data, train={"epochs": 10, "lr": 0.002})
+    assert metrics["rows"] == pytest.approx(10 * 18_000 * (0.06 + 0.094), rel=0.08)
     assert metrics["test"]["rows"] == pytest.approx(2000, rel=0.08)
     assert Predictor(tmp_path / "run").predict({"x": [0, 1]}) == pytest.approx([0.02, 0.1], rel=0.25)
 

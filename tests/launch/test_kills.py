@@ -56,6 +56,7 @@ def test_every_kind_of_kill_ends_bit_for_bit_where_an_unbroken_run_ends(tmp_path
     assert not list((tmp_path / "broken/checkpoints").glob(".*"))
 
 
+@pytest.mark.slow
 def test_so_do_kills_with_the_shards_in_shared_memory_and_on_disk(tmp_path, launch, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path / "spill"))
     (tmp_path / "spill").mkdir()
@@ -69,6 +70,7 @@ def test_so_do_kills_with_the_shards_in_shared_memory_and_on_disk(tmp_path, laun
         assert len(unbroken) >= 3 and stored_bytes(tmp_path / "broken" / part) == unbroken
 
 
+@pytest.mark.slow
 def test_a_checkpoint_goes_on_alike_on_other_layouts(tmp_path, launch, monkeypatch):
     monkeypatch.chdir(tmp_path)
 

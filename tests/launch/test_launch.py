@@ -90,7 +90,7 @@ def test_a_job_listens_on_loopback_only_and_its_servers_do_not_load_torch(tmp_pa
         wait_for((tmp_path / "ready").exists, "the job")
         top = psutil.Process(launcher.pid)
         listening = [c.laddr.ip for p in top.children() for c in p.net_connections() if c.status == "LISTEN"]
-        assert len(listening) >= 6  # The server, the store, and each worker's own port and Gloo's.
+        assert len(listening) == 3  # The server's, and each worker's own.
         assert all(ipaddress.ip_address(ip.removeprefix("::ffff:")).is_loopback for ip in listening)
         with_torch = [any("libtorch" in entry.path for entry in p.memory_maps()) for p in [top, *top.children()]]
         assert with_torch.count(True) == 2

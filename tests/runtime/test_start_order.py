@@ -5,6 +5,7 @@ import signal
 import sys
 import time
 
+import pytest
 from processes import finish, free_port, run, running_server, started, wait_for, wait_for_words, write_script
 
 TRAIN = """
@@ -67,6 +68,7 @@ STALL = """
 """
 
 
+@pytest.mark.slow
 def test_a_frozen_dead_or_finished_worker_is_named_and_successors_join_in_any_order(tmp_path):
     script, master = write_script(STALL, tmp_path), f"127.0.0.1:{free_port()}"
     with contextlib.ExitStack() as stack:
