@@ -168,6 +168,7 @@ def apply_delta(folder):
     empty = measuring.resident()
     loaded = time.perf_counter()
     predictor = oarlock.Predictor(folder / "large/0")
+    Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of loading.
     before = measuring.resident()
     began = time.perf_counter()
     predictor.update(folder / "large/1")
