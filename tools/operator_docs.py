@@ -8,7 +8,11 @@ import griffe
 class OperatorDocs(griffe.Extension):
     def on_attribute_instance(self, *, node, attr, agent, **_):
         call = getattr(node, "value", None)
-        if isinstance(call, ast.Call) and ast.unparse(call.func) == "BuiltIn":
+        if (
+            attr.path.startswith("oarlock.kernels.")
+            and isinstance(call, ast.Call)
+            and ast.unparse(call.func) == "BuiltIn"
+        ):
             text = ast.literal_eval(call.args[1])
             attr.docstring = griffe.Docstring(text, parent=attr, parser=agent.docstring_parser)
             attr.value = None
