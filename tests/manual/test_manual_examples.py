@@ -15,7 +15,7 @@ import torch
 import typer
 from processes import oarlock, run
 
-from oarlock import fleet
+from oarlock import Predictor, fleet
 from oarlock.cli import app
 from oarlock.jobs import jobfile, training
 from oarlock.serving import scoring
@@ -37,6 +37,13 @@ def test_every_command_parses():
     assert len(commands) > 20
     for _, name, *arguments in commands:
         typer.main.get_command(app).commands[name].make_context(name, arguments)  # It raises on an unknown option.
+
+
+def test_the_request_that_the_manual_shows_fits_the_model_that_it_trains(tmp_path):
+    shown = [block.splitlines() for block in blocks("sh") if "curl localhost:8000/predict --retry" in block]
+    [(train, request)] = {(lines[0].partition(" --out")[0], shlex.split(lines[-1])[-1]) for lines in shown}
+    oarlock(*shlex.split(train)[1:], "--out", tmp_path / "run", cwd=ROOT)
+    assert Predictor(tmp_path / "run").predict(json.loads(request)).shape == (2,)
 
 
 def test_every_job_file_is_valid(tmp_path):
