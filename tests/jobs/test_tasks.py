@@ -97,6 +97,32 @@ def test_a_module_may_bring_its_own_loss(tmp_path):
     assert Predictor(tmp_path / "run", f"{tmp_path}/net.py:Median").predict({"x": ["a"]}) == pytest.approx(2, abs=0.3)
 
 
+@pytest.mark.parametrize("weighing", [{"weight": "w"}, {"negative_rate": 0.5}])
+def test_a_loss_of_ones_own_gets_the_rows_weights_or_is_refused(tmp_path, weighing):
+    (tmp_path / "net.py").write_text(
+        "import torch\n"
+        "from oarlock import fleet\n"
+        "class Plain(torch.nn.Module):\n"
+        "    def __init__(self):\n"
+        "        super().__init__()\n"
+        "        self.logit = torch.nn.Parameter(torch.zeros(()))\n"
+        "    def forward(self, batch):\n"
+        "        return self.logit.expand(len(batch))\n"
+        "    def loss(self, output, batch):\n"
+        "        return (output.sigmoid() - batch.label).square().mean()\n"
+        "class Weighted(Plain):\n"
+        "    def loss(self, output, batch, weight):\n"
+        "        return fleet.mean((output.sigmoid() - batch.label).square(), weight)\n"
+    )
+    (tmp_path / "train.csv").write_text("y,x,w\n" + "1,a,1\n0,a,3\n" * 2000)
+    data = {"label": "y", "sparse": ["x"], "test": None} | weighing
+    with pytest.raises(ConfigError, match="would not reach the loss of Plain"):
+        train(tmp_path, tmp_path / "plain", data, model={"name": "net.py:Plain"})
+    train(tmp_path, tmp_path / "run", data, model={"name": "net.py:Weighted"})
+    found = Predictor(tmp_path / "run", f"{tmp_path}/net.py:Weighted").predict({"x": ["a"]})
+    assert found == pytest.approx(0.25 if "weight" in weighing else 0.5, abs=0.05)
+
+
 @pytest.mark.parametrize(
     "text",
     ["y,z,x\n-1.5,1,a\n,,b\n2e3,no,c\n", "y;z;x\n-1,5;1;a\nNA;NA;b\n2000;no;c\n", "-1.5,1,a\nnull,?,b\n2000,0,c\n"],

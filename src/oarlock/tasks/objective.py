@@ -1,7 +1,8 @@
 """All the tasks of one model: its loss, and what its outputs mean."""
 
+import inspect
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
@@ -43,8 +44,8 @@ class Objective:
     def loss(self, model: torch.nn.Module, batch: Batch) -> Tensor:
         """The mean over the tasks of each one's weight times its mean loss, unless the model has a `loss` method."""
         output = model(batch)
-        if (own := own_loss(model)) is not None:
-            return own(output, batch)  # type: ignore[no-any-return]
+        if own_loss(model) is not None:
+            return self._own_loss(model, output, batch)
         if self.is_binary and batch.weight is None and not self.schema.nullable and self.tasks[0].weight == 1:
             # Every row counts alike, which spares workers an exchange.
             assert batch.label is not None
@@ -118,6 +119,19 @@ class Objective:
         if not terms:
             return None
         return math.exp(sum(weight * term for weight, term in terms) / sum(weight for weight, _ in terms))
+
+    def _own_loss(self, model: torch.nn.Module, output: Any, batch: Batch) -> Tensor:
+        """Only the module can weigh the rows of its loss, so it must ask for their weights if they differ."""
+        method: Callable[..., Tensor] = own_loss(model)
+        if "weight" in inspect.signature(method).parameters:
+            weights = torch.stack([task.weight * self.row_weights(batch, task) for task in self.valued], 1)
+            return method(output, batch, weight=weights.reshape(self.shape(len(batch))))
+        if batch.weight is not None or any(task.where is not None or task.weight != 1 for task in self.tasks):
+            raise ConfigError(
+                "data.weight, data.negative_rate and a task's weight and where would not reach the loss of "
+                f"{type(model).__name__}. Make it loss(self, output, batch, weight), and pass that on to fleet.mean"
+            )
+        return method(output, batch)
 
     def _values(self, model: torch.nn.Module, output: Any, batch: Batch) -> Tensor:
         """The outputs in the shape of the labels. A user's module may have more or fewer dimensions of size 1."""
