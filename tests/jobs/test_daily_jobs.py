@@ -13,6 +13,7 @@ import pyarrow.csv
 import pytest
 import torch
 from jobs.clicks import make_clicks
+from jobs.kills import Killed, kill_after
 from processes import oarlock as run_command
 from processes import stored_bytes
 from sklearn.metrics import roc_auc_score
@@ -23,7 +24,6 @@ from oarlock.checkpoint import Reader
 from oarlock.cli import app
 from oarlock.jobs import modules, start
 from oarlock.runtime import environment
-from oarlock.tasks.objective import Objective
 
 JOB = """
 [data]
@@ -151,10 +151,6 @@ def test_a_mistake_in_a_users_class_is_named(settings, words):
         train("run", *settings)
 
 
-class Killed(BaseException):
-    pass
-
-
 def test_two_days_equal_one_run_over_both_even_if_the_second_is_cut_off(monkeypatch):
     pyarrow.csv.write_csv(make_clicks(16_384, 1), "day1.csv")
     pyarrow.csv.write_csv(make_clicks(7000, 2).drop_null(), "day2.csv")
@@ -168,14 +164,7 @@ def test_two_days_equal_one_run_over_both_even_if_the_second_is_cut_off(monkeypa
     before, settings = stored_bytes(Path("first/state")), [*settings, "data.train=day2.csv"]
     train("second", *settings, after="first")
 
-    calls, loss = iter(range(9)), Objective.loss
-
-    def fatal(*arguments):
-        if next(calls) == 3:
-            raise Killed
-        return loss(*arguments)
-
-    monkeypatch.setattr(Objective, "loss", fatal)
+    kill_after(monkeypatch, 3)
     with pytest.raises(Killed):
         train("cut", *settings, "train.checkpoint_every=2", after="first")
     with pytest.raises(ConfigError, match="has not finished"):

@@ -1,6 +1,5 @@
 """Each kind of model and task, on several workers, after a kill, and from Python."""
 
-import itertools
 import json
 from pathlib import Path
 
@@ -8,6 +7,7 @@ import every_model
 import numpy as np
 import polars as pl
 import pytest
+from jobs.kills import Killed, kill_after
 from jobs.shop import make_log, write_log
 from processes import oarlock as run_command
 from processes import stored_bytes
@@ -15,13 +15,8 @@ from processes import stored_bytes
 import oarlock
 from oarlock import ConfigError, DataError, Predictor
 from oarlock.jobs import training
-from oarlock.tasks.objective import Objective
 
 TEST = make_log(400, 1)
-
-
-class Killed(BaseException):
-    pass
 
 
 @pytest.fixture(scope="module")
@@ -50,15 +45,7 @@ def test_three_workers_train_what_one_does(small_shop, tmp_path, lone_worker):
 def test_a_job_that_is_cut_off_resumes_to_the_same_bits(small_shop, tmp_path, monkeypatch, lone_worker, name):
     job = every_model.job(small_shop, name, "train.checkpoint_every=2")
     training.train(job, tmp_path / "whole")
-    calls = itertools.count()
-    loss = Objective.loss
-
-    def fatal(*arguments):
-        if next(calls) == 8:
-            raise Killed
-        return loss(*arguments)
-
-    monkeypatch.setattr(Objective, "loss", fatal)
+    kill_after(monkeypatch, 8)
     with pytest.raises(Killed):
         training.train(job, tmp_path / "cut")
     training.train(job, tmp_path / "cut")

@@ -11,6 +11,7 @@ import pyarrow.csv
 import pyarrow.parquet
 import pytest
 from jobs.clicks import predict, scores
+from jobs.kills import Killed
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import ConfigError, DataError, Predictor, SparseEmbedding, StoreError, fleet
@@ -84,10 +85,6 @@ def test_early_stopping_keeps_the_best_epoch_and_lowers_every_rate(clicks, tmp_p
     assert rates[-1] == [rate / 2 for rate in rates[-2]]
     cut = clicks.train(tmp_path / "cut", *settings, f"train.epochs={stopped['best_epoch']}")
     assert cut["test"] == stopped["test"]
-
-
-class Killed(BaseException):
-    pass
 
 
 # Six steps an epoch, with checkpoints among them, and all the state that a resumed job must restore.

@@ -91,7 +91,6 @@ def build(job: Job, transforms: Transforms, user_class: ModuleClass | None) -> t
             raise ConfigError(f"{config.name} must keep `transform` as an attribute, or it would not be stored")
         return model
     features = dict(enumerate(map(job.feature, schema.slot_names))) if job.features else {}
-    has_histories = config.built_in.needs_history or config.built_in.retrieves
     inputs = Inputs(
         slots=len(schema.slot_names),
         dense=transforms.dense,
@@ -101,7 +100,7 @@ def build(job: Job, transforms: Transforms, user_class: ModuleClass | None) -> t
         weights=transforms.weights,
         poolings={slot: keys.pooling for slot, keys in features.items() if keys.pooling},
         max_lens={slot: keys.max_len for slot, keys in features.items() if keys.max_len},
-        histories=histories.items_of(job) if has_histories else {},
+        histories=histories.items_of(job) if config.built_in.reads_histories else {},
     )
     offered = dict(config) | {"inputs": inputs, "hidden": Hidden(config.hidden, config.dropout, config.batch_norm)}
     if job.target:
@@ -126,7 +125,7 @@ def dense_optimizer(job: Job, parameters: list[torch.Tensor]) -> torch.optim.Opt
         "adagrad": torch.optim.Adagrad,
         "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
     }
-    return makers[job.train.optimizer or "adam"](parameters, job.train.lr) if parameters else None
+    return makers[job.train.optimizer_name](parameters, job.train.lr) if parameters else None
 
 
 def user_class(job: Job) -> ModuleClass | None:

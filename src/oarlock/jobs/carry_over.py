@@ -41,7 +41,7 @@ def start(source: WarmStart, job: Job, model: torch.nn.Module, optimizer: torch.
             own[name] = mover.moved(name, stored["dense"].get(name), start)
     saving.load_what_fits(source.path, model)
     saving.set_dense(model, own)
-    if "optimizer" in stored and (before.train.optimizer or "adam") == (job.train.optimizer or "adam"):
+    if "optimizer" in stored and before.train.optimizer_name == job.train.optimizer_name:
         states = {name: stored["optimizer"]["state"].get(k) for k, name in enumerate(_dense_names(earlier))}
         state = optimizer.state_dict() | {"steps": stored["optimizer"]["steps"]}
         for k, name in enumerate(_dense_names(model)):

@@ -214,6 +214,11 @@ class Train(_Section):
     init_from: Name | None = None
     device: Literal["auto", "cpu", "cuda"] | None = None
 
+    @property
+    def optimizer_name(self) -> str:
+        """The key itself stays None if left out, as it is in the runs that were stored without it."""
+        return self.optimizer or "adam"
+
 
 class Job(_Section):
     """A whole job file, with every default filled in that does not depend on the data."""
@@ -254,7 +259,7 @@ class Job(_Section):
             train.lr_decay = train.lr_decay or 0.3
         if self.data.valid is None and (train.patience or train.lr_decay):
             self.data.valid = 0.1
-        train.lr = train.lr or _DENSE_RATES[train.optimizer or "adam"][built_in.shallow]
+        train.lr = train.lr or _DENSE_RATES[train.optimizer_name][built_in.shallow]
         self._check_tasks()
         self._check_features()
         return self

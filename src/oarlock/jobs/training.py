@@ -243,7 +243,7 @@ def _with_earlier_choices(job: Job, checkpointed: dict[str, Any]) -> Job:
 
 
 def _has_same_optimizer(before: Job | None, job: Job) -> bool:
-    return before is None or (before.train.optimizer or "adam") == (job.train.optimizer or "adam")
+    return before is None or before.train.optimizer_name == job.train.optimizer_name
 
 
 def _what_is_kept(before: Job, job: Job, afresh: list[str]) -> str:

@@ -27,6 +27,10 @@ class BuiltIn(NamedTuple):
     needs_history: bool = False
     retrieves: bool = False
 
+    @property
+    def reads_histories(self) -> bool:
+        return self.needs_history or self.retrieves
+
 
 BUILT_IN = {
     "lr": BuiltIn("lr:LR", shallow=True, additive=True),

@@ -54,8 +54,7 @@ def open_all(request: Job, open_for: Mapping[str, Container[str]] | None = None)
     job = request.model_copy(deep=True)
     train = _open_training(job, cells.open_keys(job, None) if open_for is None else open_for)
     built_in = job.model.built_in
-    has_items = built_in.needs_history or built_in.retrieves
-    if has_items and job.data.shared is None and job.model.history != []:
+    if built_in.reads_histories and job.data.shared is None and job.model.history != []:
         job.data.shared = histories.choose_shared(job, train)
         train = _open_training(job, {})
     data = job.data
@@ -79,7 +78,7 @@ def open_all(request: Job, open_for: Mapping[str, Container[str]] | None = None)
         train.drop_negatives(data.negative_rate)
         if request.train.batch_size is None:
             job.train.batch_size = train.batch_size = _batch_size(train, _kept_share(job, sample))
-    if has_items:
+    if built_in.reads_histories:
         histories.settle(job, train, sample)
     job.table.pooling = job.table.pooling or built_in.pooling or pooling.choose(job.model.name, sample)
     job.table.lr = job.table.lr or _table_rate(job, sample)
