@@ -110,6 +110,15 @@ def test_a_delta_table_is_known_through_a_link_and_under_the_name_of_a_partition
     assert found(f"memory://{tmp_path}/version=2") == expected(current)
 
 
+def test_a_remote_delta_table_is_known_among_many_plain_partitions(tmp_path):
+    current = changed_delta(tmp_path / "day=9")
+    for day in range(6):
+        (tmp_path / f"day={day}").mkdir()
+        pq.write_table(current.slice(0, 0), tmp_path / f"day={day}" / "empty.parquet")
+    fsspec.filesystem("memory").put(str(tmp_path), str(tmp_path), recursive=True)
+    assert found(f"memory://{tmp_path}") == expected(current)
+
+
 def test_a_delta_table_is_never_read_without_its_log(tmp_path, monkeypatch):
     changed_delta(tmp_path)
     lost = deltalake.DeltaTable(tmp_path).file_uris(file_pruning_predicate="city = 'Oslo'")[0]

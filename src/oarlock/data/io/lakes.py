@@ -2,6 +2,8 @@
 
 import collections
 import contextlib
+import functools
+import glob
 import json
 import posixpath
 import re
@@ -30,12 +32,14 @@ def delta_roots(folders: Iterable[tuple[Any, str]]) -> list[tuple[Any, str]]:
     roots = []
     seen = set()
     plain = collections.Counter[str]()
+    with_logs = functools.cache(_folders_with_logs)
     for filesystem, folder in sorted(folders, key=lambda pair: pair[1]):
         while folder.strip("/") and (filesystem, folder) not in seen:
             seen.add((filesystem, folder))
             # `key=value` may be a table, or one of thousands of partitions. Each question costs a remote request.
             alike = re.sub("=[^/]*", "=", folder)
-            if (filesystem is None or plain[alike] < _MOST_ASKED) and _is_delta(_or_local(filesystem), folder):
+            may_be_table = filesystem is None or plain[alike] < _MOST_ASKED or folder in with_logs(filesystem, alike)
+            if may_be_table and _is_delta(_or_local(filesystem), folder):
                 roots.append((filesystem, folder))
                 break
             plain[alike] += 1
@@ -85,6 +89,12 @@ def _or_local(filesystem: Any) -> Any:
     import fsspec
 
     return filesystem or fsspec.filesystem("file")
+
+
+def _folders_with_logs(filesystem: Any, alike: str) -> set[str]:
+    """One listing answers for all the folders whose paths differ only in the values of their keys."""
+    logs = filesystem.glob(f"{glob.escape(alike).replace('=', '=*')}/{_LOG}/*.json")
+    return {log.rpartition(f"/{_LOG}/")[0] for log in logs}
 
 
 def _is_delta(filesystem: Any, folder: str) -> bool:
