@@ -67,6 +67,7 @@ RULES = [
     oarlock.SGD(0.1, weight_decay=0.1),
     oarlock.Adagrad(0.1, initial_accumulator_value=0.1),
     oarlock.RowAdagrad(0.1, weight_decay=0.1),
+    oarlock.RowAdagrad(0.1, l2=0.05),
     oarlock.Adam(0.1, eps=1e-4),
     oarlock.FTRL(0.1, l1=0.01, l2=0.1),
 ]

@@ -10,7 +10,7 @@ from oarlock.errors import ConfigError
 from oarlock.table.options import check_dtype
 
 # Raise it when a reader of this version would misread what is written. Every earlier version stays readable.
-# Version 2 has 16-bit weights, and a folder without any is written as version 1.
+# Version 2 has 16-bit weights and L2 on whole tables. A folder without either is written as version 1.
 VERSION = 2
 NAME = "manifest.json"
 CHECKSUM_NAME = "manifest.xxh128"
@@ -55,6 +55,12 @@ class StoredTable(pydantic.BaseModel):
     def _check_dtype(cls, spec: dict[str, Any]) -> dict[str, Any]:
         check_dtype("a stored table", spec.get("dtype", "float32"))
         return spec
+
+    @property
+    def has_penalty(self) -> bool:
+        """Whether a checkpoint's weights have yet to shrink, as `table.penalty` says."""
+        optimizer = self.spec.get("optimizer", {})
+        return optimizer.get("kind") == "row_adagrad" and "l2" in optimizer
 
     @property
     def dtype(self) -> str:

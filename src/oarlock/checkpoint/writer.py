@@ -54,7 +54,7 @@ class Writer:
             draft.mkdir(parents=True)
             writer = cls(draft, target, Manifest(kind=kind, meta=plain))
             yield writer
-            if any(table.dtype != "float32" for table in writer.manifest.tables.values()):
+            if any(table.dtype != "float32" or table.has_penalty for table in writer.manifest.tables.values()):
                 writer.manifest.version = 2
             fields = writer.manifest.model_dump()
             if nesting.too_deep(fields):

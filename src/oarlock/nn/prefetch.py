@@ -37,8 +37,9 @@ class RowPrefetcher:
         self._table = table
         group = table.group
         spec = table.spec
-        # Admission and eviction depend on what only the shards know.
-        self._replays = group.lockstep and group.workers == 1 and not spec.filters and spec.max_rows is None
+        # Admission, eviction and the penalty depend on what only the shards know.
+        is_plain = not spec.filters and spec.max_rows is None and not spec.has_penalty
+        self._replays = group.lockstep and group.workers == 1 and is_plain
         self._last: tuple[Columns, float] | None = None
         # The step that `_last` is. It lags the table's if Ctrl-C has cut a step short.
         self._followed = 0

@@ -20,7 +20,7 @@ from oarlock.parallel.exchange import sharding
 from oarlock.parallel.model import replica_of
 from oarlock.run import table_parts
 from oarlock.runtime import comm
-from oarlock.table import columns, eviction, precision
+from oarlock.table import columns, eviction, penalty, precision
 from oarlock.table.api import Table
 from oarlock.table.options import ShowClickEntry, check_number
 from oarlock.table.shard import Sizes
@@ -277,6 +277,10 @@ def _read_table(reader: Reader, name: str, table: Table, pieces: Iterable[column
     same_rule = stored.spec["optimizer"]["kind"] == table.spec.to_json()["optimizer"]["kind"]
     table.reset(Sizes(stored.rows, stored.waiting, stored.step))
     for piece in _paced(pieces):
+        if stored.has_penalty and not table.spec.has_penalty:
+            piece = penalty.settled(stored.dtype, piece, stored.step)
+        elif table.spec.has_penalty and not stored.has_penalty and "state" in piece:
+            piece = {**piece, "state": np.pad(piece["state"], ((0, 0), (0, 1)))}
         known = {key: piece[key] for key in columns.FULL if key in piece and (same_rule or key != "state")}
         _write(reader, table, known, columns.MODEL)
     for piece in _paced(reader.pieces(stored.waiting_parts)):

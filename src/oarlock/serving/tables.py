@@ -22,7 +22,7 @@ from oarlock.nn import plan, pooling
 from oarlock.nn.backing import Backing
 from oarlock.nn.embedding import SparseEmbedding, tables_of
 from oarlock.runtime import headroom
-from oarlock.table import memory
+from oarlock.table import memory, penalty
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, hash_order
 from oarlock.table.stores.disk.file import default_folder
@@ -114,7 +114,11 @@ class ServedRows:
 
 
 def _fill(rows: FrozenRows, base: Reader, name: str) -> None:
-    if not rows.fill(base.rows(name)):
+    stored = base.manifest.tables[name]
+    pieces = base.rows(name)
+    if stored.has_penalty:
+        pieces = (penalty.settled(stored.dtype, piece, stored.step) for piece in pieces)
+    if not rows.fill(pieces):
         raise _damaged(base, name)
 
 

@@ -8,7 +8,7 @@ from numpy.typing import NDArray
 
 from oarlock.kernels.jit import jit
 from oarlock.kernels.runs import copy
-from oarlock.table import precision
+from oarlock.table import penalty, precision
 from oarlock.table.columns import Columns, layout
 from oarlock.table.hashing import Ints, Words, frozen
 from oarlock.table.rows import UNWANTED, first_cells, prefetch_row
@@ -18,7 +18,12 @@ from oarlock.table.spec import TableSpec
 _BLOCK = 256
 
 
-def gather(spec: TableSpec, cells: Words, rows: Ints, names: Collection[str]) -> dict[str, NDArray[Any]]:
+def gather(spec: TableSpec, cells: Words, rows: Ints, names: Collection[str], step: int) -> dict[str, NDArray[Any]]:
+    """These columns of the rows of a table that has taken so many steps."""
+    if penalty.hides_steps(spec, names):
+        stored = gather(spec, cells, rows, {*names, "state", "seen"}, step)
+        stored["weight"] = penalty.caught_up(spec.dtype, stored, step)
+        return {name: stored[name] for name in names}
     kinds = layout(spec)
     result: dict[str, NDArray[Any]] = {name: np.empty((len(rows), *kinds[name][1]), kinds[name][0]) for name in names}
     widens = spec.is_narrow and "weight" in names
@@ -39,6 +44,8 @@ def scatter(spec: TableSpec, cells: Words, rows: Ints, columns: Columns) -> None
         given["weight"] = precision.to_cells(halves)
     words = {name: frozen(as_words(values)) for name, values in given.items()}
     _scatter(cells, rows, *_arranged(spec, words, frozen(UNWANTED)))
+    if penalty.hides_steps(spec, given):
+        cells[rows, -1] = 0  # Its rate: such a row stays as written until it is next updated.
 
 
 def _arranged(spec: TableSpec, columns: Mapping[str, Words], absent: Words) -> tuple[tuple[Any, ...], ...]:

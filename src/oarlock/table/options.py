@@ -99,12 +99,23 @@ class Adagrad(_Accumulating):
 
 @dataclasses.dataclass(frozen=True)
 class RowAdagrad(_Accumulating):
-    """Adagrad with one accumulator for each row, which sums the mean square of the row's gradient."""
+    """Adagrad with one accumulator for each row, which sums the mean square of the row's gradient.
+
+    Attributes:
+        l2: Adds `l2 / 2` times the sum of all squared weights to the loss. Unlike `weight_decay` it reaches the rows
+            that a step does not touch, so it holds rare ids near zero.
+    """
 
     _kind = "row_adagrad"
+    _: dataclasses.KW_ONLY
+    l2: float = 0.0
 
     def _state_width(self, dim: int) -> int:
-        return 1
+        return 2 if self.l2 else 1
+
+    def _to_json(self) -> dict[str, Any]:
+        # The key says that the rows have a second number of state.
+        return {key: value for key, value in super()._to_json().items() if key != "l2" or value}
 
 
 @dataclasses.dataclass(frozen=True)

@@ -74,14 +74,15 @@ class Rows:
         """Each id's row, or -1."""
         return self._find(ids, UNWANTED, UNWANTED, first_values=False)
 
-    def pull(self, ids: Ids, weights: Words, states: Words, *, first_values: bool) -> None:
-        """Copy the cells of each id's weights, and as much of its state as `states` is wide.
+    def pull(self, ids: Ids, weights: Words, states: Words, *, first_values: bool) -> Ints:
+        """Copy the cells of each id's weights, and as much of its state as `states` is wide. Return its row, or -1.
 
         An id without a row reads as its first value, or else as zeros, and its state is left as it was.
         """
         rows = self._find(ids, weights, states, first_values=first_values)
         if self._pulled.maxlen:
             self._pulled.append((ids.tobytes(), rows))
+        return rows
 
     def recall(self, ids: Ids) -> Ints:
         """Like `find`, and quick for the ids of a recent `pull`. But an id that got its row since may still be -1."""

@@ -9,7 +9,7 @@ from numpy.typing import NDArray
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.runtime import headroom
-from oarlock.table import admission, cells, eviction, optimizers, options, precision
+from oarlock.table import admission, cells, eviction, optimizers, options, penalty, precision
 from oarlock.table.columns import FULL, WAITING, Columns, take
 from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, Words, frozen
 from oarlock.table.memory import Memory, PrivateMemory
@@ -107,9 +107,15 @@ class Shard:
             self._claim(ids, shows=0)
         narrow = self.spec.is_narrow
         stored = np.empty((len(ids), self.spec.weight_cells), np.uint32) if narrow else weight.view(np.uint32)
-        self.rows.pull(ids, stored, state.view(np.uint32), first_values=missing == "first")
+        rows = self.rows.pull(ids, stored, state.view(np.uint32), first_values=missing == "first")
         if narrow:
             weight[:] = precision.from_cells(self.spec, stored)
+        if self.spec.has_penalty and self.rows.count:
+            matrix = self.rows.matrix
+            rates = matrix.floats[rows, -1:].copy()
+            rates[rows < 0] = 0
+            found = {"weight": weight, "state": rates, "seen": matrix.words[rows, SEEN]}
+            weight[:] = penalty.caught_up(self.spec.dtype, found, self.step)
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         """Take step number `step`, counted from 1. The update's ids are distinct."""
@@ -127,12 +133,12 @@ class Shard:
             self.waiting.sweep()
         self._step[0] = max(self.step, step)
         matrix = self.rows.matrix
-        told = (frozen(update["shows"]), frozen(update["clicks"])) if "shows" in update else (_UNTOLD, _UNTOLD)
-        _tally(matrix.words, matrix.floats, rows, frozen(counts), *told, self.step)
-        if self.spec.is_narrow:
-            self._train_narrow(trained, update, step, lr)
+        if self.spec.is_narrow or self.spec.has_penalty:
+            self._train_copy(trained, update, step, lr)
         else:
             self._train(optimizers.Target.in_table(matrix.floats, self.spec.dim), trained, update, lr)
+        told = (frozen(update["shows"]), frozen(update["clicks"])) if "shows" in update else (_UNTOLD, _UNTOLD)
+        _tally(matrix.words, matrix.floats, rows, frozen(counts), *told, self.step)
         if self.spec.memory is None:
             self._watch_memory()
 
@@ -154,7 +160,7 @@ class Shard:
     def read(self, ids: Ids, names: Collection[str]) -> dict[str, NDArray[Any]]:
         """The columns of those ids that have a row."""
         rows = self.rows.find(ids)
-        return cells.gather(self.spec, self.rows.matrix.words, rows[rows >= 0], names)
+        return cells.gather(self.spec, self.rows.matrix.words, rows[rows >= 0], names, self.step)
 
     def write(self, columns: Columns) -> None:
         """Set these columns, bypassing admission. A new row counts as shown once, just now."""
@@ -170,7 +176,7 @@ class Shard:
         """The rows in these hash buckets, or the waiting ids if their marks are asked for, in hash order."""
         if "marks" in names:
             return dict(zip(WAITING, self.waiting.export(start, stop), strict=True))
-        return cells.gather(self.spec, self.rows.matrix.words, self.rows.in_buckets(start, stop), names)
+        return cells.gather(self.spec, self.rows.matrix.words, self.rows.in_buckets(start, stop), names, self.step)
 
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
         """Decay the counts and drop weak or idle rows. Returns how many went."""
@@ -196,14 +202,19 @@ class Shard:
         else:
             optimizers.add(self.spec.optimizer, self.spec.dim, target, rows, update["difference"])
 
-    def _train_narrow(self, rows: Ints, update: Columns, step: int, lr: float) -> None:
-        """Train a float32 copy of the rows, and round it."""
+    def _train_copy(self, rows: Ints, update: Columns, step: int, lr: float) -> None:
+        """Train a float32 copy of the rows that has caught up with the penalty, and round it."""
         if self.spec.filters:
             update = take(update, np.flatnonzero(rows >= 0))
             rows = rows[rows >= 0]
-        copy = cells.gather(self.spec, self.rows.matrix.words, rows, ("weight", "state"))
+        copy = cells.gather(self.spec, self.rows.matrix.words, rows, ("weight", "state", "seen"), self.step)
+        if self.spec.has_penalty:
+            copy["weight"] = penalty.caught_up("float32", copy, self.step - 1)
         self._train(optimizers.Target(copy["weight"], copy["state"]), np.arange(len(rows)), update, lr)
-        copy["weight"] = precision.after_step(self.spec, copy["weight"], update["ids"], step)
+        if self.spec.has_penalty:
+            copy["state"][:, -1] = penalty.rates(self.spec.optimizer, lr, copy["state"][:, 0])
+        if self.spec.is_narrow:
+            copy["weight"] = precision.after_step(self.spec, copy["weight"], update["ids"], step)
         cells.scatter(self.spec, self.rows.matrix.words, rows, copy)
 
     def _watch_memory(self) -> None:

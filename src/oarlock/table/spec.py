@@ -60,6 +60,11 @@ class TableSpec:
         return self.optimizer._state_width(self.dim)
 
     @functools.cached_property
+    def has_penalty(self) -> bool:
+        """Whether rows shrink between their updates. `table.penalty` says how."""
+        return isinstance(self.optimizer, options.RowAdagrad) and self.optimizer.l2 > 0
+
+    @functools.cached_property
     def is_narrow(self) -> bool:
         """Whether its weights have 16 bits."""
         return self.dtype != "float32"

@@ -16,8 +16,8 @@ from oarlock.table.hashing import Ids, Ints
 from oarlock.table.remote.client import Client
 from oarlock.table.remote.link import Replies
 from oarlock.table.shard import Missing, Sizes
-from oarlock.table.sharded import ShardedTable, as_asked
 from oarlock.table.spec import TableSpec
+from oarlock.table.stores.sharded import ShardedTable, as_asked
 from oarlock.transport.wire import Message
 
 

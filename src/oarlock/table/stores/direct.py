@@ -15,8 +15,8 @@ from oarlock.table.api import Pulled, ids_to_array
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Ids, Ints
 from oarlock.table.shard import Missing, Shard, Sizes
-from oarlock.table.sharded import ShardedTable, as_asked
 from oarlock.table.spec import TableSpec
+from oarlock.table.stores.sharded import ShardedTable, as_asked
 
 
 class DirectTable(ShardedTable):

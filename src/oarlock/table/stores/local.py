@@ -16,10 +16,10 @@ from oarlock.table import columns
 from oarlock.table.api import Pulled, Step, Update, ids_to_array
 from oarlock.table.columns import Columns
 from oarlock.table.shard import Missing, Sizes
-from oarlock.table.sharded import ShardedTable
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.direct import DirectTable
 from oarlock.table.stores.disk.shard import new_shard
+from oarlock.table.stores.sharded import ShardedTable
 
 T = TypeVar("T")
 

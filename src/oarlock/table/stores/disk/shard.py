@@ -142,7 +142,7 @@ class SpillingShard(Shard):
             return super().export(start, stop, names)
         in_memory = self.rows.matrix.words[self.rows.in_buckets(start, stop)]
         rows = np.concatenate([in_memory, self._cold.read(*self._cold.index.export(start, stop))])
-        return cells.gather(self.spec, rows, hash_order(ids_of(rows)), names)
+        return cells.gather(self.spec, rows, hash_order(ids_of(rows)), names, self.step)
 
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
         with self._changing():
@@ -265,7 +265,7 @@ class SpillingShard(Shard):
         return len(rows)
 
     def _columns(self, rows: Words, names: Collection[str]) -> dict[str, NDArray[Any]]:
-        return cells.gather(self.spec, rows, np.arange(len(rows)), names)
+        return cells.gather(self.spec, rows, np.arange(len(rows)), names, self.step)
 
 
 def _digest(ids: Ids) -> int:

@@ -10,12 +10,12 @@ import torch
 from numpy.typing import NDArray
 
 from oarlock.kernels.gpu.launching import launch, tiling, upload
-from oarlock.table import columns, eviction, options
+from oarlock.table import columns, eviction, options, penalty
 from oarlock.table.api import Pulled, TableGroup, Update, ids_to_tensor
 from oarlock.table.cells import as_words
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import HALF, Ids, Ints, Words, hash_order, mix
-from oarlock.table.rows import WEIGHT, first_cells
+from oarlock.table.rows import SEEN, WEIGHT, first_cells
 from oarlock.table.shard import Missing, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.gpu import optimizer_kernel, row_kernels
@@ -55,7 +55,8 @@ class GpuTable(DeviceTable):
         if missing == "create":
             self._changed()
             rows = self._rows.insert(ids, rows, counts > 0, step=self._applied)
-        return self._rows.pull(ids, counts, rows, first_values=missing == "first")
+        weights = self._rows.pull(ids, counts, rows, first_values=missing == "first")
+        return weights * self._remaining(rows, self._applied) if self.spec.has_penalty else weights
 
     def apply(self, update: Update, step: int, lr: float, scale: float) -> None:
         self._changed()
@@ -73,6 +74,9 @@ class GpuTable(DeviceTable):
             self._waiting.sweep()
         self._applied = max(self._applied, step)
         pages = self._rows.pages
+        if self.spec.has_penalty:
+            weights = pages.read(found, WEIGHT, self.spec.dim).view(torch.float32)
+            pages.write(found, WEIGHT, (weights * self._remaining(found, self._applied - 1)).view(torch.int32))
         shows = update.counts if update.shows is None else update.shows
         launch(row_kernels.tally, rows, pages.addresses, shows, update.clicks, step, TILE=128, **pages.constants)
         rule = self.spec.optimizer
@@ -82,6 +86,9 @@ class GpuTable(DeviceTable):
             arguments = (pages.addresses, gradient, float(lr), float(rule.weight_decay), _settings(rule))
             constants = pages.constants | tiling(self.spec.dim) | {"DIM": self.spec.dim}
             launch(optimizer_kernel.update, trained, *arguments, RULE=type(rule).__name__, **constants)
+            if self.spec.has_penalty:
+                totals = pages.read(trained, WEIGHT + self.spec.dim, 1).view(torch.float32)
+                pages.write(trained, pages.width - 1, penalty.rates(rule, lr, totals).view(torch.int32))
         self._promote_if_due()
 
     def pull(self, ids: torch.Tensor, missing: Missing, *, with_state: bool = False) -> Callable[[], Pulled]:
@@ -141,6 +148,8 @@ class GpuTable(DeviceTable):
         rows = self._rows.insert(ids, self._rows.find(ids, each_once), each_once > 0, shows=1.0, step=self._applied)
         for name, values in given.items():
             self._rows.pages.write(rows, first_cells(self.spec)[name], self._words(as_words(values)))
+        if penalty.hides_steps(self.spec, given):
+            self._rows.pages.write(rows, self._rows.pages.width - 1, rows.new_zeros(len(rows), 1, dtype=torch.int32))
         self._waiting.remove(ids)
 
     def _reset(self, sizes: Sizes) -> None:
@@ -182,7 +191,16 @@ class GpuTable(DeviceTable):
         for name, column in result.items():
             words = as_words(column)
             words[:] = self._rows.pages.read(rows, first_cells(self.spec)[name], words.shape[1]).cpu().numpy()
+        if penalty.hides_steps(self.spec, names):
+            result["weight"] *= self._remaining(rows, self._applied).cpu().numpy()
         return result
+
+    def _remaining(self, rows: torch.Tensor, step: int) -> torch.Tensor:
+        """`penalty.remaining`, on the GPU. A row of -1 reads as one with a rate of zero."""
+        pages = self._rows.pages
+        steps = (step + 1 - pages.read(rows, SEEN, 1)).clamp(min=0)
+        exponents = pages.read(rows, pages.width - 1, 1).view(torch.float32) * steps
+        return torch.where(exponents < penalty.MOST_EXPONENT, torch.exp(-exponents), 0.0)
 
     def _words(self, words: Words) -> torch.Tensor:
         return upload(torch.from_numpy(words.view(np.int32)), self.device)
