@@ -136,6 +136,23 @@ def test_a_table_that_loses_each_server_in_turn_stays_equal_to_a_local_one(clust
     assert any(filtered)
 
 
+def test_a_copy_that_has_just_been_filled_can_undo_the_steps_that_its_partner_can(cluster):
+    rng = np.random.default_rng(0)
+    cluster.client.undo_from = 3
+    for _ in range(4):
+        step(cluster.table, random_update(rng))
+    before = contents(cluster.table)
+    step(cluster.table, random_update(rng))
+    for lost in (0, 1):
+        cluster.replace(lost)
+        wait_for(lambda: lost in cluster.failovers and not cluster.coordinator.unprotected, "a catch-up")  # noqa: B023
+    for listener in cluster.listeners:
+        for copy in listener.server._copies.values():
+            assert copy._session.journal.floor == 3
+            copy._session.journal.roll_back(4, copy._session._shards)
+    assert contents(cluster.table) == before
+
+
 def test_losing_both_copies_is_an_error(cluster):
     step(cluster.table, random_update(np.random.default_rng(0)))
     cluster.replace(0, 1)

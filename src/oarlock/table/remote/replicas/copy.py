@@ -191,7 +191,10 @@ class Copy(Service):
                     return
                 piece = next(pieces, None)
                 backup.is_whole = piece is None
-                backup.send(Message({"kind": "whole"}) if piece is None else Message({"kind": "piece"}, {}, [piece]))
+                if piece is None:
+                    backup.send(Message({"kind": "whole"}, {}, [session.journal.steps_to_message()]))
+                else:
+                    backup.send(Message({"kind": "piece"}, {}, [piece]))
                 backup.confirm()
             time.sleep(time.monotonic() - began)  # Half of the time is for training.
 
@@ -240,6 +243,7 @@ class Copy(Service):
             case "piece":
                 self._session.load_piece(change.parts[0])
             case "whole":
+                self._session.journal.load_steps(change.parts[0])
                 self._is_whole = True
 
 

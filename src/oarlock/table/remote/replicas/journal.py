@@ -1,8 +1,10 @@
 """What a shard remembers of the last steps, so that a job that has lost a worker can go on from a whole one."""
 
 import collections
+from collections.abc import Mapping
 from typing import Any
 
+from oarlock.table.columns import WAITING
 from oarlock.table.shard import Overwritten, Shard
 from oarlock.transport.wire import Message
 
@@ -27,10 +29,10 @@ class Journal:
         self.edits = [0] * workers
         self.floor = 0
         self.notes: list[collections.deque[Message]] = [collections.deque(maxlen=_NOTES) for _ in range(workers)]
-        self._undo: collections.deque[tuple[int, list[tuple[Shard, Overwritten]]]] = collections.deque()
+        self._undo: collections.deque[tuple[int, dict[str, Overwritten]]] = collections.deque()
 
-    def remember(self, pushed: int, overwritten: list[tuple[Shard, Overwritten]], needed_from: int) -> None:
-        """Keep what a step is about to overwrite, and forget how to go back further than `needed_from`."""
+    def remember(self, pushed: int, overwritten: dict[str, Overwritten], needed_from: int) -> None:
+        """Keep what a step will overwrite in each table, and forget how to go back further than `needed_from`."""
         self._undo.append((pushed, overwritten))
         while self._undo and (self._undo[0][0] <= needed_from or len(self._undo) > _MOST_UNDONE):
             self.floor = self._undo.popleft()[0]
@@ -39,10 +41,11 @@ class Journal:
         self._undo.clear()
         self.floor = pushed
 
-    def roll_back(self, pushed: int) -> None:
+    def roll_back(self, pushed: int, shards: Mapping[str, Shard]) -> None:
         while self._undo and self._undo[-1][0] > pushed:
-            for shard, overwritten in self._undo.pop()[1]:
-                shard.put_back(overwritten)
+            for key, overwritten in self._undo.pop()[1].items():
+                if key in shards:  # Or the table has been dropped since.
+                    shards[key].put_back(overwritten)
         self.pushed = [pushed] * len(self.pushed)
 
     def to_message(self) -> Message:
@@ -55,3 +58,28 @@ class Journal:
         self.edits = message.field("edits", list)
         for notes, given in zip(self.notes, message.parts, strict=True):
             notes.extend(given.parts)
+
+    def steps_to_message(self) -> Message:
+        """The steps to undo. A copy is not whole without them, since a worker may be lost at any moment."""
+        steps = [
+            Message({"pushed": pushed}, {}, [_to_message(key, overwritten) for key, overwritten in tables.items()])
+            for pushed, tables in self._undo
+        ]
+        return Message({"floor": self.floor}, {}, steps)
+
+    def load_steps(self, message: Message) -> None:
+        self.forget_steps(message.field("floor", int))
+        for step in message.copy().parts:
+            tables = {part.field("table", str): _from_message(part) for part in step.parts}
+            self._undo.append((step.field("pushed", int), tables))
+
+
+def _to_message(key: str, overwritten: Overwritten) -> Message:
+    waiting = Message({}, dict(zip(WAITING, overwritten.waiting, strict=True)))
+    parts = [Message({}, overwritten.rows), waiting]
+    return Message({"table": key, "step": overwritten.step}, {"ids": overwritten.ids}, parts)
+
+
+def _from_message(message: Message) -> Overwritten:
+    rows, waiting = (part.arrays for part in message.parts)
+    return Overwritten(message.arrays["ids"], rows, (waiting["ids"], waiting["marks"]), message.field("step", int))

@@ -94,7 +94,7 @@ class ReplicatedSession(Session):
         ]
         pushed = self._push.field("pushed", int)
         if self._lockstep and self._push.fields.get("undo_from") is not None:
-            overwritten = [(each.shard, each.shard.before_step(each.update["ids"], each.step)) for each in updates]
+            overwritten = {each.key: each.shard.before_step(each.update["ids"], each.step) for each in updates}
             self.journal.remember(pushed, overwritten, self._push.field("undo_from", int))
         else:
             self.journal.forget_steps(pushed)
@@ -120,7 +120,7 @@ class ReplicatedSession(Session):
     def take_over(self, request: Message) -> Message:
         previous = self._previous()
         if self._lockstep:
-            previous.journal.roll_back(request.field("back_to", int))
+            previous.journal.roll_back(request.field("back_to", int), previous._shards)
         self._taken_over = set(request.field("keys", list))
         self._shards |= {key: shard for key, shard in previous._shards.items() if key in self._taken_over}
         self._dense |= {key: vector for key, vector in previous._dense.items() if key in self._taken_over}
@@ -189,8 +189,6 @@ class ReplicatedSession(Session):
         self._filled[key] = piece.number("stop", BUCKETS + 1)
         if self._filled[key] == BUCKETS:
             del self._filled[key]
-        # What it has kept of the steps so far lacks these rows.
-        self.journal.forget_steps(self.journal.pushed[0])
 
     def _among_filled(self, key: str, rows: Columns) -> Columns:
         """The other rows will have had this change by the time that they come."""
