@@ -88,7 +88,7 @@ def test_a_failover_neither_puts_off_a_checkpoint_nor_reopens_a_finished_pass(tm
     script = write_script(AROUND_CHECKPOINTS, tmp_path)
     said = oarlock("launch", "--workers", 2, "--servers", 2, "--replicas", 2, script, cwd=tmp_path).stdout
     assert said.count("step 2 and 200 s") == said.count("step 4 and 0 s") == 2
-    assert losses.totals(tmp_path / "run")["steps_redone"] == 0
+    assert losses.totals(tmp_path / "run") == {"failovers": 2, "steps_redone": 0}
 
 
 def test_replicas_need_two_servers(tmp_path):

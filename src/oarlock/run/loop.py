@@ -363,6 +363,8 @@ class Run:
             reached = self._failover.finished_step
         if reached > self.step:
             losses.record(self._path, "the job", self.step, steps_redone=reached - self.step)
+            if self._failover is not None:
+                self._failover.note_steps_redone()
         if self._tracker.replaying:
             logger.info("resuming %s from step %d", self._path, self.step)
         elif step := last_status.get("step"):

@@ -1,5 +1,6 @@
 """A worker's part in a job whose shards have two copies."""
 
+import os
 import socket
 import threading
 import time
@@ -87,6 +88,13 @@ class Replication:
                 self.handover.touch()  # The launcher need wait for this worker no longer.
             except (OSError, OarlockError) as failure:
                 logger.warning("worker %d cannot hand over its state: %s", comm.index(), failure)
+
+    def seconds_since_handover(self) -> float | None:
+        """If this worker survived a loss in the last attempt. It tells of each handover once."""
+        if self.handover is None or not self.handover.exists() or not (written := self.handover.stat().st_mtime):
+            return None
+        os.utime(self.handover, (0, 0))
+        return max(time.time() - written, 0)
 
     def _check(self) -> None:
         comm.check()

@@ -71,7 +71,7 @@ class Failover:
         self._has_just_arrived = False
         self.finished_step: int | None = None
         self._lost: list[int] = []
-        self._lost_at = 0.0
+        self._lost_at: float | None = None
         self._owes_checkpoint = False
         replication.state_to_hand_over = self._pack
 
@@ -148,9 +148,13 @@ class Failover:
         own = [{key: each[key] for key in ("lineage", "number", "loop", "step")} for each in handed["snapshots"]]
         held = comm.all_gather_json(own, _WHAT)
         sessions = comm.all_gather_json(handed["session"], _WHAT)
+        ages = comm.all_gather_json(self._replication.seconds_since_handover(), _WHAT)
         plan = saving.from_first(lambda: self._make_plan(held), _WHAT)
         self.finished_step = plan["finished_step"]
         if "notes" not in plan:
+            if waited := [age for age in ages if age is not None]:
+                self._lost = [worker for worker, age in enumerate(ages) if age is None]
+                self._lost_at = time.monotonic() - max(waited)
             return None
         self._plan = plan
         self._lost = [worker for worker, session in enumerate(sessions) if session != sessions[plan["donor"][0]]]
@@ -158,9 +162,19 @@ class Failover:
 
     def arrive(self) -> tuple[str, float] | None:
         """The script is back where it was. If that ends a failover, return what was lost and the seconds it cost."""
-        plan = self._plan
-        if plan is None:
+        if self._plan is not None:
+            self._resume(self._plan)
+        if self._lost_at is None:
             return None
+        seconds = time.monotonic() - self._lost_at
+        self._lost_at = None
+        return ", ".join(f"worker {index}" for index in self._lost) or "a connection", seconds
+
+    def note_steps_redone(self) -> None:
+        """The run has gone back to a checkpoint, which is no failover."""
+        self._lost_at = None
+
+    def _resume(self, plan: Mapping[str, Any]) -> None:
         saving.settle(self._model, _WHAT)  # Without lockstep, this fetches the dense weights from the servers.
         numbers = [note["number"] for note in plan["notes"]]
         comm.lead(lambda: len(self._client.ask_all("resume", {"numbers": numbers})), _WHAT)
@@ -171,8 +185,6 @@ class Failover:
         self._repeats_until = 0 if comm.lockstep() else plan["pushed"][comm.index()]
         self._plan = None
         self._has_just_arrived = True
-        lost = ", ".join(f"worker {index}" for index in self._lost) or "a connection"
-        return lost, time.monotonic() - self._lost_at
 
     def _make_plan(self, held: list[list[dict[str, Any]]]) -> dict[str, Any]:
         """On worker 0: choose each worker's note, and have the servers' tables go back to it."""
