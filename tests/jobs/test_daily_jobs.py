@@ -154,7 +154,13 @@ def test_a_mistake_in_a_users_class_is_named(settings, words):
 def test_two_days_equal_one_run_over_both_even_if_the_second_is_cut_off(monkeypatch):
     pyarrow.csv.write_csv(make_clicks(16_384, 1), "day1.csv")
     pyarrow.csv.write_csv(make_clicks(7000, 2).drop_null(), "day2.csv")
-    settings = ["train.batch_size=1024", "model.hidden=[8]", "model.dropout=0.2", "model.batch_norm=true"]
+    settings = [
+        "model.name=dnn",
+        "train.batch_size=1024",
+        "model.hidden=[8]",
+        "model.dropout=0.2",
+        "model.batch_norm=true",
+    ]
     settings += ["table.optimizer=adam", "table.admit_count=400", "table.show_click=true", "table.shrink_every=7"]
     train("first", *settings)
     with monkeypatch.context() as patch:  # The run over both days gets the first day's transforms.
@@ -179,7 +185,7 @@ def test_two_days_equal_one_run_over_both_even_if_the_second_is_cut_off(monkeypa
 
 def test_a_day_takes_its_columns_and_defaults_from_the_best_epoch_before_and_its_rates_from_itself():
     options = ["--label", "click", "--ignore", "w,buy", "--sparse", "item", "--set", "model.hidden=[8]"]
-    command("train", "day1.csv", *options, "--out", "first", "--set", "train.lr=0.1")
+    command("train", "day1.csv", *options, "--out", "first", "--set", "train.lr=0.1", "--set", "model.name=dnn")
     metrics = json.loads(Path("first/metrics.json").read_text())
     assert metrics["best_epoch"] < metrics["epochs"]
     # By itself this day would get larger batches, and `views` would be taken for ids.

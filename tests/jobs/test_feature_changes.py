@@ -35,7 +35,7 @@ def test_added_features_start_with_no_effect_and_are_then_learnt(shop, tmp_path,
 
 
 def test_the_optimizers_state_follows_the_features_that_remain(shop, tmp_path):
-    train(shop, tmp_path / "old", AFTER, "train.epochs=1")
+    train(shop, tmp_path / "old", AFTER, "model.name=dnn", "train.epochs=1")
     start_only(shop, tmp_path / "new", BEFORE | {"sparse": ["item", "brand"]}, f"train.init_from={tmp_path / 'old'}")
     readers = [Reader(tmp_path / run / "state") for run in ("old", "new")]
     old, new = (tree.read(reader, "workers")[0]["optimizer"]["state"] for reader in readers)

@@ -41,7 +41,7 @@ def test_windows_line_ends_and_a_byte_order_mark_change_nothing(read):
 
 
 def test_only_early_stopping_holds_rows_out(read):
-    assert (read().data.valid, read().train.patience) == (0.1, 2)
+    assert (read().data.valid, read(MINIMAL, "model.name=dnn").train.patience) == (0.1, 2)
     fixed = read(MINIMAL, "train.epochs=3")
     assert (fixed.data.valid, fixed.train.patience, fixed.train.lr_decay) == (None, None, None)
     assert read(MINIMAL, "train.epochs=3", "train.patience=1").data.valid == 0.1
@@ -80,7 +80,7 @@ def test_table_keys_reach_the_table(read):
         (MINIMAL + "valid = 1.5", None, "data.valid is 1.5; it should be less than 1"),
         (MINIMAL + "sparse = ['y']", None, "'y' is in both label and sparse"),
         (MINIMAL + "format = 'tsv'", None, "csv takes any separator"),
-        (MINIMAL, "model.name=deep_fm", "--set: model.name is \"deep_fm\"; it should be 'lr', 'fm'"),
+        (MINIMAL, "model.name=deep_fm", "--set: model.name is \"deep_fm\"; it should be 'auto', 'lr'"),
         (MINIMAL, "model.hidden=[8, 0]", "model.hidden holds 0; it should be greater than 0"),
         (MINIMAL, "train.epochs=true", "train.epochs is true; it should be a valid integer"),
         (MINIMAL, "train.lr=nan", "finite"),
@@ -88,7 +88,7 @@ def test_table_keys_reach_the_table(read):
         (MINIMAL, "train.lr", "expected section.key=VALUE"),
         (MINIMAL, "data.sparse=[a,b]", "not valid TOML"),
         (MINIMAL, "data.label.x=1", "label is not a section"),
-        (MINIMAL, "table.l1=0.1", 'belong to optimizer = "ftrl"'),
+        (MINIMAL, "table.l1=0.1", 'belongs to optimizer = "ftrl"'),
         (MINIMAL, "table.shrink_decay=0.5", "without shrink_every"),
         pytest.param(MINIMAL + "dense = " + "[" * 5000 + "]" * 5000, None, "32 levels", id="deep lists"),
         pytest.param(MINIMAL + "[model.arguments" + ".a" * 2000 + "]", None, "32 levels", id="deep tables"),

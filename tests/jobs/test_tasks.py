@@ -55,7 +55,7 @@ def test_din_finds_its_history_and_the_match_in_it(shop, tmp_path):
 def test_a_regression_infers_its_columns_stops_early_and_gives_each_features_worth(shop, tmp_path):
     tasks = {"seconds": {"loss": "mse"}}
     metrics = train(shop, tmp_path, {"ignore": ["history", "liked", "buy", "click"]}, tasks=tasks, train={"lr": 0.02})
-    assert metrics["epochs"] == metrics["best_epoch"] + 2
+    assert metrics["epochs"] == metrics["best_epoch"] + 3
     found = scoring.evaluate(tmp_path, [str(shop / "test.csv")], by="device", importance=True)
     rows = TEST.assign(expected=Predictor(tmp_path).predict(TEST)).dropna()
     by_device = {key: root_mean_squared_error(own.seconds, own.expected) for key, own in rows.groupby("device")}

@@ -166,3 +166,20 @@ def test_transform_flags_only_columns_with_missing_values():
 def test_transform_bounds_values_that_the_sample_never_had():
     transform = DenseTransform.fit(torch.rand(100, 1) * 1e-3)
     assert transform(torch.tensor([[3e38], [-3e38], [torch.nan]])).flatten().tolist() == [10, -10, 0]
+
+
+def test_buckets_are_quantiles_or_values_and_pieces_add_up_to_a_rank():
+    many = torch.arange(1000.0) ** 2
+    few = torch.arange(1000.0) % 3
+    sample = torch.stack([many, few, torch.ones(1000), torch.full((1000,), torch.nan)], 1)
+    transform = DenseTransform.fit(sample, pieces=10, buckets=4)
+    assert transform.buckets.counts == [4, 3, 0, 0] and transform.pieces.counts == [10, 2, 0, 0]
+    buckets = transform.buckets(sample)
+    assert buckets[:, :4].argmax(1).bincount().tolist() == pytest.approx([250] * 4, abs=1)
+    assert torch.equal(buckets[:, 4:].argmax(1), few.long())
+    ranks = transform.pieces(sample)[:, :10].sum(1)
+    torch.testing.assert_close((ranks - ranks[0]) / (ranks[-1] - ranks[0]), torch.arange(1000) / 999, atol=0.03, rtol=0)
+    outside = torch.tensor([[-3e38] * 4, [3e38] * 4, [torch.nan] * 4])
+    assert transform(outside).shape == (3, transform.width) and transform(outside).isfinite().all()
+    torch.testing.assert_close(transform.buckets(outside)[:2, :4], buckets[[0, -1], :4])
+    assert not transform.buckets(outside)[2].any()

@@ -11,10 +11,11 @@ import torch
 from oarlock.data import Batch, Schema
 from oarlock.errors import ConfigError
 from oarlock.jobs import modules
-from oarlock.jobs.config import Job, Table
+from oarlock.jobs.config import Job
 from oarlock.jobs.data import catalogue, histories
 from oarlock.jobs.modules import ModuleClass
-from oarlock.models.base import Inputs
+from oarlock.jobs.sections import Table
+from oarlock.models.base import Inputs, Model
 from oarlock.models.dense import DenseTransform
 from oarlock.models.layers import Hidden
 from oarlock.models.retrieval.base import Items
@@ -44,13 +45,16 @@ class Transforms(NamedTuple):
             if isinstance(task, kinds.Regression):
                 values = values if len(values) else unscaled.labels(sample, task.name).nan_to_num(0.0).double()
                 labels[task.name] = [float(values.mean()), float(values.std(correction=0)) or 1.0]
-        return cls(DenseTransform.fit(sample.dense), WeightTransform.fit(sample.sparse), labels)
+        widths = unscaled.schema.dense_widths
+        buckets = [job.feature(name).buckets or 0 for name, width in widths.items() for _ in range(width)]
+        dense = DenseTransform.fit(sample.dense, pieces=job.model.pieces or 0, buckets=buckets)
+        return cls(dense, WeightTransform.fit(sample.sparse), labels)
 
     @classmethod
     def stored(cls, record: Mapping[str, Any], schema: Schema) -> "Transforms":
         """The dense transform and the catalogue have only their shapes. The rest comes with the model's weights."""
         return cls(
-            DenseTransform(schema.dense_width, record["flagged_dense"]),
+            DenseTransform(schema.dense_width, record["flagged_dense"], **record.get("bins", {})),
             WeightTransform(record["id_weights"]["fitted"], record["id_weights"]["scale"]),
             record.get("label_scales", {}),
             Catalogue.blank(record["catalogue"]) if "catalogue" in record else None,
@@ -59,6 +63,8 @@ class Transforms(NamedTuple):
     def record(self) -> dict[str, Any]:
         """What `stored` takes."""
         record: dict[str, Any] = {"flagged_dense": self.dense.flagged, "id_weights": dataclasses.asdict(self.weights)}
+        if self.dense.bins:
+            record["bins"] = {each.axis: each.counts for each in self.dense.bins}
         if self.labels:
             record["label_scales"] = dict(self.labels)
         if self.catalogue is not None:
@@ -83,7 +89,7 @@ def build(job: Job, transforms: Transforms, user_class: ModuleClass | None) -> t
     table = functools.partial(SparseEmbedding, seed=job.train.seed, **job.table.arguments())
     if user_class is not None:
         # Only the keys that the job sets, so that the class's own defaults hold.
-        keys = config.model_dump(exclude={"name", "arguments"}, exclude_unset=True)
+        keys = config.model_dump(exclude={"name", "arguments", "pieces"}, exclude_unset=True)
         offered = {"schema": schema, "table": table, "transform": transforms.dense, "features": job.features}
         model = modules.make(user_class, offered | keys, config.arguments or {})
         kept = any(isinstance(part, DenseTransform) for part in model.modules())
@@ -118,6 +124,18 @@ def build(job: Job, transforms: Transforms, user_class: ModuleClass | None) -> t
     return modules.make(getattr(importlib.import_module(f"oarlock.models.{module}"), name), offered, {})
 
 
+def start_at_base_rates(model: Model, objective: Objective, sample: Batch) -> None:
+    """A continuous label is standardised, so its mean is an output of 0."""
+    logits = torch.zeros(len(objective.valued))
+    for place, task in enumerate(objective.valued):
+        if isinstance(task, kinds.Binary):
+            weights = objective.row_weights(sample, task).double()
+            weights = weights / (float(weights.mean()) or 1.0)
+            positives = weights[objective.labels(sample, task.name) == 1].sum()
+            logits[place] = torch.logit((positives + 0.5) / (weights.sum() + 1))
+    model.start_at(logits)
+
+
 def dense_optimizer(job: Job, parameters: list[torch.Tensor]) -> torch.optim.Optimizer | None:
     makers: dict[str, Any] = {
         "adam": functools.partial(torch.optim.Adam, fused=True),
@@ -125,7 +143,8 @@ def dense_optimizer(job: Job, parameters: list[torch.Tensor]) -> torch.optim.Opt
         "adagrad": torch.optim.Adagrad,
         "sgd": functools.partial(torch.optim.SGD, momentum=0.9),
     }
-    return makers[job.train.optimizer_name](parameters, job.train.lr) if parameters else None
+    decay = {} if job.train.weight_decay is None else {"weight_decay": job.train.weight_decay}
+    return makers[job.train.optimizer_name](parameters, job.train.lr, **decay) if parameters else None
 
 
 def user_class(job: Job) -> ModuleClass | None:
@@ -140,7 +159,13 @@ def user_class(job: Job) -> ModuleClass | None:
             f"table.{changed[0]} would do nothing, because {job.model.name} makes its own tables. Remove the key, "
             "or give the class a parameter `table`, and call table(dim) in place of SparseEmbedding(dim)"
         )
-    if job.features and not modules.asks_for(found, "features"):
+    has_bins = job.model.pieces or any(keys.buckets for keys in job.features.values())
+    if has_bins and not modules.asks_for(found, "transform"):
+        raise ConfigError(
+            f"pieces and buckets would do nothing, because {job.model.name} reads the numbers raw. Remove those "
+            "keys, or give the class a parameter `transform`"
+        )
+    if any(keys.pooling or keys.max_len for keys in job.features.values()) and not modules.asks_for(found, "features"):
         raise ConfigError(
             f"[features] would do nothing, because {job.model.name} reads the batch itself. Remove those sections, "
             "or give the class a parameter `features`"

@@ -102,9 +102,14 @@ class _Mover:
 def _labels(kind: str, size: int, model: Model, schema: Schema) -> list[object]:
     """What each place along an axis stands for."""
     raw = list[object](schema.dense_names)
+    bins: dict[str, list[object]] = {
+        each.axis: [(name, each.axis, k) for name, count in zip(raw, each.counts, strict=True) for k in range(count)]
+        for each in model.dense.bins
+    }
     dense = raw + [(schema.dense_names[k], "is missing") for k in model.dense.flagged]
+    dense += [label for labels in bins.values() for label in labels]
     if kind in ("slots", "both"):
         rest = dense if kind == "both" else []
         each = (size - len(rest)) // max(len(schema.slot_names), 1)
         return [*((name, k) for name in schema.slot_names for k in range(each)), *rest]
-    return {"raw": raw, "dense": dense, "": list[object](range(size))}[kind]
+    return {"raw": raw, "dense": dense, "": list[object](range(size)), **bins}[kind]

@@ -1,226 +1,25 @@
-"""The sections and keys of a job file. A key that is None was left out, and is off or chosen later."""
+"""A whole job: its defaults, and the checks that span its sections."""
 
-from typing import Annotated, Any, Literal, Self
+from typing import Any, Self
 
-from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, JsonValue, model_validator
-from pydantic_core import PydanticCustomError
+from pydantic import Field, model_validator
 
 from oarlock.checkpoint import redact
 from oarlock.data import Schema
 from oarlock.data.names import expand, listed
-from oarlock.data.schema import check_format
 from oarlock.errors import ConfigError
-from oarlock.models.registry import BUILT_IN, BuiltIn
+from oarlock.jobs.sections import AUTO, Columns, Data, Feature, Model, Name, Section, Table, Task, Train, as_list
+from oarlock.models.registry import BUILT_IN
 from oarlock.parallel.strategy import DistributedStrategy
-from oarlock.table import options
 
 # The one key of a stored model's `meta` that a job writes. The others are the user's.
 RECORD = "oarlock_job"
-
-
-# What a job assumes of a user's class.
-_OWN = BuiltIn("")
 # For each dense optimizer, the default rate for a network and for a shallow model.
 _DENSE_RATES = {"adam": (0.001, 0.01), "adamw": (0.001, 0.01), "adagrad": (0.02, 0.1), "sgd": (0.03, 0.03)}
 CELL_KEYS = ("list_separator", "origins", "optional")
 
 
-def split_class(name: str) -> tuple[str, str] | None:
-    """The two parts of `file.py:Class`, or None for any other text."""
-    file, _, attribute = name.rpartition(":")
-    return (file, attribute) if file.endswith(".py") and attribute.isidentifier() else None
-
-
-def _model_name(name: str) -> str:
-    if name not in BUILT_IN and split_class(name) is None:
-        choices = {"choices": ", ".join(map(repr, BUILT_IN))}
-        raise PydanticCustomError("model_name", "Input should be {choices} or 'file.py:Class'", choices)
-    return name
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
-
-
-Name = Annotated[str, Field(min_length=1)]
-Names = Annotated[list[Name], BeforeValidator(_listed)]
-Files = Annotated[Names, Field(min_length=1)]
-Labels = Annotated[list[str | int | float | bool], BeforeValidator(_listed)]
-Fraction = Annotated[float, Field(gt=0, lt=1)]
-Count = Annotated[int, Field(gt=0)]
-Rate = Annotated[float, Field(gt=0)]
-Factor = Annotated[float, Field(gt=0, le=1)]
-Amount = Annotated[float, Field(ge=0)]
-
-
-class _Section(BaseModel):
-    model_config = ConfigDict(extra="forbid", strict=True, allow_inf_nan=False)
-
-
-class Columns(_Section):
-    """The keys of `[data]` that are a `Schema`'s."""
-
-    label: Name | Annotated[list[Name], Field(min_length=1)]
-    dense: Names | None = None
-    sparse: Names | None = None
-    columns: Names | None = None
-    positive: Labels | None = None
-    negative: Labels | None = None
-    weight: Name | None = None
-    group: Name | None = None
-    keep: Names | None = None
-    ignore: Names | None = None
-    shared: list[list[Name]] | None = None
-    separator: Name | None = None
-    quoting: bool | None = None
-    list_separator: Name | dict[Name, Name] | None = None
-    pad_short_rows: bool | None = None
-    encoding: Name | None = None
-    optional: Names | None = None
-    origins: dict[Name, int] | None = None
-
-
-class Data(Columns):
-    """`[data]`: the files, their columns, and how to read them."""
-
-    train: Files
-    valid: Fraction | Files | None = None
-    test: Fraction | Files | None = None
-    format: str | None = None
-    shuffle: bool | None = None
-    shuffle_buffer: int = Field(default=0, ge=0)
-    split_by: Literal["rows", "files"] = "rows"
-    pipe_command: Name | None = None
-    pipe_folder: Name | None = None
-    max_bad_rows: int = Field(default=0, ge=0)
-    order_by: Name | None = None
-    negative_rate: Factor | None = None
-
-    @model_validator(mode="after")
-    def _check(self) -> Self:
-        check_format(self.format)
-        return self
-
-
-class Task(_Section):
-    """`[tasks.LABEL]`: what kind of label it is, and which rows count."""
-
-    loss: Literal["bce", "mse", "softmax"] = "bce"
-    weight: Amount = 1.0
-    where: Name | None = None
-
-
-class Feature(_Section):
-    """`[features.NAME]`: how the built-in models read one feature."""
-
-    pooling: Literal["sum", "mean", "max"] | None = None
-    max_len: Count | None = None
-
-
-class Model(_Section):
-    """`[model]`. A model ignores the keys that it has no use for, so that changing `name` is enough to compare."""
-
-    name: Annotated[str, AfterValidator(_model_name)] = "dnn"
-    dim: Count = 16
-    hidden: list[Count] = Field(default=[256, 128, 64])
-    dropout: float = Field(default=0.0, ge=0, lt=1)
-    batch_norm: bool = False
-    cross_layers: Count = 3
-    experts: Count | None = None
-    history: Names | None = None
-    item_features: Names | None = None
-    negatives: int | None = Field(default=None, ge=0)
-    temperature: Rate | None = None
-    blocks: Count | None = None
-    all_positions: bool | None = None
-    arguments: dict[str, JsonValue] | None = None
-
-    @property
-    def file(self) -> str | None:
-        """Where the user's class is. None for a built-in model."""
-        parts = split_class(self.name)
-        return parts[0] if parts else None
-
-    @property
-    def built_in(self) -> BuiltIn:
-        return BUILT_IN.get(self.name, _OWN)
-
-
-class Table(_Section):
-    """`[table]`: how the ids' rows start, learn, are admitted and are dropped."""
-
-    optimizer: Literal["sgd", "adagrad", "row_adagrad", "adam", "ftrl"] = "row_adagrad"
-    lr: Rate | None = None
-    weight_decay: Amount = 0.0
-    l1: Amount | None = None
-    l2: Amount | None = None
-    pooling: Literal["sum", "mean", "max"] | None = None
-    init_range: Amount = 0.01
-    admit_count: Count | None = None
-    admit_probability: Factor | None = None
-    show_click: bool = False
-    max_rows: Count | None = None
-    dtype: Literal["float32", "bfloat16", "float16"] | None = None
-    gpu_memory: int | str | None = None
-    memory: int | str | None = None
-    folder: Name | None = None
-    shrink_every: Count | None = None
-    shrink_decay: Factor | None = None
-    shrink_min_score: Amount | None = None
-    shrink_max_idle: Count | None = None
-
-    @model_validator(mode="after")
-    def _refuse_idle_keys(self) -> Self:
-        if self.optimizer != "ftrl" and (self.l1 is not None or self.l2 is not None):
-            raise ValueError(f'l1 and l2 belong to optimizer = "ftrl"; with "{self.optimizer}" use weight_decay')
-        for key, size in self.model_dump(include={"gpu_memory", "memory"}, exclude_none=True).items():
-            options.check_bytes("table", key, size)
-        if self.folder is not None and self.memory is None:
-            raise ValueError('folder is for the rows beyond memory; set that to a size, such as "2GB"')
-        if self.shrink_every is None and self.shrink_arguments():
-            raise ValueError("the other shrink keys do nothing without shrink_every; set it to a number of steps")
-        return self
-
-    def arguments(self) -> dict[str, Any]:
-        """The keyword arguments of `SparseEmbedding`."""
-        settings = self.model_dump(include={"lr", "weight_decay", "l1", "l2"}, exclude_none=True)
-        entry: list[object] = [options.ShowClickEntry()] if self.show_click else []
-        if self.admit_count is not None:
-            entry.append(options.CountFilterEntry(self.admit_count))
-        if self.admit_probability is not None:
-            entry.append(options.ProbabilityEntry(self.admit_probability))
-        shared = self.model_dump(include={"init_range", "max_rows", "gpu_memory", "memory", "folder"})
-        shared |= {"pooling": self.pooling or "sum", "dtype": self.dtype or "float32"}
-        return {"optimizer": options.OPTIMIZERS[self.optimizer](**settings), "entry": entry or None, **shared}
-
-    def shrink_arguments(self) -> dict[str, Any]:
-        """The keyword arguments of `SparseEmbedding.shrink`."""
-        given = self.model_dump(include={"shrink_decay", "shrink_min_score", "shrink_max_idle"}, exclude_none=True)
-        return {key.removeprefix("shrink_"): value for key, value in given.items()}
-
-
-class Train(_Section):
-    """`[train]`: the loop and the dense optimizer."""
-
-    batch_size: Count | None = None
-    epochs: Count | None = None
-    patience: Count | None = None
-    lr_decay: Factor | None = None
-    optimizer: Literal["adam", "adamw", "adagrad", "sgd"] | None = None
-    lr: Rate | None = None
-    seed: int = Field(default=0, ge=0, lt=2**63)
-    checkpoint_every: int | None = Field(default=None, ge=0)
-    tensorboard: bool = False
-    init_from: Name | None = None
-    device: Literal["auto", "cpu", "cuda"] | None = None
-
-    @property
-    def optimizer_name(self) -> str:
-        """The key itself stays None if left out, as it is in the runs that were stored without it."""
-        return self.optimizer or "adam"
-
-
-class Job(_Section):
+class Job(Section):
     """A whole job file, with every default filled in that does not depend on the data."""
 
     data: Data
@@ -244,7 +43,7 @@ class Job(_Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        if self.target and "name" not in self.model.model_fields_set:
+        if self.target and self.is_open:
             self.model.name = "two_tower"
         built_in = self.model.built_in
         if built_in.retrieves and len(self.labels) == 1 and not self.tasks:
@@ -254,19 +53,41 @@ class Job(_Section):
             if key not in getattr(self, section).model_fields_set:
                 setattr(getattr(self, section), key, value)
         train = self.train
-        if train.epochs is None:
-            train.patience = train.patience or 2
-            train.lr_decay = train.lr_decay or 0.3
-        if self.data.valid is None and (train.patience or train.lr_decay):
+        if self.data.valid is None and (train.epochs is None or train.patience or train.lr_decay):
             self.data.valid = 0.1
-        train.lr = train.lr or _DENSE_RATES[train.optimizer_name][built_in.shallow]
+        if not self.is_open:
+            train.lr = train.lr or _DENSE_RATES[train.optimizer_name][built_in.shallow]
+            if train.epochs is None:
+                train.patience = train.patience or 2
+                train.lr_decay = train.lr_decay or 0.3
+        if train.average_steps and not self.can_average:
+            raise ConfigError('[train]: average_steps needs mode "sync", without local_sgd or sharding 3')
         self._check_tasks()
         self._check_features()
         return self
 
     @property
+    def is_open(self) -> bool:
+        """Whether its model is still to be chosen."""
+        return self.model.name == AUTO
+
+    @property
+    def can_average(self) -> bool:
+        """Whether all workers have the same dense weights, whole."""
+        return self.strategy.mode == "sync" and self.strategy.local_sgd is None and self.strategy.sharding != 3
+
+    def filled(self, keys: dict[str, Any]) -> Self:
+        """An open job with the model that these dotted keys name, and with the others where it has none of its own."""
+        values = self.to_dict()
+        del values["model"]["name"]
+        for dotted, value in keys.items():
+            section, key = dotted.split(".", 1)
+            values.setdefault(section, {}).setdefault(key, value)
+        return self.model_validate(values)
+
+    @property
     def labels(self) -> tuple[str, ...]:
-        return expand("label", _listed(self.data.label))
+        return expand("label", as_list(self.data.label))
 
     @property
     def target(self) -> str | None:
@@ -351,6 +172,8 @@ class Job(_Section):
                     raise ConfigError(f"[features.{entry}]: the features are {listed(schema.feature_names)}")
                 if name not in schema.slot_names and (keys.pooling or keys.max_len):
                     raise ConfigError(f"[features.{entry}]: pooling and max_len are for ids, and {name} is dense")
+                if name in schema.slot_names and keys.buckets:
+                    raise ConfigError(f"[features.{entry}]: buckets are for numbers, and {name} is sparse")
         for key, known in (("history", schema.slot_names), ("item_features", schema.feature_names)):
             others = [name for name in known if name != self.target]
             if unknown := set(getattr(self.model, key) or ()) - set(others):
@@ -369,6 +192,7 @@ class Job(_Section):
         """The job as JSON or TOML values, without the keys that are None."""
         values = self.model_dump(mode="json", exclude_none=True)
         values = {section: keys for section, keys in values.items() if keys}
-        if self.model.file is not None:  # The user's class has defaults of its own.
-            values["model"] = self.model.model_dump(mode="json", exclude_none=True, exclude_unset=True)
+        if self.model.file is not None or self.is_open:  # These have defaults of their own.
+            given = self.model.model_dump(mode="json", exclude_none=True, exclude_unset=True)
+            values["model"] = {"name": self.model.name} | given
         return values

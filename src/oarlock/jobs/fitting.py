@@ -2,12 +2,15 @@
 
 from typing import Any
 
+import torch
+
 from oarlock.checkpoint import Reader, tree
 from oarlock.data import Schema
 from oarlock.jobs.building import Transforms
 from oarlock.jobs.config import Job
 from oarlock.jobs.data import catalogue, datasets
 from oarlock.jobs.warm_start import WarmStart
+from oarlock.models.bins import Bins
 from oarlock.models.dense import DenseTransform
 from oarlock.models.retrieval.catalogue import Catalogue, Item
 from oarlock.run import saving
@@ -33,7 +36,7 @@ def transforms(
     fitted = Transforms.fit(job, data.train.head(datasets.SAMPLE_ROWS) if from_head else data.sample)
     if source and before:
         earlier = Transforms.stored(source.record, before.to_schema())
-        dense = _with_earlier_flags(fitted.dense, schema, earlier.dense, before.to_schema())
+        dense = _with_earlier_inputs(fitted.dense, schema, earlier.dense, before.to_schema())
         fitted = earlier._replace(dense=dense)
     if not job.target:
         return fitted
@@ -50,13 +53,28 @@ def _has_features(item: Item) -> bool:
     return any(item.cells) or any(bits != catalogue.MISSING_BITS for bits in item.number_bits)
 
 
-def _with_earlier_flags(fitted: DenseTransform, schema: Schema, earlier: DenseTransform, old: Schema) -> DenseTransform:
-    """A column that the model knows has an input for "missing" only if it had one."""
+def _with_earlier_inputs(fitted: DenseTransform, new: Schema, earlier: DenseTransform, old: Schema) -> DenseTransform:
+    """A column that the model knows has the inputs that it had. Their numbers come with the earlier weights."""
     had_flag = {name: place in earlier.flagged for place, name in enumerate(old.dense_names)}
-    flagged = [place for place, name in enumerate(schema.dense_names) if had_flag.get(name, place in fitted.flagged)]
-    dense = DenseTransform(schema.dense_width, flagged)
-    dense.load_state_dict(fitted.state_dict())
+    flagged = [place for place, name in enumerate(new.dense_names) if had_flag.get(name, place in fitted.flagged)]
+    counts = {}
+    for axis in ("pieces", "buckets"):
+        known = _bin_counts(getattr(fitted, axis), new) | _bin_counts(getattr(earlier, axis), old)
+        counts[axis] = [known[name] for name in new.dense_names]
+    dense = DenseTransform(new.dense_width, flagged, **counts)
+    for name, buffer in dense.named_buffers(recurse=False):
+        buffer.copy_(fitted.get_buffer(name))
+    added = torch.tensor([place for place, name in enumerate(new.dense_names) if name not in had_flag])
+    for bins in dense.bins:
+        if (own := getattr(fitted, bins.axis)) is not None:
+            places = torch.isin(bins.sources, added)
+            for name in bins.feature_axes():
+                bins.get_buffer(name)[places] = own.get_buffer(name)[torch.isin(own.sources, added)]
     return dense
+
+
+def _bin_counts(bins: Bins | None, schema: Schema) -> dict[str, int]:
+    return dict(zip(schema.dense_names, bins.counts if bins else [0] * schema.dense_width, strict=True))
 
 
 def _earlier_items(source: WarmStart, before: Job, job: Job) -> dict[int, Item]:

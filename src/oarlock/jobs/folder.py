@@ -77,9 +77,13 @@ class RunFolder:
         if (record := checkpoint.Reader(self.model).meta.get(RECORD)) is None:
             raise ConfigError(f"{self.model} has been replaced since the job ended; give --out another folder")
         before = fixed_keys(record["job"])
+        chosen = record["chosen"]
+        if "unknown_ids" not in record:  # It dates from when these two defaults did not follow the data.
+            chosen = [*chosen, "table.pooling"]
+            job = job.filled({"model.name": "dnn"}) if job.is_open else job
         now = fixed_keys(job.to_dict())
-        # Records without `unknown_ids` date from when the default pooling was always "sum".
-        chosen = [*record["chosen"], *([] if "unknown_ids" in record else ["table.pooling"])]
+        if job.is_open and "model.name" in chosen:
+            del now["model.name"]
         differences = [
             f"{key} was {shown(before.get(key))} and is now {shown(now.get(key))}"
             for key in before | now

@@ -16,7 +16,8 @@ from pydantic_core import ErrorDetails
 
 from oarlock.checkpoint import nesting
 from oarlock.errors import ConfigError
-from oarlock.jobs.config import Feature, Job, Task
+from oarlock.jobs.config import Job
+from oarlock.jobs.sections import Feature, Task
 from oarlock.transport import storage
 
 HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"

@@ -12,7 +12,7 @@ import torch
 import xxhash
 
 from oarlock.errors import ConfigError
-from oarlock.jobs.config import split_class
+from oarlock.jobs.sections import split_class
 
 ModuleClass = Callable[..., torch.nn.Module]
 

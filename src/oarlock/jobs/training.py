@@ -1,10 +1,12 @@
 """A job's training loop, as every worker runs it."""
 
+import contextlib
 import dataclasses
 import functools
 import itertools
 import json
 import time
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +17,7 @@ from oarlock.data import HASH_NAMES
 from oarlock.data.names import listed
 from oarlock.errors import ConfigError
 from oarlock.jobs import building, carry_over, devices, fitting, modules
+from oarlock.jobs.averaging import Average, measure_norms
 from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.data import cells, datasets, sources
 from oarlock.jobs.early_stopping import EarlyStopping
@@ -24,6 +27,7 @@ from oarlock.jobs.warm_start import WarmStart
 from oarlock.log import logger
 from oarlock.metrics import unknown_ids
 from oarlock.metrics.curves import Curves
+from oarlock.models.base import Model
 from oarlock.nn.embedding import tables_of
 from oarlock.nn.handle import dense_only
 from oarlock.parallel import inputs
@@ -33,6 +37,10 @@ from oarlock.run.failover import losses
 from oarlock.runtime import comm, tuning
 from oarlock.tasks.evaluation import measure
 from oarlock.tasks.kinds import Binary
+
+# Where a checkpoint keeps what was chosen for a job that named no model.
+_AUTOMATIC = "the automatic choices"
+_UNSAID = ("data.columns", "model.cross_layers")
 
 
 def train(request: Job, out: Path) -> None:
@@ -68,8 +76,13 @@ class Trainer:
         if user_class is not None and not modules.asks_for(user_class, "table"):
             job.table.lr = None
         keys = fixed_keys(job.to_dict())
-        chosen = sorted(keys.keys() - asked.keys())
-        if shown := [f"{key} = {_shown(keys[key])}" for key in chosen if key != "data.columns"]:
+        chosen = sorted(keys.keys() - asked.keys() | ({"model.name"} if request.is_open else set()))
+        if self.data.choice is not None:
+            _say(self.data.choice.reason)
+            keys[_AUTOMATIC] = self.data.choice.keys
+        elif checkpointed and _AUTOMATIC in checkpointed:
+            keys[_AUTOMATIC] = checkpointed[_AUTOMATIC]
+        if shown := [f"{key} = {_shown(keys[key])}" for key in chosen if key not in _UNSAID]:
             _say(f"Chosen from the data{' and the earlier run' if warm_start else ''}: {', '.join(shown)}")
         if warm_start is not None:
             warm_start.check(job)
@@ -79,16 +92,20 @@ class Trainer:
         if checkpointed is None or "transforms" in checkpointed:
             keys["transforms"] = transforms.record()
         torch.manual_seed(job.train.seed)
-        model = building.build(job, transforms, user_class).to(device)
+        model = building.build(job, transforms, user_class)
+        self.objective = building.objective(job, transforms.labels, model)
+        if job.model.init == "base_rate" and isinstance(model, Model):
+            building.start_at_base_rates(model, self.objective, self.data.sample)
+        model.to(device)
         tuning.fit_matmul(model)
         if tables_of(model):
             tuning.fit_threads(model)
         self.model = fleet.distributed_model(model)
-        self.objective = building.objective(job, transforms.labels, model)
         inner = building.dense_optimizer(job, dense_only(self.model.parameters()))
         self.optimizer = fleet.distributed_optimizer(inner, self.model)
 
         self.early_stopping = EarlyStopping()
+        self.average = Average(self.model, job.train.average_steps) if job.train.average_steps else None
         # As in a script of the user's own, the model's code may be mended between attempts.
         keys["files"] = files | {"model.name": None}
         keys.pop("data.encoding", None)  # The dataset's fingerprint has it, and lets an older checkpoint gain one.
@@ -98,7 +115,7 @@ class Trainer:
             self.model,
             self.optimizer,
             checkpoint_every=job.train.checkpoint_every,
-            state={"plateau": self.early_stopping},
+            state={"plateau": self.early_stopping, **({"average": self.average} if self.average else {})},
             job=keys,
             tensorboard=job.train.tensorboard,
         )
@@ -121,13 +138,15 @@ class Trainer:
                 break
             self._train_epoch()
             last_update = time.monotonic()
-            scores = self._validate()
-            if scores is not None:
-                self._judge_epoch(epoch, scores)
-        if settings.patience:
+            with self._averaged():
+                scores = self._validate()
+                if scores is not None:
+                    self._judge_epoch(epoch, scores)
+        if not settings.patience:
+            with self._averaged():
+                self._save(scores or self._validate())
+        if settings.patience or self.average:
             fleet.load(self.folder.model, self.model)
-        else:
-            self._save(scores or self._validate())
         return self.run.seconds_before + last_update - self.began
 
     def report(self, seconds: float) -> None:
@@ -183,10 +202,23 @@ class Trainer:
             self.optimizer.zero_grad()
             loss.backward()
             self.optimizer.step()
+            if self.average is not None:
+                self.average.update()
             if shrink_every and (self.steps_before + self.run.step + 1) % shrink_every == 0:
                 for table in tables_of(self.model).values():
                     table.shrink(**self.job.table.shrink_arguments())
             self.run.log(loss=loss)
+
+    @contextlib.contextmanager
+    def _averaged(self) -> Iterator[None]:
+        if self.average is None or not self.average.taken:
+            yield
+            return
+        with self.average.in_model():
+            if isinstance(self.model, Model):
+                sample = self.data.sample
+                measure_norms(self.model, sample.to(devices.of(self.model)), datasets.chances_kept(self.job, sample))
+            yield
 
     def _validate(self) -> dict[str, Any] | None:
         return None if self.data.valid is None else measure(self.model, self.objective, self.data.valid)
@@ -230,6 +262,10 @@ class Trainer:
 
 def _with_earlier_choices(job: Job, checkpointed: dict[str, Any]) -> Job:
     """An unfinished run keeps what it chose from its data, even if the data has been mended since."""
+    if job.is_open and _AUTOMATIC in checkpointed:
+        job = job.filled(checkpointed[_AUTOMATIC])
+    elif job.is_open and checkpointed and "transforms" not in checkpointed:  # It dates from when this was the default.
+        job = job.filled({"model.name": "dnn"})
     job = job.model_copy(deep=True)
     job.train.batch_size = job.train.batch_size or checkpointed.get("train.batch_size")
     job.table.lr = job.table.lr or checkpointed.get("table.lr")

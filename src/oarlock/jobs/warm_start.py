@@ -11,8 +11,12 @@ from oarlock.checkpoint import Reader, manifest
 from oarlock.data.names import contract, expand, listed, split_width
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, NewerFormatError
-from oarlock.jobs.config import RECORD, Columns, Job
+from oarlock.jobs.config import RECORD, Job
 from oarlock.jobs.folder import RunFolder
+from oarlock.jobs.sections import Columns
+
+# The keys of `[model]` that hold only while the features are the same.
+_OF_ITEMS = ("history", "item_features", "all_positions")
 
 
 def stored_job(reader: Reader) -> Job | None:
@@ -65,8 +69,8 @@ class WarmStart:
 
     def inherit_defaults(self, job: Job) -> Job:
         """The keys that would otherwise follow each day's data."""
-        job = job.model_copy(deep=True)
         before = self.job
+        job = job.filled(self._model_keys(job)) if job.is_open else job.model_copy(deep=True)
         job.table.pooling = job.table.pooling or (before.table.pooling if before else "sum")
         if before is not None:
             job.keep_cell_keys(before.data.model_dump())
@@ -75,6 +79,32 @@ class WarmStart:
             if job.table.optimizer == before.table.optimizer:
                 job.table.lr = job.table.lr or before.table.lr
         return job
+
+    def _model_keys(self, job: Job) -> dict[str, Any]:
+        """For a job that names no model: the earlier one, and how it was chosen to train.
+
+        Not `table.l2`, which would make it forget the ids that are rare in the new rows.
+        """
+        before = self.job
+        if before is None or before.model.file is not None:
+            return {"model.name": "dnn"}
+        earlier = before.to_dict()
+        keys = {f"model.{key}": value for key, value in earlier["model"].items() if key not in _OF_ITEMS}
+        for name in job.to_schema().dense_widths:
+            if (buckets := before.feature(name).buckets) and job.feature(name).buckets is None:
+                keys[f"features.{name}"] = {"buckets": buckets}
+        applies = {
+            "train.lr": job.train.optimizer_name == before.train.optimizer_name,
+            "train.weight_decay": job.train.optimizer_name == before.train.optimizer_name,
+            "train.patience": job.train.epochs is None,
+            "train.lr_decay": job.train.epochs is None,
+            "train.average_steps": job.can_average,
+        }
+        for dotted in self.record["chosen"]:
+            if applies.get(dotted):
+                section, key = dotted.split(".")
+                keys[dotted] = earlier[section][key]
+        return keys
 
     def check(self, job: Job) -> None:
         """Refuse a job to which the stored weights would mean something else, even if their shapes fit."""
@@ -147,12 +177,15 @@ def _meaning_of_weights(job: Job) -> dict[str, str]:
     schema = job.to_schema()
     meanings = {
         "model.name": job.model.name.rpartition(":")[2],  # A class's file may move.
+        "model.pieces": str(job.model.pieces or 0),
         "data.format": "hashed ids" if job.data.format in HASHED else "ids as written",
         "data.label": listed(job.labels) if schema.has_label_list or job.target else "one label",
         "the tasks' losses": ", ".join(job.task(name).loss for name in job.labels),
     }
     for name, width in schema.dense_widths.items():
         meanings[name] = f"{width} number(s) from {schema.origin_of(name)}"
+        if buckets := job.feature(name).buckets:
+            meanings[name] += f" in {buckets} buckets"
     for name, space in zip(schema.slot_names, schema.hash_spaces, strict=True):
         meanings[name] = "ids" if name == space else f"ids shared with {space}"
     for name in job.model.history or ():

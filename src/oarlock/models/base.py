@@ -97,6 +97,9 @@ class Model(torch.nn.Module):
         """`[rows, outputs]`, from a batch and its transformed dense columns. Each model defines it."""
         raise NotImplementedError
 
+    def start_at(self, logits: torch.Tensor) -> None:
+        """Before training, make the model give about these outputs for every row. Only some models can."""
+
     def shaped(self, logits: torch.Tensor) -> torch.Tensor:
         return logits if self.inputs.labels else logits.squeeze(1)
 
@@ -157,7 +160,8 @@ class Model(torch.nn.Module):
         """For each of this module's own parameters with an axis of features, what its axes hold.
 
         "slots" is an equal run for each slot, "dense" the transformed dense columns, "both" the two in a row,
-        "raw" the dense columns as read, and "" anything else. Any module within a model may have this method.
+        "raw" the dense columns as read, "pieces" and "buckets" those of the transform, and "" anything else. Any
+        module within a model may have this method.
         """
         return {}
 

@@ -6,6 +6,8 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from oarlock.models.bins import Bins, Buckets, Pieces
+
 LIMIT = 10.0
 _QUANTILES = 256
 # Squashing tames long tails but bends effects that were linear, so we do no more of it than this needs.
@@ -17,36 +19,69 @@ class DenseTransform(torch.nn.Module):
 
     A large scale leaves a column linear and a small one makes it logarithmic. A missing value becomes 0,
     the mean. Each column in `flagged` gains a second one, after all the others, that is 1 where it is missing.
+    Then come the inputs for `pieces` and for `buckets`, which say how many each column has.
+
+    Attributes:
+        width: The number of outputs.
     """
 
     rate: torch.Tensor
     gain: torch.Tensor
     shift: torch.Tensor
 
-    def __init__(self, columns: int, flagged: Sequence[int] = ()) -> None:
+    def __init__(
+        self, columns: int, flagged: Sequence[int] = (), pieces: Sequence[int] = (), buckets: Sequence[int] = ()
+    ) -> None:
         super().__init__()
         self.flagged = list(flagged)
-        self.width = columns + len(self.flagged)
+        self.pieces = Pieces(pieces) if any(pieces) else None
+        self.buckets = Buckets(buckets) if any(buckets) else None
         self.register_buffer("rate", torch.ones(columns))
         self.register_buffer("gain", torch.ones(columns))
         self.register_buffer("shift", torch.zeros(columns))
 
+    @property
+    def bins(self) -> list[Bins]:
+        return [each for each in (self.pieces, self.buckets) if each is not None]
+
+    @property
+    def width(self) -> int:
+        return len(self.rate) + len(self.flagged) + sum(len(each.sources) for each in self.bins)
+
+    @property
+    def sources(self) -> list[int]:
+        """The raw column of each output."""
+        return [*range(len(self.rate)), *self.flagged, *(k for each in self.bins for k in each.sources.tolist())]
+
     @classmethod
-    def fit(cls, sample: torch.Tensor) -> "DenseTransform":
-        """Choose each column's scale, mean and spread from `[rows, columns]` raw values."""
+    def fit(cls, sample: torch.Tensor, *, pieces: int = 0, buckets: int | Sequence[int] = 0) -> "DenseTransform":
+        """Choose each column's scale, mean, spread and quantiles from `[rows, columns]` raw values.
+
+        Args:
+            pieces: Also give each column as up to this many ramps, from one of its quantiles to the next.
+            buckets: Also say which of up to this many quantile buckets a value is in: for all columns, or for each.
+        """
         columns = sample.numpy().T
         missing = np.isnan(columns)
         transform = cls(len(columns), np.flatnonzero(missing.any(axis=1)).tolist())
         for index, (column, absent) in enumerate(zip(columns, missing, strict=True)):
             fitted = fit_column(np.sort(column[~absent]).astype(np.float64))
             transform.rate[index], transform.gain[index], transform.shift[index] = fitted
+        transform.pieces = Pieces.fit(sample, [pieces] * len(columns))
+        transform.buckets = Buckets.fit(sample, [buckets] * len(columns) if isinstance(buckets, int) else buckets)
         return transform
 
     def forward(self, raw: torch.Tensor) -> torch.Tensor:
         """`[rows, columns]` to `[rows, width]`."""
         values = raw.abs().mul_(self.rate).log1p_().copysign_(raw)
         values = torch.addcmul(self.shift, values, self.gain).clamp_(-LIMIT, LIMIT).nan_to_num_(0.0)
-        return torch.cat([values, raw[:, self.flagged].isnan()], 1) if self.flagged else values
+        return self.extended(values, raw)
+
+    def extended(self, values: torch.Tensor, raw: torch.Tensor) -> torch.Tensor:
+        """The standardised columns, and all the others after them."""
+        flags = [raw[:, self.flagged].isnan().float()] if self.flagged else []
+        others = [*flags, *(each(raw) for each in self.bins)]
+        return torch.cat([values, *others], 1) if others else values
 
     def feature_axes(self) -> dict[str, tuple[str, ...]]:
         """Which of its buffers have a number for each raw column."""

@@ -34,3 +34,6 @@ class DIN(Model):
             fields[slot] = (padded.unsqueeze(2) * history).sum(1)  # The rows of padding are zeros.
         logits: torch.Tensor = self.deep(torch.stack(fields, 1), dense)
         return logits
+
+    def start_at(self, logits: torch.Tensor) -> None:
+        self.deep.start_at(logits)

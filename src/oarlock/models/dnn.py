@@ -17,3 +17,6 @@ class DNN(Model):
     def logits(self, batch: Batch | Pooled, dense: torch.Tensor) -> torch.Tensor:
         logits: torch.Tensor = self.deep(self.fields(batch), dense)
         return logits
+
+    def start_at(self, logits: torch.Tensor) -> None:
+        self.deep.start_at(logits)

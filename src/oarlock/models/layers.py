@@ -3,6 +3,7 @@
 import dataclasses
 import itertools
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch.nn import functional
@@ -58,6 +59,11 @@ class Tower(torch.nn.Module):
         for before, after in itertools.pairwise(widths):
             for layer in [*hidden.after(before), torch.nn.Linear(before, after)]:
                 self.rest.append(layer)
+        if hidden.batch_norm:
+            # Batch norm cancels these. Their gradients are rounding errors, which Adam would turn into whole steps.
+            biases = [self.bias, *(layer.bias for layer in self.rest if isinstance(layer, torch.nn.Linear))]
+            for bias in biases[:-1]:
+                bias.requires_grad_(False)
 
     def forward(self, fields: torch.Tensor, dense: torch.Tensor) -> torch.Tensor:
         """`[rows, slots, dim]` and `[rows, width]` to `[rows, outputs]`."""
@@ -70,6 +76,14 @@ class Tower(torch.nn.Module):
             total = (torch.Tensor.addmm_ if in_place else torch.addmm)(total, fields.flatten(1), self.sparse_weight.t())
         logits: torch.Tensor = self.rest(total)
         return logits
+
+    @torch.no_grad()
+    def start_at(self, logits: torch.Tensor) -> None:
+        """A small last layer lets the network's noise in slowly. With zeros, no other layer would get a gradient."""
+        last: Any = self.rest[-1] if self.rest else self
+        last.bias.copy_(logits)
+        if self.rest:
+            last.weight.mul_(0.2)
 
     def feature_axes(self) -> dict[str, tuple[str, ...]]:
         return {"sparse_weight": ("", "slots"), "dense_weight": ("", "dense")}

@@ -23,3 +23,6 @@ class WideDeep(Model):
         weights, embeddings = self.fields(batch).split([self.inputs.outputs, self.dim], 2)
         logits: torch.Tensor = self.linear(weights.sum(1), dense) + self.deep(embeddings, dense)
         return logits
+
+    def start_at(self, logits: torch.Tensor) -> None:
+        self.deep.start_at(logits)

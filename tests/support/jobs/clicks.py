@@ -41,7 +41,7 @@ class Clicks:
         self.job.write_text(
             '[data]\ntrain = "train.csv"\ntest = "test.csv"\nlabel = "click"\n'
             'dense = ["views", "age"]\nsparse = ["user", "item"]\n'
-            "[model]\ndim = 4\nhidden = [16]\n[train]\nbatch_size = 64\nlr = 0.01\n"
+            '[model]\nname = "dnn"\ndim = 4\nhidden = [16]\n[train]\nbatch_size = 64\nlr = 0.01\n'
         )
 
     def train(self, out, *overrides):

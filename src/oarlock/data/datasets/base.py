@@ -169,7 +169,7 @@ class Dataset(Passes[Batch]):
         """
         rate = self._negative_rate
         if rate < 1:
-            is_positive = self._is_positive(block)
+            is_positive = has_positive(self.schema, block.numbers)
             kept = np.flatnonzero(is_positive | (draw(0, places, key_of("negatives", self.seed, self.epoch)) < rate))
             block = block.take(kept)
             bounds = kept.searchsorted(bounds)
@@ -182,11 +182,6 @@ class Dataset(Passes[Batch]):
             batch.sparse._origin = Origin(self.schema, self.format, self._source.spelling)
         stride = (end - start) / max(len(batches), 1)
         return [Slice(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
-
-    def _is_positive(self, block: Block) -> NDArray[np.bool_]:
-        labels = self.schema.label_names
-        binary = [k - len(labels) for k, name in enumerate(labels) if name not in self.schema.continuous_names]
-        return np.asarray((block.numbers[:, binary] == 1).any(1))
 
     def _warn_of_empty(self, empties: list[list[int]]) -> None:
         """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way."""
@@ -226,3 +221,10 @@ def note_values(empty: NDArray[np.bool_], block: Block) -> None:
         empty[:width] &= np.isnan(block.numbers[:, :width]).all(axis=0)
         empty[width:-1] &= ~block.counts.any(axis=0)
         empty[-1] &= not len(block)
+
+
+def has_positive(schema: Schema, numbers: NDArray[np.float32]) -> NDArray[np.bool_]:
+    """Which rows have a binary label of 1. The labels are the last columns of `numbers`."""
+    labels = schema.label_names
+    binary = [k - len(labels) for k, name in enumerate(labels) if name not in schema.continuous_names]
+    return np.asarray((numbers[:, binary] == 1).any(1))

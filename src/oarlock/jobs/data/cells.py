@@ -8,7 +8,8 @@ from oarlock.data.datasets.base import Dataset
 from oarlock.data.infer import kinds, lists
 from oarlock.data.schema import HASHED
 from oarlock.errors import DataError
-from oarlock.jobs.config import CELL_KEYS, Data, Job
+from oarlock.jobs.config import CELL_KEYS, Job
+from oarlock.jobs.sections import Data
 
 _ROWS = 2000
 _MOST_CELLS = 200_000

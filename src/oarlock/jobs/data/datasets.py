@@ -8,13 +8,16 @@ import math
 from collections.abc import Container, Mapping, Sequence
 from typing import Any
 
+import torch
+
 from oarlock.data import Batch, InMemoryDataset, QueueDataset, Schema, from_columns
-from oarlock.data.datasets.base import Dataset
+from oarlock.data.datasets.base import Dataset, has_positive
 from oarlock.data.names import contract
 from oarlock.data.schema import HASHED
 from oarlock.errors import ConfigError, DataError
-from oarlock.jobs.config import Data, Job
-from oarlock.jobs.data import cells, histories, pooling
+from oarlock.jobs.config import Job
+from oarlock.jobs.data import auto, cells, histories, pooling
+from oarlock.jobs.sections import Data
 from oarlock.metrics.unknown_ids import Sample
 
 _FITS_EASILY = 1 << 30
@@ -36,12 +39,17 @@ _TABLE_RATES = {
 
 @dataclasses.dataclass(frozen=True)
 class Datasets:
-    """A job's data. `sample` holds training rows, the same on every worker."""
+    """A job's data. `sample` holds training rows, the same on every worker.
+
+    Attributes:
+        choice: What was made of a job that named no model.
+    """
 
     train: Dataset
     valid: Dataset | None
     test: Dataset | None
     sample: Batch
+    choice: auto.Choice | None
 
 
 def open_all(request: Job, open_for: Mapping[str, Container[str]] | None = None) -> tuple[Job, Datasets]:
@@ -77,12 +85,31 @@ def open_all(request: Job, open_for: Mapping[str, Container[str]] | None = None)
     if data.negative_rate is not None:
         train.drop_negatives(data.negative_rate)
         if request.train.batch_size is None:
-            job.train.batch_size = train.batch_size = _batch_size(train, _kept_share(job, sample))
+            job.train.batch_size = train.batch_size = _batch_size(train, float(chances_kept(job, sample).mean()))
+    choice = None
+    if job.is_open:
+        rows = _few_rows(job, train)
+        choice = auto.choose(job, rows, sample)
+        job = job.filled(choice.keys)
+        if rows and request.train.batch_size is None:
+            job.train.batch_size = train.batch_size = max(train.batch_size, auto.least_batch(rows))
     if built_in.reads_histories:
         histories.settle(job, train, sample)
     job.table.pooling = job.table.pooling or built_in.pooling or pooling.choose(job.model.name, sample)
     job.table.lr = job.table.lr or _table_rate(job, sample)
-    return job, Datasets(train, held_out["valid"], held_out["test"], sample)
+    return job, Datasets(train, held_out["valid"], held_out["test"], sample, choice)
+
+
+def _few_rows(job: Job, train: Dataset) -> int | None:
+    """The training rows, unless they are many. A stream may be slow, so little of it is counted."""
+    if isinstance(train, InMemoryDataset):  # Taking the sample has loaded it.
+        rows = train.get_memory_data_size()
+        return rows if rows < auto.MANY_ROWS else None
+    most = _LARGEST_BATCH * _STEPS_AN_EPOCH
+    if (rows := train.count_rows(most)) >= most:
+        return None
+    kept = math.prod(1 - source for source in (job.data.test, job.data.valid) if isinstance(source, float))
+    return max(round(rows * kept), 1)
 
 
 def _table_rate(job: Job, sample: Batch) -> float:
@@ -130,11 +157,13 @@ def _batch_size(train: Dataset, kept_share: float) -> int:
     return int(2 ** round(math.log2(max(count / _STEPS_AN_EPOCH, 32 / kept_share))))
 
 
-def _kept_share(job: Job, sample: Batch) -> float:
-    assert sample.label is not None and job.data.negative_rate is not None
-    binary = [job.task(name).loss == "bce" for name in job.to_schema().label_names]
-    positives = float((sample.label.reshape(len(sample), -1)[:, binary] == 1).any(1).float().mean())
-    return positives + (1 - positives) * job.data.negative_rate
+def chances_kept(job: Job, sample: Batch) -> torch.Tensor:
+    """Each row's chance of being trained on in an epoch."""
+    if job.data.negative_rate is None:
+        return torch.ones(len(sample))
+    assert sample.label is not None
+    is_positive = has_positive(job.to_schema(), sample.label.reshape(len(sample), -1).numpy())
+    return torch.where(torch.from_numpy(is_positive), 1.0, job.data.negative_rate)
 
 
 def open_to_measure(job: Job, files: Sequence[str], **options: Any) -> QueueDataset:

@@ -33,9 +33,7 @@ def prepare(out: Path, overrides: Sequence[str] = ()) -> Job:
         _write(flights.filter(~held_out), files["train"])
         _write(flights.filter(held_out), files["test"])
     data = {"train": "data/train.csv", "test": "data/test.csv", "label": "late", "sparse": _SPARSE, "dense": _DENSE}
-    # Early stopping keeps the second epoch. Knowing that, we train on the rows that it would hold out.
-    values = {"data": data, "model": {"name": "deepfm"}, "table": {"lr": 0.05}, "train": {"epochs": 2}}
-    return jobfile.build(values, overrides, folder=out, source="the demo")
+    return jobfile.build({"data": data}, overrides, folder=out, source="the demo")
 
 
 def _flights() -> pa.Table:

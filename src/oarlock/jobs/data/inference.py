@@ -36,7 +36,7 @@ def name_columns(job: Job, *, sparse: Sequence[str] = (), dense: Sequence[str] =
         label,
         format=data.format,
         sparse=[*sparse, *(name for name in listed if name != job.target)],
-        dense=dense,
+        dense=[*dense, *(entry for entry, keys in job.features.items() if keys.buckets)],
         ignore=[*given.ignore, *taken],
         columns=data.columns,
         positive=given.positive,

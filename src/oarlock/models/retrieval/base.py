@@ -73,8 +73,8 @@ class Retriever(Model):
         self.items = items
         self.catalogue = items.catalogue
         self._steps = 0
-        sources = [*range(len(inputs.dense.rate)), *inputs.dense.flagged]
-        self.register_buffer("item_mask", torch.tensor([k in items.columns for k in sources]).bool(), persistent=False)
+        of_item = [k in items.columns for k in inputs.dense.sources]
+        self.register_buffer("item_mask", torch.tensor(of_item).bool(), persistent=False)
         self.item_layer = None
         if items.slots or items.columns:
             self.item_layer = Tower(inputs.slots * dim, inputs.dense.width, Hidden([]), dim)

@@ -159,5 +159,4 @@ def _transformed(transform: DenseTransform, raw: Tensor) -> Tensor:
     known = torch.where(missing, 0.0, raw)
     squashed = known.sign() * torch.log1p((known.abs() * transform.rate).double()).float()
     values = (squashed.double() * transform.gain + transform.shift).float().clamp(-LIMIT, LIMIT)
-    values = torch.where(missing, 0.0, values)
-    return torch.cat([values, missing[:, transform.flagged].float()], 1) if transform.flagged else values
+    return transform.extended(torch.where(missing, 0.0, values), raw)
