@@ -100,20 +100,3 @@ def test_the_precision_stays_at_highest(reason, monkeypatch):
         monkeypatch.setattr(torch.Tensor, "__matmul__", lambda a, b: torch.mm(a.bfloat16(), b.bfloat16()).float())
     tuning.fit_matmul(torch.nn.Linear(width, 256))
     assert torch.get_float32_matmul_precision() == "highest"
-
-
-@pytest.mark.parametrize(
-    ("groups", "files", "expected"),
-    [
-        ("0::/", {"cpu.max": "250000 100000"}, [3]),
-        ("0::/a/b/c", {"a/cpu.max": "400000 100000", "a/b/c/cpu.max": "max 100000"}, [4]),
-        ("4:cpu,cpuacct:/kubepods/x\n0::/", {"cpu/cpu.cfs_quota_us": "50000", "cpu/cpu.cfs_period_us": "100000"}, [1]),
-        ("3:cpuset:/\n1:cpu:/a", {"cpu/a/cpu.cfs_quota_us": "-1", "cpu/a/cpu.cfs_period_us": "100000"}, []),
-    ],
-)
-def test_quotas_are_found_in_both_versions_of_cgroups_and_in_the_groups_above(tmp_path, groups, files, expected):
-    contents = {f"sys/fs/cgroup/{name}": text for name, text in files.items()} | {"proc/self/cgroup": groups}
-    for name, text in contents.items():
-        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
-        (tmp_path / name).write_text(f"{text}\n")
-    assert list(tuning._quotas(tmp_path)) == expected

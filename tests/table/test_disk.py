@@ -220,21 +220,3 @@ def test_a_table_that_is_about_to_exhaust_memory_checkpoints_and_goes_on_with_a_
     with pytest.raises(oarlock.ConfigError, match=r"^table 'embedding' is running out of memory: a shard's 10,000"):
         run_job("run")
     assert_same(run_job("run", memory="100kB"), unbroken)
-
-
-@pytest.mark.parametrize(
-    ("line", "folder", "limit", "use", "prefix"),
-    [
-        ("0::/job/step", "job", "memory.max", "memory.current", ""),
-        ("4:memory:/docker/abc", "memory", "memory.limit_in_bytes", "memory.usage_in_bytes", "total_"),
-    ],
-)
-def test_a_containers_limit_counts_and_its_cached_files_do_not(tmp_path, monkeypatch, line, folder, limit, use, prefix):
-    (tmp_path / folder / "step").mkdir(parents=True)
-    stats = f"anon 4000\n{prefix}active_file 30\n{prefix}inactive_file 4\n"
-    for name, text in {limit: "9000\n", use: "8000\n", "memory.stat": stats, f"step/{limit}": "max\n"}.items():
-        (tmp_path / folder / name).write_text(text)
-    (tmp_path / "groups").write_text(f"1:cpu:/\n{line}\n")
-    monkeypatch.setattr(headroom, "_OWN_GROUPS", tmp_path / "groups")
-    monkeypatch.setattr(headroom, "_MOUNT", tmp_path)
-    assert headroom.available() == 1034

@@ -7,14 +7,13 @@ import contextlib
 import ctypes
 import functools
 import gc
-import math
 import os
 import re
 from collections.abc import Iterator
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from oarlock.runtime import environment
+from oarlock.runtime import cgroups, environment
 
 if TYPE_CHECKING:
     import torch
@@ -31,31 +30,7 @@ _ZEN_5 = 26
 def cores() -> int:
     """The cores that this process may use, a container's quota included."""
     count = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
-    return min([count, *_quotas(Path("/"))])
-
-
-def _quotas(root: Path) -> Iterator[int]:
-    """The cores that this process's control group allows, and each group above it, in either version of cgroups."""
-    lines = []
-    with contextlib.suppress(OSError):
-        lines = (root / "proc/self/cgroup").read_text().splitlines()
-    for line in lines:
-        _, controllers, name = line.split(":", 2)
-        if not controllers:
-            mount = root / "sys/fs/cgroup"
-            files = ["cpu.max"]
-        elif "cpu" in controllers.split(","):
-            mount = root / "sys/fs/cgroup/cpu"
-            files = ["cpu.cfs_quota_us", "cpu.cfs_period_us"]
-        else:
-            continue
-        # In a container the name may be the host's, while the mount begins at the container's own group.
-        group = Path(name.lstrip("/"))
-        for level in (group, *group.parents):
-            with contextlib.suppress(OSError, ValueError):  # No limit is "max", or -1.
-                quota, period = map(int, " ".join((mount / level / file).read_text() for file in files).split())
-                if quota > 0:
-                    yield math.ceil(quota / period)
+    return min([count, *cgroups.cores_allowed()])
 
 
 def threads_fill_cores(workers: int = 1) -> bool:
