@@ -6,6 +6,7 @@ import decimal
 import gzip
 import json
 import sys
+from unittest import mock
 
 import deltalake
 import fsspec
@@ -19,6 +20,7 @@ from data.rows import hashed, rows_of, write
 
 from oarlock import ConfigError, DataError, QueueDataset, Schema, hash_ids
 from oarlock.data import from_columns, infer_schema
+from oarlock.data.io.files import find_files
 from oarlock.data.io.fingerprint import changed_checks
 
 SCHEMA = Schema("y", ["x"], ["city", "day"])
@@ -154,15 +156,44 @@ def test_a_delta_table_may_store_its_columns_under_other_names(tmp_path):
     assert found(tmp_path) == expected(TABLE)
 
 
-@pytest.mark.parametrize(
-    ("kind", "mark"), [("Iceberg", "metadata/v1.metadata.json"), ("Hudi", ".hoodie/hoodie.properties")]
-)
+OTHER_LAKES = [("Iceberg", "metadata/v1.metadata.json"), ("Hudi", ".hoodie/hoodie.properties")]
+
+
+@pytest.mark.parametrize(("kind", "mark"), OTHER_LAKES)
 def test_other_lakes_are_refused_by_name(tmp_path, kind, mark):
     pq.write_to_dataset(TABLE, tmp_path / "data", ["day"])
     write(tmp_path / mark, "{}")
     for files in (tmp_path, tmp_path / "data", f"{tmp_path}/data/*/*.parquet"):
         with pytest.raises(DataError, match=f"is an Apache {kind} table"):
             found(files)
+
+
+@pytest.mark.parametrize(("kind", "mark"), OTHER_LAKES)
+@pytest.mark.parametrize("files", ["", "/*/*.parquet"])
+def test_other_remote_lakes_are_refused_among_many_plain_partitions(tmp_path, kind, mark, files):
+    for part in range(10):
+        pq.write_to_dataset(TABLE, tmp_path / f"part={part}")
+    write(tmp_path / "part=9" / mark, "{}")
+    fsspec.filesystem("memory").put(str(tmp_path), str(tmp_path), recursive=True)
+    with pytest.raises(DataError, match=f"part=9: is an Apache {kind} table"):
+        find_files(f"memory://{tmp_path}{files}")
+
+
+def test_looking_for_remote_tables_takes_no_request_for_each_partition(tmp_path, monkeypatch):
+    memory = fsspec.filesystem("memory")
+    requests = mock.Mock()
+    for method in ("info", "ls", "find"):
+        getattr(requests, method).side_effect = getattr(memory, method)
+        monkeypatch.setattr(memory, method, getattr(requests, method))
+
+    def count_requests(partitions):
+        for part in range(partitions):
+            memory.pipe_file(f"{tmp_path}/part={part}/rows.parquet", b"rows")
+        requests.reset_mock()
+        assert len(find_files(f"memory://{tmp_path}")) == partitions
+        return len(requests.mock_calls)
+
+    assert count_requests(10) == count_requests(50) > 0
 
 
 def save(frame, path):

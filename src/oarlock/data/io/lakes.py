@@ -17,6 +17,8 @@ from oarlock.errors import ConfigError, DataError
 
 _LOG = "_delta_log"
 _MOST_ASKED = 4
+# A file that shows the folder two levels above it to be a Delta, Hudi or Iceberg table.
+_TABLE_MARK = re.compile(rf"(.*)/({_LOG}/[^/]+|\.hoodie/[^/]+|metadata/[^/]*\.metadata\.json[^/]*)")
 
 
 class Entry(NamedTuple):
@@ -28,21 +30,26 @@ class Entry(NamedTuple):
 
 
 def delta_roots(folders: Iterable[tuple[Any, str]]) -> list[tuple[Any, str]]:
-    """The Delta tables that some folders lie in. Each comes with its fsspec filesystem, or None for the local one."""
+    """The Delta tables that some folders lie in. An Iceberg or Hudi table is an error.
+
+    Each folder and each table comes with its fsspec filesystem, or None for the local one.
+    """
     roots = []
     seen = set()
-    plain = collections.Counter[str]()
-    with_logs = functools.cache(_folders_with_logs)
+    asked = collections.Counter[str]()
+    tables_matching = functools.cache(_tables_matching)
     for filesystem, folder in sorted(folders, key=lambda pair: pair[1]):
         while folder.strip("/") and (filesystem, folder) not in seen:
             seen.add((filesystem, folder))
-            # `key=value` may be a table, or one of thousands of partitions. Each question costs a remote request.
-            alike = re.sub("=[^/]*", "=", folder)
-            may_be_table = filesystem is None or plain[alike] < _MOST_ASKED or folder in with_logs(filesystem, alike)
+            # `key=value` may be a table, or one of thousands of partitions. Asking about a remote folder costs
+            # requests, so after the first few, one listing answers for all that differ only in their values.
+            pattern = re.sub("=[^/]*", "=*", glob.escape(folder))
+            is_cheap = filesystem is None or asked[pattern] < _MOST_ASKED
+            may_be_table = is_cheap or folder in tables_matching(filesystem, pattern)
             if may_be_table and _is_delta(_or_local(filesystem), folder):
                 roots.append((filesystem, folder))
                 break
-            plain[alike] += 1
+            asked[pattern] += 1
             folder = posixpath.dirname(folder)
     return roots
 
@@ -91,13 +98,17 @@ def _or_local(filesystem: Any) -> Any:
     return filesystem or fsspec.filesystem("file")
 
 
-def _folders_with_logs(filesystem: Any, alike: str) -> set[str]:
-    """One listing answers for all the folders whose paths differ only in the values of their keys."""
-    logs = filesystem.glob(f"{glob.escape(alike).replace('=', '=*')}/{_LOG}/*.json")
-    return {log.rpartition(f"/{_LOG}/")[0] for log in logs}
+def _tables_matching(filesystem: Any, pattern: str) -> set[str]:
+    """The folders that match a glob and are tables of any kind.
+
+    The dataset's own files cannot tell: they leave out hidden folders, and whatever the user's glob does not match.
+    """
+    marks = map(_TABLE_MARK.fullmatch, filesystem.glob(f"{pattern}/*/*"))
+    return {mark[1] for mark in marks if mark}
 
 
 def _is_delta(filesystem: Any, folder: str) -> bool:
+    """Whether a folder is a Delta table. It raises if the folder is a table of another kind."""
     if filesystem.isdir(f"{folder}/{_LOG}"):
         return True
     kind = None
