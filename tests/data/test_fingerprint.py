@@ -9,6 +9,7 @@ from data.rows import NUMBERED, write, write_numbered
 
 from oarlock import ConfigError, QueueDataset
 from oarlock.data.io import fingerprint
+from oarlock.data.io.files import File
 from oarlock.run.batches import key_of
 from oarlock.run.changes import refuse_changes
 
@@ -59,6 +60,15 @@ def test_a_filter_that_follows_something_else_shows_in_its_output(tmp_path, monk
     monkeypatch.setenv("SALT", "0")
     with pytest.raises(ConfigError, match="pipe_command writes other rows than it did"):
         refuse_changes("run", before, recorded(folder, **options))
+
+
+def test_a_urls_signature_is_not_recorded_and_may_be_renewed():
+    def signed(signature):
+        url = f"https://localhost/day/rows.csv?Expires=1&Signature={signature}"
+        return fingerprint.fingerprint([File(url, url, 4, content=b"rows")])
+
+    assert signed("made-up")["files"] == ["rows.csv"]
+    assert signed("made-up") == signed("also/made-up")
 
 
 def test_a_fingerprint_without_checks_is_of_the_same_data(tmp_path):

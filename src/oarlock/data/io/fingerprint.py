@@ -11,6 +11,7 @@ from typing import Any
 
 import xxhash
 
+from oarlock.checkpoint import redact
 from oarlock.data.io.files import File
 from oarlock.data.names import Header
 
@@ -25,7 +26,8 @@ def fingerprint(files: Sequence[File], scripts: Sequence[Path] = ()) -> dict[str
     """The fingerprint of some files, and of the `scripts` that filter them, as JSON."""
     sampled = files[:: -(-len(files) // 32)]
     return {
-        "files": [PurePath(file.path).name for file in files],
+        # Models and checkpoints store this, and the path of a file on the web may end in a signature.
+        "files": [PurePath(redact.url(file.path)).name for file in files],
         "sizes": [file.size for file in files],
         "content": xxhash.xxh64_hexdigest("".join(map(_sample_digest, sampled)).encode()),
         CHECKS: {
