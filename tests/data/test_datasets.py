@@ -136,6 +136,12 @@ def test_a_streamed_sample_comes_from_all_through_the_data(tmp_path, monkeypatch
     assert rows_of([QueueDataset(tmp_path, schema, **options).sample(2000)]) == rows_of([sample])
 
 
+def test_constant_labels_are_found_and_data_without_labels_has_none(tmp_path):
+    path = write(tmp_path / "rows.csv", "a,b,x\n1,0,0.5\n1,1,1.5\n")
+    assert QueueDataset(path, Schema(["a", "b"], ["x"])).constant_labels() == {"a": 1}
+    assert QueueDataset(path, Schema(dense=["x"])).constant_labels() == {}
+
+
 def test_a_streamed_sample_leaves_out_held_out_rows(folder):
     rest, held_out = QueueDataset(folder, NUMBERED).split(0.3)
     assert flat([rest.sample(1000)]) == flat(rest) and set(flat([held_out.sample(5)])) < set(flat(held_out))

@@ -202,6 +202,8 @@ class Source:
     def constant_labels(self, parts: Sequence[Part]) -> dict[str, float]:
         """The labels that have one value in all good rows that have any. It is NaN if none has."""
         seen: dict[str, set[float]] = {name: set() for name in self.schema.label_names}
+        if not seen:
+            return {}
         with self._peek() as pieces:
             for piece in pieces:
                 block, bad = piece.parse(piece.rows(parts))
