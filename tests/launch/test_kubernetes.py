@@ -5,10 +5,12 @@ import warnings
 
 import pytest
 import yaml
+from hypothesis import example, given, strategies
 from processes import finish, oarlock, started
 from typer.main import get_command
 
 from oarlock import ConfigError, cli
+from oarlock.launch import yaml_text
 from oarlock.launch.kubernetes import Deployment
 
 with warnings.catch_warnings():
@@ -70,6 +72,22 @@ def test_a_users_text_stays_text():
     (job,) = (each for each in yaml.safe_load_all(text) if each["kind"] == "Job")
     assert container(job)["args"][-7:] == [word.replace("$", "$$") for word in awkward]
     assert '- "1e3"' in text and '- "y"' in text
+
+
+TEXT = strategies.text(max_size=8)
+TREES = strategies.recursive(
+    TEXT | strategies.integers() | strategies.booleans(),
+    lambda inner: strategies.lists(inner, max_size=3) | strategies.dictionaries(TEXT, inner, max_size=3),
+    max_leaves=8,
+)
+
+
+@given(strategies.lists(strategies.dictionaries(TEXT, TREES, max_size=3), max_size=2))
+@example(
+    [{"On": ["null", "Off", "TRUE", "no\n", "~", "", "a: b", "a #b", '"\\', "\x85\u2028\ufeff\t北京😀", [[], {}]]}]
+)
+def test_a_yaml_parser_reads_back_what_was_written(documents):
+    assert list(yaml.safe_load_all(yaml_text.dump(documents))) == documents
 
 
 @pytest.mark.parametrize(

@@ -5,9 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-import yaml
-
 from oarlock.errors import ConfigError
+from oarlock.launch import yaml_text
 from oarlock.launch.layout import Layout
 
 Manifest = dict[str, Any]
@@ -28,7 +27,7 @@ fi
 [ -e .ready ] || echo "waiting for the job's files, and then a file called .ready"
 until [ -e .ready ]; do sleep 1; done
 """
-_OURS = ("--servers", "--replicas", "--nnodes", "--node-rank", "--master")
+_RESERVED_FLAGS = ("--servers", "--replicas", "--nnodes", "--node-rank", "--master")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -70,7 +69,8 @@ class Deployment:
         if self.command[0] == "serve" and self.replicas != 1:
             raise ConfigError("--replicas is for a training job's shards; --workers counts the pods that serve")
         Layout(servers=self.servers, replicas=self.replicas)  # Its checks, before every pod fails them.
-        if self.command[0] == "train" and (taken := [word for word in self.command if word.split("=")[0] in _OURS]):
+        taken = [word for word in self.command if word.split("=")[0] in _RESERVED_FLAGS]
+        if self.command[0] == "train" and taken:
             raise ConfigError(f"leave {taken[0]} out of the workers' command; the manifests set it")
 
     @property
@@ -85,7 +85,7 @@ class Deployment:
         if not self.claim:
             unpack = f"{kubectl} exec -i job/{self.name}-worker -c files -- sh -c 'tar x && touch .ready'"
             note += f"# Once this is applied, the workers wait for their files:\n#   tar c job.toml data | {unpack}\n"
-        return note + str(yaml.dump_all(self.manifests(), Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+        return note + yaml_text.dump(self.manifests())
 
     def manifests(self) -> list[Manifest]:
         if self.command[0] == "serve":
@@ -93,7 +93,7 @@ class Deployment:
         everyone = {"matchLabels": self._labels()}
         # Names must resolve before pods are ready, since workers become ready by finding each other.
         names = {"clusterIP": "None", "publishNotReadyAddresses": True, "selector": self._labels()}
-        # Gloo picks its own ports, so the job's pods may reach each other on any, and nobody else on none.
+        # Gloo picks its own ports, so the job's pods may reach each other on any. No other pod may reach them.
         fence = {
             "podSelector": everyone,
             "policyTypes": ["Ingress"],
@@ -111,7 +111,7 @@ class Deployment:
 
     def _scorers(self) -> list[Manifest]:
         """Named and labelled apart from a job, so that they can run beside the one that writes their models."""
-        arguments = ["serve", f"--listen=0.0.0.0:{_HTTP_PORT}", *(word.replace("$", "$$") for word in self.command[1:])]
+        arguments = ["serve", f"--listen=0.0.0.0:{_HTTP_PORT}", *map(_literal, self.command[1:])]
         container = self._container("serve", arguments, self.memory, []) | {
             "workingDir": _MOUNT,
             "volumeMounts": [{"name": "work", "mountPath": _MOUNT, "readOnly": True}],
@@ -162,8 +162,7 @@ class Deployment:
             place.append(f"--replicas={self.replicas}")
         if self.workers > 1:
             place.append(f"--master={self.name}-worker-0.{self.name}:{_MASTER_PORT}")
-        # Kubernetes expands $(NAME) in arguments, and reads $$ as $.
-        arguments = [self.command[0], *place, *(word.replace("$", "$$") for word in self.command[1:])]
+        arguments = [self.command[0], *place, *map(_literal, self.command[1:])]
         container = self._container("worker", arguments, self.memory, variables)
         work = {"name": "work", "mountPath": _MOUNT}
         container |= {"workingDir": _MOUNT, "volumeMounts": [work, {"name": "shm", "mountPath": "/dev/shm"}]}
@@ -176,7 +175,7 @@ class Deployment:
         ]
         pod: Manifest = {"restartPolicy": "Never", "subdomain": self.name, "volumes": volumes}
         if not self.claim:
-            files = self._container("files", [_AWAIT_FILES.replace("$", "$$")], self.memory, [])
+            files = self._container("files", [_literal(_AWAIT_FILES)], self.memory, [])
             pod["initContainers"] = [files | {"command": ["sh", "-c"], "workingDir": _MOUNT, "volumeMounts": [work]}]
         rules = [
             {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget", "status": "True"}]},
@@ -285,17 +284,9 @@ class Deployment:
         return {"apiVersion": version, "kind": kind, "metadata": metadata} | ({"spec": spec} if spec else {})
 
 
-class _Dumper(yaml.SafeDumper):
-    def ignore_aliases(self, data: object) -> bool:
-        return True
-
-    def represent_text(self, text: str) -> yaml.ScalarNode:
-        # Kubernetes reads more bare words as numbers and booleans than PyYAML does, such as 1e3 and y.
-        bare = re.fullmatch(r"[A-Za-z][\w./-]+", text, re.ASCII)
-        return self.represent_scalar("tag:yaml.org,2002:str", text, None if bare else '"')
-
-
-_Dumper.add_representer(str, _Dumper.represent_text)
+def _literal(argument: str) -> str:
+    """Kubernetes expands $(NAME) in a container's arguments, and reads $$ as $."""
+    return argument.replace("$", "$$")
 
 
 def _check(flag: str, value: str | None, pattern: str, wanted: str) -> None:
