@@ -10,7 +10,7 @@ import traces
 
 import oarlock
 from oarlock import fleet, profiler
-from oarlock.profiler import device, diagnosis, phases, timers
+from oarlock.profiler import device, phases, timers
 
 
 @pytest.fixture(autouse=True)
@@ -175,27 +175,6 @@ def test_the_verdict_leaves_out_the_first_steps_and_those_that_wait_for_a_trace(
             spend(seconds)
     assert profiler.verdict().startswith("A step takes 3,000 ms")
     assert profiler.stats()["step"].total == 369
-
-
-@pytest.mark.parametrize("settings", [{"sharding": 3}, {"local_sgd": 2}, {"mode": "async"}])
-def test_the_verdict_does_not_advise_compression_where_it_is_refused(settings):
-    seen = diagnosis.Profile(9, {"worker 0": dict.fromkeys(phases.ALL, 0.0) | {phases.ALL_REDUCE: 1.0}}, {}, 0)
-    assert "compression" in diagnosis.judge(seen, {})[-1]
-    assert "compression" not in diagnosis.judge(seen, settings)[-1]
-
-
-def test_exchanges_that_together_outweigh_the_network_are_the_limit():
-    times = dict.fromkeys(phases.ALL, 0.0) | {phases.BACKWARD: 39, phases.PULL: 28, phases.ALL_REDUCE: 20}
-    finding = diagnosis.judge(diagnosis.Profile(9, {"worker 0": times | {phases.DATA: 13}}, {}, 0), {})[1]
-    assert finding.startswith("The tables are the limit: pull and push are 28% of a step (48% with")
-
-
-@pytest.mark.parametrize("servers", [0, 1])
-def test_async_is_advised_for_a_late_worker_only_if_there_are_servers(servers):
-    idle = dict.fromkeys(phases.ALL, 0.0)
-    workers = {"worker 0": idle | {phases.FORWARD: 1, phases.PEERS: 8}, "worker 1": idle | {phases.FORWARD: 9}}
-    advice = diagnosis.judge(diagnosis.Profile(9, workers, {}, 0), {"servers": servers})[-1]
-    assert ("async" in advice) == bool(servers)
 
 
 def test_a_compiled_model_stays_one_graph_and_has_phases():

@@ -29,6 +29,7 @@ _ALONE = (DATA, *_COMPUTE, OTHER)
 # and the difference is this part of a step.
 _STANDS_OUT = 1.3
 _MATTERS = 0.15
+_LESS_TABLE_WORK = "narrower rows, fewer ids, or more workers"
 
 
 class Disk(NamedTuple):
@@ -39,9 +40,8 @@ class Disk(NamedTuple):
 
 
 class Profile(NamedTuple):
-    """Seconds for each step that counts: of each worker by phase, and of each shard by part."""
+    """The mean step: each worker's seconds by phase, each shard's by part of a call, and the bytes to and from them."""
 
-    steps: int
     workers: dict[str, dict[str, float]]
     shards: dict[str, dict[str, float]]
     bytes: float
@@ -61,30 +61,33 @@ def findings() -> dict[str, Any]:
 
 def profile(snapshots: Mapping[int, dict[str, Any]]) -> Profile:
     workers = {}
-    most = 0
     moved = 0.0
     shards: dict[str, dict[str, float]] = {}
     for index, snapshot in sorted(snapshots.items()):
         if not (steps := int(snapshot["phases"].get(STEP, [0])[COUNT])):
             continue
-        kept = steps - int(snapshot["left_out"]["phases"].get(STEP, [0])[COUNT])
-        first = snapshot["left_out"] if kept else {"phases": {}, "shards": {}}
-        most = max(most, steps)
-        steps = kept or steps
-        workers[f"worker {index}"] = {name: _since(first["phases"], snapshot["phases"], name) / steps for name in ALL}
+        left_out = snapshot["left_out"]
+        if kept := steps - int(left_out["phases"].get(STEP, [0])[COUNT]):
+            steps = kept
+        else:  # A very short run is judged by the steps that it has.
+            left_out = {"phases": {}, "shards": {}}
+        workers[f"worker {index}"] = {
+            name: _without(snapshot["phases"], left_out["phases"], name) / steps for name in ALL
+        }
         for shard, tally in snapshot["shards"].items():
-            before = first["shards"].get(shard, {})
+            ignored = left_out["shards"].get(shard, {})
             parts = shards.setdefault(shard, dict.fromkeys(calls.ALL, 0.0))
             for name in calls.ALL:
-                parts[name] += _since(before, tally, name) / steps
-            moved += sum(_since(before, tally, name, BYTES) for name in (calls.LOOKUP, calls.UPDATE)) / steps
+                parts[name] += _without(tally, ignored, name) / steps
+            moved += sum(_without(tally, ignored, name, BYTES) for name in (calls.LOOKUP, calls.UPDATE)) / steps
     shards = dict(sorted(shards.items(), key=lambda item: (len(item[0]), item[0])))
-    return Profile(most, workers, shards, moved, _disk(snapshots))
+    return Profile(workers, shards, moved, _disk(snapshots))
 
 
 def _disk(snapshots: Mapping[int, dict[str, Any]]) -> Disk | None:
-    """Every worker hears of every shard."""
-    uses = [use for use in next(iter(snapshots.values()), {}).get("disk", {}).values() if use[0] and use[1]]
+    """Any one worker's record will do, since every shard tells every worker its whole use of the disk."""
+    reported = next(iter(snapshots.values()), {}).get("disk", {}).values()
+    uses = [(steps, looked_up, read, waited) for steps, looked_up, read, waited in reported if steps and looked_up]
     if not uses:
         return None
     _, looked_up, read, _ = map(sum, zip(*uses, strict=True))
@@ -98,8 +101,8 @@ def judge(seen: Profile, settings: Mapping[str, Any]) -> list[str]:
     step = sum(mean.values())
     large = sorted((name for name in ALL if mean[name] >= 0.03 * step), key=lambda name: -mean[name])
     shares = ", ".join(f"{name} {mean[name] / step:.0%}" for name in large)
-    finding = _late_worker(seen, step, settings) or _largest_cost(seen, mean, settings)
-    lines = [f"A step takes {_ms(step)}: {shares}.", finding[0], f"Try: {finding[1]}."]
+    finding, advice = _late_worker(seen, step, settings) or _largest_cost(seen, mean, settings)
+    lines = [f"A step takes {_ms(step)}: {shares}.", finding, f"Try: {advice}."]
     if seen.disk is not None:
         lines.append(
             f"{seen.disk.hit_rate:.1%} of lookups needed no disk, and a step waits {_ms(seen.disk.wait)} for it."
@@ -112,6 +115,8 @@ def _late_worker(seen: Profile, step: float, settings: Mapping[str, Any]) -> tup
     late, usual = _slowest(alone)
     if alone[late] < _STANDS_OUT * usual or alone[late] - usual < _MATTERS * step:
         return None
+    if alone[late] < sum(seen.workers[late].values()) / 2:  # Even the late worker spends most of a step elsewhere.
+        return None
     others = [times for worker, times in seen.workers.items() if worker != late]
     phase = max(_ALONE, key=lambda name: seen.workers[late][name] - statistics.median(t[name] for t in others))
     where = {DATA: "waiting for its reader", OTHER: "the loop's own code"}.get(phase, phase)
@@ -123,7 +128,7 @@ def _late_worker(seen: Profile, step: float, settings: Mapping[str, Any]) -> tup
         phase, "host for other load, fewer cores or fewer threads"
     )
     advice = f"check {late}'s {cause}"
-    if settings.get("servers") and "mode" not in settings:
+    if _could_use_async(settings):
         advice += ', or use mode "async", where nobody waits for it'
     return finding, advice
 
@@ -134,14 +139,23 @@ def _largest_cost(seen: Profile, mean: dict[str, float], settings: Mapping[str, 
     costs = {name: mean[name] for name in (DATA, CHECKPOINT, OTHER)}
     costs[FORWARD] = sum(mean[name] for name in _COMPUTE)
     largest = max(costs, key=lambda name: costs[name])
-    share = f"{costs[largest] / step:.0%} of a step"
-    # They count together, or a job that mostly communicates could be told that its network is too large.
+    # Exchanges count together, or a job that mostly communicates could be told that its network is too large.
     exchanging = sum(exchanges.values())
-    if exchanging > costs[largest]:
-        largest = max(exchanges, key=lambda name: exchanges[name])
-        share = f"{exchanges[largest] / step:.0%} of a step"
-        if exchanges[largest] < 0.9 * exchanging:
-            share += f" ({exchanging / step:.0%} with the other exchanges and waits)"
+    if exchanging <= costs[largest]:
+        return _limit(largest, costs[largest], seen, step, settings)
+    ranked = sorted(exchanges, key=lambda name: -exchanges[name])
+    finding, advice = _limit(ranked[0], exchanges[ranked[0]], seen, step, settings)
+    if exchanges[ranked[0]] <= costs[largest]:  # None of them is the limit by itself.
+        names = {PULL: "pull and push"}
+        shown = [name for name in ranked if exchanges[name] >= 0.01 * step]
+        parts = ", ".join(f"{names.get(name, name)} {exchanges[name] / step:.0%}" for name in shown)
+        finding = f"Exchanges are the limit: together they are {exchanging / step:.0%} of a step ({parts})."
+    return finding, advice
+
+
+def _limit(largest: str, seconds: float, seen: Profile, step: float, settings: Mapping[str, Any]) -> tuple[str, str]:
+    """The finding and the advice for a phase. `PULL` stands for pull and push, and `FORWARD` for all computing."""
+    share = f"{seconds / step:.0%} of a step"
     if largest == PULL:
         return _tables(seen, step, share, settings)
     if largest == FORWARD:
@@ -177,22 +191,17 @@ def _tables(seen: Profile, step: float, share: str, settings: Mapping[str, Any])
         advice = "a larger `memory` for the table, a faster disk as its `folder`, or rows in 16 bits"
         return f"The disk is the limit: pull and push are {share}.", advice
     if not seen.shards:  # The tables are in this process, or in memory that the workers share.
-        return f"The tables are the limit: pull and push are {share}.", "narrower rows, fewer ids, or more workers"
+        return f"The tables are the limit: pull and push are {share}.", _LESS_TABLE_WORK
     busy = {shard: parts[calls.LOOKUP] + parts[calls.UPDATE] for shard, parts in seen.shards.items()}
     link = {shard: parts[calls.NETWORK] / len(seen.workers) for shard, parts in seen.shards.items()}
     slow, usual = _slowest(busy)
     far, usual_link = _slowest(link)
-    overlap = {"sync": 'mode "async", which fetches rows during the step before', "async": 'mode "geo"'}.get(
-        settings.get("mode", "sync"), "a larger k_steps"
-    )
-    if not settings.get("servers"):
-        overlap = "--servers with " + overlap
     if link[far] > busy[slow]:
         whom = far if link[far] > 2 * usual_link else "the shards"
         return (
             f"The link to {whom} is the limit: pull and push are {share}, and messages spend {_ms(link[far])} a step "
             f"in transit against {_ms(busy[far])} of work there. They carry {seen.bytes / 1e3:,.0f} kB a step.",
-            f"{overlap}, or a larger batch_size. A host with no core to spare also looks like this",
+            f"{_or_looser_mode('a larger batch_size', settings)}. A host with no core to spare also looks like this",
         )
     if busy[slow] >= _STANDS_OUT * usual and busy[slow] - usual >= _MATTERS * step:
         return (
@@ -203,8 +212,24 @@ def _tables(seen: Profile, step: float, share: str, settings: Mapping[str, Any])
     return (
         f"{slow.capitalize() if len(busy) == 1 else 'Every shard'} is the limit: pull and push are {share}, "
         f"and lookups and updates take {_ms(busy[slow])} a step there.",
-        f"more --servers, or {overlap}",
+        _or_looser_mode("more --servers", settings) if settings.get("servers") else _LESS_TABLE_WORK,
     )
+
+
+def _could_use_async(settings: Mapping[str, Any]) -> bool:
+    """Whether the job is in "sync", and the strategy would accept "async". `settings` leaves out what is default."""
+    return bool(settings.get("servers")) and not settings.keys() & {"mode", "sharding", "compression", "local_sgd"}
+
+
+def _or_looser_mode(advice: str, settings: Mapping[str, Any]) -> str:
+    """`advice`, and the setting that would make workers wait less for servers, if this job can use one."""
+    if _could_use_async(settings):
+        return f'{advice}, or mode "async", which fetches rows during the step before'
+    if settings.get("mode") == "async":
+        return f'{advice}, or mode "geo"'
+    if settings.get("mode") == "geo":
+        return f"{advice}, or a larger k_steps"
+    return advice
 
 
 def _slowest(times: Mapping[str, float]) -> tuple[str, float]:
@@ -213,12 +238,12 @@ def _slowest(times: Mapping[str, float]) -> tuple[str, float]:
     return slowest, statistics.median([times[name] for name in times if name != slowest] or [times[slowest]])
 
 
-def _since(before: Tally, now: Tally, name: str, field: int = TOTAL) -> float:
-    return (now[name][field] if name in now else 0.0) - (before[name][field] if name in before else 0.0)
+def _without(tally: Tally, left_out: Tally, name: str, field: int = TOTAL) -> float:
+    return (tally[name][field] if name in tally else 0.0) - (left_out[name][field] if name in left_out else 0.0)
 
 
 def _fewer_exchanges(settings: Mapping[str, Any]) -> str:
-    """Only what the strategy would accept."""
+    """Ways to exchange less of the dense part, among those that the strategy would accept."""
     if settings.get("sharding") == 3:
         return "sharding = 1 if the parameters fit"
     if "local_sgd" in settings:
