@@ -22,14 +22,15 @@ class Groups:
     the wrapper it has its own group and rate.
 
     Attributes:
-        optimizer: The one that steps the dense parameters. With sharding 1 it is not the one that was given.
+        given: The user's optimizer.
+        optimizer: The one that steps the dense parameters. It is `given`, except with sharding 1.
         dense: The wrapper's groups of dense parameters.
         tables: The wrapper's group for each table.
         held: By a table's name, the group of the given optimizer that holds it, if one does.
     """
 
     def __init__(self, given: torch.optim.Optimizer, replica: Replica) -> None:
-        self._given = given
+        self.given = given
         self._table_rates = {name: table._backing.spec.optimizer.lr for name, table in replica.tables.items()}
         self._handles = {id(table.handle): name for name, table in replica.tables.items()}
         self.tables: list[Group] = [
@@ -57,7 +58,7 @@ class Groups:
 
     def reconcile(self) -> None:
         """Carry each setting that has changed in one optimizer over to the other."""
-        for index, (given, own, seen) in enumerate(zip(self._given.param_groups, self._own, self._seen, strict=False)):
+        for index, (given, own, seen) in enumerate(zip(self.given.param_groups, self._own, self._seen, strict=False)):
             rate = _rate(given)  # Its value, because a rate that is a tensor changes in place.
             through_given = _changes(given, seen)
             changes = _changes(own, seen) | through_given
@@ -70,8 +71,8 @@ class Groups:
 
     def add(self, group: Group) -> None:
         self.reconcile()
-        self._given.add_param_group(group)
-        if self.optimizer is not self._given:
+        self.given.add_param_group(group)
+        if self.optimizer is not self.given:
             self.optimizer.add_param_group(group | {"params": dense_only(group["params"])})
         self._copy()
 
@@ -84,7 +85,7 @@ class Groups:
     def load_state_dict(self, state: dict[str, Any]) -> None:
         with self._without_handles():
             sharding.load_optimizer_state(self.optimizer, state)
-        for given, loaded in zip(self._given.param_groups, self.optimizer.param_groups, strict=True):
+        for given, loaded in zip(self.given.param_groups, self.optimizer.param_groups, strict=True):
             given.update(_settings(loaded))
         stored = {group["table"]: group for group in state.get("table_groups", ())}
         for group in self.tables:
@@ -96,7 +97,7 @@ class Groups:
         return any("initial_lr" in group for group in self.tables)
 
     def _copy(self) -> None:
-        groups = self._given.param_groups
+        groups = self.given.param_groups
         self._own = [group | {"params": dense_only(group["params"])} for group in groups]
         self._seen = [_settings(group) for group in groups]
         self._seen_rates = [_rate(group) for group in groups]
@@ -108,11 +109,11 @@ class Groups:
                 raise stepping.outside_model(outsider.name)
 
     def _follow(self, index: int) -> None:
-        given = self._given.param_groups[index]
+        given = self.given.param_groups[index]
         names = self._tables_in(given)
         for group in self.tables:
             if group["table"] in names:
-                group["lr"] = self._table_rates[group["table"]] * stepping.rate_factor(given, self._given)
+                group["lr"] = self._table_rates[group["table"]] * stepping.rate_factor(given, self.given)
 
     def _tables_in(self, group: Group) -> list[str]:
         return [self._handles[id(parameter)] for parameter in group["params"] if id(parameter) in self._handles]
@@ -120,13 +121,13 @@ class Groups:
     @contextlib.contextmanager
     def _without_handles(self) -> Iterator[None]:
         """Stored state numbers the parameters, and counts only the dense ones."""
-        whole = [group["params"] for group in self._given.param_groups]
-        for group in self._given.param_groups:
+        whole = [group["params"] for group in self.given.param_groups]
+        for group in self.given.param_groups:
             group["params"] = dense_only(group["params"])
         try:
             yield
         finally:
-            for group, parameters in zip(self._given.param_groups, whole, strict=True):
+            for group, parameters in zip(self.given.param_groups, whole, strict=True):
                 group["params"] = parameters
 
 

@@ -12,6 +12,7 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from oarlock.checkpoint import tree
 from oarlock.errors import ConfigError
+from oarlock.parallel.optimizer import DistributedOptimizer
 
 
 def random_state() -> dict[str, Any]:
@@ -62,7 +63,7 @@ class PackedRandomState:
 class Schedulers:
     """The schedulers of an optimizer that the run was not given. Left out, each would begin anew at every restart."""
 
-    def __init__(self, optimizer: torch.optim.Optimizer, given: Mapping[str, object]) -> None:
+    def __init__(self, optimizer: DistributedOptimizer, given: Mapping[str, object]) -> None:
         self._optimizer = optimizer
         self._were_given = any(isinstance(thing, LRScheduler) for thing in given.values())
         self._found_none = False
@@ -82,8 +83,9 @@ class Schedulers:
 
     def _find(self) -> dict[str, LRScheduler]:
         """By the names of their classes. An optimizer keeps no list of them, so this looks through all objects."""
-        groups = self._optimizer.param_groups
-        # A look takes tens of milliseconds. A scheduler that is made after the first shows itself by this key.
+        # A scheduler may have been given the wrapper or the user's own optimizer, and each has its own groups.
+        groups = self._optimizer.param_groups + self._optimizer._groups.given.param_groups
+        # A search takes tens of milliseconds, so one that found none is repeated only once a scheduler has set its key.
         if self._were_given or (self._found_none and not any("initial_lr" in group for group in groups)):
             return {}
         ours = {id(group) for group in groups}
