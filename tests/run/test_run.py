@@ -30,6 +30,7 @@ from oarlock import ConfigError, PeerError, StoreError, fleet, launch
 from oarlock.checkpoint import disk
 from oarlock.run import folder as folder_module
 from oarlock.run import loop as run_module
+from oarlock.run.checkpoints import Checkpoints
 
 
 class Crash(Exception):
@@ -207,9 +208,10 @@ def warm_up_then_cosine(optimizer):
         warm_up_then_cosine,
     ],
 )
-def test_a_scheduler_that_the_run_was_not_given_goes_on_as_in_plain_torch(make):
-    def rates(optimizer, steps):
-        scheduler = make(optimizer)
+@pytest.mark.parametrize("on_wrapper", [True, False])
+def test_a_scheduler_that_the_run_was_not_given_goes_on_as_in_plain_torch(make, on_wrapper):
+    def rates(optimizer, scheduled, steps):
+        scheduler = make(scheduled)
         for _ in steps:
             optimizer.step()
             scheduler.step(*[1.0] * isinstance(scheduler, schedulers.ReduceLROnPlateau))
@@ -217,13 +219,37 @@ def test_a_scheduler_that_the_run_was_not_given_goes_on_as_in_plain_torch(make):
 
     def attempt(steps):
         model = torch.nn.Linear(1, 1)
-        optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 1.0), model)
+        inner = torch.optim.SGD(model.parameters(), 1.0)
+        optimizer = fleet.distributed_optimizer(inner, model)
         with contextlib.closing(fleet.Run("run", model, optimizer, checkpoint_every=4)) as run:
-            return list(itertools.islice(rates(optimizer, run.batches(range(10))), steps))
+            scheduled = optimizer if on_wrapper else inner
+            return list(itertools.islice(rates(optimizer, scheduled, run.batches(range(10))), steps))
 
-    expected = list(rates(torch.optim.SGD([torch.zeros(1)], 1.0), range(10)))
+    plain = torch.optim.SGD([torch.zeros(1)], 1.0)
+    expected = list(rates(plain, plain, range(10)))
     attempt(6)
     assert attempt(10) == expected[4:]
+
+
+def test_a_warm_start_takes_the_optimizers_state_and_keeps_its_own_settings():
+    def job(**settings):
+        model = torch.nn.Linear(1, 1, bias=False)
+        optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), momentum=0.5, **settings), model)
+        return model, optimizer, Checkpoints(Path("run"), model, optimizer, state={}, job={}, keep=1)
+
+    def step(model, optimizer):
+        model.weight.grad = torch.ones(1, 1)
+        optimizer.step()
+
+    model, optimizer, checkpoints = job(lr=1.0)
+    torch.nn.init.constant_(model.weight, 5.0)
+    step(model, optimizer)
+    checkpoints.write(Path("state"), {})
+
+    model, optimizer, checkpoints = job(lr=0.5, weight_decay=0.25)
+    checkpoints.start_from(Path("state"))
+    step(model, optimizer)
+    assert model.weight.item() == 4 - 0.5 * (0.5 + 1 + 0.25 * 4)
 
 
 def crashed(**options):

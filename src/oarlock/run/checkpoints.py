@@ -130,16 +130,16 @@ class Checkpoints:
         return dict(workers[comm.index() % len(workers)].get("run", {}))
 
     def start_from(self, path: Path, *, with_optimizer: bool = True) -> None:
-        """Take over what another job wrote with `write`. The learning rates stay this job's."""
+        """Take over what another job wrote with `write`. Learning rates, weight decay and the like stay this job's."""
         saving.settle(self._model, "--init-from")
-        rates = [group["lr"] for group in self._optimizer.param_groups]
+        own_groups = [dict(group) for group in self._optimizer.param_groups]
         restored = saving.from_first(lambda: self._read(Reader(path)), "worker 0's reading of an earlier run")
         if not with_optimizer:
             own = self._optimizer.state_dict()
             restored["workers"] = [worker | {"optimizer": own} for worker in restored["workers"]]
         self._apply(restored)
-        for group, rate in zip(self._optimizer.param_groups, rates, strict=True):
-            group["lr"] = rate
+        for group, settings in zip(self._optimizer.param_groups, own_groups, strict=True):
+            group.update(settings)
 
     def restore_again(self) -> None:
         """Undo what the script has done on its way back to the place of the checkpoint: it had done that before."""
