@@ -138,6 +138,14 @@ def test_a_skipped_step_leaves_no_nan_in_batch_norm():
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)
 
 
+def test_a_skipped_step_keeps_the_statistics_that_were_loaded_before_it():
+    model, optimizer = distributed(lambda: nn.Sequential(nn.Flatten(), nn.BatchNorm1d(6)), on_nonfinite="skip")
+    model[1].load_state_dict({"running_mean": torch.full((6,), 7.0)}, strict=False)
+    step(model, optimizer, X * float("nan"), Y)
+    assert optimizer.skipped == 1
+    assert model[1].running_mean.tolist() == [7.0] * 6
+
+
 def test_recomputation_keeps_batch_norm_dropout_names_and_copies_as_they_were():
     def build():
         return nn.Sequential(

@@ -103,8 +103,9 @@ def _before_loading(model: torch.nn.Module, *_: object) -> None:
 
 
 def _after_loading(model: torch.nn.Module, _: object) -> None:
-    """Otherwise, in the async modes, each worker would send the change as a difference, and the servers add them."""
     if (replica := replica_of(model)) is not None:
+        replica.statistics.take()
+        # In the async modes each worker would otherwise send the change as training, and the servers add them all up.
         replica.mode.reloaded()
 
 

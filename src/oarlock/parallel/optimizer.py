@@ -13,7 +13,6 @@ from oarlock.log import logger
 from oarlock.nn import context, stepping
 from oarlock.nn.context import Backward
 from oarlock.parallel.exchange import finite
-from oarlock.parallel.exchange.finite import Statistics
 from oarlock.parallel.groups import Groups
 from oarlock.parallel.model import DistributedModel, distributed_model, replica_of
 from oarlock.profiler import phases
@@ -68,9 +67,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self._stepping = False
         if replica.tables:
             inner.register_step_pre_hook(self._refuse_bypass)
-        self._statistics = Statistics(
-            replica.model if replica.strategy.amp == "fp16" or replica.strategy.on_nonfinite == "skip" else None
-        )
+        replica.statistics.take()
         replica.mode.engine.has_optimizer = True
         for table in replica.tables.values():
             stepping.unwatch(table)
@@ -166,7 +163,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
         scaling = state_dict.get("loss_scale", {}).get(self._replica.strategy.amp)
         if scaling and self._replica.precision is not None:
             self._replica.precision.scale, self._replica.precision.good_steps = scaling
-        self._statistics.keep()
         self._link()
 
     @property
@@ -215,7 +211,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 raise
             mode.end_step()
         self._replica.end_step(self.steps)
-        self._statistics.keep()
 
     def _commit(self) -> None:
         strategy = self._replica.strategy
@@ -243,7 +238,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
                 'or set the strategy\'s on_nonfinite to "skip"'
             )
         self.skipped += 1
-        self._statistics.roll_back()
+        self._replica.statistics.restore()
         if not overflowed and (comm.index() == 0 or not self._replica.mode.one_optimizer):
             logger.warning("skipped step %d: the gradient of %s is not finite", self.steps, fault)
 

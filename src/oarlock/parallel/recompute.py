@@ -4,7 +4,7 @@ import contextlib
 import fnmatch
 import functools
 import itertools
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 from oarlock.errors import ConfigError
 from oarlock.nn import context
+from oarlock.parallel.layers.batch_norm import statistics_kept
 
 
 def named(model: torch.nn.Module, patterns: Sequence[str], key: str) -> list[torch.nn.Module]:
@@ -64,17 +65,3 @@ def _again(module: torch.nn.Module, call: context.Forward | None) -> Iterator[No
     """Batch norm must not count a batch a second time."""
     with context.in_forward(call), statistics_kept(module.modules()):
         yield
-
-
-@contextlib.contextmanager
-def statistics_kept(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
-    """Within this, the modules that keep running statistics change only copies of them."""
-    norms = [module for module in modules if getattr(module, "track_running_stats", False)]
-    kept = [(module, name, buffer) for module in norms for name, buffer in module.named_buffers(recurse=False)]
-    for module, name, buffer in kept:
-        setattr(module, name, buffer.clone())
-    try:
-        yield
-    finally:
-        for module, name, buffer in kept:
-            setattr(module, name, buffer)

@@ -10,8 +10,9 @@ from oarlock.nn import context
 from oarlock.nn.dropout import RowDropout
 from oarlock.nn.embedding import tables_of
 from oarlock.nn.handle import dense_only
-from oarlock.parallel import layers, recompute
+from oarlock.parallel import recompute
 from oarlock.parallel.exchange import drift
+from oarlock.parallel.layers import batch_norm, random_numbers
 from oarlock.parallel.loss import mixing
 from oarlock.parallel.loss.merging import Merger
 from oarlock.parallel.loss.terms import Loss
@@ -36,6 +37,7 @@ class Replica:
         rates: Gives the optimizer's learning rates.
         flush: Applies the batches that gradient merging holds.
         steps: How many updates the optimizer has made.
+        statistics: Batch norm's running statistics as they were before this step, if a step may be skipped.
     """
 
     def __init__(self, model: torch.nn.Module, strategy: DistributedStrategy) -> None:
@@ -57,9 +59,12 @@ class Replica:
         on_cpu = any(parameter.is_cpu for parameter in dense_only(model.parameters()))
         background.set_cores_full(on_cpu and tuning.threads_fill_cores(1 if world.host is None else world.host.size))
         drift.share([*dense_only(model.parameters()), *model.buffers()])
-        self.global_norms = layers.use_global_batch(model) if self.in_step else []
+        self.global_norms = batch_norm.use_global_batch(model) if self.in_step else []
+        may_skip = strategy.amp == "fp16" or strategy.on_nonfinite == "skip"
+        self.statistics = batch_norm.StatisticsBackup(model.modules() if may_skip else [])
+        self._step_has_begun = False
         if comm.size() > 1:
-            layers.draw_apart(model)
+            random_numbers.vary_dropout(model)
         self._drops_by_row = False
         for path, module in model.named_modules():
             if isinstance(module, RowDropout):
@@ -96,6 +101,8 @@ class Replica:
         self.rows = None
         self.steps = steps
         self._calls = 0
+        self._step_has_begun = False
+        self.statistics.take()  # For a script that calls the model's parts directly, and never the model.
 
     def check_drift(self) -> None:
         """Raise if workers that should be equal are not. Every worker calls this."""
@@ -111,19 +118,23 @@ class Replica:
     def begin_call(self, rows: int | None, scope: contextlib.ExitStack) -> context.Forward:
         """Set up one call of the model. Closing `scope` undoes that."""
         model = self.model
-        rows = self.last_rows() or 1 if rows is None else rows
+        if torch.is_grad_enabled() and not self._step_has_begun:
+            self._step_has_begun = True
+            self.statistics.take()  # The script may have loaded others since the last step.
+        if rows is None:  # The inputs do not show their size, and 0 would mean blank rows.
+            rows = self.last_rows() or 1
         call = context.Forward(rows)
         if self._drops_by_row and model.training:
             call = context.Forward(rows, self._first_row(rows), (self.steps, self._calls))
             self._calls += 1
         scope.enter_context(context.in_forward(call))
         if not rows:  # Global batch norms leave the blank rows out themselves.
-            scope.enter_context(recompute.statistics_kept(set(model.modules()) - set(self.global_norms)))
-        draws_apart = comm.size() > 1 and model.training
-        if draws_apart or self.precision is not None:
+            scope.enter_context(batch_norm.statistics_kept(set(model.modules()) - set(self.global_norms)))
+        varies_dropout = comm.size() > 1 and model.training
+        if varies_dropout or self.precision is not None:
             device = next((parameter.device for parameter in model.parameters()), torch.device("cpu"))
-            if draws_apart:
-                scope.enter_context(layers.own_random_numbers(device))
+            if varies_dropout:
+                scope.enter_context(random_numbers.own_random_numbers(device))
             if self.precision is not None:
                 scope.enter_context(self.precision.autocast(device))
         return call

@@ -28,23 +28,3 @@ def bad_parameter(parameters: Mapping[str, torch.Tensor]) -> str | None:
     if not sums or math.isfinite(sum(sums[1:], sums[0]) if sums[0].is_cuda else sum(map(float, sums))):
         return None
     return next((f"parameter {name!r}" for name, gradient in gradients.items() if not gradient.isfinite().all()), None)
-
-
-class Statistics:
-    """A copy of batch norm's running statistics. The forward of a step that is skipped may have left NaN in them."""
-
-    def __init__(self, model: torch.nn.Module | None) -> None:
-        norms = (
-            [module for module in model.modules() if getattr(module, "track_running_stats", False)]
-            if model is not None
-            else []
-        )
-        self._buffers = [buffer for module in norms for buffer in module.buffers(recurse=False)]
-        self.keep()
-
-    def keep(self) -> None:
-        self._kept = [buffer.clone() for buffer in self._buffers]
-
-    def roll_back(self) -> None:
-        for buffer, kept in zip(self._buffers, self._kept, strict=True):
-            buffer.copy_(kept)

@@ -1,37 +1,19 @@
-"""Layers that would notice how a batch is split: batch norm, and those that draw random numbers."""
+"""Batch norm over all workers' rows, and protecting running statistics from forwards that must not count."""
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
-import xxhash
 from torch.nn.modules.batchnorm import _BatchNorm
-from torch.nn.modules.dropout import _DropoutNd
 from torch.overrides import TorchFunctionMode
 
 from oarlock.nn import context
+from oarlock.parallel.layers.override import Override
 from oarlock.parallel.loss import summing
 from oarlock.profiler import phases
 from oarlock.runtime import comm
-
-# The top bits of the seed of a worker's own stream. They come back with a state that a recomputation restores.
-_OWN_STREAM = 0x0A12
-
-
-class _Forward:
-    """Takes the place of one module's `forward`. A copy of the module gets the plain one back."""
-
-    def __init__(self, module: torch.nn.Module, run: Callable[..., Any]) -> None:
-        self._module = module
-        self._run = run
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        return self._run(*args, **kwargs)
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return getattr, (self._module, "forward")
 
 
 def use_global_batch(model: torch.nn.Module) -> list[torch.nn.Module]:
@@ -43,13 +25,14 @@ def use_global_batch(model: torch.nn.Module) -> list[torch.nn.Module]:
             plain = module.forward
             if isinstance(module, torch.nn.SyncBatchNorm):
                 plain = functools.partial(_BatchNorm.forward, module)
-            module.forward = _Forward(module, functools.partial(_normalize, module, path, plain))  # type: ignore[method-assign]
+            module.forward = Override(module, functools.partial(_normalize, module, path, plain))  # type: ignore[method-assign]
             norms.append(module)
     return norms
 
 
 def spans_workers(norm: torch.nn.Module) -> bool:
-    return norm.training and isinstance(norm.forward, _Forward)
+    """Whether a call of this batch norm now would take its statistics over all workers."""
+    return norm.training and isinstance(norm.forward, Override)
 
 
 def _normalize(module: _BatchNorm, path: str, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
@@ -96,11 +79,13 @@ def _batch_norm(
     else:
         own_mean = values.sum(others)
         own_variance = own_mean
-    # In float64, where a variance survives being the difference of two large numbers.
+    # In float64, because the variance is then the difference of two moments that may be large and nearly equal.
     moments = torch.stack([own_mean.double(), own_variance.double() + own_mean.double().square()])
     with phases.during(phases.PEERS):
         count = sum(comm.roll_call(own_count, what))
-    totals = summing.total(moments * own_count if own_count else moments.nan_to_num(0, 0, 0) * 0, what)
+    if not own_count:  # They may be NaN, which multiplying by zero would keep.
+        moments = moments.nan_to_num(0, 0, 0)
+    totals = summing.total(moments * own_count, what)
     mean = totals[0] / max(count, 1)
     variance = (totals[1] / max(count, 1) - mean.square()).clamp(min=0)
     if running_mean is not None and running_var is not None:
@@ -120,48 +105,33 @@ def _batch_norm(
     return result.to(input.dtype)
 
 
-def draw_apart(model: torch.nn.Module) -> None:
-    """Give each worker its own masks in layers that are called directly, and not through `model(...)`."""
-    for module in model.modules():
-        with_dropout = isinstance(module, torch.nn.MultiheadAttention | torch.nn.RNNBase) and module.dropout > 0
-        if with_dropout or isinstance(module, _DropoutNd):
-            module.forward = _Forward(module, functools.partial(_draw, module, module.forward))
-
-
-def _draw(module: torch.nn.Module, plain: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
-    if torch.compiler.is_compiling() or not module.training:
-        return plain(*args, **kwargs)
-    first = args[0] if args else None
-    with own_random_numbers(first.device if isinstance(first, torch.Tensor) else torch.device("cpu")):
-        return plain(*args, **kwargs)
-
-
 @contextlib.contextmanager
-def own_random_numbers(device: torch.device) -> Iterator[None]:
-    """Within this, each worker draws other numbers, even if all have the same seed.
-
-    Outside it their generators stay equal, which a script may rely on to split or shuffle its data.
-    """
-    with contextlib.ExitStack() as stack:
-        stack.enter_context(_forked(torch.default_generator))
-        if device.type == "cuda":
-            stack.enter_context(_forked(torch.cuda.default_generators[device.index]))
-        yield
-
-
-@contextlib.contextmanager
-def _forked(generator: torch.Generator) -> Iterator[None]:
-    if generator.initial_seed() >> 48 == _OWN_STREAM:
-        yield
-        return
-    shared = generator.get_state()
-    seed = xxhash.xxh3_64_intdigest(shared.numpy().data, seed=comm.index())
-    generator.manual_seed(_OWN_STREAM << 48 | seed >> 16)
-    start = generator.get_state()
+def statistics_kept(modules: Iterable[torch.nn.Module]) -> Iterator[None]:
+    """Within this, the modules that keep running statistics change only copies of them."""
+    kept = [(norm, name, buffer) for norm in _tracking(modules) for name, buffer in norm.named_buffers(recurse=False)]
+    for norm, name, buffer in kept:
+        setattr(norm, name, buffer.clone())
     try:
         yield
     finally:
-        used = not torch.equal(generator.get_state(), start)
-        generator.set_state(shared)
-        if used:  # Or the next call would repeat these numbers.
-            torch.rand((), generator=generator, device=generator.device)
+        for norm, name, buffer in kept:
+            setattr(norm, name, buffer)
+
+
+class StatisticsBackup:
+    """A copy of running statistics. The forward of a step that is skipped may have left NaN in them."""
+
+    def __init__(self, modules: Iterable[torch.nn.Module]) -> None:
+        self._norms = _tracking(modules)
+        self.take()
+
+    def take(self) -> None:
+        self._copies = [(buffer, buffer.clone()) for norm in self._norms for buffer in norm.buffers(recurse=False)]
+
+    def restore(self) -> None:
+        for buffer, copy in self._copies:
+            buffer.copy_(copy)
+
+
+def _tracking(modules: Iterable[torch.nn.Module]) -> list[torch.nn.Module]:
+    return [module for module in modules if getattr(module, "track_running_stats", False)]
