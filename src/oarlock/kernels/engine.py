@@ -15,6 +15,7 @@ from oarlock.kernels.programs import Axis, Program, Space, merge
 
 # Takes the operands and then the output, the offsets of segments, and the count `n` if there are no segments.
 Launch = Callable[[Sequence[torch.Tensor], torch.Tensor | None, int], None]
+# A tensor's dtype, shape and strides.
 Layout = tuple[torch.dtype, Sequence[int], Sequence[int]]
 
 BACK_ENDS = {"cpu": "oarlock.kernels.cpu", "cuda": "oarlock.kernels.gpu"}
@@ -50,7 +51,8 @@ def prepare(
     segments: int | None = None,
 ) -> Launch:
     """The part of `run` that depends only on the tensors' dtypes, shapes and strides."""
-    if 0 in layouts[-1][1]:
+    _, out_shape, _ = layouts[-1]
+    if 0 in out_shape:
         return lambda *_: None
     space = _space(program, layouts, shape, dims, segments)
     dtypes = tuple(dtype for dtype, _, _ in layouts)
@@ -89,8 +91,9 @@ def _space(
     lead = max(range(len(layouts)), key=lambda index: math.prod(layouts[index][1]))
     ordered = functools.partial(merge, lead=lead, tensors=len(layouts))
     if segments is not None:
+        # A tensor's first axis runs either over rows or over segments, and its stride along the other is 0.
         by_row = [*(name not in program.per_slice for name in program.operands), program.fold is None]
-        rows = tuple(stride * chosen for stride, chosen in zip(axes[0].strides, by_row, strict=True))
+        rows = tuple(stride if has_rows else 0 for stride, has_rows in zip(axes[0].strides, by_row, strict=True))
         others = tuple(stride - row for stride, row in zip(axes[0].strides, rows, strict=True))
         return Space(ordered(axes[1:]), (Axis(shape[0], rows),), Axis(segments, others))
     return Space(ordered([axis for dim, axis in enumerate(axes) if dim not in dims]), ordered([axes[d] for d in dims]))

@@ -111,7 +111,7 @@ class Functor:
 
 
 def _rounded(number: int | float, dtype: torch.dtype) -> int | float:
-    """Without a tensor, whose value a trace could not read."""
+    """Round to `dtype` by arithmetic. A tensor would be simpler, but its value cannot be read while torch traces."""
     if not dtype.is_floating_point or not math.isfinite(number):
         return number
     limits = torch.finfo(dtype)

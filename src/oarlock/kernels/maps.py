@@ -99,8 +99,8 @@ def _promoted(arguments: Sequence[Tensor | float]) -> torch.dtype:
     tiers = [[t.dtype for t in tensors if t.ndim], [t.dtype for t in tensors if not t.ndim]]
     tiers.append([torch.get_default_dtype() for argument in arguments if isinstance(argument, float)])
     dtypes = [functools.reduce(torch.promote_types, tier) for tier in tiers if tier]
-    ranks = [2 * dtype.is_complex + dtype.is_floating_point - (dtype == torch.bool) for dtype in dtypes]
-    return dtypes[ranks.index(max(ranks))]
+    # The first tier of the highest kind wins: complex, then floating, then integer, then bool.
+    return max(dtypes, key=lambda dtype: (dtype.is_complex, dtype.is_floating_point, dtype != torch.bool))
 
 
 class _Operators:
@@ -168,7 +168,8 @@ class _Operators:
         inputs = {name: tensor.expand(dy.shape) for name, tensor in self._named(read, dy).items()}
         sizes = (1,) * (dy.ndim - out.ndim) + tuple(out.shape)
         dims = [axis for axis, size in enumerate(out.expand(dy.shape).shape) if size != sizes[axis]]
-        engine.run(self._programs[argument][bool(dims)], inputs, out, dy.shape, dims)
+        elementwise, summing = self._programs[argument]
+        engine.run(summing if dims else elementwise, inputs, out, dy.shape, dims)
         return out
 
 

@@ -58,14 +58,14 @@ class Program:
         if narrowest in HALVES:
             return torch.float32
         rounds = self.fold is not None and bool(self.fold.combine.operations & {"add", "sub", "mul", "div"})
-        return torch.float64 if rounds and narrowest == torch.float32 and not self._counts else narrowest
+        return torch.float64 if rounds and narrowest == torch.float32 and not self._only_counts else narrowest
 
     @functools.cache  # noqa: B019 (Programs belong to registered operators, which live for ever.)
     def for_elements_of(self, dtype: torch.dtype) -> "Program":
         return dataclasses.replace(self, transform=self.transform.for_elements_of(dtype))
 
     @property
-    def _counts(self) -> bool:
+    def _only_counts(self) -> bool:
         """Whether it only counts where a condition holds. Added in levels, a count rounds hardly more than once."""
         steps = self.transform.steps
         first, *others = self.transform.outputs

@@ -24,21 +24,14 @@ class Operators:
         self._definition = definition
         self._name = definition.name
         define = Registrar(definition.name, definition, built_in).define
-        self.over_axes = define(
-            "",
-            "(Tensor x, int[1]? dim=None, bool keepdim=False) -> Tensor",
-            *(self._allocate, self._reduce, self._backward, self._save, self._vmap),
-        )
+        schema = "(Tensor x, int[1]? dim=None, bool keepdim=False) -> Tensor"
+        self.over_axes = define("", schema, self._allocate, self._reduce, self._backward, self._save, self._vmap)
+        schema = "(Tensor x, Tensor offsets, Scalar? empty=None) -> Tensor"
         self.over_segments = define(
-            "_segments",
-            "(Tensor x, Tensor offsets, Scalar? empty=None) -> Tensor",
-            *(self._allocate_segments, self._reduce_segments, self._backward, self._save_segments),
+            "_segments", schema, self._allocate_segments, self._reduce_segments, self._backward, self._save_segments
         )
-        self.gradient = define(
-            "_backward",
-            "(Tensor? x, Tensor? y, Tensor dy, SymInt[] shape, int[] dims, Tensor? offsets) -> Tensor",
-            *(self._allocate_gradient, self._compute_gradient),
-        )
+        schema = "(Tensor? x, Tensor? y, Tensor dy, SymInt[] shape, int[] dims, Tensor? offsets) -> Tensor"
+        self.gradient = define("_backward", schema, self._allocate_gradient, self._compute_gradient)
 
     def _dims(self, rank: int, dim: Sequence[int] | None) -> Sequence[int]:
         """As in torch, no axes means all, and a 0-d tensor accepts 0 and -1."""
@@ -68,7 +61,7 @@ class Operators:
         launch((x, out) if self._definition.forward.operands else (out,), None, n)
         return out
 
-    # A large reduction flushes the CPU's caches, so each line of Python around it runs slowly. These run once.
+    # A large reduction flushes the CPU's caches, so each line of Python around it runs slowly. Hence the cache.
     @functools.lru_cache(maxsize=4096)  # noqa: B019 (Registered operators live for ever anyway.)
     def _prepare(
         self, device: torch.device, layout: engine.Layout, dim: Sequence[int], keepdim: bool

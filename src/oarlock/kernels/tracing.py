@@ -47,6 +47,7 @@ class _Tape:
 def _primitive(operation: str) -> Callable[..., "Value"]:
     def record(*arguments: object) -> "Value":
         tape = next(argument._tape for argument in arguments if isinstance(argument, Value))
+        # How many of its first arguments are conditions. The rest are numbers.
         conditions = {"where": 1, "and_": 2, "or_": 2, "invert": 1}.get(operation, 0)
         return tape.record(
             operation, *map(tape.condition, arguments[:conditions]), *map(tape.number, arguments[conditions:])
@@ -211,7 +212,7 @@ def trace(
     arguments: Sequence[str | Sequence[str]],
     where: str,
     *,
-    outputs: int | None = 1,
+    outputs: int = 1,
     counted: bool = False,
     sums: bool = False,
 ) -> Functor:
@@ -220,7 +221,7 @@ def trace(
     Args:
         arguments: The inputs' names. Several names in one place are passed as a tuple.
         where: What errors call the function.
-        outputs: How many numbers it must return, if that is known.
+        outputs: How many numbers it must return.
         counted: Whether it may ask for one more argument, the count `n`.
         sums: Whether it may call `.sum()`.
     """
@@ -240,8 +241,8 @@ def trace(
         results = [tape.number(value) for value in (result if isinstance(result, tuple | list) else [result])]
     except Exception as error:
         raise ConfigError(f"{where} cannot be compiled: {error}") from error
-    if not results or len(results) != (outputs or len(results)):
-        raise ConfigError(f"{where} returns {len(results)} values; it must return {outputs or 'at least 1'}")
+    if len(results) != outputs:
+        raise ConfigError(f"{where} returns {len(results)} values; it must return {outputs}")
     functor = Functor.of(tape.steps, [value._place for value in results])
     if "sum" in functor.operations and not sums:
         raise ConfigError(f"{where} calls sum(), which only the gradient of a reduction can")

@@ -59,7 +59,7 @@ def prepare(program: Program, dtypes: tuple[torch.dtype, ...], space: Space) -> 
     drive = driver.compile_driver()
     grain = max(1, _GRAIN * tiles * parts // max(elements, 1))
     gathers = parts > 1 and program.fold is not None
-    scratch = ctypes.c_char * (tiles * parts * tile_bytes * gathers)
+    partials_type = ctypes.c_char * (tiles * parts * tile_bytes if gathers else 0)
 
     def launch(tensors: Sequence[torch.Tensor], offsets: torch.Tensor | None, n: int) -> None:
         if tensors[-1].nbytes >= _LARGE:
@@ -70,7 +70,7 @@ def prepare(program: Program, dtypes: tuple[torch.dtype, ...], space: Space) -> 
         if offsets is not None:
             plan[driver.OFFSETS] = offsets.data_ptr()
         if gathers:
-            partials = scratch()
+            partials = partials_type()
             plan[driver.PARTIALS] = ctypes.addressof(partials)
         threads.run(drive, tiles * parts, grain, plan)
         if gathers:
@@ -92,14 +92,16 @@ def _choose(program: Program, space: Space) -> tuple[int, Axis, Axis, list[Axis]
     steps = min(reduced, key=_cost)
     if space.segments is not None:
         steps = steps._replace(size=-(-steps.size // space.segments.size))  # Plan for a typical segment.
-    inner = steps.size > 0 and _cost(steps) + (24 if program.fold else 4) / steps.size < _cost(columns)
+    column_cycles = 24 if program.fold else 4  # What the inner plan pays for each column, besides its elements.
+    inner = steps.size > 0 and _cost(steps) + column_cycles / steps.size < _cost(columns)
+    action = leaves.INNER if inner else leaves.OUTER
     columns = kept.pop(0 if inner else kept.index(columns))
     if space.segments is not None:
-        return leaves.INNER if inner else leaves.OUTER, columns, steps, [*kept, space.segments], []
+        return action, columns, steps, [*kept, space.segments], []
     if program.fold is None and not program.per_slice and not inner and volume(reduced) == 1 and kept:
         reduced = [kept.pop(0)]  # It has no use for slices, so any axis can be the steps.
     steps = reduced.pop(reduced.index(steps) if inner else 0)
-    return leaves.INNER if inner else leaves.OUTER, columns, steps, kept, reduced
+    return action, columns, steps, kept, reduced
 
 
 def _cost(axis: Axis) -> float:
@@ -107,7 +109,8 @@ def _cost(axis: Axis) -> float:
     strided = [stride for stride in axis.strides if stride > 1]
     vector = 4 + sum(16 + min(stride, 64) / 4 for stride in strided)
     whole, rest = divmod(axis.size, LANES)
-    return (whole * vector + bool(rest) * (vector + 12)) / max(axis.size, 1)
+    partial_vector = vector + 12 if rest else 0
+    return (whole * vector + partial_vector) / max(axis.size, 1)
 
 
 def _tiling(action: int, columns: Axis, steps: Axis, state_bytes: int) -> tuple[int, int]:

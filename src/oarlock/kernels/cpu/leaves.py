@@ -87,7 +87,8 @@ class _Leaf:
                 self._visit(total, shared, self._moved(top, down, builder.add(streamed, step)), down, width, pad=True)
             if state := [builder.load(slot) for slot in total]:
                 while (half := state[0].type.count // 2) > 0:
-                    low, high = ([pick(builder, part, range(i, i + half)) for part in state] for i in (0, half))
+                    low = [pick(builder, part, range(half)) for part in state]
+                    high = [pick(builder, part, range(half, 2 * half)) for part in state]
                     state = self._combine(low, high)
                 self._absorb(column, state)
 
@@ -135,7 +136,10 @@ class _Leaf:
             self._store(result, self._moved(at, across, column), across, width)
 
     def _load(self, addresses: list[Any], strides: list[Any], width: Any, *, per_slice: bool) -> Inputs:
-        """Those read once for a slice stay out of the loop down it, and LLVM moves out what depends only on them."""
+        """Load the operands that have one value for a slice, or else the others.
+
+        The first kind is loaded before the loop down the slice, so LLVM hoists what depends only on them.
+        """
         inputs = {}
         for name, dtype, address, stride in zip(self._program.operands, self._dtypes, addresses, strides, strict=False):
             if (name in self._program.per_slice) == per_slice:

@@ -1,4 +1,4 @@
-"""The driver's vocabulary: int64s, and pointers to them.
+"""The operations that the driver uses, on int64s and pointers to them.
 
 Numba's arrays, `//`, `min` and helpers in Python would do the same, but take over a second more to compile.
 """
@@ -34,7 +34,8 @@ def locate(_: Any, addresses: Any, axes: Any, count: Any, index: Any, tensors: A
 
     def emit(_: Any, builder: Any, __: Any, values: Any) -> Any:
         addresses, axes, count, index, tensors = values
-        position, rest = (cgutils.alloca_once_value(builder, index) for _ in range(2))
+        position = cgutils.alloca_once_value(builder, index)
+        rest = cgutils.alloca_once_value(builder, index)
         with cgutils.for_range(builder, count) as axis:
             row = builder.gep(axes, [builder.mul(axis.index, builder.add(tensors, I64(1)))])
             here = builder.urem(builder.load(rest), builder.load(row))

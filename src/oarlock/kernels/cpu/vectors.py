@@ -55,17 +55,16 @@ class Arithmetic:
         self._floats = dtype.is_floating_point
         self.type = ir.VectorType(element_type(dtype), lanes)
         self._bits = ir.VectorType(ir.IntType(8 * dtype.itemsize), lanes)
-        self._mantissa, self._bias = (23, 127) if dtype == torch.float32 else (52, 1023)
+        self._mantissa = 23 if dtype == torch.float32 else 52
+        self._bias = 127 if dtype == torch.float32 else 1023
         self.where = builder.select
         self.and_ = builder.and_
         self.or_ = builder.or_
         self.invert = builder.not_
-        self.add, self.sub, self.mul, self.neg = (
-            getattr(builder, "f" * self._floats + name) for name in ("add", "sub", "mul", "neg")
-        )
+        self.add = builder.fadd if self._floats else builder.add
+        self.sub = builder.fsub if self._floats else builder.sub
+        self.mul = builder.fmul if self._floats else builder.mul
         self.div = builder.fdiv
-        if not self._floats:
-            self.neg = lambda x: builder.sub(self.constant(0), x)
 
     def constant(self, number: int | float) -> Vector:
         return ir.Constant(self.type, [as_dtype(number, self._dtype)] * self._lanes)
@@ -111,6 +110,9 @@ class Arithmetic:
 
     def minimum(self, a: Vector, b: Vector) -> Vector:
         return self._keeping_nan(self.where(self.lt(b, a), b, a), b)
+
+    def neg(self, x: Vector) -> Vector:
+        return self._builder.fneg(x) if self._floats else self._builder.sub(self.constant(0), x)
 
     def abs(self, x: Vector) -> Vector:
         return self._call("fabs", x) if self._floats else self.maximum(x, self.neg(x))

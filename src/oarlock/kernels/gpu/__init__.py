@@ -58,7 +58,8 @@ def _prepare(program: Program, dtype: torch.dtype, space: Space, *, splits: bool
 def _tiling(space: Space) -> tuple[int, int]:
     """A tile's columns and steps. It is long in whichever direction is dense in memory, so that loads coalesce."""
     step_count = volume(space.reduced) // (space.segments.size if space.segments else 1)
-    columns, steps = (triton.next_power_of_2(max(count, 1)) for count in (volume(space.kept), step_count))
+    columns = triton.next_power_of_2(max(volume(space.kept), 1))
+    steps = triton.next_power_of_2(max(step_count, 1))
     if columns == 1 or (steps > 1 and max(space.reduced[0].strides) < max(space.kept[0].strides)):  # The inner plan.
         steps = min(steps, _TILE)
         return min(columns, _TILE // steps), steps
@@ -67,6 +68,7 @@ def _tiling(space: Space) -> tuple[int, int]:
 
 
 def _unzip(axes: Sequence[Axis]) -> tuple[tuple[int, ...], tuple[tuple[int, ...], ...]]:
+    """The axes' sizes, and each tensor's strides along them."""
     return tuple(axis.size for axis in axes), tuple(zip(*(axis.strides for axis in axes), strict=True))
 
 
@@ -92,6 +94,7 @@ def _gathering(program: Program) -> Program:
 
 
 def _of_parts(space: Space, program: Program, parts: int) -> Space:
+    """The space of that second launch, whose operands are the partial states, laid out as `[part, column]`."""
     kept = [
         Axis(axis.size, (*[volume(space.kept[:index])] * program.state_size, axis.strides[-1]))
         for index, axis in enumerate(space.kept)
