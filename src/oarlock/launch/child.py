@@ -19,6 +19,9 @@ from oarlock.launch.processes import STOPPED
 from oarlock.runtime import tuning
 from oarlock.transport import storage
 
+# Looked up and not imported: a command that has not loaded it has joined no job, and has nobody to tell.
+_ROLES = "oarlock.parallel.job.roles"
+
 
 def main(lifeline: str, report: str, *command: str) -> None:
     _die_with_launcher(int(lifeline))
@@ -30,14 +33,17 @@ def main(lifeline: str, report: str, *command: str) -> None:
         try:
             _run(command)
         except RuntimeError as error:
-            runtime = sys.modules.get("oarlock.parallel.job.roles")
-            if runtime is None or (cause := runtime.explain(error)) is error:
+            roles = sys.modules.get(_ROLES)
+            if roles is None or (cause := roles.explain(error)) is error:
                 raise
             raise cause from error
     except SystemExit as stop:
         if stop.code in (0, None, *STOPPED):
             raise
-        _fail(stop, report, *(("", stop.code) if isinstance(stop.code, int) else (str(stop.code), 1)))
+        if isinstance(stop.code, int):
+            _fail(stop, report, "", stop.code)
+        else:
+            _fail(stop, report, str(stop.code), 1)
     except OarlockError as error:
         _fail(error, report, f"error: {error}", exit_code(error))
     except BaseException as error:
@@ -79,8 +85,8 @@ def _fail(error: BaseException, report: str, text: str, code: int) -> None:
         Path(report).write_text(text, errors="backslashreplace")
     except OSError:
         print(text, file=sys.stderr)
-    if (runtime := sys.modules.get("oarlock.parallel.job.roles")) is not None:
-        runtime.fail(error)
+    if (roles := sys.modules.get(_ROLES)) is not None:
+        roles.fail(error)
     sys.exit(code)
 
 

@@ -18,7 +18,7 @@ from oarlock.errors import OarlockError
 from oarlock.launch import fabric
 from oarlock.launch.fabric import Finding
 from oarlock.launch.layout import Layout
-from oarlock.launch.supervisor import supervise
+from oarlock.launch.supervisor import run_with_restarts
 from oarlock.runtime import environment
 from oarlock.runtime.environment import Cluster
 from oarlock.transport import deadlines, net, security
@@ -56,8 +56,10 @@ def examine(layout: Layout, seconds: float) -> Iterator[Finding]:
     if any(finding.level == "FAIL" for finding in findings):
         yield Finding("warn", "no all-reduce was tried; mend the failures above first")
         return
-    # A job of one worker has no all-reduce of its own to try.
-    yield from _torch(None if scheduled and me.workers > 1 else layout if size > 1 else Layout(workers=2), seconds)
+    if scheduled and me.workers > 1:
+        yield from _torch(None, seconds)
+    else:  # A job of one worker has no all-reduce of its own, so two workers try one.
+        yield from _torch(layout if size > 1 else Layout(workers=2), seconds)
 
 
 def _network(me: Cluster, *, several_hosts: bool) -> Iterator[Finding]:
@@ -133,11 +135,12 @@ def _server(index: int, address: str) -> Finding:
 
 
 def _torch(layout: Layout | None, seconds: float) -> Iterator[Finding]:
+    """Try an all-reduce between the workers of `layout`, or without one, as the worker that a scheduler started."""
     with tempfile.TemporaryDirectory() as scratch:
         report = Path(scratch, "report.json")
         command = ["-m", "oarlock.launch.probe", str(report), str(seconds)]
         if layout is not None:
-            supervise(command, layout)
+            run_with_restarts(command, layout)
         else:
             with contextlib.suppress(subprocess.TimeoutExpired):
                 subprocess.run([sys.executable, *command], timeout=60 + 4 * seconds, check=False)

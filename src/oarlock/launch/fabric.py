@@ -28,9 +28,9 @@ def selected(setting: str, names: Sequence[str]) -> list[str]:
     exact = setting.removeprefix("^").startswith("=")
 
     def matches(name: str, pattern: str) -> bool:
-        (device, _, port) = name.partition(":")
-        (wanted, *wanted_port) = pattern.split(":")
-        return (device == wanted if exact else device.startswith(wanted)) and wanted_port[:1] in ([], [""], [port])
+        device, _, port = name.partition(":")
+        wanted, wanted_port, *_ = f"{pattern}:".split(":")
+        return (device == wanted if exact else device.startswith(wanted)) and wanted_port in ("", port)
 
     patterns = [pattern for pattern in setting.lstrip("^=").split(",") if pattern]
     return [name for name in names if any(matches(name, pattern) for pattern in patterns) != inverted]

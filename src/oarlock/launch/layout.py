@@ -82,27 +82,27 @@ def roles(command: Sequence[str], layout: Layout, scratch: Path) -> Iterator[lis
         settings["OARLOCK_HOST_SERVERS"] = ",".join(servers)
         defaults = _threads(layout)
         first = layout.node_rank * layout.workers
-        places = [
-            {
+        planned = [
+            Role(f"server-{k}", ["--server", address], environment.child_environment(settings, defaults))
+            for k, address in enumerate(servers)
+        ]
+        for k in range(layout.workers):
+            own = settings | {
                 "OARLOCK_INDEX": str(first + k),
                 "OARLOCK_LOCAL_INDEX": str(k),
                 "OARLOCK_HANDOVER": str(scratch / f"handover-{k}"),
             }
-            for k in range(layout.workers)
-        ]
-        yield [
-            Role(f"server-{k}", ["--server", address], environment.child_environment(settings, defaults))
-            for k, address in enumerate(servers)
-        ] + [
-            Role(f"worker-{first + k}", list(command), environment.child_environment(settings | place, defaults))
-            for k, place in enumerate(places)
-        ]
+            planned.append(Role(f"worker-{first + k}", list(command), environment.child_environment(own, defaults)))
+        yield planned
 
 
 @contextlib.contextmanager
 def _reserved(host: str) -> Iterator[str]:
-    """A free port. While our socket is bound and not listening, the system gives the port to nobody who
-    asks for any, and a listener that asks for this one gets it."""
+    """An address with a free port, which is kept for the process that will listen there.
+
+    Our socket is bound but not listening. So the system never hands the port out at random, yet lets a listener
+    bind it by number.
+    """
     with socket.socket(net.family(host)) as holder:
         holder.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         holder.bind((host, 0))
@@ -115,6 +115,7 @@ def _reserved(host: str) -> Iterator[str]:
 def _threads(layout: Layout) -> dict[str, str]:
     """Share out the cores. An OpenMP thread that spins beside another process slows both several times over."""
     threads = str(max((cores() - layout.servers) // layout.workers, 1))
-    return {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"} | (
-        {"OARLOCK_THREADS": threads} if environment.threads_are_ours() else {}
-    )
+    variables = {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
+    if environment.threads_are_ours():
+        variables["OARLOCK_THREADS"] = threads
+    return variables

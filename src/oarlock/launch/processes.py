@@ -12,7 +12,10 @@ from pathlib import Path
 
 from oarlock.launch.layout import Role
 
+# The exit codes of a process that was asked to stop.
 STOPPED = (128 + signal.SIGTERM, 128 + signal.SIGINT)
+# WEXITED only so that asking about a process that has just died is no error.
+_ASK_IF_STOPPED = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
 @dataclasses.dataclass
@@ -47,7 +50,7 @@ class Process:
         self.popen.send_signal(number)
 
     def kill(self) -> None:
-        """With all that it has started. The group's watcher keeps its number from being reused until now."""
+        """Kill its whole process group. The watcher that `child` forks keeps the group's number from being reused."""
         with contextlib.suppress(ProcessLookupError, PermissionError):
             os.killpg(self.popen.pid, signal.SIGKILL)
         self.popen.wait()
@@ -66,10 +69,6 @@ class Process:
         if text.startswith("error: "):
             return text
         return f"{name} failed:\n{text}" if text else f"{name} exited with status {code}"
-
-
-# WEXITED only so that asking about a process that has just died is no error.
-_ASK_IF_STOPPED = os.WSTOPPED | os.WEXITED | os.WNOHANG | os.WNOWAIT
 
 
 class Processes:

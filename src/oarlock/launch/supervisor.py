@@ -20,7 +20,7 @@ from oarlock.transport import deadlines
 _GRACE_SECONDS = 5.0
 
 
-def supervise(command: Sequence[str], layout: Layout, folder: Path | None = None) -> int:
+def run_with_restarts(command: Sequence[str], layout: Layout, folder: Path | None = None) -> int:
     """Run `python COMMAND` as this host's workers, beside its servers, and return an exit code.
 
     A job that loses a process is restarted, until it has failed `max_restarts` more times without progress. On
@@ -33,8 +33,7 @@ def supervise(command: Sequence[str], layout: Layout, folder: Path | None = None
     if command[0].endswith(".toml"):
         raise ConfigError(f"{command[0]} is a job file and no script; give it to `oarlock train`")
     restarts = 0
-    # Attempts since the last progress.
-    fruitless = 0
+    attempts_since_progress = 0
     with contextlib.ExitStack() as stack:
         scratch = Path(stack.enter_context(tempfile.TemporaryDirectory(prefix="oarlock-")))
         signals = stack.enter_context(_signals())
@@ -46,19 +45,19 @@ def supervise(command: Sequence[str], layout: Layout, folder: Path | None = None
             processes.start_missing(restarts)
             code, summary = attempt.watch()
             processes.end(processes.workers if replicated else processes.everyone)
-            fruitless = 1 if (scratch / PROGRESS).exists() else fruitless + 1
+            attempts_since_progress = 1 if (scratch / PROGRESS).exists() else attempts_since_progress + 1
             (scratch / PROGRESS).unlink(missing_ok=True)
             if code in STOPPED and not signals and layout.nnodes > 1 and environment.stopped_hosts_return():
                 code = RETRY
                 summary = "another host was asked to stop"
             again = code == RETRY and not signals
-            if again and fruitless <= layout.max_restarts:
+            if again and attempts_since_progress <= layout.max_restarts:
                 how = "the workers" if replicated else "from the last checkpoint, if there is one"
                 _tell(f"{summary}; restarting {how}", folder)
                 restarts += 1
                 continue
             if summary and again and restarts:
-                summary += f"\ngiving up after {fruitless - 1} restarts without a new checkpoint"
+                summary += f"\ngiving up after {attempts_since_progress - 1} restarts without a new checkpoint"
             if summary:
                 _tell(summary, folder)
             return code
@@ -87,7 +86,7 @@ class _Attempt:
             if len(self._signals) > 1 or (deadline is not None and time.monotonic() > deadline):
                 break
             if self._replicated:
-                self._mend()
+                self._replace_lost()
             if self._failed():
                 for _ in deadlines.polls(_GRACE_SECONDS):
                     if not any(map(self._is_awaited, workers)):
@@ -96,7 +95,8 @@ class _Attempt:
         if all(worker.code == 0 for worker in workers):
             return 0, ""
         failed = sorted(self._failed(), key=_blame)
-        if failed and 0 < (code := failed[0].code or 0) != RETRY:
+        code = (failed[0].code or 0) if failed else 0
+        if code > 0 and code != RETRY:  # An error, which a restart would only repeat.
             return code, failed[0].describe()
         if self._signals or not failed:
             return 128 + (self._signals[0] if self._signals else signal.SIGTERM), ""
@@ -109,8 +109,8 @@ class _Attempt:
         """A server that has ended on an error would only do so again."""
         return self._replicated and not process.is_worker and process.code is not None and process.code <= 0
 
-    def _mend(self) -> None:
-        """End what the job has given up for frozen, and replace the servers that are gone."""
+    def _replace_lost(self) -> None:
+        """Kill the processes that have been frozen for too long, and replace the servers that are gone."""
         for process in self._processes.everyone:
             if process.code is None and process.seconds_frozen() > 2 * deadlines.silence():
                 process.signal(signal.SIGKILL)
@@ -129,9 +129,14 @@ class _Attempt:
 
 
 def _blame(process: Process) -> tuple[int, int]:
-    """Orders failures from cause to effect: a mistake, then a kill, then the loss of a peer."""
+    """Orders failures from cause to effect: an error, then a kill, then the loss of a peer, and each by its time."""
     code = process.code or 0
-    rank = 2 if code == RETRY else 1 if code <= 0 else 0
+    if code == RETRY:
+        rank = 2
+    elif code <= 0:
+        rank = 1
+    else:
+        rank = 0
     return rank, process.report.stat().st_mtime_ns if process.report.exists() else 0
 
 

@@ -9,14 +9,14 @@ from typing import TypeVar
 
 T = TypeVar("T")
 
-# Set when torch has a thread on every core. Another that ran meanwhile would hold one of them up, and the rest
-# would wait for it, so the work costs several times what it does in turns.
+# Set when torch has a thread on every core. A background thread would then delay one of them while the rest wait
+# for it, which costs several times more than doing the work on the training thread.
 cores_are_full = False
 
 
 def set_cores_full(value: bool) -> None:
     global cores_are_full
-    finish()  # So that nothing that is done at once overtakes it.
+    finish()  # Or work that now runs at once could overtake what is still queued.
     cores_are_full = value
 
 
@@ -38,7 +38,7 @@ def start(work: Callable[[], T]) -> "Future[T]":
 def finish() -> None:
     """Wait for all that has been started."""
     if _thread.cache_info().currsize:
-        start(int).result()
+        start(lambda: None).result()
 
 
 def on_own_thread(function: Callable[..., T], *arguments: object) -> "Future[T]":

@@ -23,8 +23,10 @@ T = TypeVar("T")
 
 _OPS = {"sum": dist.ReduceOp.SUM, "max": dist.ReduceOp.MAX, "min": dist.ReduceOp.MIN}
 _REASON_BYTES = 120
-# While worker 0 leads, when the others last heard from it.
-_last_word: float | None = None
+# Most announcements are at most this long, and travel in one broadcast with their length.
+_SHORT_BYTES = 248
+# While worker 0 is inside `lead`, when it last announced anything to the others.
+_announced_at: float | None = None
 
 
 def one_host() -> "HostGroup | None":
@@ -82,6 +84,7 @@ def roll_call(number: int, what: str) -> list[int]:
         return [number]
     if host := one_host():
         return host.roll_call(number, what)
+    # A row for each worker: its number, then its reason. Each fills in its own, so the sum has them all.
     table = np.zeros((size(), 1 + _REASON_BYTES // 8), np.int64)
     reason = np.frombuffer(what.encode()[:_REASON_BYTES].ljust(_REASON_BYTES), np.int64)
     add_up = partial(dist.all_reduce, torch.from_numpy(table))
@@ -95,8 +98,10 @@ def roll_call(number: int, what: str) -> list[int]:
             if host.index == 0:
                 peers.run(add_up, what, roll_call=True)
             host.broadcast(torch.from_numpy(table), what)
-    for other in np.flatnonzero((table[:, 1:] != table[index(), 1:]).any(1)):
-        peers.disagree(int(other), table[other, 1:].tobytes().decode(errors="ignore").rstrip())
+    differs = (table[:, 1:] != table[index(), 1:]).any(1)
+    if differs.any():
+        other = int(differs.argmax())
+        peers.disagree(other, table[other, 1:].tobytes().decode(errors="ignore").rstrip())
     return cast(list[int], table[:, 0].tolist())
 
 
@@ -144,7 +149,7 @@ def all_to_all(pieces: Sequence[NDArray[np.uint8]], what: str) -> list[NDArray[n
 
 
 def exchange_messages(outgoing: Sequence[Message], what: str) -> list[Message]:
-    """The same for messages."""
+    """Send `outgoing[k]` to worker k, and return the message that each worker sent here."""
     encoded = [b"" if k == index() else wire.encode(message) for k, message in enumerate(outgoing)]
     incoming = all_to_all([np.frombuffer(each, np.uint8) for each in encoded], what)
     return [outgoing[k] if k == index() else wire.decode(piece) for k, piece in enumerate(incoming)]
@@ -152,16 +157,16 @@ def exchange_messages(outgoing: Sequence[Message], what: str) -> list[Message]:
 
 def lead(function: Callable[[], T], what: str) -> T:
     """Run `function` on worker 0 while the others wait. All get its JSON result, or raise its `OarlockError`."""
-    global _last_word
-    if not world.peers or _last_word is not None:
+    global _announced_at
+    if not world.peers or _announced_at is not None:
         return function()
     if index() != 0:
-        while (word := _announce(None, what)) == {}:
+        while (outcome := _announce(None, what)) == {}:  # Sent by `still_leading`.
             pass
-        if "error" in word:
-            raise errors.from_name(word["error"], word["message"])
-        return cast(T, word["result"])
-    _last_word = time.monotonic()
+        if "error" in outcome:
+            raise errors.from_name(outcome["error"], outcome["message"])
+        return cast(T, outcome["result"])
+    _announced_at = time.monotonic()
     try:
         result = function()
     except errors.OarlockError as error:
@@ -171,26 +176,27 @@ def lead(function: Callable[[], T], what: str) -> T:
             _announce({"error": type(error).__name__, "message": str(error)}, what)
         raise
     finally:
-        _last_word = None
+        _announced_at = None
     _announce({"result": result}, what)
     return result
 
 
 def still_leading() -> None:
     """Report progress from inside `lead`, so that long work does not run into the others' deadline."""
-    global _last_word
-    if _last_word is not None and time.monotonic() - _last_word > deadlines.timeout() / 10:
+    global _announced_at
+    if _announced_at is not None and time.monotonic() - _announced_at > deadlines.timeout() / 10:
         _announce({}, "a report of progress")
-        _last_word = time.monotonic()
+        _announced_at = time.monotonic()
 
 
-def _announce(word: object, what: str) -> Any:
-    """Broadcast JSON from worker 0. Most words are short, and travel with their length."""
-    text = json.dumps(word).encode()
-    head = torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + text[:248].ljust(248)), dtype=torch.uint8)
+def _announce(value: object, what: str) -> Any:
+    """Broadcast worker 0's `value` as JSON."""
+    text = json.dumps(value).encode()
+    start = text[:_SHORT_BYTES].ljust(_SHORT_BYTES)
+    head = torch.frombuffer(bytearray(len(text).to_bytes(8, "little") + start), dtype=torch.uint8)
     broadcast(head, what)
     length = int.from_bytes(head[:8].numpy().tobytes(), "little")
-    if length <= 248:
+    if length <= _SHORT_BYTES:
         return json.loads(head[8:].numpy().tobytes())
     whole = torch.frombuffer(bytearray(text.ljust(length)), dtype=torch.uint8)
     broadcast(whole, what)

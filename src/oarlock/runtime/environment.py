@@ -15,9 +15,12 @@ from typing import Literal
 from oarlock.errors import ConfigError
 from oarlock.transport.net import join_address, split_address
 
-_TORCH = ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT")
+_TORCH_RANK = ("RANK", "WORLD_SIZE")
+_TORCH = (*_TORCH_RANK, "MASTER_ADDR", "MASTER_PORT")
 _OURS = ("OARLOCK_WORKERS", "OARLOCK_INDEX")
-_PADDLE = ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ID")
+_PADDLE_JOB = ("TRAINING_ROLE", "PADDLE_PSERVERS_IP_PORT_LIST", "PADDLE_TRAINERS_NUM")
+_PADDLE = (*_PADDLE_JOB, "PADDLE_TRAINER_ID")
+_PADDLE_COLLECTIVE = ("PADDLE_TRAINERS_NUM", "PADDLE_TRAINER_ID")
 # Slurm numbers its own steps from here on, and some versions print them as negative.
 _FIRST_SPECIAL_STEP = 0xFFFFFFF0
 
@@ -67,21 +70,22 @@ def described() -> bool:
 
 def current() -> Cluster:
     """The cluster that the environment describes; one lone worker if it describes none."""
-    return _scheduled() or Cluster(master=_get("OARLOCK_MASTER"), servers=named_servers())
+    return _scheduled() or Cluster(master=variable("OARLOCK_MASTER"), servers=named_servers())
 
 
 def _scheduled() -> Cluster | None:
     # The innermost launcher wins: ours may run under torchrun's variables, and torchrun under Slurm's.
     if _any(_OURS):
         return _ours()
-    if _any(_TORCH[:2]):
+    if _any(_TORCH_RANK):
         return _torchrun()
     if _any(_PADDLE):
         return _paddle()
-    if _in_slurm_shell():  # A master that it names is for the steps that it starts.
+    if _in_slurm_shell():  # Any master that is set there is meant for the steps that the shell starts.
         return None
     if _any(["SLURM_PROCID"]):
         return _slurm()
+    # Only a master is set. These raise, and name the variables that are missing.
     if _any(_TORCH):
         return _torchrun()
     if _any(["OARLOCK_MASTER"]):
@@ -91,8 +95,8 @@ def _scheduled() -> Cluster | None:
 
 def _in_slurm_shell() -> bool:
     """A batch script and the shell of `salloc` have the variables of a task too, yet run once."""
-    if (step := _get("SLURM_STEP_ID")) is None:
-        return _get("ENVIRONMENT") == "BATCH"
+    if (step := variable("SLURM_STEP_ID")) is None:
+        return variable("ENVIRONMENT") == "BATCH"
     return step.startswith("-") or _number("SLURM_STEP_ID") >= _FIRST_SPECIAL_STEP
 
 
@@ -101,7 +105,7 @@ def _ours() -> Cluster:
     return Cluster(
         workers=_number("OARLOCK_WORKERS"),
         index=_number("OARLOCK_INDEX"),
-        master=_get("OARLOCK_MASTER"),
+        master=variable("OARLOCK_MASTER"),
         servers=named_servers(),
         local_index=_number("OARLOCK_LOCAL_INDEX"),
     )
@@ -110,7 +114,9 @@ def _ours() -> Cluster:
 def _torchrun() -> Cluster:
     _require(_TORCH, "torchrun")
     # On one host, torchrun names the host. Loopback serves as well and exposes nothing.
-    alone = _get("LOCAL_WORLD_SIZE") == _get("WORLD_SIZE") and _get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    alone = (
+        variable("LOCAL_WORLD_SIZE") == variable("WORLD_SIZE") and variable("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    )
     return Cluster(
         workers=_number("WORLD_SIZE"),
         index=_number("RANK"),
@@ -121,11 +127,11 @@ def _torchrun() -> Cluster:
 
 
 def _paddle() -> Cluster:
-    role = _get("TRAINING_ROLE")
+    role = variable("TRAINING_ROLE")
     servers = _list("PADDLE_PSERVERS_IP_PORT_LIST")
     workers = _number("PADDLE_TRAINERS_NUM")
     if role == "PSERVER":
-        _require((*_PADDLE[:3], "POD_IP", "PADDLE_PORT"), "Paddle")
+        _require((*_PADDLE_JOB, "POD_IP", "PADDLE_PORT"), "Paddle")
         me = join_address(os.environ["POD_IP"], _number("PADDLE_PORT"))
         if me not in servers:
             raise ConfigError(f"POD_IP and PADDLE_PORT give {me}, which PADDLE_PSERVERS_IP_PORT_LIST does not list")
@@ -134,7 +140,7 @@ def _paddle() -> Cluster:
         raise ConfigError(f"TRAINING_ROLE is {role!r}; Oarlock knows TRAINER and PSERVER")
     endpoints = _list("PADDLE_TRAINER_ENDPOINTS")
     # Paddle's collective jobs have endpoints and no servers. Only under its Kubernetes operator do they have a role.
-    _require(_PADDLE[2:] if endpoints and not servers else _PADDLE, "Paddle")
+    _require(_PADDLE_COLLECTIVE if endpoints and not servers else _PADDLE, "Paddle")
     return Cluster(
         workers=workers,
         index=_number("PADDLE_TRAINER_ID"),
@@ -148,15 +154,15 @@ def _slurm() -> Cluster | None:
     _require(("SLURM_PROCID", "SLURM_NTASKS"), "Slurm")
     if _number("SLURM_NTASKS") == 1:
         return None
-    nodes = _get("SLURM_STEP_NODELIST") or _get("SLURM_JOB_NODELIST") or _get("SLURM_NODELIST")
-    master = _get("OARLOCK_MASTER")
+    nodes = variable("SLURM_STEP_NODELIST") or variable("SLURM_JOB_NODELIST") or variable("SLURM_NODELIST")
+    master = variable("OARLOCK_MASTER")
     if master is None:
         if nodes is None and not _any(["MASTER_ADDR"]):
             raise ConfigError("SLURM_PROCID is set but no node list is; run under srun, or set OARLOCK_MASTER")
         # The first host of "a[01-03,07],b2" is a01.
         first = re.sub(r"\[(\w+)[^]]*\]", r"\1", nodes or "").split(",")[0]
         port = _number("MASTER_PORT") or 20000 + (_number("SLURM_JOB_ID") * 16 + _number("SLURM_STEP_ID")) % 10000
-        master = join_address(_get("MASTER_ADDR") or first, port)
+        master = join_address(variable("MASTER_ADDR") or first, port)
     return Cluster(
         workers=_number("SLURM_NTASKS"),
         index=_number("SLURM_PROCID"),
@@ -166,27 +172,28 @@ def _slurm() -> Cluster | None:
     )
 
 
-def _get(name: str) -> str | None:
+def variable(name: str) -> str | None:
+    """A variable's value, or None if it is unset or empty."""
     return os.environ.get(name) or None
 
 
 def _any(names: Sequence[str]) -> bool:
-    return any(map(_get, names))
+    return any(map(variable, names))
 
 
 def _list(name: str) -> tuple[str, ...]:
-    return tuple((_get(name) or "").replace(",", " ").split())
+    return tuple((variable(name) or "").replace(",", " ").split())
 
 
 def _number(name: str) -> int:
-    text = (_get(name) or "0").strip()
+    text = (variable(name) or "0").strip()
     if not text.isdecimal():
         raise ConfigError(f"{name} is {text!r}; it must be a whole number")
     return int(text)
 
 
 def _require(names: Sequence[str], family: str) -> None:
-    if missing := [name for name in names if not _get(name)]:
+    if missing := [name for name in names if not variable(name)]:
         raise ConfigError(
             f"some of the variables that describe a {family} job are set, but not {', '.join(missing)}. "
             f"Set all of {', '.join(names)}, or none to run as one process"
@@ -195,7 +202,7 @@ def _require(names: Sequence[str], family: str) -> None:
 
 def torchrun_holds(master: str) -> bool:
     """Whether the master's port is taken by the store of torchrun's agent."""
-    return _get("TORCHELASTIC_USE_AGENT_STORE") == "True" and split_address(master)[1] == _number("MASTER_PORT")
+    return variable("TORCHELASTIC_USE_AGENT_STORE") == "True" and split_address(master)[1] == _number("MASTER_PORT")
 
 
 def named_servers() -> tuple[str, ...]:
@@ -219,35 +226,35 @@ def replicas() -> int:
 
 
 def ask_for_replicas(count: int) -> None:
-    """For a process that another launcher has started."""
+    """Apply `--replicas` in a process that another launcher, such as torchrun, has started."""
     os.environ["OARLOCK_REPLICAS"] = str(max(count, replicas()))
 
 
 def handover_file() -> Path | None:
     """Where the launcher lets this worker leave its state for its own next attempt."""
-    return Path(path) if (path := _get("OARLOCK_HANDOVER")) else None
+    return Path(path) if (path := variable("OARLOCK_HANDOVER")) else None
 
 
 def stopped_hosts_return() -> bool:
     """Whether a scheduler replaces a host that it has stopped with a signal, as Kubernetes does an evicted pod."""
-    return _get("OARLOCK_REJOIN") == "1"
+    return variable("OARLOCK_REJOIN") == "1"
 
 
 def accepts_changed_data() -> bool:
-    return _get("OARLOCK_ACCEPT_CHANGED_DATA") == "1"
+    return variable("OARLOCK_ACCEPT_CHANGED_DATA") == "1"
 
 
 def shares_memory() -> bool:
-    return _get("OARLOCK_SHARED_MEMORY") != "0"
+    return variable("OARLOCK_SHARED_MEMORY") != "0"
 
 
 def timers_on() -> bool:
-    return _get("OARLOCK_TIMERS") != "0"
+    return variable("OARLOCK_TIMERS") != "0"
 
 
 def profiled_steps() -> range | None:
     """The steps of this attempt, counted from 1, that go into `trace.json`."""
-    if (text := _get("OARLOCK_PROFILE")) is None:
+    if (text := variable("OARLOCK_PROFILE")) is None:
         return None
     match = re.fullmatch(r"([0-9]+)-([0-9]+)", text)
     if match is None or not 0 < int(match[1]) <= int(match[2]):
@@ -257,7 +264,7 @@ def profiled_steps() -> range | None:
 
 def ask_for_profile() -> None:
     """For this process and those that it starts. The first step loads kernels, so it is left out."""
-    os.environ["OARLOCK_PROFILE"] = _get("OARLOCK_PROFILE") or "2-21"
+    os.environ["OARLOCK_PROFILE"] = variable("OARLOCK_PROFILE") or "2-21"
     profiled_steps()
 
 
@@ -267,8 +274,8 @@ def quiet_torch_profiler() -> None:
 
 
 def tell_launcher_of_progress() -> None:
-    """A new checkpoint, or a failover, renews the launcher's patience with restarts."""
-    if path := _get("OARLOCK_PROGRESS_FILE"):
+    """After a new checkpoint or a failover, the launcher counts its restarts from zero again."""
+    if path := variable("OARLOCK_PROGRESS_FILE"):
         with contextlib.suppress(OSError):
             Path(path).touch()
 
@@ -280,11 +287,11 @@ def child_environment(settings: Mapping[str, str], defaults: Mapping[str, str]) 
 
 def threads_are_ours() -> bool:
     """Whether the user has left torch's thread count to us. The launcher marks the one that it chose."""
-    return _get("OMP_NUM_THREADS") in (None, _get("OARLOCK_THREADS")) and not _get("MKL_NUM_THREADS")
+    return variable("OMP_NUM_THREADS") in (None, variable("OARLOCK_THREADS")) and not variable("MKL_NUM_THREADS")
 
 
 def malloc_is_tuned() -> bool:
-    return _any(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")) or "malloc" in (_get("GLIBC_TUNABLES") or "")
+    return _any(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")) or "malloc" in (variable("GLIBC_TUNABLES") or "")
 
 
 def use_interface(name: str, *, nccl: bool) -> None:
@@ -292,11 +299,6 @@ def use_interface(name: str, *, nccl: bool) -> None:
     os.environ.setdefault("GLOO_SOCKET_IFNAME", name)
     if nccl:
         os.environ.setdefault("NCCL_SOCKET_IFNAME", f"={name}")  # Without "=", NCCL takes it for a prefix.
-
-
-def variable(name: str) -> str | None:
-    """Any variable as it stands, such as one of another program's that `oarlock doctor` checks."""
-    return _get(name)
 
 
 @functools.cache

@@ -89,7 +89,7 @@ def offer_to_script(listener: Listener, ask_others: Callable[[str, Message], Map
 
     def summon() -> None:
         gone = [index for index, answer in ask_others("gloo", Message()).items() if isinstance(answer, Refused)]
-        # One that another has summoned may have connected before it ended.
+        # A worker that has ended may have connected first, because a third worker asked it to.
         if gone and not futures.wait([on_own_thread(group.connect)], _CONNECT_SECONDS).done:
             raise PeerError(
                 f"worker {gone[0]} has ended, and torch.distributed cannot connect without it; "

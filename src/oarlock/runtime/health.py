@@ -49,8 +49,8 @@ class Peers:
         self._rendezvous = rendezvous.Rendezvous(me, self.listener, terms, self._on_restart)
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
+        # Torch's groups, for data and then for roll calls: among all workers, and among each host's first worker.
         self._groups: list[Any] = []
-        # The same, among the first workers of all hosts.
         self._host_groups: list[Any] = []
         self._has_nccl = False
         self._in_stages = False
@@ -138,8 +138,8 @@ class Peers:
         message = str(error)
         if not isinstance(error, OarlockError):
             message = f"worker {self.index} failed with {kind}: {error}"
-            passing = isinstance(error, OSError) and storage.is_passing(error)
-            kind = "PeerScriptError" if isinstance(error, Exception) and not passing else kind
+            if isinstance(error, Exception) and not (isinstance(error, OSError) and storage.is_passing(error)):
+                kind = "PeerScriptError"  # A restart would not cure it.
         self.failure = errors.from_name(kind, message)
         notice = Message({"kind": kind, "message": printable(message), "session": self._session})
         self.ask(self._callers, "abort", notice)
@@ -205,7 +205,8 @@ class Peers:
         first = collective.args[0][0] if isinstance(collective.args[0], list) else collective.args[0]
         if first.is_cuda and not self._has_nccl:
             self._connect_nccl(first.device, what)
-        group = (self._host_groups if self._in_stages else self._groups)[roll_call]
+        for_data, for_roll_calls = self._host_groups if self._in_stages else self._groups
+        group = for_roll_calls if roll_call else for_data
         if isinstance(group, gloo.OnDemandGroup) and group.connected is None:
             self._await(group.connect, what)
         work = collective(group=group, async_op=True)
@@ -246,6 +247,7 @@ class Peers:
         self._has_nccl = True
 
     def disagree(self, index: int, theirs: str) -> None:
+        """Fail the job, because worker `index` is in another collective than this one."""
         where = f"worker {self.index} is in {self._doing[0]} while worker {index} is in {theirs}"
         self.abort(errors.ConfigError(f"{where}. Every worker must make these calls, in the same order"))
         self.check()
@@ -340,7 +342,7 @@ class Peers:
                 idle = True
             elif answer.fields["begun"] < self._begun:
                 late.append(f"{whom} is alive but has not got there")
-            elif answer.fields["doing"][1:] == [not self._doing[1], self._begun]:
+            elif answer.fields["doing"][1:] == [not self._doing[1], self._begun]:  # Only one of us is in a roll call.
                 self.disagree(index, answer.fields["doing"][0])
         if idle and not lost and not late:
             return _IDLE, False

@@ -48,7 +48,7 @@ class HostGroup:
         self.others = [member for member in members if member != peers.index]
         self._slots = itertools.count()
         self._barrier = self._new_barrier()
-        # For work that follows an exchange, whose end the others wait for only when they need its result.
+        # Marks the end of the work that follows an exchange. The others wait at it only when they need the result.
         self.finished = self._new_barrier()
         # Two sets take turns, so that a worker can fill one while slower ones still read the other.
         self._outboxes = [[Region(arena, self.new_slot(), SLOT_BYTES) for _ in members] for _ in range(2)]
@@ -147,6 +147,7 @@ class HostGroup:
             if self.size <= 2 or len(piece) <= _SMALL_BYTES:
                 _combine(op, parts, _as(piece, whole))
                 continue
+            # Each worker sums its own share of the piece, and then all collect the shares.
             shares = [part.tensor_split(self.size)[self.index] for part in parts]
             _combine(op, shares, _as(self.outbox(shares[0].nbytes), whole))
             np.concatenate(self.exchange(kind, what), out=piece)
@@ -180,7 +181,7 @@ def join(peers: Peers) -> HostGroup | None:
         return [json.loads(text) for text in peers.gather_text(json.dumps(numbers), "setting up shared memory")]
 
     own = None
-    offer = (0, 0, 0)
+    offer = (0, 0, 0)  # Its host, process and arena's descriptor. Host 0 means that it cannot share memory.
     with contextlib.suppress(OSError):
         if environment.shares_memory():
             own = Arena.create()

@@ -36,7 +36,7 @@ _NOTICE = "oarlock/worker-0"
 class Member:
     address: str
     pid: int
-    # Tells a restarted worker from the one that it replaces.
+    # Random for each process. It tells a restarted worker from the one that it replaces.
     life: str
     host_servers: list[str]
 
@@ -189,15 +189,16 @@ class Rendezvous:
         return str(address)
 
     def _notice_board(self) -> Any:
-        if self._notices is None and self._me.master is None:
-            self._notices = Caller("server 0", self._me.servers[0])
-        elif self._notices is None and self._me.master is not None:
-            self._notices = TCPStore(*net.split_address(self._me.master), timeout=_timeout())
+        if self._notices is None:
+            if self._me.master is None:
+                self._notices = Caller("server 0", self._me.servers[0])
+            else:
+                self._notices = TCPStore(*net.split_address(self._me.master), timeout=_timeout())
         return self._notices
 
 
 def _can_share() -> bool:
-    """NCCL has ports of its own, and is set up with Gloo at the start."""
+    """Whether a file in memory can be torch's store. Not with a GPU: NCCL is set up with Gloo, over the network."""
     return environment.shares_memory() and hasattr(os, "memfd_create") and not torch.cuda.is_available()
 
 

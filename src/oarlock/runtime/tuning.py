@@ -23,7 +23,7 @@ _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 # A network with this many parameters takes, on one core, as long for a row as the reader and the tables do.
 _LIGHT = 25_000
-# Its CPU family. Zen 4 is the only one before it with AVX-512.
+# The CPU family of AMD's Zen 5. Zen 4 is the only earlier one with AVX-512.
 _ZEN_5 = 26
 
 
@@ -52,7 +52,7 @@ def amd_family() -> int:
 
 
 def fit_threads(model: "torch.nn.Module") -> None:
-    """For a model with tables. OpenMP's idle threads spin, so the reader gets a core only if torch gives one up.
+    """Have torch give up one thread if the network is light. Idle OpenMP threads spin, so the reader needs that core.
 
     Going from n threads to n - 1 adds 1 / (n (n - 1)) of the network's time on one, and taking turns adds the
     reader's time. The choice depends on the model and not on timings, since the count can change how sums round.
@@ -109,7 +109,7 @@ def return_freed_memory() -> None:
 
 @contextlib.contextmanager
 def importing() -> Iterator[None]:
-    """What is made within this lives for ever, and the collector ignores it.
+    """Import within this, and the garbage collector ignores what was imported from then on.
 
     Walking torch's objects again and again costs a second in all: as they are imported, in training, and at exit.
     """

@@ -56,9 +56,8 @@ def rebuild(reader: Reader, module: torch.nn.Module | ModuleClass | None) -> Arc
             model = modules.make(module, {"schema": schema}, {})
     if job is None:
         return Architecture(model, schema, format, job, Objective.of(schema))
-    return Architecture(
-        model, schema, format, job, building.objective(job, reader.meta[RECORD].get("label_scales", {}), model)
-    )
+    objective = building.objective(job, reader.meta[RECORD].get("label_scales", {}), model)
+    return Architecture(model, schema, format, job, objective)
 
 
 def _columns(reader: Reader, job: Job | None) -> tuple[Schema, str]:

@@ -84,7 +84,7 @@ class Predictor:
     def item_vectors(self) -> tuple[list[str], NDArray[np.float32]]:
         """The text of every id that a retrieval model can give, and their vectors, as for a nearest-neighbour index."""
         version = self._version
-        version.objective.top_count(1)
+        version.objective.top_count(1)  # Raises unless it is a retrieval model.
         assert isinstance(version.model, Retriever)
         return version.model.catalogue.texts().to_pylist(), version.model.all_vectors().cpu().numpy().copy()
 

@@ -52,8 +52,8 @@ def evaluate(
     **options: Any,
 ) -> dict[str, Any]:
     """What `measure` gives for the model on `files`. The options are those of `open_to_score`."""
-    job, model, objective, usual = _load(path, module, device)
-    with _recalling_filter(job, options.get("pipe_command")):
+    job, model, objective, usual_unknown = _load(path, module, device)
+    with _hinting_at_pipe_command(job, options.get("pipe_command")):
         rows = open_to_measure(job, files, keep=[by] if by else [], **options)
         scores = measure(model, objective, rows, by=by)
         if importance:
@@ -61,7 +61,7 @@ def evaluate(
             held = InMemoryDataset(files, rows.schema, format=rows.format, batch_size=rows.batch_size, **reading)
             add_importance(model, objective, held, scores)
     sample = functools.partial(text_sample, job, files, **options)
-    for line in unknown_ids.warnings(model, scores["unknown_ids"], usual, scores["rows"], sample):
+    for line in unknown_ids.warnings(model, scores["unknown_ids"], usual_unknown, scores["rows"], sample):
         logger.warning("%s", line)
     if scores.get("logloss") is not None and scores["auc"] is None:
         positive = job.data.positive
@@ -125,7 +125,7 @@ def _score(
         raise ConfigError(
             "--max-bad-rows needs --keep COLUMN: once rows are skipped, a line's place no longer names it"
         )
-    job, model, objective, usual = _load(path, module, device, for_threads=workers > 1)
+    job, model, objective, usual_unknown = _load(path, module, device, for_threads=workers > 1)
     schema = job.to_schema().replace(keep=keep)
     if (top := objective.top_count(top)) is None:
         names = [f"prediction_{label}" for label in schema.label_names] if schema.has_label_list else ["prediction"]
@@ -145,7 +145,7 @@ def _score(
 
     counter = unknown_ids.UnknownIds(model, schema.slot_names)
     rows = 0
-    with _recalling_filter(job, options.get("pipe_command")):
+    with _hinting_at_pipe_command(job, options.get("pipe_command")):
         dataset = open_to_score(job, files, keep=keep, labels="optional", file_order="given", **options)
         inputs.follow(model, dataset)
         batches = filter(len, dataset)
@@ -156,7 +156,7 @@ def _score(
     if shares := counter.compute():
         logger.info("Share of unknown ids: %s", summary.unknown_shares(shares))
     sample = functools.partial(text_sample, job, files, **options)
-    for line in unknown_ids.warnings(model, shares, usual, rows, sample):
+    for line in unknown_ids.warnings(model, shares, usual_unknown, rows, sample):
         logger.warning("%s", line)
 
 
@@ -188,7 +188,7 @@ def _is_large(reader: Reader, model: torch.nn.Module) -> bool:
 
 
 def _job_of(schema: Schema, format: str) -> Job:
-    """One that reads files as a script's dataset did."""
+    """For a model that a script saved: a job that reads files as the script's dataset did."""
     data = schema.replace(continuous=(), nullable=()).to_dict() | {"train": "files", "format": format}
     named = schema.continuous_names | schema.nullable_names
     tasks = {name: {"loss": "mse" if name in schema.continuous_names else "bce"} for name in named}
@@ -202,8 +202,8 @@ def _escaped(column: pa.Array) -> pa.Array:
 
 
 @contextlib.contextmanager
-def _recalling_filter(job: Job, given: str | None) -> Iterator[None]:
-    """A model is data, so the filter that it was trained through never runs unless the user names it again."""
+def _hinting_at_pipe_command(job: Job, given: str | None) -> Iterator[None]:
+    """Remind the user of the job's `pipe_command` after bad data. A stored command never runs unless named again."""
     try:
         yield
     except DataError as error:

@@ -46,7 +46,7 @@ class Layer(NamedTuple):
         return cls(rows, live[newest])
 
     def over(self, base: FrozenRows) -> "Layer":
-        """As the lowest layer. It forgets the ids that came and went since `base`, which would pile up for ever."""
+        """This layer, to lie right on `base`. Removed ids that `base` never had are dropped, or they would pile up."""
         needed = self.live.copy()
         needed[~self.live] = base.holds(self.rows.ids[~self.live])
         if needed.all():
@@ -67,7 +67,8 @@ class ServedRows:
         """Processes that give the same `shared_folder` hold the rows once between them."""
         stored = base.manifest.tables[name]
         if shared_folder is None:
-            fits = stored.rows * (4 * stored.spec["dim"] + 12) <= headroom.available() // 2
+            row_bytes = 4 * stored.spec["dim"] + 12  # Its floats, its id, and its share of the index.
+            fits = stored.rows * row_bytes <= headroom.available() // 2
             rows = FrozenRows.allocate(stored.rows, stored.spec["dim"], memory.zeros if fits else _zeros_on_disk)
             _fill(rows, base, name)
         else:
@@ -105,7 +106,7 @@ class ServedRows:
         top = Layer.of(parts)
         if self._size + top.live.sum() - self.look_up(top.rows.ids)[1].sum() != stored.rows:
             raise _damaged(delta, name)
-        # Each layer is kept over twice the size of the next. So layers are few, and a row is rarely merged again.
+        # Each layer stays more than twice as large as the next. So layers are few, and a row is rarely merged again.
         layers = list(self._layers)
         while layers and len(layers[-1].live) <= 2 * len(top.live):
             top = Layer.of((rows.ids, rows.weight, live) for rows, live in (layers.pop(), top))
@@ -198,7 +199,7 @@ def _holds(rows: ServedRows, padding: int | None) -> bool:
 
 
 def _forward(module: SparseEmbedding, rows: ServedRows, ids: Slots | torch.Tensor, **options: Any) -> torch.Tensor:
-    """The usual lookup, without first finding the distinct ids. That pays only for gradients and remote shards."""
+    """The usual lookup, but it skips finding the distinct ids, which pays only for gradients and remote shards."""
     if not isinstance(ids, Slots) or (options.get("pooling") or module.pooling) != "sum":
         return SparseEmbedding.forward(module, ids, pooling=options.get("pooling"))
     wanted, offsets, factors = plan.checked(ids)

@@ -52,7 +52,7 @@ class Version:
         inputs = reader.manifest.inputs
         self.spelling = None if inputs is None else Spelling.stored(self.schema, inputs.hash, inputs.spelling)
         traits = [trait for slot in inputs.spelling.values() for trait in slot] if inputs else []
-        # Whether codes or dates are checked for a change of spelling, which takes a whole column for its evidence.
+        # Whether parsing checks that codes or dates are spelled as in training. It judges a column as a whole.
         self.checks_columns = any(trait.startswith(("padded", "ISO date")) or "%" in trait for trait in traits)
 
     @classmethod

@@ -131,7 +131,7 @@ class Caller:
             connection.close()
 
     def __del__(self) -> None:
-        if hasattr(self, "_connection"):
+        if hasattr(self, "_connection"):  # `__init__` may have raised.
             self.close()
 
     @contextlib.contextmanager
@@ -141,7 +141,7 @@ class Caller:
             if self._connection is None:
                 address = self.address
                 self._connection = self._connect(seconds, kept=True)
-                if self.address != address:
+                if self.address != address:  # Another thread called `redirect` meanwhile.
                     raise ConnectionError("another has taken its place")
             if self._connection.gettimeout() != seconds:
                 self._connection.settimeout(seconds)

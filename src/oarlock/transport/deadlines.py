@@ -15,12 +15,12 @@ _jitter = random.Random()  # Our retries must not move the user's random state.
 class Retry:
     """Paces the attempts to reach one peer, says whom we wait for, and ends them at the deadline."""
 
-    def __init__(self, whom: str, seconds: float | None = None, *, quiet: bool = False) -> None:
+    def __init__(self, whom: str, seconds: float | None = None) -> None:
         self._whom = whom
         self._seconds = seconds if seconds is not None else timeout()
         self._start = time.monotonic()
         self._pause = 0.02
-        self._next_log = float("inf") if quiet else 5.0
+        self._next_log = 5.0
 
     @property
     def left(self) -> float:

@@ -30,9 +30,13 @@ def require_token(address: str, what: str) -> None:
         )
 
 
+def certificate_and_key() -> tuple[str | None, str | None]:
+    """The paths of the files that a listener uses for TLS."""
+    return os.environ.get("OARLOCK_TLS_CERT") or None, os.environ.get("OARLOCK_TLS_KEY") or None
+
+
 def tls_for_listening() -> ssl.SSLContext | None:
-    certificate = os.environ.get("OARLOCK_TLS_CERT")
-    key = os.environ.get("OARLOCK_TLS_KEY")
+    certificate, key = certificate_and_key()
     if not certificate and not key:
         return None
     if not certificate or not key:

@@ -1,4 +1,4 @@
-"""Faults of storage that pass, such as a reset connection or a stale NFS handle, and trying again after them."""
+"""Transient faults of storage, such as a reset connection or a stale NFS handle, and trying again after them."""
 
 import errno
 import socket
@@ -51,7 +51,7 @@ def is_passing(error: BaseException) -> bool:
 
 
 def retrying(action: Callable[[], T], name: object) -> T:
-    """Call `action`, which reads `name`, until no passing fault stops it. If they last, it is a `PeerError`."""
+    """Call `action`, which reads `name`, and again after each transient fault. Faults that last are a `PeerError`."""
     deadline = None
     pause = 0.05
     while True:
@@ -60,7 +60,7 @@ def retrying(action: Callable[[], T], name: object) -> T:
         except Exception as error:
             if not is_passing(error):
                 raise
-            # Far less than other workers wait for this one, so that the job's last word is the cause.
+            # Far less than other workers wait for this one, so that the job ends with this error and not their timeout.
             seconds = deadlines.timeout() / 10
             cause = _describe(error)
             if deadline is None:

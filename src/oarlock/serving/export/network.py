@@ -139,6 +139,7 @@ class _Weights(torch.nn.Module):
     def __init__(self, transform: WeightTransform) -> None:
         super().__init__()
         self.scale = transform.scale
+        # Each fitted entry is an id, and then its rate, gain and shift.
         terms = torch.from_numpy(np.array([entry[1:] for entry in transform.fitted]).reshape(-1, 3))
         self.terms = Dictionary(torch.tensor([entry[0] for entry in transform.fitted]), terms)
         self.is_fitted = bool(transform.fitted)

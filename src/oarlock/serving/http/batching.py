@@ -1,4 +1,4 @@
-"""Scores the requests that are waiting as one batch. None ever waits for company."""
+"""Scores the requests that are waiting as one batch. A request is never held back to fill a batch."""
 
 import asyncio
 import collections
@@ -76,7 +76,7 @@ class Batcher:
     def _score(self, version: Version, requests: Sequence[_Request]) -> list[Scored | Exception]:
         try:
             top = version.objective.top_count(requests[0].top)
-            # A request's respelled codes or dates would go unseen among another's good ones.
+            # Codes or dates in another spelling than in training show only in a request that is parsed by itself.
             if version.checks_columns and len(requests) > 1:
                 for request in requests:
                     version.parse(request.columns, top)

@@ -55,7 +55,7 @@ class Follower:
         served = entries.index(self.entry)
         # What replaces the served model may be older, as after `rsync -a` or when a link is pointed back.
         newer = [entry for entry in entries[:served] if entry.path == self.entry.path] + entries[served + 1 :]
-        # After a failure, nothing is read again until a file has changed or a minute has turned.
+        # After a failure, nothing is read again until a file has changed or the next minute has begun.
         attempt = (list(map(_file_stamps, newer)), time.monotonic() // _RETRY_SECONDS)
         if attempt == self._last_try:
             return 0
@@ -88,7 +88,7 @@ class Follower:
         return [entry for path in self._path.glob("[!._]*") if (entry := _entry(path)) is not None]
 
     def _in_order(self, entries: set[Entry] | list[Entry]) -> list[Entry]:
-        """Oldest first. Numbers and dates in names outlast copying, but `monday` and `friday` do not sort."""
+        """Oldest first: by name if every name has a number, since copying changes file times, and else by time."""
         if all(re.search(r"\d", entry.path.name) for entry in entries):
             return sorted(entries, key=lambda entry: (_natural(entry.path.name), entry.written))
         return sorted(entries, key=lambda entry: (entry.written, _natural(entry.path.name)))

@@ -38,6 +38,7 @@ def serve(settings: Settings, listen: str, workers: int) -> None:
     """Serve until SIGTERM or Ctrl-C, and then finish the requests in flight."""
     host, port = net.split_address(listen)
     tls = security.tls_for_listening() is not None
+    certificate, key = security.certificate_and_key()
     try:
         address = net.resolve(host)[0]
         security.require_token(address, "the model")
@@ -52,8 +53,8 @@ def serve(settings: Settings, listen: str, workers: int) -> None:
         "ws": "none",
         "timeout_graceful_shutdown": _SHUTDOWN_SECONDS,
         "timeout_worker_healthcheck": _SILENCE_SECONDS,
-        "ssl_certfile": os.environ.get("OARLOCK_TLS_CERT"),
-        "ssl_keyfile": os.environ.get("OARLOCK_TLS_KEY"),
+        "ssl_certfile": certificate,
+        "ssl_keyfile": key,
     }
     if workers == 1:
         follower = _load(settings)
