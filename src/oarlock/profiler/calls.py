@@ -15,7 +15,7 @@ _WORK = {"pull": LOOKUP, "read": LOOKUP, "push": UPDATE, "dense": UPDATE}
 
 
 def parts(method: str) -> tuple[str, str, str]:
-    """What lies between the four times in a reply."""
+    """The names of the three intervals between the four times in a reply."""
     return QUEUEING, WORKERS, _WORK.get(method, OTHER)
 
 
@@ -25,7 +25,10 @@ Handled = tuple[str, int, Sequence[float]]
 
 
 def note(shard: str, start: float, end: float, message: Sequence[Handled], *, most_on_network: float) -> None:
-    """Record a message that left at `start`, and whose reply had been read at `end`. It may have come long before."""
+    """Record a message that left at `start`, and whose reply had been read at `end`.
+
+    The reply may have lain unread for long, so at most `most_on_network` seconds are put down to the network.
+    """
     record.later(_count, shard, end - start, most_on_network, message)
     if record.spans is not None:
         for place, (method, moved, served) in enumerate(message):
@@ -39,7 +42,8 @@ def _count(shard: str, seconds: float, most_on_network: float, message: Sequence
     if methods[0] not in _WORK:  # Saving and the like would swamp the figures for training.
         add(tally, OTHER, seconds, seconds, sum(sizes))
         return
-    network = min(max(seconds - (times[-1][-1] - times[0][0]), 0.0), most_on_network)
+    on_host = times[-1][-1] - times[0][0]
+    network = min(max(seconds - on_host, 0.0), most_on_network)
     add(tally, NETWORK, network, network)
     for method, moved, (came, turn, ready, done) in message:
         add(tally, QUEUEING, turn - came, turn - came)

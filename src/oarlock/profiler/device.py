@@ -88,7 +88,7 @@ def cuda_capture() -> Iterator[None]:
 def _count_capture(cuda: Any, change: int) -> None:
     global _captures
     with _capture_lock:
-        if 0 in (_captures, _captures + change):
+        if _captures == 0 or _captures + change == 0:  # The outermost region begins or ends.
             cuda.synchronize()  # So that the capture holds this block's kernels, all of them and no others.
             (cuda.profiler.start if change > 0 else cuda.profiler.stop)()
         _captures += change

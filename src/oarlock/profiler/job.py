@@ -1,4 +1,4 @@
-"""The profiler's way to the other workers. `fleet.init` puts one in place of the lone worker's."""
+"""How the profiler reaches the other workers. `Job` serves a lone worker; `fleet.init` sets `current` to a subclass."""
 
 from typing import Any
 
@@ -25,7 +25,7 @@ class Job:
         """Raise if another worker has failed."""
 
     def settings(self) -> dict[str, Any]:
-        """What the verdict's advice depends on."""
+        """What the verdict's advice depends on: the strategy's keys that are not default, and the count of servers."""
         return {}
 
 

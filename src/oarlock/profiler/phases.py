@@ -46,6 +46,7 @@ class _State:
     thread: int | None = None
     # Where each phase of the open step began. Empty outside steps.
     marks: list[_Mark] = dataclasses.field(default_factory=list)
+    # Whether the open step has run the model for training, has run it for evaluation, and has called the optimizer.
     trained: bool = False
     evaluated: bool = False
     stepped: bool = False
@@ -100,7 +101,7 @@ def switch(phase: str) -> None:
 
 
 def begin_backward() -> bool:
-    """Enter `BACKWARD`, and say whether that is news."""
+    """Enter `BACKWARD` if the open step is at a phase that leads to it. Returns whether it did."""
     marks = _state.marks
     if not marks or marks[-1][0] not in (FORWARD, LOSS, OTHER):
         return False
@@ -142,7 +143,8 @@ def checkpoint() -> Iterator[None]:
         yield
     if alone:
         with record.lock:
-            add(record.phases, CHECKPOINT_BETWEEN, seconds := perf_counter() - start, seconds)
+            seconds = perf_counter() - start
+            add(record.phases, CHECKPOINT_BETWEEN, seconds, seconds)
 
 
 def note_wait(seconds: float) -> None:
@@ -174,11 +176,14 @@ def pause() -> None:
         return
     if record.spans is not None:
         record.spans.append(Span("phases", STEP, marks[0][1], marks[-1][1]))
-        record.spans += [Span("phases", a[0], a[1], b[1]) for a, b in itertools.pairwise(marks)]
-    if marks[-1][2] is None:
+        record.spans += [
+            Span("phases", phase, start, end) for (phase, start, _), (_, end, _) in itertools.pairwise(marks)
+        ]
+    _, _, last_event = marks[-1]
+    if last_event is None:
         record.later(_count, marks, waited)
     else:
-        device.when_stamped(marks[-1][2], lambda: record.later(_count, marks, waited))
+        device.when_stamped(last_event, lambda: record.later(_count, marks, waited))
     for action in list(after_step):
         action()
 

@@ -26,6 +26,10 @@ class Span(NamedTuple):
     details: dict[str, Any] | None = None
 
 
+def _nothing() -> dict[str, Any]:
+    return {"phases": {}, "shards": {}}
+
+
 @dataclasses.dataclass
 class Record:
     on: bool = True
@@ -37,9 +41,11 @@ class Record:
     # For each shard that has rows on disk, what `Shard.disk_use` last said.
     disk: dict[str, Any] = dataclasses.field(default_factory=dict)
     # The steps that would mislead the verdict, and their calls: the first ones, and those that wait for a trace to
-    # be written. `leaving_out` is how many more such steps come, and the record before the next.
-    left_out: dict[str, Any] = dataclasses.field(default_factory=lambda: _nothing())
-    leaving_out: tuple[int, dict[str, Any]] = dataclasses.field(default_factory=lambda: (_FIRST_STEPS, _nothing()))
+    # be written.
+    left_out: dict[str, Any] = dataclasses.field(default_factory=_nothing)
+    # How many more such steps are to come, and the tallies as they stood before the next.
+    _steps_to_leave_out: int = _FIRST_STEPS
+    _before_step: dict[str, Any] = dataclasses.field(default_factory=_nothing)
     # A list while a `Profiler` records.
     spans: list[Span] | None = None
     # These bring the tallies up to date before they are read.
@@ -69,9 +75,9 @@ class Record:
         self.flush()
         with self.lock:
             timers = {thread: merged([tally]) for thread, tally in self.timers.items()}
-            return self.training() | {"timers": timers, "left_out": self.left_out, "disk": dict(self.disk)}
+            return self._copy_tallies() | {"timers": timers, "left_out": self.left_out, "disk": dict(self.disk)}
 
-    def training(self) -> dict[str, Any]:
+    def _copy_tallies(self) -> dict[str, Any]:
         shards = {shard: merged([tally]) for shard, tally in self.shards.items()}
         return {"phases": merged([self.phases]), "shards": shards}
 
@@ -79,24 +85,22 @@ class Record:
         """Keep the next steps out of the verdict."""
         self.count_backlog()
         with self.lock:
-            self.leaving_out = steps, self.training()
+            self._steps_to_leave_out = steps
+            self._before_step = self._copy_tallies()
 
     def end_step(self) -> None:
-        """The caller holds `lock`."""
-        if self.leaving_out[0]:
-            steps, before = self.leaving_out
-            now = self.training()
+        """Add the step that has just been counted to `left_out`, if it is one of those. The caller holds `lock`."""
+        if self._steps_to_leave_out:
+            before = self._before_step
+            now = self._copy_tallies()
             left = self.left_out
             shards = {
                 shard: _grown(left["shards"].get(shard, {}), before["shards"].get(shard, {}), tally)
                 for shard, tally in now["shards"].items()
             }
             self.left_out = {"phases": _grown(left["phases"], before["phases"], now["phases"]), "shards": shards}
-            self.leaving_out = steps - 1, now
-
-
-def _nothing() -> dict[str, Any]:
-    return {"phases": {}, "shards": {}}
+            self._steps_to_leave_out -= 1
+            self._before_step = now
 
 
 def _grown(tally: Tally, before: Tally, now: Tally) -> Tally:

@@ -71,16 +71,21 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
     if by not in (None, "thread", "worker") or sort not in get_args(Sort):
         raise ConfigError(f'stats takes by=None, "thread" or "worker", and a sort among {", ".join(get_args(Sort))}')
     snapshots = job.current.snapshots() if by == "worker" else {job.current.index: record.snapshot()}
+    # Each group's thread, worker or shard, its tally, and the seconds of which its shares are fractions.
     groups: list[tuple[str, Tally, float]] = []
     for index, snapshot in snapshots.items():
         who = f"worker {index}"
         timers = snapshot["timers"]
-        for place, tally in timers.items() if by == "thread" else [(who, merged(timers.values()))]:
-            groups.append((place, tally, _whole(tally)))
+        if by != "thread":
+            timers = {who: merged(timers.values())}
+        groups += [(place, tally, _whole(tally)) for place, tally in timers.items()]
         named = {name if name not in phases.ALL else f"step/{name}": row for name, row in snapshot["phases"].items()}
         steps = named[phases.STEP][TOTAL] if phases.STEP in named else _whole(named)
         groups.append(("training" if by == "thread" else who, named, steps))
-    for shard, tally in _by_shard(list(snapshots.values())).items() if by else [("", _all_shards(snapshots))]:
+    shards = _by_shard(list(snapshots.values()))
+    if by is None:
+        shards = {"": merged(shards.values())}
+    for shard, tally in shards.items():
         groups.append((shard, {f"shard/{name}": row for name, row in tally.items()}, _whole(tally)))
 
     result: dict[Any, Timing] = {}
@@ -96,10 +101,6 @@ def stats(by: Literal["thread", "worker"] | None = None, sort: Sort = "total") -
 def _by_shard(snapshots: list[dict[str, Any]]) -> dict[str, Tally]:
     names = sorted({name for snapshot in snapshots for name in snapshot["shards"]}, key=lambda name: (len(name), name))
     return {name: merged(snapshot["shards"].get(name, {}) for snapshot in snapshots) for name in names}
-
-
-def _all_shards(snapshots: dict[int, dict[str, Any]]) -> Tally:
-    return merged(tally for snapshot in snapshots.values() for tally in snapshot["shards"].values())
 
 
 def _whole(tally: Tally) -> float:

@@ -96,6 +96,7 @@ class Profiler:
             self._act()
 
     def _act(self) -> None:
+        """Start the window, end it or write its trace, whichever is due after the steps seen so far."""
         if self._handed_in:
             self._write(None)
         elif self._seen == self._skip:
@@ -145,7 +146,7 @@ class Profiler:
                 self._torch = None
         # Torch counts microseconds from a moment on the wall clock. This is that moment on our clock.
         origin = recorded.get("baseTimeNanoseconds", 0) / 1e9 - self._epoch
-        # Its own bookkeeping has words for process numbers.
+        # The events of its own bookkeeping have a name in place of a process number, and are dropped.
         events = [e for e in recorded.get("traceEvents", ()) if e.get("ph") != "M" and isinstance(e.get("pid"), int)]
         return {"spans": list(spans or ()), "events": events, "origin": origin}
 
@@ -157,21 +158,21 @@ class Profiler:
 
     def _write(self, patience: float | None) -> None:
         """On worker 0, write the trace if all its parts have come. After `patience` seconds, write those that have."""
-        crew = job.current
-        if self._written or crew.index:
+        current = job.current
+        if self._written or current.index != 0:
             return
         for _ in deadlines.polls(patience or 0):
-            if len(crew.parts[self._number]) == crew.size:
+            if len(current.parts[self._number]) == current.size:
                 break
-            crew.check()
+            current.check()
         else:
             if patience is None:
                 return
-            missing = [str(index) for index in range(crew.size) if index not in crew.parts[self._number]]
+            missing = [str(index) for index in range(current.size) if index not in current.parts[self._number]]
             logger.warning("the trace lacks worker %s; every worker must enter the Profiler", ", ".join(missing))
         self._written = True
         try:
-            trace.write(self.path, crew.parts.pop(self._number))
+            trace.write(self.path, current.parts.pop(self._number))
         except OSError as error:  # Training is worth more than its trace.
             logger.warning("cannot write the trace to %s: %s", self.path, error.strerror)
         else:
