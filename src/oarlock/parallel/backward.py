@@ -30,6 +30,7 @@ def watch(replica: Replica) -> None:
 
 
 def watches_one() -> bool:
+    """Whether no other distributed model of this process can start a collective in a backward pass."""
     return len(_watched) == 1
 
 
@@ -65,7 +66,7 @@ def _as_list(tensors: Any) -> list[Any]:
 
 
 def _trains(inputs: Any) -> bool:
-    """A pass that only asks for the gradient of some data, as for saliency, is no concern of the other workers."""
+    """Whether a pass with these `inputs` reaches parameters. One for saliency is no concern of the other workers."""
     return not isinstance(inputs, torch.Tensor | Sequence | Mapping) or any(map(_owner, _as_list(inputs)))
 
 
@@ -78,6 +79,7 @@ def _is_parameter(tensor: torch.Tensor) -> bool:
 
 
 def _run(roots: list[Any], gradients: Any, run: Callable[[Any], None]) -> None:
+    """Call `run`, which is torch's own backward, with the loss's terms weighted and scaled."""
     tensors = [root for root in roots if isinstance(root, torch.Tensor) and root.requires_grad]
     nodes = [torch.autograd.graph.get_gradient_edge(tensor).node for tensor in tensors]
     replica, rows = _find_model(nodes)

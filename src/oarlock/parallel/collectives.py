@@ -129,4 +129,5 @@ def _widened(values: torch.Tensor) -> torch.Tensor:
 
 
 def _real(tensor: torch.Tensor) -> torch.Tensor:
+    """The tensor without the blank rows that stand in for an empty slice."""
     return torch.atleast_1d(tensor)[:0] if context.on_blank_rows() else tensor

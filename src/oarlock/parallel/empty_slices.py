@@ -29,17 +29,20 @@ def count_rows(inputs: tuple[Any, ...], named: dict[str, Any]) -> int | None:
     tensors = [leaf for leaf in leaves if isinstance(leaf, torch.Tensor) and leaf.ndim]
     if not tensors:
         return world.handed_out
-    # Rows need not be the first dimension of the first tensor, so the dataset's word counts if it fits. If it does
-    # not, it is about another slice, as under a prefetcher.
+    # Rows need not be the first dimension of the first tensor, so prefer the size of the slice that a dataset last
+    # handed out. If no tensor has that size, it was another slice, as it is when a loader reads ahead.
     sizes = [*tensors[0].shape[:2], *(len(tensor) for tensor in tensors if len(tensor))]
     return world.handed_out if world.handed_out in sizes else len(tensors[0])
 
 
 def fill(inputs: Any) -> Any:
+    """Put blank rows into each empty input."""
     return nested.replace(_fill, inputs)
 
 
 def cut(outputs: Any) -> Any:
+    """Take the blank rows out of each output."""
+
     def one(leaf: Any) -> Any:
         by_row = isinstance(leaf, torch.Tensor) and not isinstance(leaf, torch.nn.Parameter) and leaf.ndim > 0
         return leaf[:0] if by_row and len(leaf) % _ROWS == 0 else leaf

@@ -13,6 +13,7 @@ from oarlock.parallel.replica import Replica
 from oarlock.runtime import comm
 
 Group = dict[str, Any]
+_ABSENT = object()
 
 
 class Groups:
@@ -94,9 +95,11 @@ class Groups:
 
     @property
     def _scheduled_directly(self) -> bool:
+        """Whether a scheduler was given the wrapper, and so sets the tables' rates itself."""
         return any("initial_lr" in group for group in self.tables)
 
     def _copy(self) -> None:
+        """Make the wrapper's dense groups anew from the given optimizer's."""
         groups = self.given.param_groups
         self._own = [group | {"params": dense_only(group["params"])} for group in groups]
         self._seen = [_settings(group) for group in groups]
@@ -109,6 +112,7 @@ class Groups:
                 raise stepping.outside_model(outsider.name)
 
     def _follow(self, index: int) -> None:
+        """Set the rates of the tables in one of the given optimizer's groups from that group's rate."""
         given = self.given.param_groups[index]
         names = self._tables_in(given)
         for group in self.tables:
@@ -140,4 +144,5 @@ def _settings(group: Group) -> Group:
 
 
 def _changes(group: Group, seen: Group) -> Group:
-    return {key: value for key, value in group.items() if key != "params" and value is not seen.get(key, seen)}
+    """The settings that have been assigned since they were `seen`. They may be tensors, so `is` compares them."""
+    return {key: value for key, value in group.items() if key != "params" and value is not seen.get(key, _ABSENT)}

@@ -21,7 +21,7 @@ _ORIGIN = "_oarlock_origin"
 
 
 def note(model: torch.nn.Module, arguments: tuple[Any, ...]) -> None:
-    """Look at what a model is being trained on."""
+    """Remember how the batch among a forward's `arguments` was read."""
     origin = _origin_of(arguments)
     last = getattr(model, _ORIGIN, None)
     if origin is None or (last is not None and last.spelling is origin.spelling):
@@ -53,7 +53,7 @@ def restore(model: torch.nn.Module, stored: Inputs | None) -> None:
 
 
 def spelling_of(model: torch.nn.Module) -> Spelling | None:
-    """That of the data that a model has been trained on, if we know of any."""
+    """How values became ids in the data that a model has been trained on, if we know of any."""
     origin: Origin | None = getattr(model, _ORIGIN, None)
     if origin is not None:
         return origin.spelling
@@ -78,7 +78,7 @@ def _origin_of(arguments: Iterable[object]) -> Origin | None:
 
 
 def _check_hash(model: torch.nn.Module, arguments: tuple[Any, ...], named: dict[str, Any]) -> None:
-    """A dataset that is iterated without a run cannot know which hash the model has."""
+    """Refuse a batch whose ids come from another hash than the model's. Only a run tells a dataset which to use."""
     origin = _origin_of((*arguments, *named.values()))
     if origin is None or not origin.spelling.respelled or (trained := spelling_of(model)) is None:
         return

@@ -62,7 +62,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         replica.flush = self._flush
         replica.rates = self._groups.rates
         self._link()
-        # This makes a GradScaler show itself, by setting `found_inf` before it calls `step`.
+        # A GradScaler then sets `found_inf` before it calls `step`, which lets us refuse it.
         self._step_supports_amp_scaling = bool(replica.tables)
         self._stepping = False
         if replica.tables:
@@ -85,6 +85,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Only the base class assigns to it."""
 
     def _link(self) -> None:
+        """Bring `state` and the model's replica up to date with the groups."""
         self.state = self._groups.state
         self._replica.held_tables |= self._groups.held.keys()
         # A learned loss scale, say, may be the optimizer's and not the model's.
@@ -117,7 +118,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             return self.profile_hook_step(DistributedOptimizer._step)(self, closure)
         return self._step(closure)
 
-    # Torch would wrap every call as above, and the wrapped optimizer's step pays for that already.
+    # This keeps torch from wrapping every call in `profile_hook_step`, whose cost the inner step has paid already.
     step.hooked = True  # type: ignore[attr-defined]
 
     @context.never_compiled
@@ -187,6 +188,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             raise ConfigError("step the optimizer that fleet.distributed_optimizer returned, or the tables never train")
 
     def _flush(self) -> None:
+        """Make an update of the batches that gradient merging holds, however few."""
         merger = self._replica.merger
         if merger is not None and merger.batches:
             try:
@@ -201,7 +203,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         with phases.during(phases.DENSE):
             try:
                 fault = mode.review(merged)
-                overflowed = precision is not None and precision.excuses(finite=fault is None)
+                overflowed = precision is not None and precision.adjust_scale(finite=fault is None)
                 if fault is None:
                     self._commit()
                 else:

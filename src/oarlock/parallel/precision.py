@@ -37,17 +37,20 @@ class Precision:
     def widen(self, outputs: Any) -> Any:
         return nested.replace_tensors(lambda x: x.float() if x.dtype == self._dtype else x, outputs)
 
-    def excuses(self, *, finite: bool) -> bool:
-        """Adjust the scale after a step, and say whether it may explain gradients that are not finite."""
+    def adjust_scale(self, *, finite: bool) -> bool:
+        """Called after each step. Say whether its gradients may have overflowed only because of the scale."""
         if self._dtype != torch.float16:
             return False
-        self.good_steps = (self.good_steps + 1) % _GROWTH_STEPS if finite else 0
         if finite:
-            self.scale *= 1 if self.good_steps else 2
+            self.good_steps += 1
+            if self.good_steps == _GROWTH_STEPS:
+                self.good_steps = 0
+                self.scale *= 2
             return False
-        excused = self.scale > 1
+        was_scaled = self.scale > 1
+        self.good_steps = 0
         self.scale = max(self.scale / 2, 1.0)
-        return excused
+        return was_scaled
 
 
 def scaled(roots: Sequence[torch.Tensor], gradients: Sequence[torch.Tensor | None] | None, scale: float) -> list[Any]:

@@ -55,6 +55,7 @@ class Replica:
         self.flush: Callable[[], None] = lambda: None
         self.steps = 0
         self._calls = 0
+        self._check_supported()
         self._check_same()
         on_cpu = any(parameter.is_cpu for parameter in dense_only(model.parameters()))
         background.set_cores_full(on_cpu and tuning.threads_fill_cores(1 if world.host is None else world.host.size))
@@ -87,6 +88,7 @@ class Replica:
         return comm.size() == 1 and not (self.watches_backward or self.tables or self.precision or self._drops_by_row)
 
     def last_rows(self) -> int:
+        """The size of this step's slice: as the model saw it, or else as the dataset handed it out."""
         return world.rows if self.rows is None else self.rows
 
     def weigh(self, loss: Loss, rows: int) -> tuple[context.Backward, list[float]]:
@@ -140,12 +142,12 @@ class Replica:
         return call
 
     def _first_row(self, rows: int) -> int:
-        if not self.in_step:
+        if not self.in_step:  # There is no global batch, so give each worker a range of its own.
             return comm.index() << 32
         with phases.during(phases.PEERS):
             return sum(comm.roll_call(rows, "a forward with dropout in train() mode")[: comm.index()])
 
-    def _check_same(self) -> None:
+    def _check_supported(self) -> None:
         if self.tables and self.strategy.local_sgd is not None:
             raise ConfigError('local_sgd cannot average tables; use mode "geo", which does the same for them')
         if self.tables and self.strategy.sharding == 3:
@@ -153,6 +155,8 @@ class Replica:
         for path, module in self.model.named_modules():
             if isinstance(module, torch.nn.Embedding | torch.nn.EmbeddingBag) and module.sparse:
                 raise ConfigError(f"{path} has sparse=True; use oarlock.SparseEmbedding, or set sparse=False")
+
+    def _check_same(self) -> None:
         tensors = [*self.model.named_parameters(), *self.model.named_buffers()]
         if lazy := [name for name, tensor in tensors if torch.nn.parameter.is_lazy(tensor)]:
             raise ConfigError(f"{lazy[0]} has no shape yet; run the model once before fleet.distributed_model")

@@ -7,11 +7,12 @@ import pydantic
 
 from oarlock.errors import ConfigError
 
-_APART = ('mode "async"', 'mode "geo"', "local_sgd")
+# The settings under which each worker takes steps of its own.
+_LOCAL_STEPS = ('mode "async"', 'mode "geo"', "local_sgd")
 _CONFLICTS = [
-    ("sharding", _APART, "there, each worker needs a whole optimizer of its own"),
-    ("compression", _APART, "there, workers exchange no gradients to compress"),
-    ("local_sgd", _APART[:2], 'those modes already let workers step apart; set k_steps with "geo"'),
+    ("sharding", _LOCAL_STEPS, "there, each worker needs a whole optimizer of its own"),
+    ("compression", _LOCAL_STEPS, "there, workers exchange no gradients to compress"),
+    ("local_sgd", _LOCAL_STEPS[:2], 'those modes already let workers step apart; set k_steps with "geo"'),
     ("sharding 3", ["gradient_merge"], "merging without communication would hold whole gradients; use sharding 1"),
     ("sharding 3", ["compression"], "it has no all-reduce of gradients to compress; use sharding 1"),
     ("sharding 3", ['amp "fp16"'], 'loss scaling needs whole parameters; use amp "bf16"'),
@@ -64,7 +65,8 @@ class DistributedStrategy(pydantic.BaseModel):
 
     def __init__(self, **settings: Any) -> None:
         known = list(type(self).model_fields)
-        for key in settings.keys() - known:
+        if unknown := [key for key in settings if key not in known]:
+            key = unknown[0]
             nearest = difflib.get_close_matches(key, known, 1)
             advice = f"did you mean {nearest[0]!r}?" if nearest else f"the keys are {', '.join(known)}"
             raise ConfigError(f"the strategy has no key {key!r}; {advice}")
@@ -72,20 +74,22 @@ class DistributedStrategy(pydantic.BaseModel):
             super().__init__(**settings)
         except pydantic.ValidationError as error:
             first = error.errors()[0]
-            where = "".join(f"{key} is {first['input']!r}: " for key in first["loc"][:1])
+            where = f"{first['loc'][0]} is {first['input']!r}: " if first["loc"] else ""
             raise ConfigError(f"in the strategy, {where}{first['msg'].removeprefix('Value error, ')}") from None
 
     @pydantic.field_validator("amp", "compression", mode="before")
     @classmethod
     def _from_switch(cls, value: object, field: pydantic.ValidationInfo) -> object:
-        if isinstance(value, bool):
-            return ("bf16" if field.field_name == "amp" else "fp16") if value else None
-        return value
+        if value is True:
+            return "bf16" if field.field_name == "amp" else "fp16"
+        return None if value is False else value
 
     @pydantic.field_validator("recompute", "sharding_units", mode="before")
     @classmethod
     def _from_names(cls, value: object) -> object:
-        return [value] if isinstance(value, str) else list(value) if isinstance(value, tuple) else value
+        if isinstance(value, str):
+            return [value]
+        return list(value) if isinstance(value, tuple) else value
 
     @pydantic.model_validator(mode="after")
     def _check_together(self) -> Self:
@@ -95,15 +99,16 @@ class DistributedStrategy(pydantic.BaseModel):
             raise ValueError(f"max_ahead must be at least k_steps, {self.k_steps}, the steps that one exchange covers")
         if self.sharding_units and self.sharding != 3:
             raise ValueError("sharding_units needs sharding = 3")
-        on = {key for key in ("sharding", "compression", "local_sgd") if getattr(self, key)}
-        flags = {
+        is_on = {
+            "sharding": self.sharding != 0,
+            "compression": self.compression is not None,
+            "local_sgd": self.local_sgd is not None,
             f'mode "{self.mode}"': True,
             "sharding 3": self.sharding == 3,
             'amp "fp16"': self.amp == "fp16",
             "gradient_merge": self.gradient_merge > 1,
         }
-        on |= {name for name, is_on in flags.items() if is_on}
         for first, others, reason in _CONFLICTS:
-            if first in on and (clash := [other for other in others if other in on]):
+            if is_on[first] and (clash := [other for other in others if is_on.get(other)]):
                 raise ValueError(f"{first} cannot be used with {clash[0]}: {reason}")
         return self

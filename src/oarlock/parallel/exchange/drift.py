@@ -28,7 +28,7 @@ def share(tensors: Sequence[torch.Tensor]) -> None:
 
 
 def fingerprint(parameters: Iterable[torch.Tensor], rates: Sequence[float]) -> int:
-    """24 bits, which a float32 holds exactly, so that they can travel with the gradients."""
+    """A hash of 24 bits, which a float32 holds exactly, so that it can travel with the gradients."""
     digest = xxhash.xxh3_64(repr(rates).encode())
     on_gpu = []
     for parameter in parameters:

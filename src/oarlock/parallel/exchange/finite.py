@@ -25,6 +25,9 @@ def bad_parameter(parameters: Mapping[str, torch.Tensor]) -> str | None:
     gradients = {name: local(parameter.grad) for name, parameter in parameters.items() if parameter.grad is not None}
     # A sum is the cheapest test. It can overflow on finite values, so a bad one is only a reason to look closer.
     sums = [gradient.sum() for gradient in gradients.values()]
-    if not sums or math.isfinite(sum(sums[1:], sums[0]) if sums[0].is_cuda else sum(map(float, sums))):
+    if not sums:
+        return None
+    total = sum(sums[1:], sums[0]) if sums[0].is_cuda else sum(map(float, sums))  # A GPU is waited for only once.
+    if math.isfinite(total):
         return None
     return next((f"parameter {name!r}" for name, gradient in gradients.items() if not gradient.isfinite().all()), None)

@@ -13,13 +13,12 @@ from typing import NamedTuple
 import torch
 
 from oarlock.nn.context import Backward
+from oarlock.parallel.loss.weighting import EXCHANGE
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 
 # Large enough to fill a link, and small enough that the last one, which overlaps nothing, is soon done.
 BUCKET_BYTES = 8 << 20
-
-_WHAT = "the exchange of gradients"
 
 
 class Notes(NamedTuple):
@@ -66,7 +65,7 @@ class Buckets(Reducer):
         self._unsent: list[list[torch.Tensor]] = []
         self._sent: list[_Bucket] = []
         self._arrived: set[torch.Tensor] = set()
-        self._left: float | None = None
+        self._last_finished: float | None = None
 
     def begin(self, current: Backward) -> None:
         super().begin(current)
@@ -75,7 +74,7 @@ class Buckets(Reducer):
         self._arrived = set()
 
     def note(self, parameter: torch.Tensor, *, may_send: bool) -> None:
-        # Before this one counts, because the user's own hooks have yet to see its gradient.
+        # This parameter's own bucket must wait, because the user's hooks have yet to see its gradient.
         while may_send and len(self._unsent) > 1 and self._is_complete(self._unsent[0], but_for=parameter):
             self._send(self._unsent.pop(0))
         self._arrived.add(parameter)
@@ -87,25 +86,27 @@ class Buckets(Reducer):
         early = [parameter for bucket in self._sent for parameter in bucket.parameters]
         late = [parameter.grad for parameter in early]
         has_late = any(gradient is not None for gradient in late)
-        # Workers leave an all-reduce together, so the times since the last one tell who waits for whom in this one.
-        away = 0.0 if self._left is None else time.perf_counter() - self._left
+        # Workers leave an all-reduce together, so the one that has been busy longest since keeps the others waiting.
+        busy = 0.0 if self._last_finished is None else time.perf_counter() - self._last_finished
 
+        # Each worker fills its own row of a table of zeros, so that the sum gives every worker all the rows.
         width = len(own) + 2
         last = _Bucket(self._unsent.pop(), self._pass, spare=width * comm.size())
         self._sent.append(last)
         own = own._replace(dense_fault=not all(math.isfinite(abs(bucket.total)) for bucket in self._sent))
         table = last.spare.view(-1, width)
-        table[comm.index()] = torch.tensor([*own, has_late, away])
+        table[comm.index()] = torch.tensor([*own, has_late, busy])
         last.send(compress=self._compress)
         meanwhile()
         for bucket in self._sent:
             bucket.receive()
         self._sent = []
 
-        self._left = time.perf_counter()
+        self._last_finished = time.perf_counter()
         rows = table.real.tolist()
-        phases.note_wait(max(row[-1] for row in rows) - away)
-        if any(row[-2] for row in rows):
+        *_, all_late, all_busy = zip(*rows, strict=True)
+        phases.note_wait(max(all_busy) - busy)
+        if any(all_late):
             self._add_late(early, late)
         return [Notes(*row[:-2]) for row in rows]
 
@@ -155,7 +156,7 @@ class _Bucket:
     def send(self, *, compress: bool) -> None:
         self._halves = self._gradients.half() if compress else None
         tensors = [self._flat] if self._halves is None else [self._halves, self._tail]
-        self._waits = [comm.start_all_reduce(tensor, _WHAT) for tensor in tensors]
+        self._waits = [comm.start_all_reduce(tensor, EXCHANGE) for tensor in tensors]
 
     def receive(self) -> None:
         for wait in self._waits:

@@ -1,6 +1,6 @@
 """Carrying the profiler's records between workers, and what a job's end prints and writes.
 
-Calls carry them, and not collectives, so that looking at timings can never hang or reorder a job.
+They go by remote calls, and not by collectives, so that looking at timings can never hang or reorder a job.
 """
 
 import json
@@ -59,6 +59,7 @@ class Profiling(job.Job):
             super().hand_in(window, part)
             return
         first = world.peers.caller(0)
+        # Worker 0 reads its clock between our two readings, so each call narrows the bounds on the clocks' offset.
         low = -math.inf
         high = math.inf
         for _ in range(_CLOCK_READINGS):
@@ -84,7 +85,7 @@ class Profiling(job.Job):
             world.peers.tell(0, "final_record", _packed(record.snapshot(), worker=self.index))
 
     def conclude(self) -> None:
-        """On worker 0, once the others have left."""
+        """Write the trace and log the verdict. Called on worker 0, once the others have left."""
         if self._window is not None:
             self._window._write(0)
         record.flush()

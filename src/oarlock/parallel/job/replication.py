@@ -51,7 +51,7 @@ class Replication:
 
     @property
     def shards_with_one_copy(self) -> int:
-        """As worker 0 knows. Losing the server of one of these costs the steps since the last checkpoint."""
+        """Only worker 0 knows. Losing the server of one of these costs the steps since the last checkpoint."""
         return 0 if self._coordinator is None else self._coordinator.unprotected
 
     def connect(self, session: str, team: Team | None, pace: tuple[int | None, float | None]) -> ReplicatedClient:
@@ -90,7 +90,7 @@ class Replication:
                 logger.warning("worker %d cannot hand over its state: %s", comm.index(), failure)
 
     def seconds_since_handover(self) -> float | None:
-        """If this worker survived a loss in the last attempt. It tells of each handover once."""
+        """None unless this worker handed over in the last attempt. It zeroes the file's time, so as to answer once."""
         if self.handover is None or not self.handover.exists() or not (written := self.handover.stat().st_mtime):
             return None
         os.utime(self.handover, (0, 0))
@@ -105,7 +105,8 @@ class Replication:
         common: dict[str, object] = {"session": self.session, "owner": _owner(), "keep": keep}
         common |= {"workers": comm.size(), "lockstep": world.lockstep}
         terms = [{**common, "shard": shard} for shard in range(len(self._servers))]
-        terms[0] |= {"max_ahead": pace[0], "patience": pace[1]}
+        max_ahead, patience = pace
+        terms[0] |= {"max_ahead": max_ahead, "patience": patience}
         self._coordinator = Coordinator(self._servers, terms, self)
         primaries = self._coordinator.open()
         self._coordinator.start()
@@ -164,7 +165,7 @@ class Replication:
 
 
 def _owner() -> str:
-    """No two jobs can have one master at a time, so a job that has this one's is its next attempt."""
+    """A name for the job that its restarts have too: the master's address, which no two jobs can have at a time."""
     master = environment.current().master
     if master is None:
         return f"process {time.time_ns()} on {socket.gethostname()}"

@@ -36,6 +36,8 @@ _PATIENCE = 3.0
 
 
 class Worker:
+    """This process's part in the job: its peers, its session on the shards, and what it does as it exits."""
+
     def __init__(self, me: Cluster, strategy: DistributedStrategy) -> None:
         self.cluster = me
         self.strategy = strategy
@@ -54,19 +56,19 @@ class Worker:
         self._hosts_tables = False
         self._failed = False
         self._finished = False
-        self._ready = False
+        self._has_strategy = False
         self._table_numbers = itertools.count()
         self._pid = os.getpid()
         self._earlier_error = _uncaught_error()
-        # Plain atexit runs after thread pools have shut down. These hooks run last in, first out, and the pools'
-        # own was registered when `runtime.background` imported them.
+        # `finish` needs the thread pools, and a plain atexit hook runs after they have shut down. Threading's hooks
+        # run last in, first out, and the pools registered theirs earlier, when `runtime.background` was imported.
         threading._register_atexit(self.finish)  # type: ignore[attr-defined]
         if torch.cuda.is_available():
             torch.cuda.set_device(me.local_index % torch.cuda.device_count())
         if me.workers > 1:
             try:
                 self._meet()
-            except BaseException as error:  # Nobody else has this object yet, to tell it.
+            except BaseException as error:  # `roles.fail` cannot reach this object until it has been built.
                 self.fail(error)
                 raise
         if environment.replicas() > 1:
@@ -75,12 +77,12 @@ class Worker:
 
     def use(self, strategy: DistributedStrategy) -> None:
         """Open a session on the shards, unless the one that is open will do."""
-        if self._ready and strategy == self.strategy:
+        if self._has_strategy and strategy == self.strategy:
             return
         if strategy.mode != "sync" and not self.servers:
             raise ConfigError(f'mode "{strategy.mode}" needs a parameter server; add --servers 1, or use mode "sync"')
         self.strategy = strategy
-        self._ready = True
+        self._has_strategy = True
         world.lockstep = strategy.mode == "sync"
         if not self.servers and self._shard is None:
             return
@@ -118,6 +120,7 @@ class Worker:
             self.replication.hand_over(error)
 
     def finish(self) -> None:
+        """Leave the job, as having failed if an error has ended the script. A forked child leaves it alone."""
         if self._finished or os.getpid() != self._pid:
             return
         self._finished = True
@@ -129,7 +132,7 @@ class Worker:
         peers = world.peers
         if not self._failed and (peers is None or peers.failure is None):
             with contextlib.suppress(OarlockError):
-                for action in self.before_exit:
+                for action in list(self.before_exit):  # An action may remove itself.
                     action()
                 self.profiling.leave()
             if peers is not None:
@@ -174,6 +177,7 @@ class Worker:
             client.hold(comm.abort, self._report_leaving)
 
     def _report_leaving(self) -> None:
+        """Looks `on_server_leaving` up only now, because a `Run` sets it after the session has been opened."""
         self.on_server_leaving()
 
     def _host_team(self) -> Team | None:
@@ -205,6 +209,7 @@ def _uncaught_error() -> BaseException | None:
 
 
 def _pace_of(strategy: DistributedStrategy) -> tuple[int | None, float | None]:
+    """How many steps a worker may run ahead, and for how many seconds one that takes no step is waited for."""
     if strategy.mode == "async" and strategy.max_ahead is None:
         return _MAX_AHEAD, _PATIENCE
     return strategy.max_ahead, None

@@ -14,6 +14,7 @@ Node = Any
 GLOBAL = "oarlock.global"
 # Where it says which call of a distributed model has returned that result.
 CALL = "oarlock.call"
+# What `data_digest` gives for a result that depends on no worker's rows.
 NO_DATA = 0
 
 _LOOKUPS = {"Embedding", "EmbeddingBag", "_Lookup", "_Blank"}
@@ -85,17 +86,18 @@ def factors(reduction: Node) -> Iterator[Node]:
 
 
 def data_digest(root: Node, rows: int, is_parameter: Callable[[torch.Tensor], bool]) -> int | None:
-    """`NO_DATA` for a result of parameters and collectives alone, and None for one of this worker's rows.
+    """What data a result depends on, which tells a penalty from a loss over rows.
 
-    In between are results such as `weight[chosen]`. They get a digest of their data, for the workers to compare.
-    Data needs no gradient, so it is not in the graph. It shows as an operand that is missing.
+    It is `NO_DATA` if only parameters and collectives go into it, and None if this worker's rows do. For a result
+    such as `weight[chosen]`, which may be either, it is a digest of the data, for the workers to compare.
+    Data needs no gradient, so it is not in the graph, and shows only as an operand that is missing.
     """
     readers = []
     for node in below([root], stop=is_global):
         if is_global(node):
             continue
         name = operator(node)
-        # Two slices may have the same ids by chance.
+        # This has a line for each row. A digest would not do, since two slices may have the same ids by chance.
         if (CALL in node.metadata or name in _LOOKUPS) and output_shape(node)[:1] == (rows,):
             return None
         if name == "AccumulateGrad" and not is_parameter(node.variable):

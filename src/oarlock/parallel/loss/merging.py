@@ -16,8 +16,8 @@ from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.columns import Columns
 
-# The weight of a slice in which the loss counts nothing. Through batch norm its rows still have a gradient.
-_NEXT_TO_NOTHING = 1e-9
+# The weight of a slice whose mean is over no values. It is not 0, because its rows get a gradient through batch norm.
+_TINY_WEIGHT = 1e-9
 _SUMS = "sums"
 
 
@@ -46,6 +46,7 @@ class Merger:
         self._clear()
 
     def weigh(self, loss: Loss, rows: int) -> tuple[Backward, list[float]]:
+        """This batch's part in the update, and a factor for each term of its loss."""
         if not rows:
             # A `fleet.sum` expects every worker to weigh the same, even one with no rows.
             return Backward(0, 1.0 if None in loss.global_counts else 0.0), [1.0] * len(loss.terms)
@@ -54,18 +55,20 @@ class Merger:
         own = {k: self._count(k, term, rows) for k, term in enumerate(loss.terms)}
         penalties = {k for k, term in enumerate(loss.terms) if term.data == NO_DATA and own[k] is None}
         counts = [count for k, count in own.items() if k not in penalties] + loss.global_counts
-        counts += [rows] if loss.has_unknown else []
+        if loss.has_unknown:
+            counts.append(rows)
         means = [count for count in counts if count is not None]
-        if loss.bends_global or (len(means) < len(counts) and (means or penalties or loss.has_penalty)):
+        has_sums = len(means) < len(counts)
+        if loss.is_nonlinear_in_global or (has_sums and (means or penalties or loss.has_penalty)):
             self._proportions.add(None)
-        if len(means) < len(counts):
+        if has_sums:
             self._proportions.add(_SUMS)
             self._batch_weight = 1.0
             # The update is the mean over workers, and a sum must come through that whole.
             factor = comm.size() if self._in_step else 1
             return Backward(rows, 1.0), [factor] * len(loss.terms)
         if self._batch_weight is None:
-            self._batch_weight = (means[0] or _NEXT_TO_NOTHING) if means else rows
+            self._batch_weight = (means[0] or _TINY_WEIGHT) if means else rows
         if any(means):
             self._proportions.add(tuple(sorted({round(count / self._batch_weight, 4) for count in means})))
         return Backward(rows, self._batch_weight), [0.0 if count == 0 else 1.0 for count in own.values()]
@@ -90,9 +93,11 @@ class Merger:
         for parameter in self._parameters.values():
             gradient = parameter.grad
             parameter.grad = None
-            if weight and gradient is not None and parameter in self._dense:
+            if not weight or gradient is None:
+                continue
+            if parameter in self._dense:
                 self._dense[parameter].add_(gradient, alpha=weight)
-            elif weight and gradient is not None:
+            else:
                 self._dense[parameter] = gradient * weight
         for name, handle in self._handles.items():
             update = handle.take_gradient()
@@ -115,6 +120,7 @@ class Merger:
             self._clear()
 
     def _share(self) -> float:
+        """What this worker's merged gradient is multiplied by. Raises if the batches' losses cannot be merged."""
         agree = len(self._proportions) <= 1 and None not in self._proportions
         signature = weighting.signature_of(self._proportions) if agree else weighting.IRREGULAR
         weights = [self._weight]

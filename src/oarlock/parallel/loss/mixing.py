@@ -25,17 +25,18 @@ _GATHER = "where one process would use the whole batch, which fleet.all_gather g
 class Search:
     def __init__(self) -> None:
         self._passes = 0
-        self._normalised = 0
+        self._normalised_passes = 0
 
     def problem(self, loss: Loss, rows: int, is_parameter: Callable[[torch.Tensor], bool]) -> str | None:
+        """Why the loss cannot be split between workers, if the search finds a reason."""
         # With very few rows, any dimension may have their size.
         if self._passes == _PASSES or rows < 4:
             return None
         self._passes += 1
         reductions = [node for term in loss.terms if term.problem is None for node in term.nodes]
-        # In one batch, weights may add up to one by chance.
-        self._normalised += any(_has_normalised_weights(node, rows) for node in reductions)
-        if self._normalised == _PASSES - 1:
+        # In one batch, weights may add up to one by chance, so it takes several.
+        self._normalised_passes += any(_has_normalised_weights(node, rows) for node in reductions)
+        if self._normalised_passes == _PASSES - 1:
             return "has weights that were normalised over this worker's rows"
 
         def has_rows(node: Node) -> bool:

@@ -1,7 +1,8 @@
 """The constants by which a term of a loss is multiplied, and whether one is really a count of this worker's rows.
 
-In `total / len(y)` autograd sees only a number. A count differs between slices of different sizes, and so shows
-itself. While all slices have one size it is recognised by its value, which is checked when the size changes.
+In `total / len(y)` autograd sees only a number. If the workers' slices differ in size, a count of rows differs with
+them and a constant does not. While all have one size, we guess from the number's value, and check the guess when the
+size changes. The answer is a power: 1 if the term is divided by the rows, -1 if it is multiplied, and 0 for a constant.
 """
 
 import math
@@ -41,7 +42,7 @@ class Counts(NamedTuple):
 
 
 class _Decision(NamedTuple):
-    """The power of the rows that a divisor was taken for. Unless that is `sure`, a change of size checks it."""
+    """What a divisor was taken to be, at a slice of `rows`. Unless that is `sure`, a change of size checks it."""
 
     divisor: float
     rows: int
@@ -65,7 +66,7 @@ def of(product: Node, counts: Sequence[float]) -> Scale:
         scale = Scale("factor", 1 / float(constant) if float(constant) else math.inf)
     else:
         scale = Scale("tensor" if _was_tensor(constant) else "number", float(constant))
-    if 0 in counts and scale.kind != "factor" and scale.divisor <= 1:  # The divisor was kept from zero.
+    if 0 in counts and scale.kind != "factor" and scale.divisor <= 1:  # As `count.clamp(min=1)` is, for a count of 0.
         return scale._replace(counted=0.0)
     return scale._replace(counted=next((count for count in counts if _equal(count, scale.divisor)), None))
 
@@ -78,7 +79,10 @@ class Judge:
         self._last: dict[object, _Decision] = {}
 
     def counts(self, place: object, scales: Sequence[Scale], rows: Sequence[int], *, of_sum: bool) -> Counts | None:
-        """What each worker has counted in one scale, or None if that is a constant."""
+        """What each worker has counted in one scale, or None if that is a constant.
+
+        `scales` and `rows` have an entry for each worker. `of_sum` says that nothing has made the term a mean yet.
+        """
         first = scales[0]
         # A term that is multiplied by zero counts for nothing, and one that is not finite is reported later.
         if not all(0 < abs(scale.divisor) < math.inf or scale.counted == 0 for scale in scales):
@@ -125,7 +129,10 @@ def _power(divisors: Sequence[float], rows: Sequence[int]) -> int | None:
 
 
 def _guess(scale: Scale, rows: Sequence[int], *, of_sum: bool) -> int:
-    """The power of the rows in a number. People write round numbers: 0.5 / 256 comes from `0.5 / len(y)`."""
+    """Guess the power of the rows in a scale from its value alone.
+
+    People write round numbers. So with 256 rows, a factor of 0.5 is a constant, and 0.001953125 is `0.5 / len(y)`.
+    """
     size = rows[0]
     if size == 1 or scale.divisor == 1:
         return 0
@@ -156,7 +163,7 @@ def _equal(first: float, second: float) -> bool:
 
 
 def _was_tensor(constant: torch.Tensor | float) -> bool:
-    """Torch saves a Python number as a 64-bit tensor too, but as one that yields to any other's type."""
+    """Torch saves a Python number as a 64-bit tensor too. Unlike a real one, it never widens another operand's type."""
     if not isinstance(constant, torch.Tensor):
         return False
     smallest = torch.float16 if constant.is_floating_point() else torch.int8

@@ -26,6 +26,7 @@ def is_pending() -> bool:
 
 def total(own: torch.Tensor, what: str) -> torch.Tensor:
     """The sum of every worker's `own`."""
+    # One more element counts the workers whose part needs a gradient.
     summed = torch.cat([own.detach().reshape(-1), own.new_tensor([own.requires_grad])])
     with phases.during(phases.PEERS):
         comm.all_reduce(summed, what=what)
@@ -56,7 +57,7 @@ def _register(node: Any, what: str) -> None:
 
 
 def _spread(node: Any, gradient: torch.Tensor) -> torch.Tensor:
-    """The gradient of a result that all workers have used, in this worker's units."""
+    """Sum the workers' weighted gradients of a result that all have used, and divide out this worker's weight."""
     node.done_in = torch._C._current_graph_task_id()
     current = context.backward()
     weight = world.rows if current is None else current.weight

@@ -15,6 +15,7 @@ from oarlock.parallel.loss import graph, scales
 from oarlock.parallel.loss.graph import NO_DATA, Node
 from oarlock.parallel.loss.scales import Scale
 
+# Torch's codes for the `reduction` of a loss function.
 _MEAN = 1
 _SUM = 2
 _LINEAR = {
@@ -56,7 +57,7 @@ class Loss:
         global_counts: This worker's `count` for each `fleet.mean` in it, and None for each `fleet.sum`.
         has_penalty: Whether a parameter itself is added to it.
         has_unknown: Whether a part comes from the user's own autograd function. It counts as a mean over rows.
-        bends_global: Whether a function such as `sqrt` is applied to a `fleet.mean` or `fleet.sum`.
+        is_nonlinear_in_global: Whether a function such as `sqrt` is applied to a `fleet.mean` or `fleet.sum`.
         problem: Why it cannot be split between workers.
     """
 
@@ -64,7 +65,7 @@ class Loss:
     global_counts: list[float | None] = dataclasses.field(default_factory=list)
     has_penalty: bool = False
     has_unknown: bool = False
-    bends_global: bool = False
+    is_nonlinear_in_global: bool = False
     problem: str | None = None
 
 
@@ -93,6 +94,8 @@ def take_apart(
 
 
 class _Reader:
+    """Walks down from a loss through linear operators, and makes a term of each reduction over rows that it meets."""
+
     def __init__(self, rows: int, is_parameter: Callable[[torch.Tensor], bool]) -> None:
         self.loss = Loss()
         self._rows = rows
@@ -186,7 +189,7 @@ class _Reader:
 
     def _visit_weighted(self, node: Node, place: int, path: _Path) -> None:
         weight = node.next_functions[place][0]
-        self.loss.bends_global |= any(map(graph.is_global, graph.below([weight])))
+        self.loss.is_nonlinear_in_global |= any(map(graph.is_global, graph.below([weight])))
         self._waiting.append((node.next_functions[1 - place][0], path._replace(learned=(*path.learned, (node, place)))))
 
     def _add(self, node: Node, count: float | None, path: _Path, problem: str | None = None) -> None:
@@ -201,7 +204,7 @@ class _Reader:
         elif count is None:  # A mean needs no such test: any weights that add up to one leave a penalty as it is.
             term.data = self._data(node)
         if term.data == NO_DATA and any(map(graph.is_global, graph.below([node]))):
-            self.loss.bends_global = True
+            self.loss.is_nonlinear_in_global = True
             return
         self.loss.terms.append(term)
         self._paths.append((term, path))

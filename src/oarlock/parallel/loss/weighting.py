@@ -27,7 +27,7 @@ IRREGULAR = 0
 
 
 def exchange(weight: float, signature: int) -> tuple[list[float], set[int]]:
-    """Every worker's weight, and the signatures of those that have any."""
+    """Every worker's weight, and the signatures of those whose weight is not 0. Both travel in one 64-bit number."""
     packed = struct.unpack("q", struct.pack("fI", weight, signature))[0]
     with phases.during(phases.PEERS):
         numbers = comm.roll_call(packed, EXCHANGE)
@@ -42,7 +42,7 @@ def signature_of(value: object) -> int:
 class _Report(NamedTuple):
     """What the other workers are told about a `Term`."""
 
-    divisor: float | None
+    divisor: float | None  # The term's `count`, which as a name would hide the tuple's method.
     data: int | None
     problem: str | None
     scales: Sequence[Any]
@@ -64,9 +64,10 @@ class Weighting:
             by_worker = [[_resized(term, size / (rows or 1)) for term in own] for size in sizes]
         if not rows or len(sizes) == 1:  # One worker has the whole batch.
             return Backward(rows, rows, share), [1.0] * len(own)
-        place = sum(map(bool, all_rows[: comm.index()]))
-        if len({tuple((term.divisor is None, len(term.scales)) for term in terms) for terms in by_worker}) > 1:
-            shares = [_lone_share(term, rows, share) for term in own]
+        place = sum(map(bool, all_rows[: comm.index()]))  # Among the workers that have rows.
+        structures = {tuple((term.divisor is None, len(term.scales)) for term in terms) for terms in by_worker}
+        if len(structures) > 1:
+            shares = [_unmatched_share(term, rows, share) for term in own]
         else:
             shares = [self._share(k, terms, sizes, place) for k, terms in enumerate(zip(*by_worker, strict=True))]
         return Backward(rows, rows, share), [each / share for each in shares]
@@ -115,7 +116,7 @@ def _gather(own: Sequence[_Report], problem: str | None, rows: int) -> list[list
     return [[_Report(*term) for term in terms] for _, _, terms in reports]
 
 
-def _lone_share(term: _Report, rows: int, row_share: float) -> float:
+def _unmatched_share(term: _Report, rows: int, row_share: float) -> float:
     """The share of a term when the workers' losses have different terms, so that nothing can be compared."""
     if term.data == NO_DATA or (term.divisor is not None and term.divisor % rows == 0):
         return row_share

@@ -30,13 +30,18 @@ class Asynchronous(Mode):
         self._parameters: list[torch.Tensor] = []
         # The parameters as they were after the last exchange, and the steps taken since.
         self._base = torch.empty(0)
-        self._apart = 0
+        self._unshared_steps = 0
         self._reply: Callable[[], torch.Tensor | None] | None = None
         set_lookahead(max(self._period - 1, LEAST_LOOKAHEAD))
         group.drop_with(self, self._key)
         # A strong reference would keep the model and its tables alive until the process ends.
         leave = weakref.WeakMethod(self._leave)
-        worker.before_exit.append(lambda: (leave() or _nothing)())
+
+        def leave_if_alive() -> None:
+            if (method := leave()) is not None:
+                method()
+
+        worker.before_exit.append(leave_if_alive)
 
     @property
     def can_fail_over(self) -> bool:
@@ -48,10 +53,10 @@ class Asynchronous(Mode):
 
     @property
     def has_unsent(self) -> bool:
-        return self._apart > 0
+        return self._unshared_steps > 0
 
     def send_unsent(self) -> None:
-        if self._apart:
+        if self._unshared_steps:
             self._exchange()
 
     def adopt(self, parameters: dict[str, torch.Tensor]) -> None:
@@ -63,8 +68,8 @@ class Asynchronous(Mode):
     def end_step(self) -> None:
         self.discard()
         self.engine.end_step()
-        self._apart += 1
-        if self._apart == self._period:
+        self._unshared_steps += 1
+        if self._unshared_steps == self._period:
             with phases.during(phases.PUSH):
                 self._exchange()
                 bounded = any(table.spec.max_rows is not None for table in self.engine.tables.values())
@@ -97,7 +102,7 @@ class Asynchronous(Mode):
         now = self._flat()
         difference = now - self._base
         self._base = now
-        self._apart = 0
+        self._unshared_steps = 0
         with self._group.together():
             self.engine.send()
             self._reply = self._group.add_dense(self._key, difference)
@@ -123,7 +128,3 @@ class Asynchronous(Mode):
     def _assign(self, flat: torch.Tensor) -> None:
         for parameter, values in zip(self._parameters, flat.split([p.numel() for p in self._parameters]), strict=True):
             parameter.copy_(values.view_as(parameter))
-
-
-def _nothing() -> None:
-    pass

@@ -82,7 +82,7 @@ class Mode(abc.ABC):
     def review(self, merged: Backward | None) -> str | None:
         """Finish the gradients, which may be `merged` ones. If some are not finite, say which worker's and where."""
         rows = self.replica.last_rows() if merged is None else merged.rows
-        if not rows:  # There is no mean to follow.
+        if not rows:  # The loss of an empty slice is NaN.
             self.discard()
             for parameter in self.replica.parameters.values():
                 parameter.grad = None
@@ -121,10 +121,13 @@ class Mode(abc.ABC):
     def _take_updates(self) -> None:
         """Move the tables' gradients from their handles, where the dense optimizer must not find them."""
         for name, table in self.replica.tables.items():
-            self.updates[name] = table.handle.take_gradient() or no_update(table._backing.table)
+            self.updates[name] = table.handle.take_gradient() or self._no_update(name)
+
+    def _no_update(self, table: str) -> Columns:
+        return no_update(self.replica.tables[table]._backing.table)
 
 
 def time_backward(*_: object) -> None:
-    """Called within backward, the earlier the better."""
+    """Have the profiler count from now to the end of this backward pass. Any later call in the pass does nothing."""
     if phases.begin_backward():
         torch.autograd.Variable._execution_engine.queue_callback(lambda: phases.switch(phases.OTHER))

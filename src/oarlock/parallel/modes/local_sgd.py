@@ -16,30 +16,30 @@ class LocalSgd(Mode):
     def __init__(self, replica: Replica, engine: Engine, period: int) -> None:
         super().__init__(replica, engine)
         self._period = period
-        self._apart = 0
+        self._unshared_steps = 0
 
     @property
     def accumulating(self) -> bool:
-        return self._apart > 0 or super().accumulating
+        return self._unshared_steps > 0 or super().accumulating
 
     def end_step(self) -> None:
         self.discard()
-        self._apart += 1
-        if self._apart == self._period:
+        self._unshared_steps += 1
+        if self._unshared_steps == self._period:
             with phases.during(phases.ALL_REDUCE):
                 self.settle()
 
     def settle(self) -> None:
-        apart = self._apart
-        self._apart = 0
-        if apart and comm.size() > 1:
+        has_stepped = self._unshared_steps > 0
+        self._unshared_steps = 0
+        if has_stepped and comm.size() > 1:
             comm.barrier("the averaging of parameters")
             trainable = [parameter for parameter in self.replica.parameters.values() if parameter.requires_grad]
             _average(trainable)
             share(list(self.replica.model.buffers()))
 
     def reloaded(self) -> None:
-        self._apart = 0
+        self._unshared_steps = 0
 
 
 @torch.no_grad()

@@ -8,10 +8,9 @@ import torch
 from oarlock.errors import ConfigError
 from oarlock.nn import context
 from oarlock.nn.context import Backward
-from oarlock.nn.engine import Engine, no_update
+from oarlock.nn.engine import Engine
 from oarlock.parallel import backward
-from oarlock.parallel.exchange import drift, finite, reducers, sharding
-from oarlock.parallel.exchange.drift import share
+from oarlock.parallel.exchange import drift, finite, fsdp, reducers, sharding
 from oarlock.parallel.loss import summing
 from oarlock.parallel.loss.terms import Loss
 from oarlock.parallel.modes.base import Mode
@@ -84,7 +83,7 @@ class Synchronous(Mode):
         self.discard()
         if self._buffers_changed:
             with phases.during(phases.ALL_REDUCE):
-                share(list(self.replica.model.buffers()))
+                drift.share(list(self.replica.model.buffers()))
             self._buffer_versions = self._versions()
             self._buffers_changed = False
         if self.engine.tables:
@@ -106,12 +105,11 @@ class Synchronous(Mode):
     def _choose_reducer(self) -> reducers.Reducer:
         replica = self.replica
         if replica.strategy.sharding == 3:
-            scattered = sharding.Scattered(replica)
-            scattered.on_gradient = self.on_gradient
-            return scattered
+            return fsdp.FullySharded(replica, self.on_gradient)
         return reducers.Buckets(lambda: replica.parameters, compress=bool(replica.strategy.compression))
 
     def _versions(self) -> list[tuple[int, int]]:
+        """Changes when a buffer does. Global batch norms are left out, since they keep theirs equal themselves."""
         equal = {id(buffer) for norm in self.replica.global_norms for buffer in norm.buffers(recurse=False)}
         return [(id(buffer), buffer._version) for buffer in self.replica.model.buffers() if id(buffer) not in equal]
 
@@ -133,12 +131,13 @@ class Synchronous(Mode):
                 self._reducer.note(parameter, may_send=alone and not summing.is_pending())
 
     def _finish(self) -> None:
+        """Complete the exchange of dense gradients, and learn from it what each worker has found wrong."""
         assert self._reducer is not None
         self._reduced = True
         for name, handle in self.replica.handles.items():
             # Clipping reads the gradient on all workers together, so each must have one.
             if handle.partial and handle.requires_grad and handle.own_gradient() is None:
-                handle.set_gradient(no_update(self.replica.tables[name]._backing.table))
+                handle.set_gradient(self._no_update(name))
         updates = {name: handle.own_gradient() for name, handle in self.replica.handles.items()}
         fault = finite.bad_table(updates)
         weights = [] if self.replica.replaced else self._reducer.trainable()
@@ -155,10 +154,8 @@ class Synchronous(Mode):
         self._drifted = len({note.fingerprint for note in notes}) > 1
 
     def _offer(self, updates: Mapping[str, Columns | None]) -> None:
+        """Send the tables' gradients while the dense ones are on their way."""
         # On one host there is no wait to fill. A gradient on a GPU is copied anew for the step, and would go twice.
         if updates and not one_host() and all(each.is_cpu and each.partial for each in self.replica.handles.values()):
             with phases.during(phases.PUSH):
-                tables = self.replica.tables
-                self.engine.offer(
-                    {name: each or no_update(tables[name]._backing.table) for name, each in updates.items()}
-                )
+                self.engine.offer({name: update or self._no_update(name) for name, update in updates.items()})
