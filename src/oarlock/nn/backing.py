@@ -24,6 +24,7 @@ from oarlock.table.stores.local import DeviceTable, LocalGroup, LocalTable
 T = TypeVar("T")
 
 _WAITING = "waiting_"
+_PULL_BYTES = 32 << 20
 # Tests add "cpu", to run the GPU's kernels in Triton's interpreter.
 GPU_TYPES = {"cuda"}
 
@@ -33,7 +34,7 @@ class Backing:
 
     Attributes:
         changes: Counts the changes made outside steps.
-        gpu: The model's, on which lookups pool. The rows are there too if this process has them all.
+        gpu: The model's GPU, on which lookups pool. The rows are there too if this process has them all.
         gpu_bytes: The most that the rows may take there. With 0 all of a lookup's work is done on the host.
     """
 
@@ -54,7 +55,7 @@ class Backing:
         return isinstance(self.table, DeviceTable)
 
     def follow(self, device: torch.device) -> bool:
-        """Go where the model is, and say whether that was a move."""
+        """Move to the model's device, and say whether that is another than before."""
         gpu = device if device.type in GPU_TYPES and self.gpu_bytes != 0 else None
         if gpu == self.gpu:
             return False
@@ -95,11 +96,10 @@ class Backing:
         self.engine.remove(old)
         self.engine = engine
         engine.add(self.table)
-        # Rows that a trial forward has made must not depend on who had which slice.
+        # A forward before wrapping has made rows for each worker's own slice. Give worker 0 all of them, so that
+        # the table does not depend on the number of workers.
         if not engine.group.private and not self.changes:
-            held = np.concatenate(
-                [columns.empty(self.spec, ["ids"])["ids"], *(piece["ids"] for piece in old.export(["ids"]))]
-            )
+            held = np.concatenate([np.empty(0, np.uint64), *(piece["ids"] for piece in old.export(["ids"]))])
             old.pull(ids_to_tensor(np.concatenate(comm.all_gather_arrays(held, "setting up a table"))), "create")()
 
         def copy() -> None:
@@ -113,8 +113,8 @@ class Backing:
 
     def read(self, ids: Ids) -> Floats:
         self.engine.flush()
-        step = max(1, (32 << 20) // (4 * self.spec.dim))
-        return np.concatenate([self.table.pull(piece, "zeros")().weight for piece in ids_to_tensor(ids).split(step)])
+        pieces = ids_to_tensor(ids).split(max(1, _PULL_BYTES // (4 * self.spec.dim)))
+        return np.concatenate([self.table.pull(piece, "zeros")().weight for piece in pieces])
 
     def gather(self, names: tuple[str, ...]) -> dict[str, NDArray[Any]]:
         """These columns of the whole table, in this process's memory."""
@@ -156,7 +156,7 @@ class Backing:
 
 
 def has_triton() -> bool:
-    """Whether it can run. It builds the code that launches its kernels."""
+    """Whether Triton can run. It needs a C compiler, for the code that launches its kernels."""
     compiler = "CC" in os.environ or shutil.which("gcc") or shutil.which("clang")
     return bool(compiler and importlib.util.find_spec("triton"))
 

@@ -33,7 +33,7 @@ class Backward:
 
     Attributes:
         rows: The size of this worker's slice. With 0 its gradients are dropped, since its loss is NaN.
-        weight: Usually the same as `rows`.
+        weight: The same as `rows`, unless gradient merging weighs the batch by what its loss has counted.
         share: What this worker's gradients are multiplied by before all are added. It is 1 while they stay local.
         loss_scale: What the loss was multiplied by, for fp16.
         afterwards: What to call once the pass has ended.

@@ -89,7 +89,8 @@ class SparseEmbedding(torch.nn.Module):
         super().__init__()
         if padding_id is not None:
             padding_id = check_whole(_OWNER, "padding_id", padding_id, -(2**63), 2**64 - 1) % 2**64
-        entries = () if entry is None else tuple(entry) if isinstance(entry, list | tuple) else (cast(Entry, entry),)
+        entry = () if entry is None else entry
+        entries = tuple(entry) if isinstance(entry, list | tuple) else (cast(Entry, entry),)
         rule = RowAdagrad() if optimizer is None else optimizer
         own_name = "embedding" if name is None else name
         bound = None if memory is None else check_bytes(_OWNER, "memory", memory)
@@ -99,9 +100,8 @@ class SparseEmbedding(torch.nn.Module):
         self.pooling = _checked(pooling)
         self.padding_id = padding_id
         self._given_name = name
-        self._backing = Backing(
-            spec, gpu_bytes=None if gpu_memory is None else check_bytes(_OWNER, "gpu_memory", gpu_memory)
-        )
+        gpu_bytes = None if gpu_memory is None else check_bytes(_OWNER, "gpu_memory", gpu_memory)
+        self._backing = Backing(spec, gpu_bytes=gpu_bytes)
         # Results take its device and type, which follow `model.to(...)`.
         self.handle = Handle()
         stepping.watch(self)
@@ -169,6 +169,7 @@ class SparseEmbedding(torch.nn.Module):
         lengths = np.minimum(lengths, length)
         mask = np.arange(length) < lengths[:, None]
         kept = real[((ends[1:] - lengths)[:, None] + np.arange(length))[mask]]
+        # Each position becomes a cell of one id or none, which a sum leaves as it is.
         cells = np.concatenate([[0], np.cumsum(mask)])
         wanted = Lists(frozen(ids[kept]), cells, factors[kept] if len(factors) else factors)
         vectors = self._look_up(wanted, mask.shape, "sum", clicks, shows)

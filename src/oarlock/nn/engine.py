@@ -56,13 +56,12 @@ class Engine:
         self._prefetchers[table.spec.name] = RowPrefetcher(table)
 
     def fetch(self, table: Table, wanted: Plan, slots: Slots | None, padding: int | None, *, training: bool) -> Floats:
-        """The rows of `wanted`. If they are a dataset's `slots`, work on the next batches starts too."""
+        """The rows of `wanted`. If its ids are a dataset's `slots`, work on the next batches starts too."""
         missing = self.missing(training=training)
         if slots is None:
             return table.pull(ids_to_tensor(wanted.ids), missing)().weight.numpy()
-        return self._prefetchers[table.spec.name].rows(
-            slots, wanted.ids, missing, self._upcoming(table, slots, padding)
-        )
+        upcoming = self._upcoming(table, slots, padding)
+        return self._prefetchers[table.spec.name].rows(slots, wanted.ids, missing, upcoming)
 
     def missing(self, *, training: bool) -> Missing:
         """What a lookup makes of an id that has no row."""
@@ -77,7 +76,7 @@ class Engine:
         self.group.offer({self._table(name): Update.of(update) for name, update in updates.items()})
 
     def squared_norm(self, updates: Updates, rates: Rates) -> float:
-        """That of the step's gradients, each summed by id. `commit` must follow."""
+        """The squared norm of the step's gradients, once they are summed by id. `commit` must follow."""
         if self.group.workers == 1:
             return sum(map(squares, updates.values()))
         # Only an id's shard can sum what several workers have for it.
@@ -89,16 +88,16 @@ class Engine:
         self.has_optimizer = True
         known: dict[str, Step] = {}
         prefetchers = {name: self._prefetchers[self._table(name).spec.name] for name in updates}
-        with self.group.together(background=all(each.foresees for each in prefetchers.values())):
+        with self.group.together(background=all(each.can_run_ahead for each in prefetchers.values())):
             if self._staged:
                 self.group.apply([], scale=scale)
             elif self.group.workers > 1:
                 self.group.apply(self._next_steps(updates, rates), scale=scale)
-            else:  # A lone worker scales the step itself, and so knows it as the shards do.
+            else:  # A lone worker scales the step itself, so that its prefetchers can replay it exactly.
                 steps = self._next_steps({name: columns.scaled(each, scale) for name, each in updates.items()}, rates)
                 known = {name: step for name, step in zip(updates, steps, strict=True) if not on_gpu(updates[name])}
                 self.group.apply(steps)
-            # Shards answer these once the step is whole.
+            # Ask for the next batches' rows in the same exchange. Shards answer once they have applied the step.
             for name, prefetcher in prefetchers.items():
                 prefetcher.follow(known.get(name))
         self.group.finish_step()
@@ -165,7 +164,7 @@ class DelayedEngine(Engine):
         if copies is not None and training:
             upcoming = [] if slots is None else self._upcoming(table, slots, padding)
             return copies.pull(wanted.ids, lambda count: [made.result().ids for _, made in upcoming[:count]])
-        if copies:
+        if copies is not None and len(copies):
             self.flush()  # Evaluation reads the servers, which must have what this worker has trained.
         return super().fetch(table, wanted, slots, padding, training=training)
 

@@ -15,12 +15,12 @@ from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.columns import Columns
 
-# A loop that initialises every parameter writes to each a few times. Averaging writes at every step.
+# The writes allowed before the first lookup. A loop that initialises every parameter makes a few, which do no harm.
 _INITIAL_WRITES = 16
 
 
 class Handle(torch.nn.Parameter):
-    """One zero, as a matrix, which is what initialisers take for a weight.
+    """A placeholder that holds one zero. It is a 1 by 1 matrix, because initialisers expect a weight to be a matrix.
 
     Its `requires_grad` is the table's, and its `grad` is that of the rows that were looked up.
 
@@ -48,6 +48,7 @@ class Handle(torch.nn.Parameter):
         self._task = -1
         # The ids and counts that go with `grad`.
         self._tally: Columns | None = None
+        # Whether `grad` has been gathered from all workers.
         self._whole = False
         self._allowed_version = _INITIAL_WRITES if data is None else self._version
 
@@ -56,7 +57,7 @@ class Handle(torch.nn.Parameter):
 
     @property
     def data(self) -> torch.Tensor:
-        """Unlike torch's own, this counts writes, as a hand-written moving average makes them."""
+        """Unlike torch's own, this lets us notice a write, such as a hand-written moving average makes."""
         return self.detach()
 
     @data.setter
@@ -88,7 +89,7 @@ class Handle(torch.nn.Parameter):
 
     def refuse_writes(self, table: str) -> None:
         """Raise if something has tried to change the rows by writing to this parameter."""
-        # No initialiser writes minus zero, so that has been copied from another table's parameter.
+        # A handle starts as minus zero, which no initialiser writes. So a write that left it so copied another handle.
         copied = 0 < self._version < self._allowed_version and bool(((self == 0) & self.signbit()).all())
         if copied or self._version > self._allowed_version:
             raise ConfigError(
@@ -113,9 +114,9 @@ class Handle(torch.nn.Parameter):
             if (changed := hook(torch.as_tensor(update["gradient"]))) is not None:
                 update = _with_gradient(update, changed)
         task = torch._C._current_graph_task_id()
-        if task != self._task and self.own_gradient() is None:
-            self.clear_gradient()
         if task != self._task:
+            if self.own_gradient() is None:
+                self.clear_gradient()
             self.backward_passes += 1
         if self._tally is None:
             self.set_gradient(update)
@@ -131,7 +132,7 @@ class Handle(torch.nn.Parameter):
         self._tally = update
         self._whole = False
         if self.partial:
-            _Part.convert(self.grad, self._gather)
+            _PartialGradient.convert(self.grad, self._gather)
 
     def own_gradient(self) -> Columns | None:
         """This worker's part of the gradient, as the user's code has left it."""
@@ -207,7 +208,7 @@ _BLIND_METHODS = {"zero_", "_foreach_zero_", "detach_", "requires_grad_", "__has
 _BLIND_ATTRIBUTES = {"grad_fn", "requires_grad", "device", "dtype", "layout", "is_sparse", "is_cuda", "is_cpu"}
 
 
-class _Part(torch.Tensor):
+class _PartialGradient(torch.Tensor):
     """A worker's part of a gradient, which becomes the whole when something reads it. Most steps never pay for that."""
 
     @classmethod
@@ -223,7 +224,7 @@ class _Part(torch.Tensor):
             blind = function.__name__ in _BLIND_METHODS
         if not blind:
             for leaf in tree_leaves((args, kwargs)):
-                if isinstance(leaf, _Part) and "gather" in vars(leaf):
+                if isinstance(leaf, _PartialGradient) and "gather" in vars(leaf):
                     vars(leaf).pop("gather")()
         with torch._C.DisableTorchFunctionSubclass():
             return function(*args, **(kwargs or {}))

@@ -12,7 +12,7 @@ from oarlock.nn.fetching import Fetched
 from oarlock.nn.handle import Handle
 from oarlock.runtime import comm
 
-_MOST_UNCLAIMED = 200
+_MOST_UNSTEPPED_PASSES = 200
 
 
 @dataclasses.dataclass
@@ -23,6 +23,7 @@ class Lookup:
     handle: Handle
     fetched: Fetched
     shape: tuple[int, ...]
+    # The distinct ids, their counts, and any shows and clicks.
     tally: dict[str, Any]
 
     def forward(self) -> torch.Tensor:
@@ -45,15 +46,16 @@ class Lookup:
         self.handle.add_gradient(self.tally | {"gradient": totals})
 
     def tracked(self) -> torch.Tensor:
+        """The result of `forward`, with autograd set to call `backward`."""
         return cast(torch.Tensor, _Lookup.apply(self.handle, self))  # type: ignore[no-untyped-call]
 
     def _check_pass(self) -> None:
         name = self.backing.spec.name
-        if not self.backing.engine.has_optimizer and self.handle.backward_passes >= _MOST_UNCLAIMED:
+        if not self.backing.engine.has_optimizer and self.handle.backward_passes >= _MOST_UNSTEPPED_PASSES:
             raise ConfigError(
                 f"the gradients of table {name!r} are piling up: give its parameters to an optimizer, or freeze it"
             )
-        if not torch.autograd._is_checkpoint_valid():  # The pass is for chosen inputs.
+        if not torch.autograd._is_checkpoint_valid():  # Which means `backward(inputs=...)` or `torch.autograd.grad`.
             try:
                 torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(self.handle).node)
             except RuntimeError:  # Which is how torch answers within `torch.autograd.grad`.

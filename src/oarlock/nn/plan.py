@@ -64,7 +64,7 @@ def of_tensor(ids: torch.Tensor, padding: int | None, shards: int) -> Plan:
 
 
 def of_slots(slots: Slots, padding: int | None, shards: int) -> Plan:
-    """The plan for `slots`, which is made once however many tables look them up."""
+    """The plan that `prepare` started for `slots`, unless they have been changed since, or else a new one."""
     known = work_for(slots).get(("plan", slots._key, padding, shards))
     if known is not None:
         stamp, made = cast("tuple[Stamp, Future[Plan]]", known)
@@ -74,6 +74,7 @@ def of_slots(slots: Slots, padding: int | None, shards: int) -> Plan:
 
 
 def prepare(slots: Slots, padding: int | None, shards: int) -> "Future[Plan]":
+    """Start to make the plan on another thread, once however many tables look these slots up."""
     work = work_for(slots)
     key = ("plan", slots._key, padding, shards)
     if key not in work:
@@ -88,7 +89,7 @@ def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
     factors = NO_FACTORS if slots.weights is None else np.ascontiguousarray(slots.weights.detach().numpy(), np.float32)
     if (
         offsets.shape != (len(slots) * len(slots.names) + 1,)
-        or not _rise(offsets, len(ids))
+        or not _offsets_are_valid(offsets, len(ids))
         or (slots.weights is not None and factors.shape != ids.shape)
     ):
         raise ConfigError(
@@ -98,7 +99,7 @@ def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
 
 
 @jit
-def _rise(offsets: Ints, end: int) -> bool:
+def _offsets_are_valid(offsets: Ints, end: int) -> bool:
     falls = 0
     for i in range(len(offsets) - 1):
         falls += offsets[np.uint64(i + 1)] < offsets[i]

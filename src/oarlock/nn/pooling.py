@@ -29,7 +29,7 @@ class Cells(NamedTuple):
 
 
 def pool(rows: Floats, cells: Cells, pooling: Pooling) -> Floats:
-    if _compares(cells, pooling):
+    if _needs_max(cells, pooling):
         return _max(rows, *_one_id_each(cells))[1].numpy()
     pooled = np.empty((len(cells.offsets) - 1, rows.shape[1]), np.float32)
     _sum(frozen(rows), *cells, pooled)
@@ -38,7 +38,7 @@ def pool(rows: Floats, cells: Cells, pooling: Pooling) -> Floats:
 
 def unpool(rows: Floats, cells: Cells, pooling: Pooling, gradient: torch.Tensor) -> Floats:
     """The gradient of each distinct row, summed in the order of the batch."""
-    if _compares(cells, pooling):
+    if _needs_max(cells, pooling):
         cells, offsets = _one_id_each(cells)
         vectors, top = _max(rows, cells, offsets)
         # What autograd would call, had we kept a vector for each id since forward.
@@ -57,7 +57,7 @@ def unpool(rows: Floats, cells: Cells, pooling: Pooling, gradient: torch.Tensor)
     return totals
 
 
-def _compares(cells: Cells, pooling: Pooling) -> bool:
+def _needs_max(cells: Cells, pooling: Pooling) -> bool:
     """Where no cell has two ids, the maximum is the sum, which is cheaper."""
     return pooling == "max" and np.diff(cells.offsets).max(initial=0) > 1
 

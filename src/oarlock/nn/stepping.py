@@ -19,7 +19,7 @@ from oarlock.table.columns import Columns
 
 # Kept in a parameter group, so that it is stored with the optimizer's state.
 _PEAK_RATE = "peak_lr"
-# Torch numbers its hooks from 0.
+# The key of our hook among an optimizer's own. Torch numbers those from 0, so it cannot clash.
 _HOOK_ID = -1
 
 
@@ -76,7 +76,7 @@ def rate_factor(group: dict[str, Any], optimizer: torch.optim.Optimizer) -> floa
 
 
 def _first_rate(optimizer: torch.optim.Optimizer) -> float:
-    """The rate that the optimizer was made with, if a warm-up may have lowered all its groups' since."""
+    """The `lr` that the optimizer was made with, which a warm-up may have lowered since, or 0 if we cannot tell."""
     given = optimizer.defaults.get("lr")
     unspecified = getattr(inspect.signature(type(optimizer)).parameters.get("lr"), "default", None)
     one_rate = len({float(group["lr"]) for group in optimizer.param_groups}) == 1
@@ -149,7 +149,7 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
                 _check_optimizer(optimizer, table)
                 rate = table._backing.spec.optimizer.lr * rate_factor(group, optimizer)
                 steps.append(_Step(table, columns.scaled(update, -1 if group.get("maximize") else 1), rate))
-    if not steps:  # Or they were taken already, by the `step` of a subclass that has now called its parent's.
+    if not steps:  # A subclass's `step` that calls its parent's comes here twice, and `_taken` must survive that.
         return
     _taken.pop(optimizer, None)  # Left by a step that raised.
     # A GradScaler leaves it to a fused optimizer to unscale, and to skip a step that overflowed.

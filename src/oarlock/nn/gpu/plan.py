@@ -85,7 +85,7 @@ def of_tensor(ids: torch.Tensor, padding: int | None, device: torch.device) -> G
     counts = starts.diff()
     places = torch.empty_like(order).scatter_(0, order, sorted_places)
     if padding is not None:
-        signed = padding - (padding >> 63 << 64)
+        signed = padding - 2**64 if padding >= 2**63 else padding
         counts.masked_fill_(distinct == signed, 0)
         places.masked_fill_(ids == signed, -1)
     return GpuPlan(distinct, counts, places, order, sorted_places, starts)
