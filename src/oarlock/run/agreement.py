@@ -1,7 +1,7 @@
 """Agreeing on a step at which all workers checkpoint, without any wait in an ordinary step.
 
 A thread on worker 0 asks every worker for the first step that it has not finished ("hold"), and tells all the
-latest of the answers ("release"). Between the two messages, a few milliseconds, workers do not finish that step.
+largest of the answers ("release"). Between the two messages, a few milliseconds, workers do not finish that step.
 """
 
 import threading

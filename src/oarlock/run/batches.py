@@ -22,8 +22,11 @@ from oarlock.runtime.world import world
 
 
 class Batches:
-    """Our datasets shuffle by their `epoch`, which the cursor remembers. Other iterables shuffle by random numbers,
-    so a checkpoint holds the random state from which the loop's order was drawn."""
+    """Keeps what decides the order of each loop's batches.
+
+    Our datasets shuffle by their `epoch`, which the cursor remembers. Other iterables shuffle by random numbers,
+    so a checkpoint holds the random state from which the loop's order was drawn.
+    """
 
     def __init__(self, tracker: Tracker, stored: Mapping[str, Any]) -> None:
         self._tracker = tracker
@@ -38,10 +41,14 @@ class Batches:
         """Bring the cursor's shuffles up to date, and return what this worker must store beside it."""
         # Not those in the loop: a loader that reads ahead ends its pass before the loop does.
         self._epochs |= {key: data.epoch for key, data in self._seen.items() if key not in self._in_loop}
-        return self._random_states if self._tracker.cursor.data == {} and not self._in_loop else {}
+        in_users_iterable = self._tracker.cursor.data == {} and not self._in_loop
+        return self._random_states if in_users_iterable else {}
 
     def hand_over(self) -> None:
-        """The script's own code runs next. It may shuffle the next loop's rows, and must do so alike when replayed."""
+        """Note the random state as the script's own code takes over, or put it back while replaying.
+
+        That code may shuffle the next loop's rows, and must do so alike after a restart.
+        """
         if not self._tracker.replaying:
             self._random_states["before loop"] = random_state()
         elif "before loop" in self._random_states:
@@ -61,7 +68,7 @@ class Batches:
         """The batches that have not been trained on."""
         self._enter(json.loads(json.dumps(data.fingerprint())) if isinstance(data, Passes) else {})
         start = self._tracker.cursor.batches_done
-        source = self._own(data, start) if isinstance(data, Passes) else self._foreign(data, start)
+        source = self._from_dataset(data, start) if isinstance(data, Passes) else self._from_iterable(data, start)
         try:
             with contextlib.closing(source):
                 yield source
@@ -83,12 +90,12 @@ class Batches:
         cursor.data = fingerprint
         cursor.data_key = key_of(fingerprint)
 
-    def _own(self, data: Passes[Any], start: int) -> Generator[Any, None, None]:
+    def _from_dataset(self, data: Passes[Any], start: int) -> Generator[Any, None, None]:
         self._tracker.arrive()
         self._set_epoch(data, resuming=start > 0)
         yield from data.batches(start)
 
-    def _foreign(self, data: Iterable[Any], start: int) -> Generator[Any, None, None]:
+    def _from_iterable(self, data: Iterable[Any], start: int) -> Generator[Any, None, None]:
         if comm.size() > 1:
             duplicates.check_loader(data)
         if not start:
@@ -99,7 +106,7 @@ class Batches:
             source = iter(data)
             first = list(itertools.islice(source, 1))
             batches: Iterator[Any] = itertools.chain(first, source)
-            collections.deque(itertools.islice(batches, start), maxlen=0)
+            collections.deque(itertools.islice(batches, start), maxlen=0)  # Reads past the finished batches.
         finally:
             world.on_pass = None
         if not self._in_loop:  # Our own datasets and samplers share the rows out, and know their order.
@@ -134,7 +141,7 @@ class Batches:
         self._tracker.cursor.first_batch = digest
 
     def _set_epoch(self, data: Any, *, resuming: bool) -> None:
-        """A script that has skipped passes has not advanced its dataset's shuffle."""
+        """Give a dataset the shuffle that it is due. A script that has skipped passes has not advanced it."""
         key = key_of(data.fingerprint())
         if key in self._in_loop:
             return

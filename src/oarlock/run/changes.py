@@ -37,7 +37,8 @@ def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, A
 
 def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A line for each file by which two fingerprints differ."""
-    old, new = (collections.Counter(zip(each["files"], each["sizes"], strict=True)) for each in (before, now))
+    old = collections.Counter(zip(before["files"], before["sizes"], strict=True))
+    new = collections.Counter(zip(now["files"], now["sizes"], strict=True))
     gone = dict(list(old - new))
     added = dict(list(new - old))
     lines = [f"{name} had {gone[name]:,} bytes and has {added[name]:,}" for name in gone if name in added]
@@ -50,7 +51,7 @@ def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) ->
 
 
 def indented(lines: Sequence[str]) -> str:
-    """The first ten."""
+    """The first ten lines, indented."""
     kept = [*lines[:10], "..."] if len(lines) > 10 else lines
     return "\n".join(f"  {line}" for line in kept)
 
@@ -60,7 +61,7 @@ def shown(value: object) -> str:
 
 
 def _differences(path: tuple[str, ...], before: Any, now: Any) -> Iterator[tuple[str, bool]]:
-    """Each in words, and whether it lies in the data."""
+    """Each difference in words, and whether mending the data could have made it."""
     name = ".".join(path).removeprefix("job.")
     if isinstance(before, dict) and isinstance(now, dict):
         files = {*_FINGERPRINT, CHECKS} if before.keys() & now.keys() >= _FINGERPRINT else set()

@@ -53,6 +53,7 @@ class Checkpoints:
             if not hasattr(thing, "state_dict") or not hasattr(thing, "load_state_dict"):
                 raise ConfigError(f"state[{name!r}] needs the methods state_dict and load_state_dict")
             tree.pack(thing.state_dict(), f"state[{name!r}]")  # Better to fail now than at the first checkpoint.
+        # Kept until the script is back at the checkpoint's place, for `restore_again`.
         self._restored: dict[str, Any] | None = None
         self._changes: list[int] = []
 
@@ -70,7 +71,7 @@ class Checkpoints:
         tables = {name: module._backing.table for name, module in tables_of(self._model).items()}
         what = "worker 0's writing of a checkpoint"
         with contextlib.ExitStack() as drafting:
-            writers: list[Writer] = []
+            writers: list[Writer] = []  # Only worker 0 runs `begin` and `finish`, and so has one.
 
             def begin() -> str:
                 about = {**meta, "identity": self.identity}
@@ -112,7 +113,7 @@ class Checkpoints:
         return next((_step_of(path) for path in self._listed()), None)
 
     def current(self) -> dict[str, Any]:
-        """All but the tables that the workers have in common. It shares the model's memory."""
+        """The state that all workers have in common, without the tables. It shares the model's memory."""
         state = {name: thing.state_dict() for name, thing in self.state.items()}
         return {"dense": saving.own_dense(self._model), "optimizer": self._optimizer.state_dict(), "state": state}
 
@@ -142,7 +143,7 @@ class Checkpoints:
             group.update(settings)
 
     def restore_again(self) -> None:
-        """Undo what the script has done on its way back to the place of the checkpoint: it had done that before."""
+        """Undo what the script has changed on its way back to the checkpoint, which holds those changes already."""
         restored = self._restored
         self._restored = None
         if restored is not None:
@@ -172,6 +173,7 @@ class Checkpoints:
         self._changes = self._count_changes()
 
     def _count_changes(self) -> list[int]:
+        """A number for each table that grows whenever the table changes."""
         return [table._backing.changes + table._backing.table.step for table in tables_of(self._model).values()]
 
     def _listed(self) -> list[Path]:

@@ -4,7 +4,6 @@ A pass is one turn of `Run.passes`, and a loop is one call of `Run.batches`. A r
 Until it reaches the checkpoint's cursor it is replaying: what was finished is skipped, and nothing is saved.
 """
 
-import enum
 import os
 from collections.abc import Callable
 from typing import Any, Literal
@@ -51,16 +50,11 @@ class Cursor(pydantic.BaseModel):
         return self.outer_loops if self.in_pass is None else self.inner_loops
 
 
-class State(enum.Enum):
-    REPLAYING = "on the way back to the checkpoint"
-    LIVE = "doing work that no earlier attempt has stored"
-
-
 class Tracker:
     """Moves `cursor` along with the script. `on_arrival` is called when that catches up with `checkpoint`."""
 
     def __init__(self, checkpoint: Cursor | None, on_arrival: Callable[[], None], folder: object) -> None:
-        self.state = State.LIVE if checkpoint is None else State.REPLAYING
+        self.replaying = checkpoint is not None
         self.checkpoint = checkpoint or Cursor()
         self.cursor = Cursor(**self.checkpoint.model_dump(include={"passes", "real_paths", "epochs"}))
         self._on_arrival = on_arrival
@@ -76,14 +70,10 @@ class Tracker:
         self._by_real_path = {_real_path(name): name for name in self._stored_names}
         self._by_real_path |= {path: name for name, path in self.checkpoint.real_paths.items()}
 
-    @property
-    def replaying(self) -> bool:
-        return self.state is State.REPLAYING
-
     def arrive(self) -> None:
         """The script is back at the checkpoint."""
         if self.replaying:
-            self.state = State.LIVE
+            self.replaying = False
             self._on_arrival()
 
     def refuse_change(self, what: str, before: object, now: object) -> None:
@@ -117,7 +107,7 @@ class Tracker:
             self.cursor.real_paths[stored] = _real_path(str(name))
         if self.replaying and self.checkpoint.in_pass is not None:
             self.refuse_change(UNFINISHED_PASS, self.checkpoint.in_pass, stored)
-        # Finished passes need not be listed any more, so we may not have seen the last of them go by.
+        # A new pass also ends the replay: the script may no longer list the finished ones, so none was skipped.
         if not self.is_unfinished(name):
             self.arrive()
         self.cursor.in_pass = stored
@@ -151,7 +141,7 @@ class Tracker:
             self.cursor.inner_loops += 1
 
     def save_once(self, path: str, write: Callable[[], None]) -> None:
-        """While replaying, the model is the checkpoint's, and must not overwrite what was saved before that."""
+        """Do a `fleet.save`, unless it is being replayed: the checkpoint's model must not overwrite an earlier one."""
         outer = self.cursor.in_pass is None
         saved = self.cursor.outer_saves if outer else self.cursor.inner_saves
         stored = self.checkpoint.outer_saves if outer else self.checkpoint.inner_saves

@@ -88,7 +88,10 @@ class Folder:
             del self._open[self._path]
 
     def _lock(self, path: Path) -> None:
-        """A file server keeps a vanished host's lock for a while. A holder that is alive rewrites its status."""
+        """Take the folder's lock. Refuse if its holder is alive, as a changing status file shows, and otherwise wait.
+
+        A file server keeps the lock of a host that has vanished for a while.
+        """
         file = self._stack.enter_context((path / ".lock").open("a+"))
         # Other workers wait for this one meanwhile, and should hear the cause.
         seconds = deadlines.timeout() / 2

@@ -132,7 +132,7 @@ class Progress:
             self._values[name].append(value)
 
     def _figures(self, step: int, rows: int) -> str:
-        """The values are means since they were last shown."""
+        """The text to show now. Its values are means since the last time."""
         self._shown = time.monotonic()
         self._means = _take_means(self._values) or self._means
         means = [f"{name} {mean:.4f}" for name, mean in self._means.items()]
@@ -169,5 +169,5 @@ def _open_tensorboard(folder: Path) -> Any:
     try:
         from torch.utils.tensorboard import SummaryWriter
     except ImportError:
-        raise ConfigError("TensorBoard scalars need the package: pip install tensorboard") from None
+        raise ConfigError("TensorBoard scalars need an extra: pip install 'oarlock[tensorboard]'") from None
     return SummaryWriter(str(folder))

@@ -102,7 +102,7 @@ def load(path: str | os.PathLike[str], model: M, *, strict: bool = True) -> M:
 
 
 def load_what_fits(path: str | os.PathLike[str], model: torch.nn.Module) -> list[str]:
-    """Return the names of the model's other weights and tables."""
+    """Load the weights and tables whose names and shapes fit, and return the names of the model's others."""
     return _load(path, model, strict=False)
 
 
@@ -122,7 +122,7 @@ def _load(path: str | os.PathLike[str], model: torch.nn.Module, *, strict: bool)
             shapes = _stored_shapes(chain.head, dense)
             wanted = _own_shapes(model)
             left = [name for name, shape in wanted.items() if shapes.get(name) != shape]
-            if len(left) == len(wanted):
+            if len(left) == len(wanted):  # Nothing fits, so raise an error that says why.
                 check_fit(chain.head, model)
             dense = {name: value for name, value in dense.items() if name in wanted and name not in left}
             tables = {name: table for name, table in tables.items() if f"table {name!r}" not in left}
@@ -201,22 +201,24 @@ def _write_export(
     writer.manifest.inputs = inputs.of(model) or (None if parent is None else parent.head.manifest.inputs)
     for index, (name, module) in enumerate(tables_of(model).items()):
         table = module._backing.table
-        stored = writer.manifest.tables[name] = table_parts.describe(name, table)
+        stored = table_parts.describe(name, table)
+        writer.manifest.tables[name] = stored
         rows = identity.watch(name, _served_rows(table, min_score))
         if parent is None:
             pieces = (precision.narrowed(stored.dtype, piece) for piece in rows)
             stored.parts, stored.rows = writer.add_pieces(f"table{index}", pieces)
         else:
-            write_delta(writer, f"table{index}", stored, _paced(parent.rows(name)), rows, columns.PIECE_BYTES)
+            before = _with_keepalive(parent.rows(name))
+            write_delta(writer, f"table{index}", stored, before, rows, columns.PIECE_BYTES)
     identity.seal(writer)
 
 
 def _served_rows(table: Table, min_score: float | None) -> Iterator[columns.Columns]:
     if not min_score:
-        yield from _paced(table.export(columns.MODEL))
+        yield from _with_keepalive(table.export(columns.MODEL))
         return
     rule = table.spec.entry(ShowClickEntry) or ShowClickEntry()
-    for piece in _paced(table.export((*columns.MODEL, "shows", "clicks"))):
+    for piece in _with_keepalive(table.export((*columns.MODEL, "shows", "clicks"))):
         scores = eviction.score(piece.pop("shows"), piece.pop("clicks"), rule.show_weight, rule.click_weight)
         if len(chosen := np.flatnonzero(scores >= np.float32(min_score))):
             yield columns.take(piece, chosen)
@@ -276,14 +278,14 @@ def _read_table(reader: Reader, name: str, table: Table, pieces: Iterable[column
     # Another optimizer's state would mean nothing to this one.
     same_rule = stored.spec["optimizer"]["kind"] == table.spec.to_json()["optimizer"]["kind"]
     table.reset(Sizes(stored.rows, stored.waiting, stored.step))
-    for piece in _paced(pieces):
+    for piece in _with_keepalive(pieces):
         if stored.has_penalty and not table.spec.has_penalty:
             piece = penalty.settled(stored.dtype, piece, stored.step)
         elif table.spec.has_penalty and not stored.has_penalty and "state" in piece:
             piece = {**piece, "state": np.pad(piece["state"], ((0, 0), (0, 1)))}
         known = {key: piece[key] for key in columns.FULL if key in piece and (same_rule or key != "state")}
         _write(reader, table, known, columns.MODEL)
-    for piece in _paced(reader.pieces(stored.waiting_parts)):
+    for piece in _with_keepalive(reader.pieces(stored.waiting_parts)):
         _write(reader, table, piece, columns.WAITING)
 
 
@@ -329,6 +331,7 @@ def _unwrapped(model: torch.nn.Module) -> torch.nn.Module:
 
 
 def own_dense(model: torch.nn.Module) -> dict[str, Any]:
+    """The state dict without the tables. With sharding 3 its tensors are sharded."""
     with tables_left_out():
         return _unwrapped(model).state_dict()
 
@@ -337,7 +340,8 @@ def _shapes(state: Mapping[str, Any]) -> dict[str, Any]:
     return {name: list(value.shape) if isinstance(value, torch.Tensor) else "present" for name, value in state.items()}
 
 
-def _paced(pieces: Iterable[T]) -> Iterator[T]:
+def _with_keepalive(pieces: Iterable[T]) -> Iterator[T]:
+    """Tell the workers that wait for worker 0, at each piece, that it is still making progress."""
     for piece in pieces:
         comm.still_leading()
         yield piece

@@ -38,7 +38,10 @@ def set_random_state(state: Mapping[str, Any]) -> None:
 
 
 class PackedRandomState:
-    """A worker's random state as bytes, with those that its loop began from. Most steps change none of them."""
+    """Packs a worker's random state, with the `earlier` ones that its loop began from, as bytes.
+
+    Most steps change none of them, so the last result is kept.
+    """
 
     def __init__(self) -> None:
         self._last: object = None

@@ -39,7 +39,7 @@ os.register_at_fork(after_in_child=_restore_handlers)
 
 
 class StopRequest:
-    """`signal` is the one that this worker has had, or that another has told it of."""
+    """Whether the run has been asked to stop. `signal` is the one that this worker has had, or has been told of."""
 
     def __init__(self) -> None:
         self.signal: int | None = None
@@ -70,7 +70,7 @@ class StopRequest:
             self.signal = self.signal or signal.SIGTERM
 
     def raise_for_shortage(self, step: int) -> None:
-        """Every worker calls this, once they have stopped."""
+        """Raise if it was a table's lack of memory that stopped the run. Every worker calls this."""
         if shortage := next(filter(None, comm.all_gather_json(headroom.shortage, "fleet.Run")), None):
             raise ConfigError(
                 f"stopped at step {step} with a checkpoint, because {shortage}. {headroom.ADVICE}, and run again"

@@ -31,7 +31,8 @@ def write(draft: Path, tables: Mapping[str, Table]) -> dict[str, StoredTable]:
     writers = [worker for worker, sees in enumerate(sees_draft) if sees]
     described = {}
     for index, (name, table) in enumerate(tables.items()):
-        stored = described[name] = describe(name, table)
+        stored = describe(name, table)
+        described[name] = stored
         stored.parts, stored.rows = _write(draft, f"table{index}", table, columns.FULL, writers)
         stored.waiting_parts, stored.waiting = _write(draft, f"waiting{index}", table, columns.WAITING, writers)
     return described
@@ -54,7 +55,7 @@ def _write(draft: Path, stem: str, table: Table, names: Sequence[str], writers: 
             written += report["written"]
         done = all(report["done"] for report in reports)
     parts = [Part(**part) for part, _ in written]
-    parts.sort(key=lambda part: (len(part.file), part.file))
+    parts.sort(key=lambda part: (len(part.file), part.file))  # By number, even if that outgrows its leading zeros.
     return parts, sum(count for _, count in written)
 
 

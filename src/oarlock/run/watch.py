@@ -16,9 +16,8 @@ from oarlock.table.options import check_number
 
 _REMINDER_SECONDS = 600.0
 
-
-# It knows the passes from before a restart.
-# A variable and not an argument, so that it reaches a watch through whatever the user has wrapped around it.
+# The run's tracker, which knows the passes from before a restart. It is a context variable, and not an argument, so
+# that it reaches a watch through whatever the user has wrapped around that.
 _past: contextvars.ContextVar[Tracker | None] = contextvars.ContextVar("past", default=None)
 
 
@@ -27,7 +26,7 @@ def watch(pattern: str | os.PathLike[str], *, marker: str | None = "_SUCCESS", e
 
     Folders come in sorted order, and one that is not complete holds up those after it. One that first appears
     after its turn comes next, so no data is dropped. Names that begin with `.` or `_` are passed over, and so is a
-    folder that holds no others, as after an hour without traffic.
+    folder that holds nothing else, as after an hour without traffic.
 
     Args:
         marker: The file that says a folder is complete. With None, whatever matches is complete, even a
@@ -62,6 +61,8 @@ def resuming(past: Tracker) -> Iterator[None]:
 
 
 def _candidates(pattern: str, taken: set[Path]) -> list[Path]:
+    """The paths that match and have not been taken, in sorted order."""
+    # The parts of the pattern that have wildcards, counted from its end.
     wild = [place for place, part in enumerate(reversed(Path(pattern).parts), 1) if glob.has_magic(part)]
     found = map(Path, sorted(glob.glob(pattern)))  # noqa: PTH207 (pathlib's takes no absolute pattern)
     paths = [path for path in found if path not in taken and not any(path.parts[-k].startswith("_") for k in wild)]
