@@ -8,9 +8,8 @@ from typing import NamedTuple
 from oarlock.data.io.files import File
 from oarlock.data.io.streams import Stream
 
-STRETCHES = 64
-
-ENOUGH_PLACES = 8
+STRETCHES = 64  # From how many places in the data a sample is taken.
+ENOUGH_PLACES = 8  # With this many files or row groups in a sample, the start of each will do.
 _MOST_SCANNED = 16 << 20
 
 

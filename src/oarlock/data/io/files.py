@@ -18,7 +18,7 @@ import xxhash
 
 from oarlock.data.io import frames, lakes, remote
 from oarlock.data.io.reopening import ReopeningFile
-from oarlock.errors import ConfigError, DataError
+from oarlock.errors import ConfigError, DataError, OarlockError, PeerError
 from oarlock.transport import storage
 
 FilesOrTable = str | os.PathLike[str] | Iterable[str | os.PathLike[str]] | Any
@@ -110,6 +110,13 @@ def find_files(paths: FilesOrTable, as_given: bool = False) -> list[File]:
     return found if as_given else _distinct(found)
 
 
+def unreadable(where: str, error: BaseException) -> OarlockError:
+    """The error for a file whose bytes ran out or made no sense."""
+    if storage.is_passing(error):  # From a file of unknown size, which cannot be read again from where it failed.
+        return PeerError(f"cannot read {where}: {error}. Check its storage, and run again")
+    return DataError(f"{where}: expected more data, but the file is cut off or damaged ({error})")
+
+
 def _matches(pattern: str) -> list[File]:
     return list(_remote(pattern) if re.match(r"[\w:+.-]+://", pattern) else _local(pattern))
 
@@ -137,7 +144,7 @@ def _partition(path: str) -> dict[str, str]:
 
 
 def _current(files: list[File]) -> list[File]:
-    """Without what lies in a Delta table's folder and is no longer in the table, and with what its log says."""
+    """Drop the files that a Delta table has removed, and give its others what its log says about them."""
     # A link may lead into a table from outside it, or out of one.
     ways = {file: (file.path, file.path if file.filesystem else os.path.realpath(file.path)) for file in files}
     stored = [(file.filesystem, path) for file in files for path in ways[file]]

@@ -9,16 +9,20 @@ from typing import Any
 
 import xxhash
 
-from oarlock.data.io.files import File
+from oarlock.data.io.compression import decompressed
+from oarlock.data.io.files import File, unreadable
 from oarlock.data.io.pipe import Filter
-from oarlock.data.io.streams import SAMPLE_BYTES, Stream, decompressed, unreadable
+from oarlock.data.io.streams import SAMPLE_BYTES, Stream
 from oarlock.errors import DataError
 
 _MOST_KEPT = 128 << 20
 
 
 class Filters:
-    """Runs a command on files. After a peek the command waits, and the next reader takes over with what it wrote.
+    """Runs a command on files.
+
+    After a peek, which is a look at a file's first rows, the command is left running. The file's next reader takes it
+    over, with what it has written so far.
 
     Attributes:
         outputs: A digest of all that it wrote, for each file that it has been through, by the file's number.
@@ -39,7 +43,7 @@ class Filters:
     def open(self, file: File, stop: threading.Event | None, peek: bool) -> Iterator[Stream]:
         """The command's output for a file. Setting `stop` ends a wait for it."""
         if not self._starts:
-            # Each file may be read only once, and its ids must still be those that other files and later days get.
+            # A job may read each file only once, so an extra run on the first is what shows a command that varies.
             self.start_digest(file, stop)
         with self._run(file, stop, peek) as output:
             start = output.start_digest()

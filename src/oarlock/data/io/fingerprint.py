@@ -16,7 +16,7 @@ from oarlock.data.io.files import File
 from oarlock.data.names import Header
 
 CHECKS = "checks"
-"""The key of what only later releases record. It is compared where both sides have it."""
+"""The key of the part of a fingerprint that older checkpoints lack. It is compared where both sides have it."""
 
 _MOST_READ = 8 << 30  # Of more data than this, the largest files are known by when they were last written.
 _SCRIPTS = (".py", ".sh", ".bash", ".awk", ".sed", ".pl", ".rb", ".js", ".jq", ".r", ".lua")

@@ -61,7 +61,8 @@ class Prefetcher(Generic[T]):
                 clock = time.perf_counter()
                 work = time.thread_time()
                 for item in items:
-                    # Waiting for a disk or a filter takes no core, so that is always done ahead.
+                    # Whether the item took the CPU for over half its time. Waiting for a disk or a filter takes
+                    # no core, so that is always done ahead.
                     computes = time.perf_counter() - clock < 2 * (time.thread_time() - work)
                     self._wanted.clear()
                     self._queue.put((item,))

@@ -1,18 +1,15 @@
-"""From a stored file to UTF-8 bytes: decompression and encodings."""
+"""From a stored file to UTF-8 bytes, whatever its encoding and its line ends."""
 
 import codecs
 import contextlib
-import io
-import re
-import zipfile
 from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
-from oarlock.data.io.files import File
-from oarlock.errors import DataError, OarlockError, PeerError
-from oarlock.transport import storage
+from oarlock.data.io.compression import decompressed
+from oarlock.data.io.files import File, unreadable
+from oarlock.errors import DataError
 
 SAMPLE_BYTES = 128 << 10
 
@@ -27,26 +24,6 @@ _ENCODINGS = (
     "Give its encoding with --encoding or the key `encoding`, such as gbk (Chinese), big5, cp932 (Japanese), "
     "cp949 (Korean), cp1252 (Western European) or utf-16-le"
 )
-_COMPRESSIONS = {
-    rb"\x1f\x8b": "gz",
-    rb"BZh.(1AY&SY|\x17rE8P\x90)": "bz2",  # A block, or the end of an empty part.
-    rb"\xfd7zXZ\0": "xz",
-    rb"\x28\xb5\x2f\xfd|.\x2a\x4d\x18": "zstd",  # A frame, or one that is skipped.
-    rb"\x04\x22\x4d\x18": "lz4",
-    rb"PK\x03\x04": "zip",
-}
-_UNREAD_COMPRESSIONS = {
-    b"\xff\x06\0\0sNaPpY": "Snappy",
-    b"\x82SNAPPY\0": "Snappy",
-    b"\x89LZO": "LZO",
-    b"7z\xbc\xaf\x27\x1c": "7-Zip",
-    b"Rar!\x1a\x07": "RAR",
-    b"\x1f\x9d": "Unix compress (.Z)",
-    b"LZIP\x01": "lzip",
-    b"\x5d\0\0": "LZMA",
-}
-# These have no mark of their own in Hadoop's files.
-_UNREAD_SUFFIXES = {".snappy": "Snappy", ".lz4": "Hadoop's LZ4", ".deflate": "zlib", ".br": "Brotli", ".lzo": "LZO"}
 _UNREAD_FORMATS = {
     b"ORC": "ORC",
     b"Obj\x01": "Avro",
@@ -93,13 +70,13 @@ class Stream:
         self._encoding = codecs.lookup(next(marked, encoding or "utf-8")).name
         self._is_utf8 = self._encoding in ("utf-8", "utf-8-sig")
         self._decoder = codecs.getincrementaldecoder(self._encoding)()
-        self._old_mac = False
+        self._lines_end_in_cr = False
         self._head = b""
         if not self.is_parquet:
             _refuse_other_formats(name, head)
             self._add_to_head(head)
         if b"\r" in self._head[:-1] and b"\n" not in self._head:
-            self._old_mac = True
+            self._lines_end_in_cr = True
             self._head = self._head.replace(b"\r", b"\n")
         self._head = self._head.removeprefix(codecs.BOM_UTF8)
         if b"\0" in self._head[:4]:
@@ -109,7 +86,8 @@ class Stream:
     @property
     def can_seek(self) -> bool:
         """Whether the stored bytes are the text, so that any stretch of it can be read alone."""
-        return self._content is self._stored and self._is_utf8 and not self._old_mac and self._stored.seekable()
+        is_as_stored = self._content is self._stored and self._is_utf8 and not self._lines_end_in_cr
+        return is_as_stored and self._stored.seekable()
 
     def expect_text(self, format: str) -> None:
         """Refuse a Parquet file among those of a text format."""
@@ -127,7 +105,7 @@ class Stream:
     def readinto(self, buffer: memoryview) -> int:
         """Fill some of `buffer`, and return how much. 0 means the end. It may raise `Undecodable`."""
         while not self._waiting and not self._ended:
-            if self._is_utf8 and not self._old_mac:
+            if self._is_utf8 and not self._lines_end_in_cr:
                 size = int(self._content.readinto(buffer))
                 self._ended = not size
                 self._convert(buffer[:size])
@@ -170,14 +148,14 @@ class Stream:
             raise DataError(f"{self.name}, line {line}: {error}") from None
 
     def _convert(self, data: Any) -> Any:
-        """UTF-8 is only checked, and ASCII needs no more than a glance."""
+        """The bytes as UTF-8. If they are that already they are only checked, which for ASCII takes no decoding."""
         is_ascii = self._is_utf8 and not self._decoder.getstate()[0] and _is_ascii(data)
         try:
             text = "" if is_ascii else self._decoder.decode(data, self._ended)
         except UnicodeError as error:
             raise Undecodable(error, self._encoding) from None
         data = data if self._is_utf8 else text.encode()
-        return data.replace(b"\r", b"\n") if self._old_mac else data
+        return data.replace(b"\r", b"\n") if self._lines_end_in_cr else data
 
 
 @contextlib.contextmanager
@@ -204,66 +182,6 @@ def _undecodable_line(file: File, encoding: str | None) -> int:
         except Undecodable as error:
             line += error.lines
     return line
-
-
-def unreadable(where: str, error: BaseException) -> OarlockError:
-    """The error for a file whose bytes ran out or made no sense."""
-    if storage.is_passing(error):  # From a file of unknown size, which cannot be read again from where it failed.
-        return PeerError(f"cannot read {where}: {error}. Check its storage, and run again")
-    return DataError(f"{where}: expected more data, but the file is cut off or damaged ({error})")
-
-
-class _Unpacked(io.RawIOBase):
-    """Each decompressor has errors of its own. Readers see them all as `OSError`."""
-
-    def __init__(self, content: Any) -> None:
-        self._content = content
-
-    def readinto(self, buffer: Any) -> int:
-        try:
-            # A failed read loses what it had unpacked. Short ones keep an error's line number near the damage.
-            return int(self._content.readinto(memoryview(buffer)[: 1 << 16]))
-        except Exception as error:
-            raise error if isinstance(error, OSError | OarlockError) else OSError(error) from None
-
-
-def decompressed(file: File, stored: Any, stack: contextlib.ExitStack) -> Any:
-    """A file's content. Compression is told by the first bytes, since part files rarely have a suffix."""
-    magic = stored.read(10)
-    stored.seek(0)
-    method = next((method for mark, method in _COMPRESSIONS.items() if re.match(mark, magic, re.DOTALL)), None)
-    if method in ("gz", "bz2", "xz"):
-        import xopen
-
-        return _Unpacked(stack.enter_context(xopen.xopen(stored, "rb", threads=0, format=method)))
-    if method in ("zstd", "lz4"):
-        import pyarrow
-
-        return _Unpacked(stack.enter_context(pyarrow.CompressedInputStream(pyarrow.PythonFile(stored, "r"), method)))
-    if method == "zip":
-        return _Unpacked(stack.enter_context(_only_member(file, stored)))
-    methods = [method for mark, method in _UNREAD_COMPRESSIONS.items() if magic.startswith(mark)]
-    if magic and not magic.startswith(b"PAR1"):
-        methods += [method for suffix, method in _UNREAD_SUFFIXES.items() if file.path.endswith(suffix)]
-    if methods:
-        raise DataError(
-            f"{file.name}: is compressed with {methods[0]}, which is not read; unpack it, or use gzip or zstd"
-        )
-    return stored
-
-
-def _only_member(file: File, stored: Any) -> Any:
-    try:
-        archive = zipfile.ZipFile(stored)
-        members = [name for name in archive.namelist() if not re.search(r"/$|\.DS_Store$|__MACOSX", name)]
-        if len(members) != 1:
-            advice = "save the sheet as CSV" if "[Content_Types].xml" in members else "unpack it"
-            raise DataError(f"{file.name}: expected a zip of one file, found {len(members)} in it; {advice}")
-        return archive.open(members[0])
-    except zipfile.BadZipFile as error:
-        raise unreadable(file.name, error) from error
-    except RuntimeError as error:  # Encrypted, or packed by a rare method.
-        raise DataError(f"{file.name}: {error}; unpack it") from error
 
 
 def _refuse_other_formats(name: str, head: bytes) -> None:
