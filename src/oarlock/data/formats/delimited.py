@@ -16,6 +16,7 @@ from oarlock.data.parsing import faults as fault
 from oarlock.data.parsing.block import Block, offsets_of
 from oarlock.data.parsing.cells import Cells, check_id_limit
 from oarlock.data.parsing.faults import Faults, report
+from oarlock.data.parsing.letters import QUOTE, SPACE
 from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.scan import Ints, Text, byte, find, find_near, padded, skip_spaces, token_end
 from oarlock.data.parsing.spelling import Spelling
@@ -63,7 +64,7 @@ class _Parser:
         constants = [text.encode() for text in header.constants.values()]
         self._constants = b"".join(constants)
         self._constant_edges = offsets_of(np.array(list(map(len, constants)), np.int64))
-        self.quote = -1 if schema.quoting is False else 34
+        self.quote = -1 if schema.quoting is False else QUOTE
         self.written = np.frombuffer(bytearray(table.separator.encode()), np.uint8)
         self.separator = int(self.written[0]) if len(self.written) == 1 else LONG_SEPARATOR
         self._number_columns = plan.number_columns(header)
@@ -88,7 +89,8 @@ class _Parser:
         stride = width + len(self._constant_edges)
         spans = np.zeros((2, len(starts), stride), np.int64)
         table = faults.table()
-        sizes = 1 if self._pad else width, width, self._most
+        least = 1 if self._pad else width
+        sizes = least, width, self._most
         _split_fields(text, starts, ends, self.separator, self.written, self.quote, sizes, spans, table)
         faults.add_table(table, text, self.names)
         if self._constants:
@@ -111,6 +113,7 @@ class _Parser:
 
 @helper
 def _restore(text: Text, at: int, end: int, written: Text) -> None:
+    """Put back a separator of several bytes, as it was `written`, where the line reader has overwritten it."""
     for place in range(at, end):
         if byte(text, place) == LONG_SEPARATOR:
             for k in range(len(written)):
@@ -139,7 +142,7 @@ def _split_fields(
         field = 0
         overflow = False
         while at <= end:
-            if separator == 32:
+            if separator == SPACE:
                 at = skip_spaces(text, at, end)
                 if at == end:
                     break
@@ -160,10 +163,10 @@ def _split_fields(
                     _restore(text, source, close, written)
                 while source < close:
                     text[stop] = byte(text, source)
-                    source += 2 if byte(text, source) == 34 else 1
+                    source += 2 if byte(text, source) == QUOTE else 1
                     stop += 1
             else:
-                at = token_end(text, at) if separator == 32 else find_near(text, at, end, separator)
+                at = token_end(text, at) if separator == SPACE else find_near(text, at, end, separator)
                 stop = at
                 while stop > start and is_padding(byte(text, stop - 1), separator):
                     stop -= 1

@@ -50,12 +50,16 @@ class Preview:
     def header_row(self, names: Collection[str]) -> tuple[int, int]:
         """The early row that has the most of these names, and how many it has."""
         wanted = set(map(fold, names))
-        hits = [0]
-        for row in self.rows[:_TITLE_ROWS]:
-            hits.append(len(wanted & set().union(*map(spellings, set(row)))))
-            if hits[-1] == len(wanted):
+        best = 0
+        most = 0
+        for number, row in enumerate(self.rows[:_TITLE_ROWS]):
+            hits = len(wanted & set().union(*map(spellings, set(row))))
+            if hits > most:
+                best = number
+                most = hits
+            if hits == len(wanted):
                 break
-        return max(hits.index(max(hits)) - 1, 0), max(hits)
+        return best, most
 
     def names_at(self, top: int) -> list[str]:
         """The names in a row that is the header. R leaves out the name of its first column, that of the rows' names."""
@@ -118,7 +122,7 @@ def sniff(sample: str, schema: Schema, names: Collection[str], widths: Collectio
     if schema.separator:
         return split(sample, schema.separator, most, schema.quoting)
     start = "\n".join(sample.split("\n", 60)[:60])
-    # The comma always stands, since it also covers one column, of phrases perhaps.
+    # The comma is always tried, since it also fits a file of one column, whose phrases must not be split at spaces.
     separators = [mark for mark in _SEPARATORS if mark == "," or (mark in start and mark != schema.list_separator)]
     best = max((split(start, mark, 60, schema.quoting) for mark in separators), key=merit)
     return split(sample, best.separator, most, schema.quoting)
@@ -139,7 +143,9 @@ def decimal_mark(separator: str, columns: Sequence[Sequence[str]]) -> str:
         whole = [cell.lstrip("+-") for cell in column if cell.lstrip("+-").isdigit()]
         if whole and max(map(len, whole)) <= 3 and sum(bool(_GROUPED.fullmatch(cell)) for cell in column) >= 3:
             return NO_MARK
-    return "" if not marked else "," if "," in marked[0] else "."
+    if not marked:
+        return ""
+    return "," if "," in marked[0] else "."
 
 
 def strips_last_fields(table: Preview, rows: list[list[str]], width: int) -> bool:

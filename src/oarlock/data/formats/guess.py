@@ -58,6 +58,7 @@ def guess_format(name: str, sample: str, known: Collection[str], separator: str 
         return shape.rstrip("0123456789")
 
     def likeness(names: list[list[str]]) -> tuple[int, int, int]:
+        """How much one side of the colons looks like names: they are expected, are no numbers, and are few."""
         every = [name for row in names for name in row]
         rows_named = sum(any(name in known for name in row) for row in names)
         return rows_named, sum(not name.lstrip("+-").replace(".", "").isdigit() for name in every), -len(set(every))
@@ -77,16 +78,17 @@ def _is_libsvm(rows: list[list[str]], known: Collection[str]) -> bool:
 
 
 def _shape(tokens: list[str]) -> str:
+    """The format that one row looks like, or "" for a label alone.
+
+    Multislot comes with its number of columns, so that only rows which agree on that count together.
+    """
     tokens = list(itertools.takewhile(lambda token: token[0] != "#", tokens)) or tokens
-    plain = sum(1 for _ in itertools.takewhile(lambda token: ":" not in token, tokens))
-    pairs = [token for token in tokens[plain:] if not token.startswith("qid:")]
-    if plain == len(tokens):
-        groups = count_groups(tokens)
-        if groups and len(groups) > 1:
-            return f"multislot{len(groups)}"
-        return "" if re.fullmatch(r"[+-]?[01]", "".join(tokens)) else "csv"
     if (groups := count_groups(tokens)) and len(groups) > 1:
         return f"multislot{len(groups)}"
+    plain = sum(1 for _ in itertools.takewhile(lambda token: ":" not in token, tokens))
+    if plain == len(tokens):
+        return "" if re.fullmatch(r"[+-]?[01]", "".join(tokens)) else "csv"
+    pairs = [token for token in tokens[plain:] if not token.startswith("qid:")]
     if any(":" not in token for token in pairs) or re.search(r"[,;|]|::", tokens[0]) or split_type(tokens[0])[1]:
         return "csv"
     if pairs and all(re.fullmatch(r"[0-9]+:-?[0-9]+:[^:]+", token) for token in pairs):

@@ -33,13 +33,13 @@ def unnamed_layouts(schema: Schema, scoring: bool, partition: Header) -> list[li
         order = schema.column_order(without=partition)
     except ConfigError:
         return []
-    unneeded = [(), schema.label_names, schema.target_names, (*schema.target_names, *schema.ignore_names)]
-    unneeded.append(tuple(set(order) - set(schema.feature_names)))
+    omissions: list[set[str]] = [set()]
+    if scoring:  # Such a file may leave out what only training needs, or all but the features.
+        targets = set(schema.target_names)
+        omissions += [set(schema.label_names), targets, targets | set(schema.ignore_names)]
+        omissions.append(set(order) - set(schema.feature_names))
     kept = set(schema.keep_names)
-    orders = [
-        [name for name in order if name not in dropped or name in kept]
-        for dropped in map(set, unneeded if scoring else unneeded[:1])
-    ]
+    orders = [[name for name in order if name not in omitted or name in kept] for omitted in omissions]
     spread = [
         [field for name in order for field in fields_of(name, schema.dense_widths.get(name, 1))] for order in orders
     ]
@@ -177,12 +177,13 @@ def _is_renamed_header(rows: list[list[str]], names: Sequence[str]) -> bool:
             return True
         like_names += is_like_a_name(word) and not any(map(is_like_a_name, cells))
         like_names += not has_digit(word) and _stands_out(word, cells, has_digit, 1)
-        # Good and Turing's chance that a row has a value which no other has.
+        # The Good-Turing estimate of the chance that a row of data has a value which no other row has.
         chance *= (list(collections.Counter(cells).values()).count(1) + 1) / (len(cells) + 1)
     return chance < 0.02 or like_names >= math.ceil(len(top) / 2)
 
 
 def _stands_out(word: str, cells: list[str], trait: Callable[[str], object], least: int) -> bool:
+    """Whether the cells, of which there must be `least` or more, all agree in a trait, and the word differs."""
     return len(cells) >= least and len(shared := set(map(trait, cells))) == 1 and trait(word) not in shared
 
 

@@ -19,6 +19,28 @@ from oarlock.data.names import Header
 from oarlock.data.parsing import faults as fault
 from oarlock.data.parsing.block import Block, gather, offsets_of
 from oarlock.data.parsing.faults import Faults, report
+from oarlock.data.parsing.letters import (
+    BACKSLASH,
+    CASE_BIT,
+    CLOSE_BRACE,
+    CLOSE_BRACKET,
+    COLON,
+    COMMA,
+    DOT,
+    LOWER_A,
+    LOWER_F,
+    LOWER_U,
+    LOWER_Z,
+    MINUS,
+    NINE,
+    OPEN_BRACE,
+    OPEN_BRACKET,
+    PLUS,
+    QUESTION_MARK,
+    QUOTE,
+    UPPER_I,
+    ZERO,
+)
 from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.scan import NO_DIGEST, Ints, Text, byte, extend_digest, is_space, lowered, skip_spaces
 from oarlock.data.parsing.spelling import ColumnError, Spelling
@@ -31,9 +53,7 @@ from oarlock.kernels.runs import borrowed
 
 MAX_DEPTH = 64
 
-_QUOTE, _COMMA, _COLON, _BACKSLASH, _DOT = map(ord, '",:\\.')
-_OPEN_LIST, _CLOSE_LIST, _OPEN_OBJECT, _CLOSE_OBJECT = map(ord, "[]{}")
-# `lowered` gives the same for these. Python writes NaN, though JSON has none.
+# These words as `lowered` gives them. Python writes NaN, though JSON has none.
 _NULL, _NAN, _TRUE, _FALSE = (
     np.uint64(int.from_bytes(word, "little")) for word in (b"null", b"nan", b"true", b"false")
 )
@@ -164,10 +184,10 @@ def _hex(text: Text, at: int) -> int:
     value = 0
     for k in range(4):
         letter = byte(text, at + k)
-        if 48 <= letter <= 57:
-            value = value << 4 | (letter - 48)
-        elif 97 <= letter | 32 <= 102:
-            value = value << 4 | ((letter | 32) - 87)
+        if ZERO <= letter <= NINE:
+            value = value << 4 | (letter - ZERO)
+        elif LOWER_A <= letter | CASE_BIT <= LOWER_F:
+            value = value << 4 | ((letter | CASE_BIT) - LOWER_A + 10)
         else:
             return -1
     return value
@@ -186,11 +206,11 @@ def _write_utf8(text: Text, at: int, code: int) -> int:
 @helper
 def _string(text: Text, at: int, end: int) -> tuple[int, int]:
     """Unescape, in place, the string whose quote is before `at`. Return its new end, and what follows it or -1."""
-    while at < end and byte(text, at) != _QUOTE and byte(text, at) != _BACKSLASH:
+    while at < end and byte(text, at) != QUOTE and byte(text, at) != BACKSLASH:
         at += 1
     stop = at
-    while at < end and byte(text, at) != _QUOTE:
-        if byte(text, at) != _BACKSLASH:
+    while at < end and byte(text, at) != QUOTE:
+        if byte(text, at) != BACKSLASH:
             text[stop] = byte(text, at)
             stop += 1
             at += 1
@@ -199,29 +219,36 @@ def _string(text: Text, at: int, end: int) -> tuple[int, int]:
             stop += 1
             at += 2
         else:
-            code = _hex(text, at + 2) if byte(text, at + 1) == 117 else -1
+            code = _hex(text, at + 2) if byte(text, at + 1) == LOWER_U else -1
             if code < 0:
                 return stop, -1
             at += 6
-            low = _hex(text, at + 2) if byte(text, at) == _BACKSLASH and byte(text, at + 1) == 117 else -1
+            low = _hex(text, at + 2) if byte(text, at) == BACKSLASH and byte(text, at + 1) == LOWER_U else -1
             if code >> 10 == 0x36 and low >> 10 == 0x37:  # A surrogate pair.
                 code = 0x10000 + ((code & 1023) << 10 | (low & 1023))
                 at += 6
-            stop = _write_utf8(text, stop, 63 if code >> 11 == 0x1B else code)  # Half a pair is `?`, as in Python.
+            # Half a pair becomes `?`, as it does when Python encodes it.
+            stop = _write_utf8(text, stop, QUESTION_MARK if code >> 11 == 0x1B else code)
     return stop, at + 1 if at < end else -1
 
 
 @helper
 def _word_end(text: Text, at: int) -> int:
     """The end of a number, or of a word such as `null`."""
-    while 48 <= byte(text, at) <= 57 or 97 <= byte(text, at) | 32 <= 122 or byte(text, at) in (43, 45, 46):
+    letter = byte(text, at)
+    while ZERO <= letter <= NINE or LOWER_A <= letter | CASE_BIT <= LOWER_Z or letter in (PLUS, MINUS, DOT):
         at += 1
+        letter = byte(text, at)
     return at
 
 
 @jit
 def _scan(text: Text, starts: Ints, ends: Ints, index: Ints, is_number: Any, items: Ints, table: Ints) -> int:
-    """Write the cell, start and end of each wanted value, and return how many. Cells count column by column."""
+    """Write the cell, start and end of each wanted value, and return how many. Cells count column by column.
+
+    Each turn of the inner loop reads a key, if within an object, and then a value or the opening of a nested one.
+    `lists` counts the lists that are open: only within one may a column's key come again.
+    """
     text = borrowed(text)
     index = borrowed(index)
     rows = len(starts)
@@ -236,12 +263,12 @@ def _scan(text: Text, starts: Ints, ends: Ints, index: Ints, is_number: Any, ite
         depth = 0
         lists = 0
         column = -1
-        code = 0 if byte(text, at) == _OPEN_OBJECT else fault.JSON
+        code = 0 if byte(text, at) == OPEN_BRACE else fault.JSON
         while code == 0:
             path = paths[depth]
-            if depth and closers[depth] == _CLOSE_OBJECT:
-                stop, after = _string(text, at + 1, end) if byte(text, at) == _QUOTE else (at, -1)
-                if after < 0 or byte(text, skip_spaces(text, after, end)) != _COLON:
+            if depth and closers[depth] == CLOSE_BRACE:
+                stop, after = _string(text, at + 1, end) if byte(text, at) == QUOTE else (at, -1)
+                if after < 0 or byte(text, skip_spaces(text, after, end)) != COLON:
                     code = fault.JSON
                     break
                 path = extend_digest(path, text, at + 1, stop)
@@ -254,36 +281,39 @@ def _scan(text: Text, starts: Ints, ends: Ints, index: Ints, is_number: Any, ite
                 last_rows[column] = row
 
             letter = byte(text, at)
-            if letter in (_OPEN_OBJECT, _OPEN_LIST):
-                if depth == MAX_DEPTH or (letter == _OPEN_OBJECT and column >= 0):
+            if letter in (OPEN_BRACE, OPEN_BRACKET):
+                if depth == MAX_DEPTH or (letter == OPEN_BRACE and column >= 0):
                     code = fault.JSON if depth == MAX_DEPTH else fault.OBJECT
                     break
-                if letter == _OPEN_OBJECT:
-                    text[at] = _DOT  # It joins the path and the keys within.
+                if letter == OPEN_BRACE:
+                    text[at] = DOT  # It joins the path and the keys within.
                     path = extend_digest(path, text, at, at + 1) if depth else NO_DIGEST
                     text[at] = letter
                 depth += 1
-                lists += letter == _OPEN_LIST
-                closers[depth] = letter + 2
+                lists += letter == OPEN_BRACKET
+                closers[depth] = letter + 2  # In ASCII, `]` and `}` come two after `[` and `{`.
                 paths[depth] = path
                 at = skip_spaces(text, at + 1, end)
                 if byte(text, at) != closers[depth]:
                     continue
             else:
-                start = at + (letter == _QUOTE)
-                stop, after = (
-                    _string(text, start, end) if letter == _QUOTE else (_word_end(text, at), _word_end(text, at))
-                )
+                start = at + (letter == QUOTE)
+                if letter == QUOTE:
+                    stop, after = _string(text, start, end)
+                else:
+                    stop = _word_end(text, at)
+                    after = stop
                 word = lowered(text, start, stop)
-                is_value = letter in (_QUOTE, 45, 73) or 48 <= letter <= 57 or word in (_NULL, _NAN, _TRUE, _FALSE)
+                is_numeric = letter in (MINUS, UPPER_I) or ZERO <= letter <= NINE  # Python writes `Infinity`.
+                is_value = letter == QUOTE or is_numeric or word in (_NULL, _NAN, _TRUE, _FALSE)
                 if after < 0 or not is_value:
                     code = fault.JSON
                     break
                 if column >= 0:
-                    if letter != _QUOTE and word in (_NULL, _NAN):
+                    if letter != QUOTE and word in (_NULL, _NAN):
                         stop = start
-                    elif letter != _QUOTE and is_number[column] and word in (_TRUE, _FALSE):
-                        text[start] = 48 + (word == _TRUE)
+                    elif letter != QUOTE and is_number[column] and word in (_TRUE, _FALSE):
+                        text[start] = ZERO + (word == _TRUE)
                         stop = start + 1
                     items[total, 0] = column * rows + row
                     items[total, 1] = start
@@ -292,12 +322,12 @@ def _scan(text: Text, starts: Ints, ends: Ints, index: Ints, is_number: Any, ite
                 at = skip_spaces(text, after, end)
 
             while depth and byte(text, at) == closers[depth]:
-                lists -= closers[depth] == _CLOSE_LIST
+                lists -= closers[depth] == CLOSE_BRACKET
                 depth -= 1
                 at = skip_spaces(text, at + 1, end)
             if depth == 0 and at == end:
                 break
-            if depth == 0 or byte(text, at) != _COMMA:
+            if depth == 0 or byte(text, at) != COMMA:
                 code = fault.JSON
             else:
                 at = skip_spaces(text, at + 1, end)

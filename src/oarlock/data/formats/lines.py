@@ -9,9 +9,11 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock.data.formats import Chunk
-from oarlock.data.io.streams import Stream, Undecodable, unreadable
+from oarlock.data.io.files import unreadable
+from oarlock.data.io.streams import Stream, Undecodable
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.faults import Faults
+from oarlock.data.parsing.letters import HASH, NEWLINE, QUOTE, RETURN, SPACE
 from oarlock.data.parsing.scan import AHEAD, MAX_LINE_BYTES, PADDING, Ints, Text, byte, find, is_space
 from oarlock.errors import DataError
 from oarlock.kernels.jit import helper, jit
@@ -27,14 +29,24 @@ Parser = Callable[[Text, Ints, Ints], tuple[Block, Faults]]
 
 
 class Rules(NamedTuple):
-    """What makes a row. Bytes are given as integers."""
+    """What makes a row. Bytes are given as integers.
 
-    separator: int | None = None  # With one, a quoted field may hold line breaks, and `# ` starts no comment.
-    filler: int = -1  # A line of only this and white space is blank.
-    skip: int = 0  # The lines before the first row.
-    quote: int = 34  # -1 if there is no quoting.
-    width: int = 0  # The fields in a row, if quotes around what look like whole rows are to be doubted.
-    any_hash: bool = False  # Whether a comment needs no space after its `#`.
+    Attributes:
+        separator: That of CSV, in which a quoted field may hold line breaks, and `# ` starts no comment.
+        filler: A line of only this and white space is blank.
+        skip: The lines before the first row.
+        quote: -1 if there is no quoting.
+        width: The fields in a row, by which two stray quotes with whole rows between them are told from a quoted
+            field. With 0, quotes are always believed.
+        any_hash: Whether a comment needs no space after its `#`.
+    """
+
+    separator: int | None = None
+    filler: int = -1
+    skip: int = 0
+    quote: int = QUOTE
+    width: int = 0
+    any_hash: bool = False
 
 
 class Dialect(NamedTuple):
@@ -72,18 +84,19 @@ class LineReader:
             try:
                 while size < room and not ended:
                     count = stream.readinto(text.data[size:room])
-                    size = size + count
+                    size += count
                     ended = count == 0
             except Undecodable as error:
-                line += int(np.count_nonzero(text[PADDING:size] == 10)) + error.lines
+                line += int(np.count_nonzero(text[PADDING:size] == NEWLINE)) + error.lines
                 raise DataError(f"{stream.name}, line {line}: {error}") from None
             except OSError as error:
-                line += int(np.count_nonzero(text[:size] == 10))
+                line += int(np.count_nonzero(text[:size] == NEWLINE))
                 raise unreadable(f"{stream.name}, line {line}", error) from error
-            text[size : size + 1 + PADDING] = 10
+            text[size : size + 1 + PADDING] = NEWLINE
             if long_separator is not None:
                 _shorten(text, size, long_separator)
-            size += ended
+            if ended:
+                size += 1  # The last line may lack its newline.
             at = PADDING
             before = done
             done = stream.fraction()
@@ -131,34 +144,35 @@ def _chunk(name: str, parser: Parser, text: Text, found: Ints, fraction: float) 
 @helper
 def is_padding(letter: int, separator: int) -> bool:
     """White space around a field. A tab that separates fields is none."""
-    return is_space(letter) & (letter != separator) & (letter != 10)
+    return is_space(letter) & (letter != separator) & (letter != NEWLINE)
 
 
 @helper
 def ends_field(letter: int, separator: int) -> bool:
-    """A separator of 32 stands for any white space."""
-    return (letter == separator) | (letter == 10) | ((separator == 32) & is_space(letter))
+    """A separator of `SPACE` stands for any white space."""
+    return (letter == separator) | (letter == NEWLINE) | ((separator == SPACE) & is_space(letter))
 
 
 @helper
 def closing_quote(text: Text, at: int, end: int) -> int:
     """The quote that closes the one at `at`, or `end`."""
     while True:
-        at = int(find(text, at + 1, end, 34))
-        if at + 1 >= end or byte(text, at + 1) != 34:
+        at = int(find(text, at + 1, end, QUOTE))
+        if at + 1 >= end or byte(text, at + 1) != QUOTE:
             return at
         at += 1
 
 
 @jit
 def _shorten(text: Text, size: int, separator: Text) -> None:
+    """Overwrite each separator of several bytes with `LONG_SEPARATOR` and spaces."""
     for at in range(size - len(separator) + 1):
         matched = 0
         while matched < len(separator) and byte(text, at + matched) == separator[matched]:
             matched += 1
         if matched == len(separator):
             for k in range(matched):
-                text[at + k] = 32 if k else LONG_SEPARATOR
+                text[at + k] = SPACE if k else LONG_SEPARATOR
 
 
 @helper
@@ -169,11 +183,11 @@ def _holds_rows(text: Text, at: int, end: int, separator: int, width: int) -> bo
     before = 0
     for place in range(at, end):
         letter = byte(text, place)
-        breaks += (letter == 10) & (before != 10)
+        breaks += (letter == NEWLINE) & (before != NEWLINE)
         separators += letter == separator
-        before = before if letter == 13 else letter
+        before = before if letter == RETURN else letter
     # Prose has commas, but hardly ever both tabs and line breaks.
-    return breaks > 0 and (separators == breaks * (width - 1) or (separator < 32 and separators > 0))
+    return breaks > 0 and (separators == breaks * (width - 1) or (separator < SPACE and separators > 0))
 
 
 @helper
@@ -182,7 +196,7 @@ def _record_end(text: Text, at: int, first_break: int, end: int, separator: int,
     while at < end:
         while at < end and is_padding(byte(text, at), separator):
             at += 1
-        if at < end and byte(text, at) == 34:
+        if at < end and byte(text, at) == QUOTE:
             opening = at
             at = closing_quote(text, at, end) + 1
             if width and first_break < at < end and _holds_rows(text, opening, at, separator, width):
@@ -193,7 +207,7 @@ def _record_end(text: Text, at: int, first_break: int, end: int, separator: int,
                 return -1
         while at < end and not ends_field(byte(text, at), separator):
             at += 1
-        if at < end and byte(text, at) == 10:
+        if at < end and byte(text, at) == NEWLINE:
             return at
         at += 1
     return end
@@ -219,34 +233,34 @@ def _split(
     count = 0
     while at < size and count < found.shape[1]:
         limit = min(size, at + most + 1)
-        end = find(text, at, limit, 10)
+        end = find(text, at, limit, NEWLINE)
         if end == limit:
             return count, at, line, limit - at > most
         for ahead in range(at + AHEAD, end + AHEAD, 64):
             prefetch(text, ahead)
         lines = 1
-        solid = -1
+        solid = -1  # A separator that makes a line a row, although it may be white space, as a tab is.
         if separator is not None:  # Numba compiles this branch only for CSV.
-            solid = -1 if (separator == 32) | (separator == filler) else separator  # A row of tabs is not white space.
+            solid = -1 if (separator == SPACE) | (separator == filler) else separator
             # A quote that never closes must cost one row, not swallow those after it.
             quoted = quote >= 0 and line > skip and find(text, at, end, quote) < end
             last = _record_end(text, at, end, limit, separator, width) if quoted else end
             if last == size and not ended and size - at <= most:
                 break
             while end < last < limit:
-                end = find(text, end + 1, limit, 10)
+                end = find(text, end + 1, limit, NEWLINE)
                 lines += 1
         first = at
         while first < end and (is_space(byte(text, first)) or byte(text, first) == filler):
             if byte(text, first) == solid:
                 break
             first += 1
-        comment = separator is None and byte(text, first) == 35 and (any_hash or is_space(byte(text, first + 1)))
+        comment = separator is None and byte(text, first) == HASH and (any_hash or is_space(byte(text, first + 1)))
         if first < end and line > skip and not comment:
             found[0, count] = at
             found[1, count] = end
             found[2, count] = line
             count += 1
         at = end + 1
-        line = line + lines
+        line += lines
     return count, at, line, False

@@ -12,6 +12,7 @@ from oarlock.data.io.streams import Stream
 from oarlock.data.parsing import faults as fault
 from oarlock.data.parsing.block import Block, gather, offsets_of
 from oarlock.data.parsing.faults import Faults, report
+from oarlock.data.parsing.letters import ONE, ZERO
 from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.scan import (
     MAX_ROW_IDS,
@@ -83,7 +84,10 @@ def _layout(sample: str, schema: Schema, scoring: bool) -> tuple[str, ...]:
 
 
 def _runs(roles: Ints) -> Ints:
-    """For each column, how many in a row from it on may be single ids, or single numbers that are stored in order."""
+    """For each column, the length of the run that it starts, which `read_singles` can read in one call.
+
+    A run is of slots, or of dense columns that are 1 wide and have neighbouring places.
+    """
     runs = np.zeros(len(roles) + 1, np.int64)
     follows = None
     for column, (slot, place, width, span, _, origin) in reversed(list(enumerate(roles.tolist()))):
@@ -107,7 +111,10 @@ def _parse(
     spans: Ints,
     table: Ints,
 ) -> int:
-    """Vectors read what they can of each column, and the rest is read token by token. `token` counts those done."""
+    """Fill the outputs, and return how many ids there are. `token` counts the tokens of a line that are done.
+
+    Vector code reads the plainly written values of each column, and the rest is read token by token.
+    """
     text = borrowed(text)
     edges = borrowed(edges)
     numbers = borrowed(numbers)
@@ -128,10 +135,10 @@ def _parse(
             span = roles[column, SPAN]
             at = end_of(edges, token)
             stop = end_of(edges, token + 1)
-            count = byte(text, stop - 1) - 48
+            count = byte(text, stop - 1) - ZERO
             first_number = row * numbers.shape[1] + place
-            # One branch on two counts, since each count alone may be hard to predict.
-            if runs[column] > 1 and (count ^ 1) | (byte(text, end_of(edges, token + 3) - 1) ^ 49) == 0:
+            # Whether this column and the next both have a count of 1. Two branches would be harder to predict.
+            if runs[column] > 1 and (count ^ 1) | (byte(text, end_of(edges, token + 3) - 1) ^ ONE) == 0:
                 done = 0
                 if slot >= 0:
                     done = read_singles(text, edges, token, runs[column], ids, total)
@@ -141,8 +148,8 @@ def _parse(
                 elif end_of(edges, token + 2) - stop <= 2 + NUMBER_LETTERS:
                     done = read_singles(text, edges, token, runs[column], numbers, first_number)
                 if done:
-                    column = column + done
-                    token = token + 2 * done
+                    column += done
+                    token += 2 * done
                     continue
             if not (stop == at + 2 and 0 <= count <= 9):
                 start = skip_spaces(text, at + 1 if at < stop else end, end)
@@ -153,7 +160,7 @@ def _parse(
             if (place >= 0 or roles[column, ONLY_ONE]) and count != 0 and count != roles[column, WIDTH]:
                 code = fault.WIDTH
                 break
-            token = token + 1
+            token += 1
             done = 0
             if slot >= 0:
                 counts[row, slot] = count
@@ -183,11 +190,11 @@ def _parse(
                 stop = end_of(edges, token + count)
                 spans[0, row, span] = skip_spaces(text, end_of(edges, token), stop)
                 spans[1, row, span] = stop
-            column = column + 1
-            token = token + count
-            total = total + (count if slot >= 0 else 0)
+            column += 1
+            token += count
+            total += count if slot >= 0 else 0
         if code == 0:
-            column = column - 1
+            column -= 1
             start = skip_spaces(text, end_of(edges, token), end)
             code = fault.LEFTOVER if start < end else fault.TOO_MANY if total - before > MAX_ROW_IDS else 0
         if code:

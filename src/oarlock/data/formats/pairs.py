@@ -12,6 +12,7 @@ from oarlock.data.names import fold, listed
 from oarlock.data.parsing import faults as fault
 from oarlock.data.parsing.block import Block
 from oarlock.data.parsing.faults import Faults, report
+from oarlock.data.parsing.letters import COLON, HASH, LOWER_Q
 from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.scan import (
     MAX_ROW_IDS,
@@ -34,8 +35,9 @@ from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import borrowed
 
 _NAMED, _REVERSED, _SVM, _FFM = range(4)
-_NO_LABEL = -1
-_UNUSED = -2
+# `weight` is the column that takes the weight in libsvm's `label:weight`, or else one of these.
+_NO_LABEL = -1  # Lines cannot start so.
+_UNUSED = -2  # They can, and the schema has no weight.
 _SHAPES = {"slot": "name:value", "slot_reversed": "value:name", "libsvm": "id:value", "libffm": "field:id:value"}
 
 
@@ -44,7 +46,7 @@ def prepare(stream: Stream, schema: Schema, scoring: bool, format: str) -> lines
     kind = list(_SHAPES).index(format)
     sample = token_rows(without_comments(stream.sample()) if format in WEIGHTED else stream.sample(), 500)
     wanted = list(dict.fromkeys((*schema.feature_names, *schema.target_names, *schema.keep_names)))
-    weight = _NO_LABEL  # Or the column that takes the weight in `label:weight`.
+    weight = _NO_LABEL
     if format in WEIGHTED:
         leading, keys, strict = _numbered_columns(schema, wanted, format)
         present = {*keys.values()} - {"qid"} | {*leading[: max(map(_plain_tokens, sample), default=0)]}
@@ -53,14 +55,14 @@ def prepare(stream: Stream, schema: Schema, scoring: bool, format: str) -> lines
             weight = leading.index(schema.weight) if schema.weight in leading else _UNUSED
             if schema.weight and any(":" in row[0] for row in sample):
                 present.add(schema.weight)
-        present |= {"qid"} if any(token.startswith("qid:") for row in sample for token in row[:4]) else set()
+        if any(token.startswith("qid:") for row in sample for token in row[:4]):
+            present.add("qid")
     else:
         leading = []
         keys = {name: name for name in wanted}
         strict = False
-        present = {
-            token.partition(":")[0] if kind == _NAMED else token.rpartition(":")[2] for r in sample for token in r
-        }
+        tokens = (token for row in sample for token in row)
+        present = {token.partition(":")[0] if kind == _NAMED else token.rpartition(":")[2] for token in tokens}
         _check_names(stream.name, schema, present, _SHAPES[format])
     plan = ParsePlan(schema, scoring, frozenset(schema.target_names) - present if scoring else frozenset())
     columns = [*leading, *keys.values()]
@@ -103,9 +105,10 @@ def _starts_with_labels(file: str, rows: list[list[str]], schema: Schema) -> boo
     pairs = [row for row in keys if len(row) == 2 and row[1].isdecimal()]
     if any(int(first) == int(second) for first, second in pairs):
         return True  # No feature comes twice.
-    if len(firsts) > 2 and schema.positive and all(int(first) < int(second) for first, second in pairs):
+    ascending = all(int(first) < int(second) for first, second in pairs)  # As features are written.
+    if ascending and len(firsts) > 2 and schema.positive:
         return False
-    if not schema.weight and len(firsts) == 1 and all(int(first) < int(second) for first, second in pairs):
+    if ascending and len(firsts) == 1 and not schema.weight:
         return False
     raise DataError(
         f"{file}, line 1: {rows[0][0]!r} may be a label with its weight, or a feature; "
@@ -114,6 +117,7 @@ def _starts_with_labels(file: str, rows: list[list[str]], schema: Schema) -> boo
 
 
 def _plain_tokens(row: list[str]) -> int:
+    """How many tokens lead a row without a colon."""
     return next((k for k, token in enumerate(row) if ":" in token), len(row))
 
 
@@ -148,7 +152,7 @@ def _check_names(file: str, schema: Schema, present: set[str], shape: str) -> No
 
 @helper
 def _colon(text: Text, at: int, end: int) -> int:
-    while at < end and byte(text, at) != 58:
+    while at < end and byte(text, at) != COLON:
         at += 1
     return at
 
@@ -160,7 +164,7 @@ def _parts(text: Text, start: int, stop: int, colon: int, kind: int) -> tuple[in
         return start, colon, colon + 1, stop, colon + 1, stop
     if kind == _REVERSED:
         colon = stop - 1
-        while byte(text, colon) != 58:
+        while byte(text, colon) != COLON:
             colon -= 1
         return colon + 1, stop, start, colon, start, colon
     if kind == _SVM:
@@ -183,6 +187,11 @@ def _parse(
     scratch: tuple[Ints, Floats, Ints],
     outputs: tuple[Floats, NDArray[np.int32], Ints, Floats, Ints, Ints],
 ) -> int:
+    """Fill the outputs, and return how many ids there are.
+
+    The first `leading` columns are written without a key, and `plain` counts those read. A row's ids and their slots
+    wait in `found` until it ends. `first` and `second` are the span of a token's value, or what `report` needs.
+    """
     found, found_weights, seen = scratch
     numbers, counts, ids, weights, spans, table = outputs
     text = borrowed(text)
@@ -200,13 +209,13 @@ def _parse(
         for k in range(len(seen)):
             seen[k] = 0
         start = skip_spaces(text, starts[row], end)
-        while start < end and not (kind >= _SVM and byte(text, start) == 35):
+        while start < end and not (kind >= _SVM and byte(text, start) == HASH):
             stop = token_end(text, start)
             if kind >= _SVM:
-                stop = find(text, start, stop, 35)  # A comment needs no space before it.
+                stop = find(text, start, stop, HASH)  # A comment needs no space before it.
             colon = _colon(text, start, stop)
-            if colon < stop and plain == 0 and weight != _NO_LABEL and byte(text, start) != 113:
-                stop = colon  # `label:weight` is read as two tokens. 113 is the `q` of `qid`.
+            if colon < stop and plain == 0 and weight != _NO_LABEL and byte(text, start) != LOWER_Q:
+                stop = colon  # `label:weight` is read as two tokens, but `qid:` is not.
             id_start = start
             id_end = stop
             first = start
@@ -224,7 +233,7 @@ def _parse(
                 plain = leading
             elif plain < leading:
                 column = plain
-                plain = plain + 1
+                plain += 1
             else:
                 code = fault.PAIR
                 column = -1
@@ -252,7 +261,11 @@ def _parse(
                 number, after, valid = read_number(text, first, second, POINT)
                 if not valid or after != second:
                     if place < 0 or not is_missing(text, first, second):
-                        code, first = (fault.NUMBER, first) if first < second else (fault.PAIR, start)
+                        if first < second:
+                            code = fault.NUMBER
+                        else:
+                            code = fault.PAIR
+                            first = start
                         break
                     number = np.nan
                 if place >= 0 and seen[column] <= roles[column, WIDTH]:

@@ -51,7 +51,7 @@ class FileReader:
         self._headers: dict[str, Header | None] = {}
         self._blank: set[str] = set()
         self._assumed: Header | None = None  # The order of a CSV file without a header, if it was taken on trust.
-        self._somewhere: dict[str, bool] = {}
+        self._somewhere: dict[str, bool] = {}  # For each column that a file lacks, whether another file has it.
 
     @property
     def format(self) -> str:
@@ -82,7 +82,7 @@ class FileReader:
         peek: bool,
         share: Share | None = None,
     ) -> Generator[Chunk, None, None]:
-        """Read a file, or a `share` of it. Setting `stop` ends a wait for a filter. A `peek` is no pass."""
+        """Read a file, or a `share` of it. Setting `stop` ends a wait for a filter, and a `peek` leaves it running."""
         schema = self._schema
         with self._open(file, stop, peek) as stream:
             format = self._guess(file, stream) or "multislot"  # A blank file has no rows in any format.

@@ -66,10 +66,15 @@ class Block:
     def nbytes(self) -> int:
         return sum(array.nbytes for array in self.arrays if 0 not in array.strides)
 
+    @property
+    def _has_even_counts(self) -> bool:
+        """Whether `counts` is one number broadcast, which is how a `Store` keeps them if every cell has one id."""
+        return self.counts.size > 0 and not any(self.counts.strides)
+
     @functools.cached_property
     def id_starts(self) -> Ints:
         """Where each row's ids start, and where the last row's end."""
-        if self.counts.size and not any(self.counts.strides):
+        if self._has_even_counts:
             return np.arange(len(self) + 1) * int(self.counts[0].sum())
         return offsets_of(self.counts.sum(axis=1, dtype=np.int64))
 
@@ -83,7 +88,7 @@ class Block:
         def ragged(values: NDArray[Any], starts: Ints) -> NDArray[Any]:
             return gather(values, starts[rows], starts[rows + 1])
 
-        if self.counts.size and not any(self.counts.strides):
+        if self._has_even_counts:
             counts = np.full((len(rows), self.counts.shape[1]), self.counts[0, 0], np.int32)
         else:
             counts = self.counts.take(rows, axis=0).astype(np.int32, copy=False)
@@ -127,7 +132,7 @@ def _gather(values: NDArray[Any], starts: Ints, ends: Ints, result: NDArray[Any]
 
 
 def by_row(items: NDArray[Any], sizes: NDArray[Any], rows: int) -> tuple[NDArray[Any], NDArray[np.int32]]:
-    """From slot by slot to row by row."""
+    """Reorder items that lie slot by slot, in cells of these sizes, to lie row by row. Return them and their counts."""
     by_slot = sizes.astype(np.int32, copy=False).reshape(-1, rows)
     result = np.empty_like(items)
     counts = np.empty(by_slot.shape[::-1], np.int32)

@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 from oarlock.data.parsing import faults as fault
 from oarlock.data.parsing.faults import Faults, report
 from oarlock.data.parsing.hashing import hash_text, seeds_of
+from oarlock.data.parsing.letters import APOSTROPHE, CLOSE_BRACKET, OPEN_BRACKET, QUOTE, SPACE
 from oarlock.data.parsing.scan import (
     MAX_ROW_IDS,
     Floats,
@@ -141,7 +142,7 @@ def _trimmed(text: Text, start: int, stop: int) -> tuple[int, int]:
 @helper
 def _inside_brackets(text: Text, start: int, stop: int) -> tuple[int, int]:
     start, stop = _trimmed(text, start, stop)
-    if stop - start > 1 and byte(text, start) == 91 and byte(text, stop - 1) == 93:
+    if stop - start > 1 and byte(text, start) == OPEN_BRACKET and byte(text, stop - 1) == CLOSE_BRACKET:
         return _trimmed(text, start + 1, stop - 1)
     return start, stop
 
@@ -152,9 +153,9 @@ def _piece(text: Text, at: int, end: int, marks: Text, mark: int, size: int, quo
     stop = end
     close = 0
     if size:
-        if quotes or byte(marks, mark) == 32:  # Several spaces divide as one does.
+        if quotes or byte(marks, mark) == SPACE:  # Several spaces divide as one does.
             at = skip_spaces(text, at, end)
-        if quotes and at < end and (byte(text, at) == 34 or byte(text, at) == 39):
+        if quotes and at < end and (byte(text, at) == QUOTE or byte(text, at) == APOSTROPHE):
             close = find(text, at + 1, end, byte(text, at))
         for place in range(max(at, close), end - size + 1):
             matched = 0
@@ -185,6 +186,7 @@ def _hash_cells(
     found: Ints,
     unusual: Ints,
 ) -> tuple[int, int]:
+    """Fill the fields of `Hashed`, with the traits in `found`. Return how many ids and unusual ids there are."""
     text = borrowed(text)
     marks = borrowed(marks)
     seeds = borrowed(seeds)
@@ -233,6 +235,7 @@ def _read_cells(
     numbers: Floats,
     table: Ints,
 ) -> None:
+    """Fill `numbers`. `marks` and `lists` are from `_marks`, and `shapes` has the widths and then the origins."""
     text = borrowed(text)
     marks = borrowed(marks)
     for row in range(first.shape[0]):

@@ -7,6 +7,7 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from oarlock.data.parsing.letters import DOT, MINUS, NINE, ZERO
 from oarlock.data.parsing.scan import Text, byte, lowered, word
 from oarlock.kernels.jit import helper
 
@@ -34,14 +35,14 @@ def hash_text(text: Text, start: int, end: int, seeds: NDArray[np.uint64], space
     if (spelling == _TRUE) | (spelling == _FALSE):
         return np.int64(seeds[space, 1 if spelling == _TRUE else 2])
     point = end - 1
-    while point > start and byte(text, point) == 48:
+    while point > start and byte(text, point) == ZERO:
         point -= 1
-    if point < end - 1 and byte(text, point) == 46:
-        first = start + 1 if byte(text, start) == 45 else start
+    if point < end - 1 and byte(text, point) == DOT:
+        first = start + 1 if byte(text, start) == MINUS else start
         at = first
-        while 48 <= byte(text, at) <= 57:
+        while ZERO <= byte(text, at) <= NINE:
             at += 1
-        if at == point and at > first and (byte(text, first) != 48 or at == first + 1):
+        if at == point and at > first and (byte(text, first) != ZERO or at == first + 1):
             end = point
     return np.int64(_xxh64(text, start, end, seeds[space, 0]))
 

@@ -68,7 +68,7 @@ class ParsePlan:
     ) -> Block:
         """Complete and check what a parser found. `spans` has `[rows, len(texts)]` starts and ends."""
         schema = self.schema
-        (text, starts, ends) = spans
+        text, starts, ends = spans
         kept = len(self.texts) - len(schema.label_names)
         for k, name in enumerate(schema.label_names):
             if name not in self.absent:
@@ -110,14 +110,18 @@ class ParsePlan:
         meanings = [self.schema.label_value(spelling(row)) for row in examples[:distinct].tolist()]
         labels = np.array(meanings, np.float32)[kinds]
         if None in meanings and not self.scoring:
-            known = [*(self.schema.positive or ()), *(self.schema.negative or ())]
-            expected = "a label" if known else "0 or 1 (or -1/1, true/false, yes/no; `positive` names other labels)"
-            expected = f"one of {', '.join(known)}" if self.schema.negative else expected
+            expected = _expected_labels(self.schema)
             bad = np.isnan(labels)
             if name in self.schema.nullable_names:
                 bad &= np.array([label_word(spelling(row)) not in MISSING for row in examples[:distinct]])[kinds]
             faults.add(bad, lambda row: f"column {name!r}: expected {expected}, found {quoted(spelling(row))}")
         return labels
+
+
+def _expected_labels(schema: Schema) -> str:
+    if not schema.positive:
+        return "0 or 1 (or -1/1, true/false, yes/no; `positive` names other labels)"
+    return f"one of {', '.join([*schema.positive, *schema.negative])}" if schema.negative else "a label"
 
 
 def _check_unit(name: str, numbers: Floats, origin: int, faults: Faults) -> None:

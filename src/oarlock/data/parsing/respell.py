@@ -9,6 +9,7 @@ import unicodedata
 
 import numpy as np
 
+from oarlock.data.parsing.letters import DELETE, LOWER_X, SPACE, ZERO
 from oarlock.data.parsing.scan import Ints, Text, byte
 from oarlock.kernels.jit import helper, jit
 
@@ -61,8 +62,8 @@ def spell_binary(data: Text, starts: Ints, ends: Ints, text: Text, edges: Ints) 
                 text[at] = data[place]
                 at += 1
         else:
-            text[at] = 48
-            text[at + 1] = 120
+            text[at] = ZERO
+            text[at + 1] = LOWER_X
             at += 2
             for place in range(starts[k], ends[k]):
                 text[at] = _DIGITS[data[place] >> 4]
@@ -76,7 +77,7 @@ def _is_text(data: Text, start: int, end: int) -> bool:
     awaited = 0  # The bytes that the current character still needs.
     for at in range(start, end):
         letter = byte(data, at)
-        if letter < 32 or letter == 127 or letter > 0xF4 or (letter >> 6 == 2) != (awaited > 0):
+        if letter < SPACE or letter == DELETE or letter > 0xF4 or (letter >> 6 == 2) != (awaited > 0):
             return False
         awaited = awaited - 1 if awaited else (letter >= 0xC0) + (letter >= 0xE0) + (letter >= 0xF0)
-    return start == end or (awaited == 0 and byte(data, start) != 32 and byte(data, end - 1) != 32)
+    return start == end or (awaited == 0 and byte(data, start) != SPACE and byte(data, end - 1) != SPACE)

@@ -12,6 +12,7 @@ from numba import types
 from numba.core import cgutils
 from numpy.typing import NDArray
 
+from oarlock.data.parsing.letters import CASE_BIT, DOT, LOWER_E, MINUS, PLUS, SPACE, ZERO
 from oarlock.kernels.jit import helper, intrinsic
 from oarlock.kernels.runs import splat
 
@@ -105,7 +106,7 @@ def _run(typing: Any, text: Any, at: Any, low: Any, spread: Any) -> Any:
 
 @helper
 def is_space(letter: int) -> bool:
-    return (letter > 0) & (letter <= 32)
+    return (letter > 0) & (letter <= SPACE)
 
 
 @helper
@@ -119,7 +120,7 @@ def skip_spaces(text: Text, at: int, end: int) -> int:
 def token_end(text: Text, at: int) -> int:
     """The next white space. Every line ends in some."""
     while True:
-        run: int = _run(text, at, 33, 223)
+        run: int = _run(text, at, 33, 223)  # Every byte above `SPACE`, and NUL.
         at += run
         if run < 32:
             return at
@@ -129,7 +130,7 @@ def token_end(text: Text, at: int) -> int:
 def find_near(text: Text, at: int, end: int, wanted: int) -> int:
     """As `find`, and faster if the byte is near."""
     while at < end:
-        run: int = _run(text, at, wanted + 1, 254)
+        run: int = _run(text, at, wanted + 1, 254)  # Every byte but `wanted`.
         at += run
         if run < 32:
             break
@@ -172,7 +173,7 @@ def _decimal(letters: Any, count: int) -> Any:
 @helper
 def digit_run(text: Text, at: int) -> int:
     """How many digits follow, up to 32."""
-    run: int = _run(text, at, 48, 9)
+    run: int = _run(text, at, ZERO, 9)
     return run
 
 
@@ -197,20 +198,20 @@ def read_id(text: Text, at: int) -> tuple[Any, int, bool]:
     sign = 0
     if run == 0 or run > 20:  # Looking for a sign only now keeps it off the path from one id to the next.
         sign = byte(text, at)
-        at += (sign == 45) | (sign == 43)
-        while byte(text, at) == 48 and digit_run(text, at) > 1:
+        at += (sign == MINUS) | (sign == PLUS)
+        while byte(text, at) == ZERO and digit_run(text, at) > 1:
             at += 1
         run = digit_run(text, at)
     value, valid = _digits_value(text, at, run)
     at += run
-    if sign == 45:
+    if sign == MINUS:
         valid &= value <= np.uint64(1 << 63)
         value = np.uint64(0) - value
-    if byte(text, at) == 46:
-        zeros = _run(text, at + 1, 48, 0)
+    if byte(text, at) == DOT:
+        zeros = _run(text, at + 1, ZERO, 0)
         at += 1 + zeros
         # One zero is how a float is written, and one this large has lost its last digits.
-        valid &= zeros != 1 or (np.uint64(0) - value if sign == 45 else value) < np.uint64(1 << 53)
+        valid &= zeros != 1 or (np.uint64(0) - value if sign == MINUS else value) < np.uint64(1 << 53)
     return np.int64(value), at, valid and run <= 20
 
 
@@ -219,7 +220,7 @@ def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, 
     """Read a decimal that fits a float32. Return it, its end, and success. `point` 0 allows `.` and `,`."""
     run = digit_run(text, at)
     sign = byte(text, at)
-    if run == 0 and at < end and (sign == 45 or sign == 43):
+    if run == 0 and at < end and (sign == MINUS) | (sign == PLUS):
         at += 1
         run = digit_run(text, at)
     mantissa = 0.0
@@ -233,25 +234,26 @@ def read_number(text: Text, at: int, end: int, point: int) -> tuple[float, int, 
             scale -= run * fraction
         else:
             scale += run * (1 - fraction)
-        at = at + run
-        digits = digits + run
+        at += run
+        digits += run
         if run < 8:
-            if fraction or at == end or (byte(text, at) != point if point else byte(text, at) | 2 != 46):
+            # `| 2` turns a comma into a dot.
+            if fraction or at == end or (byte(text, at) != point if point else byte(text, at) | 2 != DOT):
                 break
-            at = at + 1
+            at += 1
             fraction = 1
         run = digit_run(text, at)
-    if at + 1 < end and byte(text, at) | 32 == 101:
+    if at + 1 < end and byte(text, at) | CASE_BIT == LOWER_E:
         direction = byte(text, at + 1)
-        at += 2 if direction == 45 or direction == 43 else 1
+        at += 2 if (direction == MINUS) | (direction == PLUS) else 1
         run = min(digit_run(text, at), min(end - at, 8))
         exponent: Any = np.int64(_decimal(word(text, at), run))
-        at = at + run
-        digits = digits * run
-        scale = scale + (-exponent if direction == 45 else exponent)
+        at += run
+        digits *= run  # An exponent without digits makes the number invalid.
+        scale += -exponent if direction == MINUS else exponent
     power = _POWERS[np.uint64(min(abs(scale), 308))]
     value = mantissa / power if scale < 0 else mantissa * power
-    return -value if sign == 45 else value, at, digits > 0 and value < _FLOAT32_LIMIT
+    return -value if sign == MINUS else value, at, digits > 0 and value < _FLOAT32_LIMIT
 
 
 @helper

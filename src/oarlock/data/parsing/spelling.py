@@ -36,6 +36,7 @@ _CLOCKS = ("", " %H:%M:%S", " %H:%M", " %-H:%M")
 _DATE_LIKE = re.compile(r"(19|20)\d\d[01]\d[0-3]\d|\w{1,9}[ ./年-]\w{1,3}([ ,./月-]+\d{1,4}日?)?( [\d:]{4,8})?")
 _ISO_DATE = re.compile(r"\d{4}-\d\d-\d\d([T ]\d\d:.*)?")
 _DATES_TRIED = 64
+_SHORTEST_DATE = len("1/2/25")
 _LEARNING = threading.Lock()  # Not one for each spelling, since a model that holds one can be copied.
 
 
@@ -185,13 +186,15 @@ class Spelling:
         """Refuse codes that have lost their leading zeros. In text, one stray short code proves nothing."""
         known = int(self._traits[slot])
         padded = known >> traits.PADDED & traits.LENGTHS
-        width = padded.bit_length() - 1
+        width = padded.bit_length() - 1  # That of the longest padded code so far.
         suspect_lengths = found & ((1 << width) - 1)
         if not suspect_lengths or found >> traits.PADDED & traits.LENGTHS:
             return
         numeric = slot in numeric_slots
-        if not numeric and not (suspect_lengths := suspect_lengths & ~(known | padded)):
-            return
+        if not numeric:
+            suspect_lengths &= ~(known | padded)  # Text of a length that the slot has had before is no surprise.
+            if not suspect_lengths:
+                return
         short = [text for text in cells.texts(column) if text.isdigit() and suspect_lengths >> len(text) & 1]
         if len(short) > (0 if numeric else 1):
             raise ColumnError(
@@ -214,9 +217,11 @@ class Spelling:
             )
 
     def _learn(self, cells: Cells, found: Ints, first: int) -> None:
+        """Keep the traits that were `found`, and narrow down each slot's date formats."""
         with _LEARNING:
             known = self._traits[first : first + len(found)]
-            unseen = ((known & traits.LENGTHS) == 0) & ((found & traits.LENGTHS) >> 6 != 0)
+            # Slots that have their first ids now, some of which are long enough to be dates.
+            unseen = ((known & traits.LENGTHS) == 0) & ((found & traits.LENGTHS) >> _SHORTEST_DATE != 0)
             known |= found
             doubtful = [slot - first for slot, formats in self._date_formats.items() if len(formats) > 1]
             for column in {*np.flatnonzero(unseen).tolist(), *doubtful}.intersection(range(len(found))):

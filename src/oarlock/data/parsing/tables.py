@@ -18,7 +18,7 @@ from oarlock.data.parsing.plan import ParsePlan
 from oarlock.data.parsing.respell import has_lost_digits
 from oarlock.data.parsing.scan import Floats, Ints
 from oarlock.data.parsing.spelling import Spelling
-from oarlock.data.parsing.typed_ids import LONG, hashed_ids, is_rounded
+from oarlock.data.parsing.typed_ids import MANY_ROWS, hashed_ids, is_rounded
 from oarlock.data.parsing.values import Column, joined, to_cells, to_column
 from oarlock.data.schema import HASHED, WEIGHTED, Schema
 from oarlock.errors import DataError
@@ -78,7 +78,7 @@ def split_features(schema: Schema, cells: Any) -> dict[str, list[Any]]:
     others: list[list[Any]] = [[] for _ in rows]
     for number, row in enumerate(rows):
         for key, value in row:
-            if (name := values.spelling(key).strip()) in columns:
+            if (name := values.csv_text(key).strip()) in columns:
                 columns[name][number] = value
             else:
                 others[number].append((key, value))
@@ -96,10 +96,10 @@ def _naming(columns: Sequence[str]) -> Iterator[None]:
 
 def _plain_numbers(plan: ParsePlan, columns: Mapping[str, Any], rows: int, numbers: Floats) -> bool:
     """Fill `numbers` in one step if a short table has many plain columns of them, and say whether it had."""
-    if rows >= LONG or len(plan.numbers) < 2 or any(width > 1 for _, width in plan.numbers.values()):
+    if rows >= MANY_ROWS or len(plan.numbers) < 2 or any(width > 1 for _, width in plan.numbers.values()):
         return False
     [(items, bounds), *others] = joined([columns[name] for name in plan.numbers], exact=False)
-    if others or bounds is not None or not isinstance(items, np.ndarray) or not _fit(items):
+    if others or bounds is not None or not isinstance(items, np.ndarray) or not _fit_float32(items):
         return False
     table = items.reshape(len(plan.numbers), rows).T
     if plan.schema.origins:
@@ -108,7 +108,7 @@ def _plain_numbers(plan: ParsePlan, columns: Mapping[str, Any], rows: int, numbe
     return True
 
 
-def _fit(numbers: NDArray[Any]) -> bool:
+def _fit_float32(numbers: NDArray[Any]) -> bool:
     return not (np.abs(numbers) > np.finfo(np.float32).max).any()
 
 
@@ -118,7 +118,7 @@ def _numbers(column: Column, shape: NumberColumn, faults: Faults) -> NDArray[Any
     items = column.items
     if isinstance(items, np.ndarray) and len(items) == rows * width:
         even = column.bounds is None or (np.diff(column.bounds) == width).all()
-        if even and _fit(items):
+        if even and _fit_float32(items):
             return (items - np.float64(shape.origin) if shape.origin else items).reshape(rows, width)
     # Text, ragged lists and bad values take the way that a CSV cell takes, and get its messages.
     return to_cells([column], rows).numbers([shape], ".", faults)
@@ -129,7 +129,7 @@ def _one_text(raw: Any, separator: str) -> Column:
     column = values.to_text_column(raw)
     if column.bounds is None:
         return column
-    items = [values.spelling(item) for item in values.to_list(column.items)]
+    items = [values.csv_text(item) for item in values.to_list(column.items)]
     separator = unbracketed(separator) or " "
     return Column([separator.join(items[start:end]) for start, end in itertools.pairwise(column.bounds)])
 
@@ -169,7 +169,7 @@ def _written_ids(
 
 def _written_id(item: object) -> int | None:
     """The id as an unsigned number, None if it is missing, and -1 if it is no id."""
-    text = values.spelling(item).strip()
+    text = values.csv_text(item).strip()
     match = re.fullmatch(r"([+-]?[0-9]{1,30})(\.0*)?", text)
     rounded = is_rounded(item) or has_lost_digits(text)
     if not match or not -(2**63) <= int(match[1]) < 2**64 or rounded:
@@ -198,4 +198,4 @@ def _pairs(cell: Any) -> list[tuple[Any, Any]]:
         cell = list(cell.items())
     items = cell if isinstance(cell, list | tuple | np.ndarray) else [cell]
     pairs = [(item[0], item[1]) if isinstance(item, list | tuple) and len(item) == 2 else (item, 1) for item in items]
-    return [pair for pair in pairs if values.spelling(pair[0]).strip()]
+    return [pair for pair in pairs if values.csv_text(pair[0]).strip()]

@@ -134,7 +134,7 @@ class _Tokens:
         def word(k: int) -> _Vector:
             letters = even.pick([(lane & -2) + k + lane % 2 * _LANES for lane in range(_LANES)], odd).view(_I8)
             places = [15 - 8 * k - lane % 8 for lane in range(8 * _LANES)]
-            return ((letters ^ 48) & sizes.exceeds(places)).view(_I64)
+            return ((letters ^ ord("0")) & sizes.exceeds(places)).view(_I64)
 
         self.high = word(0)
         self.low = word(1)
@@ -172,7 +172,7 @@ def _numbers(tokens: _Tokens) -> _Vector:
     """Digits and perhaps a point. One division of exact doubles rounds as Python does."""
     high = tokens.high
     low = tokens.low
-    high_point, low_point = ((word.view(_I8).equals(ord(".") ^ 48) & 1).view(_I64) for word in (high, low))
+    high_point, low_point = ((word.view(_I8).equals(ord(".") ^ ord("0")) & 1).view(_I64) for word in (high, low))
     early = low_point.equals(0)
     whole = (high_point | low_point).equals(0)
     tokens.wrong |= tokens.size.exceeds(NUMBER_LETTERS) | (tokens.size.equals(1) & low_point)
@@ -196,7 +196,7 @@ def _double(*words: _Vector) -> _Vector:
 
 @intrinsic
 def _read_eight(typing: Any, text: Any, ends: Any, token: Any, step: Any, most: Any, into: Any, at: Any) -> Any:
-    """Write the plain tokens that lead the next eight, but at `most` so many, and return how many they were."""
+    """Of the next eight tokens, write up to `most`, stopping at the first that is not plain. Return how many."""
     if not isinstance(step, types.IntegerLiteral):
         return None
 
@@ -278,7 +278,7 @@ def find_ends(text: Text, start: int, end: int, ends: Ends) -> None:
         if end - at < 63:
             bits &= (np.uint64(2) << np.uint64(end - at)) - one
         into = found
-        found = found + _count_ones(bits)
+        found += _count_ones(bits)
         while into < found:  # Eight at a time, since the end of a loop over each could not be predicted.
             for k in range(8):
                 ends[np.uint64(into + k)] = at + np.int64(trailing_zeros(bits))

@@ -1,12 +1,26 @@
 """What the hashing kernel notices about each id: traits that a number or a date would lose, and unusual spellings.
 
-A slot's traits are the bits of one integer, which says what any of its ids had.
+A slot's traits are the bits of one integer. Bit k is set once any of its ids has had the trait `NAMES[k]`.
 """
 
 from typing import Any
 
 import numpy as np
 
+from oarlock.data.parsing.letters import (
+    CASE_BIT,
+    COLON,
+    DOT,
+    HASH,
+    LESS_THAN,
+    LOWER_E,
+    LOWER_N,
+    MINUS,
+    NINE,
+    PLUS,
+    SPACE,
+    ZERO,
+)
 from oarlock.data.parsing.scan import Text, byte, digit_run, word
 from oarlock.kernels.jit import helper
 
@@ -33,8 +47,8 @@ NO_SECONDS = NAMES.index("no seconds")
 ISO_DATE = NAMES.index("ISO date")
 EMPTY = NAMES.index("empty")
 FIRST_WORD = NAMES.index(MISSING_WORDS[0])
-UNUSUAL = 62  # No trait of a slot: this id may have another spelling, which Python works out.
-LENGTHS = (1 << PADDED) - 1
+UNUSUAL = 62  # Set for one id, and never kept for its slot: it may have another spelling, which Python works out.
+LENGTHS = (1 << PADDED) - 1  # The bits of `length 0` and on, or after a shift by `PADDED`, those of `padded to 0`.
 
 _WORDS = np.array([int.from_bytes(text.encode(), "little") for text in MISSING_WORDS], np.uint64)
 _MIDNIGHT = np.uint64(int.from_bytes(b"00:00:00", "little"))
@@ -47,15 +61,16 @@ def traits_of(text: Text, start: int, end: int) -> Any:
     size = end - start
     first = byte(text, start)
     after_digits = start + 1 + digit_run(text, start + 1)
-    padded = ((first == 48) | (first == 43)) & (size > 1) & (after_digits >= end)
+    padded = ((first == ZERO) | (first == PLUS)) & (size > 1) & (after_digits >= end)
     traits = 1 << (min(size, LONGEST) + PADDED * padded)
     mark = byte(text, after_digits)
-    ends_in_digits = (after_digits + 2 <= end) & (end <= after_digits + 3) & (np.uint64(byte(text, end - 1) - 48) < 10)
-    traits |= np.int64(ends_in_digits & (mark | 32 == 101) & (first < 58)) << EXPONENT
-    traits |= np.int64((mark == 58) & (size == 5)) << NO_SECONDS
-    if (after_digits < end) & ((mark == 46) | (mark == 45) | (byte(text, after_digits + 1) == 43)):
-        traits |= _date_traits(text, start, end) if mark == 45 else _number_traits(text, start, after_digits, end)
-    if (size <= 4) & (((first | 32) == 110) | (first == 35) | (first == 60)):
+    has_short_tail = (after_digits + 2 <= end) & (end <= after_digits + 3)  # One or two bytes follow the mark.
+    ends_in_digit = np.uint64(byte(text, end - 1) - ZERO) < 10
+    traits |= np.int64(has_short_tail & ends_in_digit & (mark | CASE_BIT == LOWER_E) & (first <= NINE)) << EXPONENT
+    traits |= np.int64((mark == COLON) & (size == 5)) << NO_SECONDS
+    if (after_digits < end) & ((mark == DOT) | (mark == MINUS) | (byte(text, after_digits + 1) == PLUS)):
+        traits |= _date_traits(text, start, end) if mark == MINUS else _number_traits(text, start, after_digits, end)
+    if (size <= 4) & (((first | CASE_BIT) == LOWER_N) | (first == HASH) | (first == LESS_THAN)):
         letters = word(text, start) & np.uint64((1 << 8 * size) - 1)
         for k in range(len(_WORDS)):
             traits |= np.int64(letters == _WORDS[k]) << (FIRST_WORD + k)
@@ -69,9 +84,9 @@ def traits_of(text: Text, start: int, end: int) -> Any:
 
 @helper
 def _date_traits(text: Text, start: int, end: int) -> int:
-    if end - start < 10 or digit_run(text, start) != 4 or byte(text, start + 7) != 45:
+    if end - start < 10 or digit_run(text, start) != 4 or byte(text, start + 7) != MINUS:
         return 0
-    is_usual_time = end - start == 19 and byte(text, start + 10) == 32 and word(text, start + 11) != _MIDNIGHT
+    is_usual_time = end - start == 19 and byte(text, start + 10) == SPACE and word(text, start + 11) != _MIDNIGHT
     if end - start == 10 or is_usual_time:
         return 1 << ISO_DATE
     return 1 << ISO_DATE | 1 << UNUSUAL
@@ -80,18 +95,18 @@ def _date_traits(text: Text, start: int, end: int) -> int:
 @helper
 def _number_traits(text: Text, start: int, point: int, end: int) -> int:
     """For text whose first digits end at `point`, with a decimal point or an exponent."""
-    if not (48 <= byte(text, start) <= 57 or byte(text, start) == 45):
+    if not (ZERO <= byte(text, start) <= NINE or byte(text, start) == MINUS):
         return 0
-    after = point + 1 + digit_run(text, point + 1) if byte(text, point) == 46 else point
+    after = point + 1 + digit_run(text, point + 1) if byte(text, point) == DOT else point
     if after < end:
-        return 1 << UNUSUAL if byte(text, after) | 32 == 101 else 0
+        return 1 << UNUSUAL if byte(text, after) | CASE_BIT == LOWER_E else 0
     last = end - 1
-    while byte(text, last) == 48:
+    while byte(text, last) == ZERO:
         last -= 1
     if last > point:
-        first = start + (byte(text, start) == 45)
+        first = start + (byte(text, start) == MINUS)
         leading = 0  # The zeros that count for nothing, and the point among them.
-        while byte(text, first + leading) in (46, 48):
+        while byte(text, first + leading) in (DOT, ZERO):
             leading += 1
         has_more = leading > 5 or end - first - leading - (first + leading < point) > 17
         return int(last < end - 1) << TRAILING_ZERO | int(has_more) << MORE_DIGITS

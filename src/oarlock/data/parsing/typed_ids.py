@@ -20,7 +20,7 @@ from oarlock.data.parsing.spelling import AS_TEXT, Spelling, lost_digits
 from oarlock.data.parsing.values import Binary, Coded, Column, Items, Strings, joined, to_cells, to_column
 from oarlock.errors import DataError
 
-LONG = 1000  # With fewer rows than this, the cost is in the calls, so columns are handled together.
+MANY_ROWS = 1000  # With fewer rows than this, the cost is in the calls, so columns are handled together.
 
 _PLAIN_TYPES = {str, int, bool, type(None)}
 
@@ -28,7 +28,7 @@ _PLAIN_TYPES = {str, int, bool, type(None)}
 def hashed_ids(columns: list[Any], rows: int, spelling: Spelling, faults: Faults) -> tuple[Ints, NDArray[np.int32]]:
     """The ids of one column for each slot, row by row, and how many each cell has."""
     numeric = _NumericSlots(columns)
-    if rows < LONG or len(columns) < 2:
+    if rows < MANY_ROWS or len(columns) < 2:
         converted = []
         with contextlib.suppress(DataError):  # One by one, the column at fault is named.
             converted = joined(columns)
@@ -117,7 +117,7 @@ def _from_binary(items: Binary, spelling: Spelling, slot: int) -> Strings:
 
 def _text_of(value: Any, spelling: Spelling, slot: int) -> str:
     if isinstance(value, str) or values.is_absent(value):
-        return values.spelling(value)
+        return values.csv_text(value)
     if isinstance(value, bytes | bytearray):
         data, _, ends = _from_binary(Binary(value, np.array([0]), np.array([len(value)])), spelling, slot)
         return bytes(data[: ends[0]]).decode(errors="backslashreplace")
@@ -143,7 +143,7 @@ def _text_of(value: Any, spelling: Spelling, slot: int) -> str:
             )
         if spelling.has(slot, traits.EXPONENT) or (spelling.has(slot, traits.MORE_DIGITS) and not value.is_integer()):
             raise DataError(f"found the number {value}, which the training data may write in another way. {AS_TEXT}")
-    return values.spelling(value)
+    return values.csv_text(value)
 
 
 def is_rounded(value: Any) -> bool:

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from oarlock.data.parsing.block import offsets_of
 from oarlock.data.parsing.cells import Cells
+from oarlock.data.parsing.letters import MINUS, ZERO
 from oarlock.data.parsing.respell import spell_binary
 from oarlock.data.parsing.scan import Ints, Text, padded
 from oarlock.errors import DataError
@@ -172,8 +173,8 @@ def to_cells(columns: Sequence[Column], rows: int) -> Cells:
         starts.append(strings.starts + size)
         ends.append(strings.ends + size)
         edges.append(column.edges[:-1] + items)
-        size = size + len(strings.data)
-        items = items + len(strings.starts)
+        size += len(strings.data)
+        items += len(strings.starts)
     bounds = np.concatenate([*edges, np.array([items])])
     none = np.empty(0, np.int64)
     shape = ((len(bounds) - 1) // rows, rows) if rows else (len(columns), 0)
@@ -202,7 +203,7 @@ def to_strings(items: Items) -> Strings:
     try:
         data = "\0".join(items).encode(errors="replace")
     except TypeError:
-        items = list(map(spelling, items))
+        items = list(map(csv_text, items))
         data = "\0".join(items).encode(errors="replace")
     ends = np.append(np.flatnonzero(np.frombuffer(data, np.uint8) == 0), len(data))
     if len(ends) != len(items):  # Some have a NUL of their own.
@@ -220,8 +221,8 @@ def to_list(items: Items) -> list[Any]:
     return items if isinstance(items, list) else list(items.tolist())
 
 
-def spelling(value: object) -> str:
-    """The text of one value."""
+def csv_text(value: object) -> str:
+    """The text that a CSV file would have for one value."""
     if isinstance(value, str):
         return value
     if is_absent(value):
@@ -323,11 +324,11 @@ def _spell(values: Ints, signed: bool, text: Text, starts: Ints) -> None:
         rest = np.uint64(-values[k] if negative else values[k])
         while True:
             at -= 1
-            text[np.uint64(at)] = np.uint64(48) + rest % np.uint64(10)
+            text[np.uint64(at)] = np.uint64(ZERO) + rest % np.uint64(10)
             rest //= np.uint64(10)
             if rest == 0:
                 break
         if negative:
             at -= 1
-            text[at] = 45
+            text[at] = MINUS
         starts[k] = at
