@@ -81,6 +81,7 @@ class Identity:
         self._lines[name] = f"{name} {ids.hexdigest()} {weights.hexdigest()}"
 
     def seal(self, writer: Writer) -> None:
+        """Put the id in the manifest, once the dense weights and every table have been written."""
         dense = writer.manifest.trees["dense"].model_dump_json()  # It has the checksums of the tensors.
         lines = [*(self._lines[name] for name in sorted(self._lines)), dense]
         writer.manifest.id = xxhash.xxh3_128_hexdigest("\n".join(lines).encode())

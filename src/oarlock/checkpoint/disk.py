@@ -12,8 +12,9 @@ from pathlib import Path
 from oarlock.errors import ConfigError, StoreError
 from oarlock.transport import storage
 
-_AT_CWD = -100
-_EXCHANGE = 2
+# Linux's constants for renameat2.
+_AT_FDCWD = -100
+_RENAME_EXCHANGE = 2
 # The lock file of each folder that this process has claimed, and the descriptor that holds it open.
 _claims: dict[Path, int] = {}
 
@@ -73,7 +74,10 @@ def replace_file(path: Path, text: str, *, sync: bool = True, private: bool = Fa
     draft = sibling(path, f"new-{secrets.token_hex(4)}")
     try:
         draft.touch(0o600 if private else 0o666)
-        (write_synced if sync else Path.write_bytes)(draft, text.encode())
+        if sync:
+            write_synced(draft, text.encode())
+        else:
+            draft.write_bytes(text.encode())
         check_claim(path)
         draft.replace(path)
     finally:
@@ -122,7 +126,7 @@ def check_renames(parent: Path) -> None:
     draft = parent / f".probe.draft-{secrets.token_hex(4)}"
     try:
         draft.mkdir()
-        for _ in range(2):
+        for _ in range(2):  # The second rename replaces a file, which such a store may refuse too.
             replace_file(draft / "file", "")
         remove_folder(draft)
     finally:
@@ -130,6 +134,7 @@ def check_renames(parent: Path) -> None:
 
 
 def set_aside(path: Path, reason: str) -> None:
+    """Rename something so that it is kept, but no longer found under its name."""
     path.rename(path.with_name(f"{path.name}.{reason}-{secrets.token_hex(2)}"))
 
 
@@ -142,4 +147,4 @@ def remove_folder(path: Path) -> None:
 def _exchange(first: Path, second: Path) -> bool:
     """Swap two names in one step, where the system and the file system can."""
     rename = getattr(ctypes.CDLL(None), "renameat2", None)
-    return rename is not None and rename(_AT_CWD, bytes(first), _AT_CWD, bytes(second), _EXCHANGE) == 0
+    return rename is not None and rename(_AT_FDCWD, bytes(first), _AT_FDCWD, bytes(second), _RENAME_EXCHANGE) == 0

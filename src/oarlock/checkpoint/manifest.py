@@ -39,6 +39,8 @@ class Part(pydantic.BaseModel):
 
 
 class StoredTable(pydantic.BaseModel):
+    """A table's options and files. `waiting` counts the ids that have been seen and not yet admitted."""
+
     spec: dict[str, Any]
     step: int
     rows: int
@@ -64,7 +66,7 @@ class StoredTable(pydantic.BaseModel):
 
     @property
     def dtype(self) -> str:
-        """That of its weights."""
+        """The type in which its weights are stored."""
         return str(self.spec.get("dtype", "float32"))
 
 
@@ -103,7 +105,6 @@ class Manifest(pydantic.BaseModel):
     meta: dict[str, Any] = {}
 
     def parts(self) -> list[Part]:
-        tables = [table.parts + table.waiting_parts + table.removed_parts for table in self.tables.values()]
-        return [part for parts in tables for part in parts] + [
-            part for tree in self.trees.values() for part in tree.parts
-        ]
+        groups = [table.parts + table.waiting_parts + table.removed_parts for table in self.tables.values()]
+        groups += [tree.parts for tree in self.trees.values()]
+        return [part for parts in groups for part in parts]

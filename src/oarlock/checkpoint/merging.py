@@ -17,9 +17,9 @@ def applied(base: Pieces, deltas: Sequence[tuple[Pieces, Pieces]], empty: Column
     """The rows of `base` after each delta's `(changed, removed)` in turn. `empty` is a piece with no rows."""
     for window in _side_by_side([base, *(stream for delta in deltas for stream in delta)], empty):
         ids = np.concatenate([piece["ids"] for piece in window])
-        # Each entry's place among the weights, or -1 for a removal.
+        # A window has the base's rows, and then each delta's changed rows and removed ids.
         is_row = np.repeat([k == 0 or k % 2 == 1 for k in range(len(window))], [len(piece["ids"]) for piece in window])
-        places = np.where(is_row, is_row.cumsum() - 1, -1)
+        places = np.where(is_row, is_row.cumsum() - 1, -1)  # Among the weights, or -1 for a removal.
         order = hash_order(ids)  # It is stable, so the last entry of an id is its newest.
         ordered = ids[order]
         newest = order[np.append(ordered[1:] != ordered[:-1], True)]

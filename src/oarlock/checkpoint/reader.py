@@ -16,7 +16,11 @@ from oarlock.transport import storage
 
 
 class Reader:
-    """Damage is a `StoreError` that names the file. `checksum` is the manifest's, and so covers every file."""
+    """A stored folder, open for reading. Damage is a `StoreError` that names the file.
+
+    Attributes:
+        checksum: The manifest's, which covers every file, since the manifest has their checksums.
+    """
 
     def __init__(self, path: str | os.PathLike[str]) -> None:
         self.path = storage.retrying(lambda: _stored_folder(Path(path)), path)
@@ -80,7 +84,7 @@ class Reader:
         return known | sizes | {"tables": tables, "meta": contents.meta}
 
     def _checked(self, parts: Sequence[Part], layout: dict[str, tuple[Any, ...]]) -> Iterator[dict[str, NDArray[Any]]]:
-        """Other programs may write this format, and kernels check no bounds."""
+        """Pieces whose arrays fit `layout`. Other programs may write this format, and kernels check no bounds."""
         for part, piece in zip(parts, self.pieces(parts), strict=True):
             for name, (dtype, *tail) in layout.items():
                 if name not in piece or (piece[name].dtype, piece[name].shape) != (dtype, (piece["ids"].size, *tail)):

@@ -137,7 +137,7 @@ class Schema:
         self.optional_names = frozenset(names.expand("optional", self.optional))
         features = set(self.feature_names)
         targets = (*self.label_names, self.weight, self.group)
-        # The columns that training needs and scoring does not, and all that are read.
+        # The targets are the columns that training needs and scoring does not.
         self.target_names = tuple(dict.fromkeys(name for name in targets if name and name not in features))
         self.read_names = tuple(dict.fromkeys((*self.target_names, *self.feature_names, *self.keep_names)))
         self.hash_spaces = self._share_spaces()
@@ -180,13 +180,15 @@ class Schema:
         word = label_word(text)
         if not self.positive:
             return LABEL_WORDS.get(word)
-        unknown = self.negative or word in ("", "?", "na", "n/a", "nan", "null")
-        return self._meanings.get(word, None if unknown else 0.0)
+        if word in self._meanings:
+            return self._meanings[word]
+        is_missing = word in ("", "?", "na", "n/a", "nan", "null")
+        return None if self.negative or is_missing else 0.0
 
     def column_order(self, instance_id: bool = False, without: Container[str] = ()) -> tuple[str, ...]:
-        """The columns of a file without names, `without` those that come from elsewhere.
+        """The order of the columns in a file that does not name them. Those in `without` come from elsewhere.
 
-        With `instance_id`, one kept or ignored column may lead unlisted.
+        With `instance_id`, one kept or ignored column that the order leaves out is taken to be the file's first.
         """
         order = tuple(
             name for name in self.column_names or (*self.label_names, *self.feature_names) if name not in without

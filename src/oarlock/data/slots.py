@@ -53,7 +53,7 @@ class Slots:
         self._stamp: Stamp | None = None
         # Set by datasets: the slots of the next batches, nearest first.
         self._upcoming: Sequence[Slots] = ()
-        # Set by datasets.
+        # Set by datasets: the schema, format and spelling that the batch was read with.
         self._origin: Origin | None = None
         # Owned by SparseEmbedding: work done ahead for this batch. Shared with every selection.
         self._prepared: dict[object, object] = {}
@@ -71,14 +71,17 @@ class Slots:
         chosen = _positions(self.names, names)
         root = self._root if self._root is not None else self
         if root._stamp is None or not root._stamp.fits(root):
-            root._stamp, root._selections = Stamp.of(root), {}
+            root._stamp = Stamp.of(root)
+            root._selections = {}
         if key not in root._selections:
             source, offsets = _select(self.offsets.numpy(), len(self), len(self.names), chosen)
             index = torch.from_numpy(source)
             weights = None if self.weights is None else self.weights[index]
             root._selections[key] = (self.ids[index], torch.from_numpy(offsets), weights)
         selection = Slots(names, *root._selections[key], rows=len(self))
-        selection._root, selection._key, selection._prepared = root, key, root._prepared
+        selection._root = root
+        selection._key = key
+        selection._prepared = root._prepared
         return selection
 
     def last(self, counts: Mapping[str, int]) -> "Slots":
@@ -146,12 +149,14 @@ def _select(
     result[0] = 0
     for row in range(rows):
         for k in range(len(chosen)):
-            cell, new = row * width + chosen[k], row * len(chosen) + k
+            cell = row * width + chosen[k]
+            new = row * len(chosen) + k
             result[new + 1] = result[new] + max(offsets[cell + 1] - offsets[cell], 0)
     source = np.empty(result[-1], np.int64)
     for row in range(rows):
         for k in range(len(chosen)):
-            cell, new = row * width + chosen[k], row * len(chosen) + k
+            cell = row * width + chosen[k]
+            new = row * len(chosen) + k
             for j in range(result[new + 1] - result[new]):
                 source[result[new] + j] = offsets[cell] + j
     return source, result

@@ -76,7 +76,10 @@ def _is_whole(source: str) -> bool:
 
 
 def _read_save(source: str, files: list[File], layout: Layout, index: int) -> Iterator[NDArray[Any]]:
-    """A save does not say how many shards it has. But shard k of n holds the ids that leave k when divided by n."""
+    """The records of one save, and then an error if its last shards are missing.
+
+    A save does not say how many shards it has. But shard k of n holds the ids that leave k when divided by n.
+    """
     divisor = 0
     rows = 0
     shards = 0

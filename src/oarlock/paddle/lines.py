@@ -126,7 +126,7 @@ class Layout:
 
 
 def _leading(cells: Any, kind: Any) -> NDArray[Any]:
-    """The cells as numbers, up to the first that is none."""
+    """The cells as numbers, up to the first that is not a number, which is found by halving."""
     try:
         return np.asarray(cells.cast(kind).to_numpy())
     except pa.ArrowInvalid:

@@ -70,8 +70,8 @@ class Dataset(Passes[Batch]):
         self.shuffle_buffer = check_count("shuffle_buffer", shuffle_buffer, 0)
         self.skipped = 0
         found = find_files(files, file_order == "given")
-        folder = pipe_folder and os.fspath(pipe_folder)
-        self._source = Source(found, schema, format, pipe_command, folder or None, labels == "optional", hash_version)
+        folder = os.fspath(pipe_folder) if pipe_folder else None
+        self._source = Source(found, schema, format, pipe_command, folder, labels == "optional", hash_version)
         self._warned_of_empty = False
         self._parts: tuple[Part, ...] = ()
         self._negative_rate = 1.0
@@ -184,12 +184,16 @@ class Dataset(Passes[Batch]):
         return [Slice(batch, len(batch.sparse), start + stride * k) for k, batch in enumerate(batches, 1)]
 
     def _warn_of_empty(self, empties: list[list[int]]) -> None:
-        """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way."""
+        """Name, once, the features that no worker has seen a value of. A misspelt slot shows in no other way.
+
+        `empties` has, for each worker, the places of those flags of `all_empty` that are still set.
+        """
         features = (*self.schema.dense_names, *self.schema.slot_names)
         flags = set(empties[0]).intersection(*empties)
         if self.schema.dense and self.format == "libsvm":  # The slot is for features that `dense` does not list.
             flags.discard(self.schema.dense_width)
-        never = [] if len(features) in flags else [features[k] for k in sorted(flags)]
+        has_no_rows = len(features) in flags
+        never = [] if has_no_rows else [features[k] for k in sorted(flags)]
         never = [name for name in never if name not in self.schema.optional_names or not self._source.scoring]
         if never and not self._warned_of_empty and comm.index() == 0:
             files = listed((file.name for file in self._source.files), 1)

@@ -63,7 +63,7 @@ def from_columns(schema: Schema, columns: Any, format: str, spelling: Spelling |
     Only the features are needed. A cell may be a list, and for libsvm and libffm a dict from id to weight.
     """
     check_format(format)
-    keys, column_at = _opened(columns)
+    keys, column_at = _names_and_getter(columns)
     names = tuple(map(str, keys))
     if structs := _structs(schema, names):
         plain = {name: column_at(place) for place, name in enumerate(names) if place not in structs}
@@ -104,8 +104,8 @@ def _refuse_bad_rows(faults: Faults) -> None:
         raise DataError(f"row {row} (counting from 0), {faults.explain(row)}")
 
 
-def _opened(table: Any) -> tuple[list[Any], Callable[[int], Any]]:
-    """A table's column names, and what gives the column in some place."""
+def _names_and_getter(table: Any) -> tuple[list[Any], Callable[[int], Any]]:
+    """A table's column names, and a function that gives a column by its place."""
     if hasattr(type(table), "_get_column_array"):  # To make a Series, pandas takes longer than we take to parse it.
         return table.columns.tolist(), table._get_column_array
     if type(table).__module__.startswith("polars"):

@@ -51,7 +51,8 @@ def find_latest(source: Source, parts: Sequence[Part], column: str, fraction: fl
                     f"{piece.chunk.where(rows[row])}, column {column!r}: to order the rows, expected numbers in all "
                     f"of them, or dates such as 2025-01-22 09:30, found {quoted(cells[row])}"
                 )
-            times += [found] if len(found) else []
+            if len(found):
+                times.append(found)
             places.append(starts.setdefault(piece.file, sum(sizes)) + piece.first + rows)
             sizes[piece.file] += piece.chunk.rows
     late = np.zeros(sum(sizes), np.bool_)

@@ -87,11 +87,11 @@ class Loader(Passes[Any]):
         self._start = 0
         # With a generator of its own, starting a pass draws nothing from the model's random numbers.
         self._generator = torch.Generator()
-        options["worker_init_fn"] = functools.partial(_start_loading, options.get("worker_init_fn"))
+        options["worker_init_fn"] = functools.partial(_init_process, options.get("worker_init_fn"))
         if options.get("num_workers") and multiprocessing.get_start_method(allow_none=True) != "spawn":
             # Python 3.14's default, a fork server, runs the script again and dies of a scheduler's SIGTERM.
             options.setdefault("multiprocessing_context", "fork")
-        self._loader = DataLoader(dataset, batch_sampler=_Filled(self), generator=self._generator, **options)
+        self._loader = DataLoader(dataset, batch_sampler=_NonEmptySlices(self), generator=self._generator, **options)
 
     def __len__(self) -> int:
         """The number of batches in a pass."""
@@ -116,7 +116,7 @@ class Loader(Passes[Any]):
 
 
 @dataclasses.dataclass
-class _Filled:
+class _NonEmptySlices:
     """The slices of a loader's current pass that have rows."""
 
     loader: Loader
@@ -143,12 +143,11 @@ def distributed_loader(
     return Loader(dataset, batch_size, shuffle, seed, options)
 
 
-def _start_loading(users_own: Callable[[int], None] | None, index: int) -> None:
+def _init_process(worker_init_fn: Callable[[int], None] | None, index: int) -> None:
     """Make a loader's process obey only its parent's SIGTERM.
 
     A scheduler signals all of a job's processes, and the worker still needs batches to reach its checkpoint.
     """
-
     parent = multiprocessing.parent_process()
     assert parent is not None
 
@@ -161,8 +160,8 @@ def _start_loading(users_own: Callable[[int], None] | None, index: int) -> None:
         signal.signal(signal.SIGINT, signal.SIG_IGN)
         signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGTERM])
         threading.Thread(target=obey_parent, daemon=True).start()
-    if users_own is not None:
-        users_own(index)
+    if worker_init_fn is not None:
+        worker_init_fn(index)
 
 
 def _without_rows(one: Any, two: Any) -> Any:

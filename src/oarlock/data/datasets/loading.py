@@ -82,7 +82,7 @@ def load(pieces: Iterator[Piece], loadings: Sequence[Loading], bad_rows: BadRows
             yield work
 
     def keep(work: _Work) -> None:
-        # The waits are for a piece that another thread has begun, and that needs nothing but the CPU.
+        # These waits need no deadline: another thread has begun the piece before, which needs nothing but the CPU.
         try:
             parsed = [work.piece.parse(rows) for _, rows, _ in work.shares]
             work.turn.wait()

@@ -5,7 +5,7 @@ import dataclasses
 import functools
 import threading
 from collections.abc import Generator, Sequence
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -40,6 +40,20 @@ class _Loaded:
     hash_version: int
     # The shuffle for which this worker has the right rows, their order in it, and their places.
     arranged: tuple[str, Ints, Ints] | None = None
+
+
+class _Report(NamedTuple):
+    """What a worker tells the others of its `Loading`."""
+
+    counts: list[int]
+    skipped: int
+    absent: list[str]
+    empty: list[int]
+
+    @classmethod
+    def of(cls, loading: Loading) -> "_Report":
+        empty = np.flatnonzero(loading.empty).tolist()
+        return cls(loading.counts, loading.skipped, sorted(loading.builder.absent), empty)
 
 
 class InMemoryDataset(Dataset):
@@ -96,28 +110,14 @@ class InMemoryDataset(Dataset):
                 [(loadings, bad_rows)] = self._preload
         finally:
             self._end_preload()
-        mine = [
-            [
-                each.counts,
-                each.skipped,
-                sorted(each.builder.absent),
-                bad_rows.first,
-                np.flatnonzero(each.empty).tolist(),
-            ]
-            for each in loadings
-        ]
-        everyone = comm.all_gather_json([mine, self._source.filter_outputs()], "loading the data into memory")
-        gathered, outputs = zip(*everyone, strict=True)
+        mine = [list(map(_Report.of, loadings)), bad_rows.first, self._source.filter_outputs()]
+        by_worker, examples, outputs = zip(*comm.all_gather_json(mine, "loading the data into memory"), strict=True)
         self._source.compare_filter_outputs(outputs)
-        reports = [report for worker in gathered for report in worker]
-        self._count_skipped(sum(report[1] for report in reports), next((each[3] for each in reports if each[3]), ""))
-        for k, (dataset, loading) in enumerate(zip(family, loadings, strict=True)):
-            counts, skipped, absent, _, empties = zip(*(worker[k] for worker in gathered), strict=True)
-            starts = offsets_of(np.max(counts, axis=0))
-            store = loading.finish(starts, frozenset().union(*absent))
-            dataset.skipped = sum(skipped)
-            dataset._warn_of_empty(list(empties))
-            dataset._loaded = _Loaded(store, int(starts[-1]), int(starts[-1]) - dataset.skipped, loading.hash_version)
+        by_dataset = [[_Report(*worker[k]) for worker in by_worker] for k in range(len(family))]
+        skipped = sum(report.skipped for reports in by_dataset for report in reports)
+        self._count_skipped(skipped, next(filter(None, examples), ""))
+        for dataset, loading, reports in zip(family, loadings, by_dataset, strict=True):
+            dataset._finish_loading(loading, reports)
         tuning.return_freed_memory()
 
     def release_memory(self) -> None:
@@ -183,10 +183,21 @@ class InMemoryDataset(Dataset):
 
     def fingerprint(self) -> dict[str, Any]:
         """What decides the batches, as JSON, so that a run does not resume on other data."""
-        local = {"local_shuffle": self._local_shuffle, "slots_shuffle": list(self._swapped), "workers": comm.size()}
-        return (
-            super().fingerprint() | {"shuffle": self.shuffle} | (local if self._local_shuffle or self._swapped else {})
-        )
+        found = super().fingerprint() | {"shuffle": self.shuffle}
+        if self._local_shuffle or self._swapped:
+            found["local_shuffle"] = self._local_shuffle
+            found["slots_shuffle"] = list(self._swapped)
+            found["workers"] = comm.size()
+        return found
+
+    def _finish_loading(self, loading: Loading, reports: list[_Report]) -> None:
+        """Keep this worker's rows, now that every worker has reported on its own."""
+        starts = offsets_of(np.max([report.counts for report in reports], axis=0))
+        store = loading.finish(starts, frozenset(name for report in reports for name in report.absent))
+        self.skipped = sum(report.skipped for report in reports)
+        self._warn_of_empty([report.empty for report in reports])
+        places = int(starts[-1])
+        self._loaded = _Loaded(store, places, places - self.skipped, loading.hash_version)
 
     def _reseed(self, seed: int | None) -> None:
         if seed is not None:

@@ -29,6 +29,7 @@ _log = logging.getLogger("oarlock")
 
 _REPORTED = 10
 _SAMPLED_BYTES = 32 << 20
+_INDEX_BYTES = 32  # For each row in memory: its number, its place, its order and where its ids start.
 
 Bad = dict[int, Callable[[], str]]
 """The bad rows of a block, by their places in it, and a way to describe each."""
@@ -131,9 +132,10 @@ class Source:
     def pieces(
         self, numbers: Sequence[int], stop: threading.Event | None = None, peek: bool = False, batch_size: int = 1
     ) -> Generator[Piece, None, None]:
-        """Read the files with these numbers. Setting `stop` makes it raise `Stopped` soon. A `peek` is no pass.
+        """Read the files with these numbers. Setting `stop` makes it raise `Stopped` soon.
 
-        Pieces tend to end where batches of `batch_size` do.
+        After a `peek`, a filter is left running for the next reader. Pieces tend to end where batches of
+        `batch_size` do.
         """
         line_reader = lines.LineReader(batch_size)
         total = max(sum(self.files[number].size for number in numbers), 1)
@@ -235,13 +237,12 @@ class Source:
     def estimated_bytes(self) -> int:
         """Roughly what all rows take in memory. Every worker gets the same answer."""
         if self.command:  # How far a filter has read when its first rows arrive differs from run to run.
-            return sum(file.size * (1 if _is_plain(file) else 5) for file in self.files)
+            return sum(file.size * (1 if _looks_like_text(file) else 5) for file in self.files)
         with self._peek() as pieces:
             for piece in pieces:
                 block, _ = piece.chunk.parse(np.arange(min(piece.chunk.rows, 1000)))
-                return int(
-                    (block.nbytes / len(block) + 32) * piece.chunk.rows / max(piece.span[1] - piece.span[0], 1e-12)
-                )
+                row_bytes = block.nbytes / len(block) + _INDEX_BYTES
+                return int(row_bytes * piece.chunk.rows / max(piece.span[1] - piece.span[0], 1e-12))
         return 0
 
     def fingerprint(self) -> dict[str, Any]:
@@ -268,9 +269,8 @@ class Source:
         line_reader = lines.LineReader()
         for share in shares(self.files, _SAMPLED_BYTES):
             first = 0
-            with contextlib.closing(
-                self.reader.chunks(line_reader, self.files[share.file], None, True, share)
-            ) as chunks:
+            chunks = self.reader.chunks(line_reader, self.files[share.file], stop=None, peek=True, share=share)
+            with contextlib.closing(chunks):
                 for chunk in chunks:
                     yield Piece(chunk, share.file, first, (0, 1))
                     first += chunk.rows
@@ -279,6 +279,6 @@ class Source:
         return contextlib.closing(self.pieces(range(len(self.files)), peek=True))
 
 
-def _is_plain(file: File) -> bool:
+def _looks_like_text(file: File) -> bool:
     with file.open() as stored:
         return b"\0" not in stored.read(4096)

@@ -51,15 +51,15 @@ class Builder:
     def __init__(self, schema: Schema) -> None:
         self.absent: frozenset[str] = frozenset()
         self._empty = Block.empty(schema)
-        self._buffers = [np.empty(0, np.uint8) for _ in range(6)]
-        self._sizes = [0] * 6
+        self._kinds = _stored_arrays(self._empty, np.empty(0, np.int64))
+        self._buffers = [np.empty(0, np.uint8) for _ in self._kinds]
+        self._sizes = [0] * len(self._kinds)
         self._counts: list[NDArray[Any]] = []
 
     def add(self, block: Block, numbers: Ints, progress: float) -> None:
         """Append rows. With them, about the fraction `progress` of all rows is here."""
         self.absent |= block.absent
-        arrays: Any = block.numbers, block.lengths, block.ids, block.weights, block.text, numbers
-        for k, raw in enumerate(map(_raw, arrays)):
+        for k, raw in enumerate(map(_raw, _stored_arrays(block, numbers))):
             start = self._sizes[k]
             end = self._sizes[k] + len(raw)
             old = self._buffers[k]
@@ -76,19 +76,22 @@ class Builder:
 
     def finish(self, absent: frozenset[str]) -> Store:
         """All that was added."""
-        like = self._empty
         rows = sum(map(len, self._counts))
         for buffer, size in zip(self._buffers, self._sizes, strict=True):
             buffer.resize(size, refcheck=False)
-        kinds: Any = like.numbers, like.lengths, like.ids, like.weights, like.text, like.ids
         values, lengths, ids, weights, text, numbers = (
-            _shaped(buffer, kind, rows) for buffer, kind in zip(self._buffers, kinds, strict=True)
+            _shaped(buffer, kind, rows) for buffer, kind in zip(self._buffers, self._kinds, strict=True)
         )
         if any(any(counts.strides) for counts in self._counts if counts.size):
             counts = np.concatenate(self._counts)
         else:
-            counts = np.broadcast_to(np.uint8(1), (rows, like.counts.shape[1]))
+            counts = np.broadcast_to(np.uint8(1), (rows, self._empty.counts.shape[1]))
         return Store(Block(values, counts, lengths, ids, weights, text, absent), numbers)
+
+
+def _stored_arrays(block: Block, numbers: Ints) -> tuple[NDArray[Any], ...]:
+    """What a builder keeps as bytes: all but the counts."""
+    return block.numbers, block.lengths, block.ids, block.weights, block.text, numbers
 
 
 def _raw(array: NDArray[Any]) -> Text:

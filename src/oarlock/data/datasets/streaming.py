@@ -25,10 +25,14 @@ _AGREED_STEPS = 16
 _GROUP_STEPS = 256
 
 _Window = list[tuple[Piece, Ints]]
+"""Consecutive rows that are parsed and shuffled together: some pieces, and the rows taken from each."""
 
 
 class _Reading(NamedTuple):
-    """What one worker reads: of these files, cut into batches of `batch_size`, the slices of `worker`."""
+    """What one worker reads: the slices of `worker`, when these files are cut into batches of `batch_size`.
+
+    `shuffle` is text that seeds the shuffle, if there is one.
+    """
 
     files: list[int]
     batch_size: int
@@ -149,7 +153,7 @@ class QueueDataset(Dataset):
             for window in self._windows(pieces, reading):
                 rows = sum(len(chosen) for _, chosen in window)
                 count = -(-rows // size)
-                skip = max(start - done, 0)
+                skip = max(start - done, 0)  # How many of the window's `count` batches come before `start`.
                 last, chosen = window[-1]
                 before = progress
                 progress = last.progress_at(int(chosen[-1]) + 1)
@@ -159,20 +163,13 @@ class QueueDataset(Dataset):
                     places = places[places.searchsorted(skip * size) :]
                 if len(places) or skip < count:
                     if reading.shuffle:
-                        block, bad = _parse_shuffled(
-                            window, permute(places, rows, key_of("rows", reading.shuffle, done))
-                        )
+                        shuffled = permute(places, rows, key_of("rows", reading.shuffle, done))
+                        block, bad = _parse_shuffled(window, shuffled)
                     else:
                         block, bad = _parse(window, places)
-                    good = count
-                    failure = None
-                    for place in sorted(bad):
-                        try:
-                            bad_rows.add(bad[place])
-                        except DataError as error:
-                            good = int(places[place]) // size
-                            failure = error
-                            break
+                    # The batches before the one with a bad row too many are still good to train on.
+                    failed_row, failure = _count_bad(bad, bad_rows)
+                    good = int(places[failed_row]) // size if failure else count
                     if bad or skip:
                         wanted = (places >= skip * size) & (places < good * size)
                         wanted[list(bad)] = False
@@ -183,9 +180,8 @@ class QueueDataset(Dataset):
                     if skip < good:
                         bounds = places.searchsorted(np.arange(skip, good + 1) * size)
                         stride = (progress - before) / count
-                        yield self._cut(
-                            block, bounds, before + stride * skip, before + stride * good, done * size + places
-                        )
+                        span = before + stride * skip, before + stride * good
+                        yield self._cut(block, bounds, *span, done * size + places)
                     if failure:
                         raise failure
                 done += count
@@ -215,6 +211,16 @@ class QueueDataset(Dataset):
             yield list(waiting)
 
 
+def _count_bad(bad: Bad, bad_rows: BadRows) -> tuple[int, DataError | None]:
+    """Count a block's bad rows in order. If one is beyond the allowance, return its place and its error."""
+    for place in sorted(bad):
+        try:
+            bad_rows.add(bad[place])
+        except DataError as error:
+            return place, error
+    return 0, None
+
+
 def _parse(window: _Window, wanted: Ints) -> tuple[Block, Bad]:
     """Parse the rows of a window that have these ascending numbers."""
     blocks = []
@@ -226,7 +232,7 @@ def _parse(window: _Window, wanted: Ints) -> tuple[Block, Bad]:
         block, found = piece.parse(rows if end - done == len(rows) else rows[wanted[done:end] - first])
         blocks.append(block)
         bad |= {done + place: describe for place, describe in found.items()}
-        first = first + len(rows)
+        first += len(rows)
         done = end
     return Block.join(blocks), bad
 

@@ -90,11 +90,8 @@ def judge(name: str, cells: Sequence[str], clicks: NDArray[np.bool_]) -> tuple[K
         if named.is_id or not rare or any(re.fullmatch(r"[0-9a-fA-F]+", cell) for cell in others):
             if not named.is_id and all(map(_GROUPED_NUMBER.fullmatch, others)):
                 return "dense", "numbers"
-            if (
-                not named.is_id
-                and len(others) > max(len(rows) / 2, _ENOUGH_ROWS)
-                and all(map(_AMOUNT.fullmatch, others))
-            ):
+            are_many = len(others) > max(len(rows) / 2, _ENOUGH_ROWS)
+            if not named.is_id and are_many and all(map(_AMOUNT.fullmatch, others)):
                 raise DataError(
                     f"column {name!r}: expected plain numbers, found {min(others)!r}, which has a unit. "
                     "Remove the unit, or name the column in --ignore or --sparse"
@@ -126,6 +123,7 @@ def origin(numbers: NDArray[np.floating]) -> int:
 
 
 def _judge_whole(named: _Name, numbers: Doubles, clicks: NDArray[np.bool_], unique: bool) -> tuple[Kind, str]:
+    """The kind of a column of whole numbers. `unique` says that hardly any of them repeats."""
     values, which, counts = np.unique(numbers, return_inverse=True, return_counts=True)
     low = values[0]
     high = values[-1]
@@ -153,7 +151,7 @@ def _judge_whole(named: _Name, numbers: Doubles, clicks: NDArray[np.bool_], uniq
 
 
 def _is_unix_time(numbers: Doubles, named: bool) -> bool:
-    """Without a name that says so, long ids must not pass for times."""
+    """Whether the numbers are Unix times. Unless the column is `named` as a time, long ids must not pass for them."""
     times = numbers[numbers > 0]
     for unit in (1, 1e3, 1e6, 1e9) if named else (1, 1e3):
         seconds = times / unit
@@ -190,7 +188,7 @@ def _is_numbering(values: Doubles, rates: Doubles, counts: NDArray[np.int64], na
     gaps = ((counts - following) ** 2 / (counts + following))[common]
     if len(gaps) >= 100 and 2 * counts[common].sum() > rows and np.median(gaps) > 2:
         return True
-    # Older things have lower numbers, so ids may follow the label too. That counts only beside a name.
+    # Older things have lower numbers, so ids may follow the label too. A trend rules out ids only in a named column.
     has_trend = np.ptp(rates) > 0 and abs(np.corrcoef(values, rates)[0, 1]) > 4 / np.sqrt(len(values))
     bins, _ = np.histogram(values, 4, weights=counts)
     return bool(bins.max() < 2 * bins.min() and (nameless or not has_trend))

@@ -15,7 +15,7 @@ _PREFIXES = ("no", "not", "non", "un", "dis", "in")
 
 def with_label(file: str, label: str, cells: Sequence[str], given: Schema, notes: list[str]) -> Schema:
     """`given`, with the label and what its values mean."""
-    schema = given.replace(label=label, sparse=[f"not {label}"])
+    schema = given.replace(label=label, sparse=[f"not {label}"])  # The default slot, `ids`, could be the label's name.
     counts = collections.Counter[str]()
     spellings: dict[str, str] = {}
     for text, count in collections.Counter(cells).most_common():
@@ -55,6 +55,7 @@ def with_label(file: str, label: str, cells: Sequence[str], given: Schema, notes
 
 
 def _is_negative(text: str, other: str) -> bool:
+    """Whether a label's value says no, by itself or as `unpaid` does beside `paid`."""
     word = label_word(text)
     denies_other = word.removesuffix(label_word(other)).rstrip(" _-") in _PREFIXES
     return LABEL_WORDS.get(word) == 0 or denies_other or bool(_NEGATION.match(word))

@@ -8,7 +8,7 @@ from oarlock.data.parsing.cells import unbracketed
 from oarlock.data.parsing.scan import MISSING
 
 _ROWS = 2000
-_HIVE = "\x02"
+_HIVE = "\x02"  # What divides the items of a list in Hive's text files.
 _WORD = re.compile(r"[\w.+#@/:&'-]+")
 _NUMBER_STYLES = (
     NUMBER,
@@ -25,12 +25,10 @@ def separator_of(cells: Sequence[str]) -> str:
         return ""
     bracketed = [cell[1:-1].strip() for cell in cells if cell[0] + cell[-1] == "[]"]
     if 2 * len(bracketed) > len(cells) and not any(cell.startswith(("{", "[")) for cell in bracketed):
-        is_numpy = any(" " in cell for cell in bracketed) and not any("," in cell for cell in bracketed)
-        return (
-            "[ ]"
-            if is_numpy and not all(re.fullmatch(r"""('[^']*'|"[^"]*")?""", cell) for cell in bracketed)
-            else "[,]"
-        )
+        # NumPy writes `[1 2]`, but the space in `['New York']` divides nothing.
+        only_spaces = any(" " in cell for cell in bracketed) and not any("," in cell for cell in bracketed)
+        single_texts = all(re.fullmatch(r"""('[^']*'|"[^"]*")?""", cell) for cell in bracketed)
+        return "[ ]" if only_spaces and not single_texts else "[,]"
     for separator in ("|", _HIVE):
         if 100 * sum(separator in cell for cell in cells) > len(cells):
             return separator
@@ -59,7 +57,7 @@ def judge(cells: Sequence[str], separator: str, numbers: bool = False) -> tuple[
 
 
 def _divides(separator: str, cells: list[str]) -> bool:
-    """These marks also occur within one value: in prose, `Portland, OR`, `1,5` and `2025-01-22 09:30`."""
+    """Whether a mark divides lists. It may also be within one value, as in `Portland, OR`, `1,5` and prose."""
     lists = [items_of(cell, separator) for cell in cells]
     longer = [items for items in lists if len(items) > 1]
     if 10 * len(longer) <= len(lists) or any(all(map(style.fullmatch, cells)) for style in _NUMBER_STYLES):

@@ -81,9 +81,7 @@ def infer_schema(
     asked = _overruled(sample, header, format, {"sparse": sparse, "dense": dense, "ignore": ignore})
     if label in asked:
         raise ConfigError(f"{label!r} is the label, so it cannot be in {asked[label]} too")
-    untyped = collections.Counter(split_type(name)[0] for name in sample.cells)
-    short = {name: split_type(name)[0] if untyped[split_type(name)[0]] == 1 else name for name in sample.cells}
-    short = {name: names.literal(own) for name, own in short.items()}
+    short = _short_names(list(sample.cells))
     if binary:
         schema = with_label(file.name, short[label], sample.cells[label], given, notes)
     else:
@@ -94,7 +92,7 @@ def infer_schema(
     if all(column.kind == "ignore" for column in judged.values()):
         advice = "name some with --sparse or --dense"
         raise DataError(f"{file.name}: expected features beside the label, found none; {advice}")
-    return Inferred(schema.replace(**_keys(judged, sample, short, notes)), format, notes)
+    return Inferred(schema.replace(**_schema_arguments(judged, sample, short, notes)), format, notes)
 
 
 def _first_with_rows(files: list[File], label: str, format: str | None, given: Schema) -> tuple[File, str]:
@@ -153,6 +151,13 @@ def _partition_keys(files: list[File]) -> dict[str, bool]:
     """The columns that folders give, and whether each has several values."""
     keys = dict.fromkeys(key for file in files for key in file.partition)
     return {key: len({file.partition.get(key) for file in files}) > 1 for key in keys}
+
+
+def _short_names(columns: list[str]) -> dict[str, str]:
+    """What the schema calls each column: `user` for `user:token`, unless two columns would then have one name."""
+    untyped = {name: split_type(name)[0] for name in columns}
+    counts = collections.Counter(untyped.values())
+    return {name: names.literal(own if counts[own] == 1 else name) for name, own in untyped.items()}
 
 
 def _no_rows(files: list[File]) -> DataError:
@@ -223,8 +228,10 @@ def _judge(name: str, sample: Sample, asked: Kind | None, format: str, clicks: N
     return _Column(kind, reason, width if kind == "dense" else 1, "" if separator == JOINER else separator)
 
 
-def _keys(judged: dict[str, _Column], sample: Sample, short: dict[str, str], notes: list[str]) -> dict[str, Any]:
-    """The arguments of the schema, in which the columns have their `short` names."""
+def _schema_arguments(
+    judged: dict[str, _Column], sample: Sample, short: dict[str, str], notes: list[str]
+) -> dict[str, Any]:
+    """The arguments of the schema, in which the columns have their `short` names. The reasons go to `notes`."""
     roles: dict[str, list[str]] = {kind: [] for kind in _TITLES}
     reasons = collections.defaultdict(list)
     origins = {}
