@@ -6,28 +6,15 @@ oarlock launch --workers 2 --servers 1 examples/tour.py
 
 # region data
 import torch
+from tour_net import Net
 
 import oarlock
 from oarlock import fleet
 
 fleet.init()
-schema = oarlock.Schema(label="late", sparse=["carrier", "origin", "dest", "time_hour"])
+schema = oarlock.Schema(label="late", sparse=["carrier", "origin", "dest", "time_hour"], dense=["distance"])
 train = oarlock.InMemoryDataset("runs/demo/data/train.csv", schema, batch_size=1024, shuffle=True)
 test = oarlock.QueueDataset("runs/demo/data/test.csv", schema)
-# endregion
-
-
-# region model
-class Net(torch.nn.Module):
-    def __init__(self):
-        super().__init__()
-        self.embed = oarlock.SparseEmbedding(8, optimizer=oarlock.RowAdagrad(lr=0.05))
-        self.head = torch.nn.Sequential(torch.nn.Linear(4 * 8, 32), torch.nn.ReLU(), torch.nn.Linear(32, 1))
-
-    def forward(self, batch):
-        return self.head(self.embed(batch.sparse).flatten(1)).squeeze(1)
-
-
 # endregion
 
 # region loop
@@ -52,10 +39,8 @@ model.eval()
 with torch.no_grad():
     for batch in test:
         auc.update(model(batch), batch.label)
-result = auc.compute()  # over all workers
+result = auc.compute()  # every worker calls it
 
 if fleet.is_first_worker():
-    predictor = oarlock.Predictor("runs/tour/model", module=Net)
-    flight = {"carrier": ["UA"], "origin": ["EWR"], "dest": ["SFO"], "time_hour": ["2013-07-01T21:00:00Z"]}
-    print(f"AUC {result:.4f}; this flight is late with probability {predictor.predict(flight)[0]:.2f}")
+    print(f"AUC {result:.4f}")
 # endregion

@@ -70,12 +70,17 @@ def test_ten_rows_on_three_workers():
 def test_the_tour_learns(tmp_path, monkeypatch, capsys, lone_worker):
     monkeypatch.chdir(tmp_path)
     (data := tmp_path / "runs/demo/data").mkdir(parents=True)
-    rows = "".join(f"{'UA' if k % 2 else 'DL'},EWR,SFO,h{k % 7},{k % 2}\n" for k in range(8192))
+    rows = "".join(f"{'UA' if k % 2 else 'DL'},EWR,SFO,h{k % 7},{2565 if k % 5 else ''},{k % 2}\n" for k in range(8192))
     for name in ("train.csv", "test.csv"):
-        (data / name).write_text(f"carrier,origin,dest,time_hour,late\n{rows}")
+        (data / name).write_text(f"carrier,origin,dest,time_hour,distance,late\n{rows}")
+    monkeypatch.syspath_prepend(EXAMPLES)
     runpy.run_path(str(EXAMPLES / "tour.py"))["run"].close()
-    auc, late = map(float, re.findall(r"\d\.\d+", capsys.readouterr().out))
-    assert auc > 0.99 and late > 0.7
+    assert float(capsys.readouterr().out.removeprefix("AUC")) > 0.99
+
+    [(serve, request)] = [block.splitlines() for block in blocks("sh") if block.startswith("oarlock serve runs/tour")]
+    _, _, model, _, module, _ = serve.split()
+    [late] = Predictor(model, module=str(ROOT / module)).predict(json.loads(shlex.split(request)[-1]))
+    assert late > 0.7
 
 
 def test_the_paddlerec_job_learns(tmp_path):
