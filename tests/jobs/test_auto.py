@@ -12,7 +12,7 @@ from processes import oarlock as run_command
 from processes import stored_bytes
 from sklearn.metrics import log_loss, roc_auc_score
 
-from oarlock import ConfigError, Predictor
+from oarlock import Adam, ConfigError, Predictor
 from oarlock.jobs import jobfile, training
 from oarlock.jobs.averaging import Average
 from oarlock.jobs.data import auto
@@ -78,6 +78,23 @@ def test_a_job_keeps_its_own_keys_and_a_named_model_gets_none(log, tmp_path):
         training.train(job(log, "train.epochs=1", "train.batch_size=500"), tmp_path / "named")
 
 
+@pytest.mark.parametrize("value", [3.0, np.nan])
+def test_a_number_that_never_varied_in_training_does_not_shift_the_scores(tmp_path, value):
+    make_rows(500, 0).assign(code=value).to_csv(tmp_path / "train.csv", index=False)
+    TEST.to_csv(tmp_path / "test.csv", index=False)
+    training.train(job(tmp_path, "train.epochs=1", data=DATA | {"dense": ["code"]}), tmp_path / "run")
+    predictor = Predictor(tmp_path / "run")
+    np.testing.assert_allclose(predictor.predict(TEST), predictor.predict(TEST.assign(code=value)), rtol=0.05)
+
+
+def test_the_written_job_can_take_another_table_optimizer(log, tmp_path):
+    training.train(job(log, "train.epochs=1", "train.batch_size=500"), tmp_path)
+    with pytest.raises(ConfigError, match="set it to 0"):
+        jobfile.read(tmp_path / "job.toml", ["table.optimizer=adam"])
+    table = jobfile.read(tmp_path / "job.toml", ["table.optimizer=adam", "table.l2=0", "table.lr=0.5"]).table
+    assert table.arguments()["optimizer"] == Adam(0.5)
+
+
 def test_many_rows_get_no_regularisation(log, tmp_path, monkeypatch):
     monkeypatch.setattr(auto, "MANY_ROWS", 1000)
     training.train(job(log, "train.epochs=1", "train.batch_size=500"), tmp_path)
@@ -111,15 +128,18 @@ def test_workers_and_servers_train_what_one_process_does(log, tmp_path):
 
 def test_a_warm_start_keeps_the_model_and_its_scores_as_numbers_are_added(log, tmp_path, monkeypatch):
     training.train(job(log, "train.epochs=2", data=DATA | {"dense": ["code"]}), tmp_path / "old")
-    settings = ["train.epochs=1", f"train.init_from={tmp_path / 'old'}", "features.smooth.buckets=5"]
+    make_rows(4000, 2).to_csv(tmp_path / "day.csv", index=False)
+    next_day = ["train.epochs=1", f"train.init_from={tmp_path / 'old'}", f"data.train={tmp_path / 'day.csv'}"]
+    training.train(job(log, *next_day, data=DATA | {"dense": ["code"]}), tmp_path / "without")
+    settings = [*next_day, "features.smooth.buckets=5"]
     with pytest.raises(ConfigError, match="in 128 buckets there"):
         training.train(job(log, *settings, "features.code.buckets=4"), tmp_path / "other")
     training.train(job(log, *settings), tmp_path / "learnt")
     monkeypatch.setattr(training.Trainer, "_train_epoch", lambda trainer: None)
     training.train(job(log, *settings), tmp_path / "start")
-    old, start, learnt = (Predictor(tmp_path / run).predict(TEST) for run in ("old", "start", "learnt"))
-    np.testing.assert_allclose(old, start, atol=1e-6)
-    assert roc_auc_score(TEST.click, learnt) > roc_auc_score(TEST.click, old) + 0.01
+    scores = {run: Predictor(tmp_path / run).predict(TEST) for run in ("old", "start", "without", "learnt")}
+    np.testing.assert_allclose(scores["old"], scores["start"], atol=1e-6)
+    assert roc_auc_score(TEST.click, scores["learnt"]) > roc_auc_score(TEST.click, scores["without"]) + 0.01
 
 
 def test_buckets_let_a_linear_model_follow_a_number_that_acts_like_an_id(log, tmp_path):

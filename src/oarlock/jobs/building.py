@@ -17,7 +17,7 @@ from oarlock.jobs.modules import ModuleClass
 from oarlock.jobs.sections import Table
 from oarlock.models.base import Inputs, Model
 from oarlock.models.dense import DenseTransform
-from oarlock.models.layers import Hidden
+from oarlock.models.layers import Hidden, Tower
 from oarlock.models.retrieval.base import Items
 from oarlock.models.retrieval.catalogue import Catalogue
 from oarlock.models.weights import WeightTransform
@@ -125,8 +125,8 @@ def build(job: Job, transforms: Transforms, user_class: ModuleClass | None) -> t
 
 
 def start_at_base_rates(model: Model, objective: Objective, sample: Batch) -> None:
-    """A continuous label is standardised, so its mean is an output of 0."""
-    logits = torch.zeros(len(objective.valued))
+    """Make a new model predict about each label's mean, whatever its inputs."""
+    logits = torch.zeros(len(objective.valued))  # A continuous label is standardised, so its mean is an output of 0.
     for place, task in enumerate(objective.valued):
         if isinstance(task, kinds.Binary):
             weights = objective.row_weights(sample, task).double()
@@ -134,6 +134,20 @@ def start_at_base_rates(model: Model, objective: Objective, sample: Batch) -> No
             positives = weights[objective.labels(sample, task.name) == 1].sum()
             logits[place] = torch.logit((positives + 0.5) / (weights.sum() + 1))
     model.start_at(logits)
+    _mute_constant_numbers(model, sample.dense)
+
+
+@torch.no_grad()
+def _mute_constant_numbers(model: Model, raw: torch.Tensor) -> None:
+    """Zero the first weights of the numbers that are constant, or always missing.
+
+    Training would leave them random, and they would shift every score once such a number has another value.
+    """
+    values = raw.nan_to_num(torch.inf)
+    is_constant = (values == values[:1]).all(0)[model.dense.sources]
+    for module in model.modules():
+        if isinstance(module, Tower) and module.dense_weight is not None:
+            module.dense_weight[:, is_constant] = 0
 
 
 def dense_optimizer(job: Job, parameters: list[torch.Tensor]) -> torch.optim.Optimizer | None:

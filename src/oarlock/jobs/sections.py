@@ -167,8 +167,11 @@ class Table(Section):
     def _refuse_idle_keys(self) -> Self:
         if self.optimizer != "ftrl" and self.l1 is not None:
             raise ValueError(f'l1 belongs to optimizer = "ftrl"; with "{self.optimizer}" use weight_decay')
-        if self.optimizer not in ("ftrl", "row_adagrad") and self.l2 is not None:
-            raise ValueError(f'l2 belongs to "row_adagrad" and "ftrl"; with "{self.optimizer}" use weight_decay')
+        # 0 passes, since `--set` can change the key of a run's job.toml but not remove it.
+        if self.optimizer not in ("ftrl", "row_adagrad") and self.l2:
+            raise ValueError(
+                f'l2 belongs to "row_adagrad" and "ftrl"; with "{self.optimizer}" set it to 0 and use weight_decay'
+            )
         for key, size in self.model_dump(include={"gpu_memory", "memory"}, exclude_none=True).items():
             options.check_bytes("table", key, size)
         if self.folder is not None and self.memory is None:
@@ -179,7 +182,7 @@ class Table(Section):
 
     def arguments(self) -> dict[str, Any]:
         """The keyword arguments of `SparseEmbedding`."""
-        settings = self.model_dump(include={"lr", "weight_decay", "l1", "l2"}, exclude_none=True)
+        settings = {key: value for key, value in self if key in ("lr", "weight_decay", "l1", "l2") and value}
         entry: list[object] = [options.ShowClickEntry()] if self.show_click else []
         if self.admit_count is not None:
             entry.append(options.CountFilterEntry(self.admit_count))
