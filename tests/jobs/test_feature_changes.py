@@ -71,6 +71,14 @@ def test_a_catalogue_grows_and_keeps_its_scores(shop, tmp_path, name):
     np.testing.assert_allclose([after[item] for item in before], list(before.values()), atol=1e-6)
 
 
+def test_a_label_alone_goes_on_from_a_retrieval_run(shop, tmp_path):
+    train(shop, tmp_path / "old", {"label": "liked", "sparse": ["history"]}, "model.name=sasrec", "train.epochs=1")
+    start_only(shop, tmp_path / "new", {"label": "liked"}, f"train.init_from={tmp_path / 'old'}")
+    old, new = (Predictor(tmp_path / run).query_vectors(TEST) for run in ("old", "new"))
+    np.testing.assert_allclose(old, new, atol=1e-5)
+    assert jobfile.read(tmp_path / "new/job.toml").table.init_range == 0.02
+
+
 def test_a_new_slot_whose_rows_would_count_at_once_is_refused(shop, tmp_path):
     train(shop, tmp_path / "old", BEFORE | {"sparse": ["item"]}, "model.name=lr", "train.epochs=1")
     shared = BEFORE | {"shared": [["item", "history"]]}

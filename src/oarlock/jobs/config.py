@@ -61,7 +61,7 @@ class Job(Section):
                 train.patience = train.patience or 2
                 train.lr_decay = train.lr_decay or 0.3
         if train.average_steps and not self.can_average:
-            raise ConfigError('[train]: average_steps needs mode "sync", without local_sgd or sharding 3')
+            raise ConfigError('[train]: average_steps needs mode "sync", without local_sgd or sharding 3; set it to 0')
         self._check_tasks()
         self._check_features()
         return self
@@ -195,4 +195,6 @@ class Job(Section):
         if self.model.file is not None or self.is_open:  # These have defaults of their own.
             given = self.model.model_dump(mode="json", exclude_none=True, exclude_unset=True)
             values["model"] = {"name": self.model.name} | given
+        if self.is_open and "init_range" not in self.table.model_fields_set:  # Its default depends on the model.
+            del values["table"]["init_range"]
         return values

@@ -40,7 +40,8 @@ from oarlock.tasks.kinds import Binary
 
 # Where a checkpoint keeps what was chosen for a job that named no model.
 _AUTOMATIC = "the automatic choices"
-_UNSAID = ("data.columns", "model.cross_layers")
+# Chosen keys that are not worth printing.
+_UNSAID = ("data.columns", "model.cross_layers", "table.init_range")
 
 
 def train(request: Job, out: Path) -> None:

@@ -70,7 +70,7 @@ class WarmStart:
     def inherit_defaults(self, job: Job) -> Job:
         """The keys that would otherwise follow each day's data."""
         before = self.job
-        job = job.filled(self._model_keys(job)) if job.is_open else job.model_copy(deep=True)
+        job = job.filled(self.model_keys(job)) if job.is_open else job.model_copy(deep=True)
         job.table.pooling = job.table.pooling or (before.table.pooling if before else "sum")
         if before is not None:
             job.keep_cell_keys(before.data.model_dump())
@@ -80,7 +80,7 @@ class WarmStart:
                 job.table.lr = job.table.lr or before.table.lr
         return job
 
-    def _model_keys(self, job: Job) -> dict[str, Any]:
+    def model_keys(self, job: Job) -> dict[str, Any]:
         """For a job that names no model: the earlier one, and how it was chosen to train.
 
         Not `table.l2`, which would make it forget the ids that are rare in the new rows.
@@ -149,6 +149,8 @@ def inherit_columns(job: Job, source: WarmStart, sparse: Sequence[str], dense: S
     keys |= job.data.model_dump(exclude_none=True)
     if not job.tasks and job.data.label == before.data.label:
         job = job.model_copy(update={"tasks": before.tasks})
+        if job.is_open and job.target:  # A retrieval task is valid only with its model.
+            job = job.filled(source.model_keys(job))
     features = {name: each for name, each in before.features.items() if name not in ignored} | job.features
     try:
         return job.model_copy(update={"features": features}).with_data(keys)
