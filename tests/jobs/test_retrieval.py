@@ -10,6 +10,8 @@ from jobs.shop import ITEMS, RETRIEVAL, make_log, train
 from serving import serving_here
 
 from oarlock import ConfigError, DataError, Predictor
+from oarlock.data import Schema, from_columns
+from oarlock.jobs.data import catalogue
 from oarlock.serving import scoring
 
 pytestmark = pytest.mark.usefixtures("lone_worker")
@@ -131,6 +133,18 @@ def test_retrieval_beside_another_task_counts_only_clicked_rows(shop, tmp_path):
     assert found["click"]["auc"] > 0.7
     predictor = Predictor(tmp_path)
     assert predictor.predict(TEST).shape == (400,) and predictor.predict(TEST[["history"]], top=2).shape == (400, 2)
+
+
+@pytest.mark.parametrize("separator", [",", " ", " , ", "[,]", "[ ]"])
+def test_the_catalogue_divides_a_list_as_the_parser_does(separator):
+    rng = np.random.default_rng(0)
+    cells = ["".join(rng.choice(list("ab,,  \"'[]\x02"), 9)) for _ in range(2000)]
+    cells += [f"[{cell}]" for cell in cells]
+    parsed = from_columns(Schema(sparse=["list"], list_separator=separator), {"list": cells}, "csv").sparse
+    pieces = [catalogue._pieces(cell, separator) for cell in cells]
+    assert parsed.lengths.flatten().tolist() == list(map(len, pieces))
+    one_each = from_columns(Schema(sparse=["list"]), {"list": [text for each in pieces for text in each]}, "csv")
+    assert parsed.ids.tolist() == one_each.sparse.ids.tolist()
 
 
 def test_what_cannot_be_retrieved_is_refused(shop, tmp_path):

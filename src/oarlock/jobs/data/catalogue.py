@@ -19,6 +19,9 @@ from oarlock.runtime import comm
 
 _BATCH = 16_384
 MISSING_BITS = int(np.float32("nan").view(np.int32))
+_SPACES = "".join(map(chr, range(1, 33)))
+# At the start of a list's item, if it has one. Separators within it divide nothing.
+_QUOTATION = "\"[^\"]*\"?|'[^']*'?|"
 
 
 def read(job: Job, train: Dataset) -> dict[int, Item]:
@@ -93,12 +96,17 @@ def item_features(job: Job) -> tuple[dict[str, int], dict[str, int]]:
 
 
 def _pieces(cell: str, separator: str) -> list[str]:
-    """The text of each id in a cell, as the parser divides it."""
+    """The text of each id in a cell. The parser, which returns only the ids, must divide it alike."""
     inner = unbracketed(separator)
-    pieces = cell.split(inner)
-    if inner != separator:
-        cell = re.sub(r"(?s)^\s*\[(.*)\]\s*$", r"\1", cell)
-        end = f"(?:{re.escape(inner)}|$)"
-        pattern = rf"""(?s)\s*(?:"([^"]*)"\s*{end}|'([^']*)'\s*{end}|(.*?){end})"""
-        pieces = ["".join(groups) for groups in re.findall(pattern, cell)]
-    return [text for piece in pieces if (text := piece.strip(" \t\r\n\v\f"))]
+    has_quotes = inner != separator
+    if has_quotes:
+        cell = cell.strip(_SPACES)
+        if len(cell) > 1 and cell[0] + cell[-1] == "[]":
+            cell = cell[1:-1].strip(_SPACES)
+    spaces = f"[{_SPACES}]*" if has_quotes or inner.startswith(" ") else ""
+    quotation = _QUOTATION if has_quotes else ""
+    pieces = []
+    for quoted, rest in re.findall(rf"(?s){spaces}({quotation})(.*?)(?:{re.escape(inner)}|\Z)", cell):
+        is_all_quoted = len(quoted) > 1 and quoted[0] == quoted[-1] and not rest.strip(_SPACES)
+        pieces.append(quoted[1:-1] if is_all_quoted else quoted + rest)
+    return [text for piece in pieces if (text := piece.strip(_SPACES))]
