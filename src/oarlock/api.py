@@ -17,12 +17,11 @@ from oarlock.jobs import jobfile, start
 from oarlock.jobs.config import Job
 from oarlock.jobs.data import inference, sources
 from oarlock.jobs.folder import fingerprints
+from oarlock.jobs.sections import FILE_KEYS
 from oarlock.launch import Layout
 
 if TYPE_CHECKING:
     from oarlock.serving.predictor import Predictor
-
-_FILE_KEYS = ("train", "valid", "test")
 
 
 @dataclasses.dataclass
@@ -81,7 +80,7 @@ def train(
     given |= {key: value for key, value in {"data.label": label, "data.test": test}.items() if value is not None}
     given |= _dotted(keys)
     tables = {}
-    for key in _FILE_KEYS:
+    for key in FILE_KEYS:
         if frames.is_table(source := given.get(f"data.{key}")):
             content = frames.to_parquet(source, key)
             name = f"{key}-{xxhash.xxh3_64_hexdigest(content)}.parquet"
@@ -130,7 +129,7 @@ def _plain(value: Any) -> Any:
 
 
 def _default_folder(job: Job, tables: set[str]) -> Path:
-    """A cell that is edited and run again gets a run of its own."""
+    """Named after the job and its data, so that a notebook's cell gets a new run once it is edited."""
     files = job.model_copy(update={"data": job.data.model_copy(update=dict.fromkeys(tables))})
     digest = xxhash.xxh32_hexdigest(f"{jobfile.dumps(job)} {fingerprints(files)}".encode())
     return Path("runs", f"{job.model.name.rpartition(':')[2]}-{digest}")

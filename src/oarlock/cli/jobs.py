@@ -86,7 +86,8 @@ def train(
     keys |= {"separator": separator, "quoting": quoting, "encoding": encoding}
     keys = {key: value for key, value in keys.items() if value or value is False}
     if len(source) == 1 and source[0].lower().endswith(".toml"):
-        if key := next(iter(keys), "sparse" if sparse else "dense" if dense else None):
+        if given := [*keys, *(role for role, names in (("sparse", sparse), ("dense", dense)) if names)]:
+            key = given[0]
             raise ConfigError(f"--{key} is for training without a job file; with one, use --set data.{key}=VALUE")
         job = jobfile.read(Path(source[0]), overrides or ())
     elif label:
@@ -139,9 +140,8 @@ def evaluate(
 
     options: dict[str, Any] = {"format": format, "separator": separator, "quoting": quoting, "encoding": encoding}
     options |= {"pipe_command": pipe_command, "max_bad_rows": max_bad_rows}
-    print(
-        json.dumps(scoring.evaluate(model, data, module=module, device=device, by=by, importance=importance, **options))
-    )
+    scores = scoring.evaluate(model, data, module=module, device=device, by=by, importance=importance, **options)
+    print(json.dumps(scores))
 
 
 def predict(

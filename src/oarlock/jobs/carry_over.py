@@ -18,7 +18,10 @@ from oarlock.run.state import set_random_state
 
 
 def start(source: WarmStart, job: Job, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
-    """Return the dense weights of a user's module that start afresh. Every worker calls this."""
+    """Load the earlier run into a model and its optimizer. Every worker calls this.
+
+    Return the names of the dense weights that start afresh, which only a user's module has.
+    """
     before = source.job
     assert before is not None
     own = {name: _copy(value) for name, value in saving.gather_dense(model).items()}

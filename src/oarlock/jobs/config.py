@@ -8,7 +8,20 @@ from oarlock.checkpoint import redact
 from oarlock.data import Schema
 from oarlock.data.names import expand, listed
 from oarlock.errors import ConfigError
-from oarlock.jobs.sections import AUTO, Columns, Data, Feature, Model, Name, Section, Table, Task, Train, as_list
+from oarlock.jobs.sections import (
+    AUTO,
+    FILE_KEYS,
+    Columns,
+    Data,
+    Feature,
+    Model,
+    Name,
+    Section,
+    Table,
+    Task,
+    Train,
+    as_list,
+)
 from oarlock.models.registry import BUILT_IN
 from oarlock.parallel.strategy import DistributedStrategy
 
@@ -43,7 +56,7 @@ class Job(Section):
 
     @model_validator(mode="after")
     def _fill_defaults(self) -> Self:
-        if self.target and self.is_open:
+        if self.target and self.is_auto:
             self.model.name = "two_tower"
         built_in = self.model.built_in
         if built_in.retrieves and len(self.labels) == 1 and not self.tasks:
@@ -55,7 +68,7 @@ class Job(Section):
         train = self.train
         if self.data.valid is None and (train.epochs is None or train.patience or train.lr_decay):
             self.data.valid = 0.1
-        if not self.is_open:
+        if not self.is_auto:
             train.lr = train.lr or _DENSE_RATES[train.optimizer_name][built_in.shallow]
             if train.epochs is None:
                 train.patience = train.patience or 2
@@ -67,7 +80,7 @@ class Job(Section):
         return self
 
     @property
-    def is_open(self) -> bool:
+    def is_auto(self) -> bool:
         """Whether its model is still to be chosen."""
         return self.model.name == AUTO
 
@@ -77,7 +90,7 @@ class Job(Section):
         return self.strategy.mode == "sync" and self.strategy.local_sgd is None and self.strategy.sharding != 3
 
     def filled(self, keys: dict[str, Any]) -> Self:
-        """An open job with the model that these dotted keys name, and with the others where it has none of its own."""
+        """This `auto` job with the model that these dotted keys name. The other keys fill in those that it lacks."""
         values = self.to_dict()
         del values["model"]["name"]
         for dotted, value in keys.items():
@@ -183,7 +196,7 @@ class Job(Section):
         """The job as it may be handed on: a filter's command or a URL can hold a password."""
         job = self.model_copy(deep=True)
         job.data.pipe_command = job.data.pipe_command and redact.digest(job.data.pipe_command)
-        for key in ("train", "valid", "test"):
+        for key in FILE_KEYS:
             if isinstance(files := getattr(job.data, key), list):
                 setattr(job.data, key, [redact.url(file) for file in files])
         return job
@@ -192,9 +205,9 @@ class Job(Section):
         """The job as JSON or TOML values, without the keys that are None."""
         values = self.model_dump(mode="json", exclude_none=True)
         values = {section: keys for section, keys in values.items() if keys}
-        if self.model.file is not None or self.is_open:  # These have defaults of their own.
+        if self.model.file is not None or self.is_auto:  # The class, or the choice, brings the defaults.
             given = self.model.model_dump(mode="json", exclude_none=True, exclude_unset=True)
             values["model"] = {"name": self.model.name} | given
-        if self.is_open and "init_range" not in self.table.model_fields_set:  # Its default depends on the model.
+        if self.is_auto and "init_range" not in self.table.model_fields_set:  # Its default depends on the model.
             del values["table"]["init_range"]
         return values

@@ -16,20 +16,20 @@ from oarlock.models.retrieval.catalogue import Catalogue, Item
 from oarlock.run import saving
 
 
-def differs(before: Job, job: Job) -> bool:
-    """Whether an earlier job's weights must be fitted to this one's. A catalogue grows from day to day."""
+def needs_carry_over(before: Job, job: Job) -> bool:
+    """Whether an earlier job's weights must be moved by name, as the features or the catalogue may have changed."""
     return bool(job.target) or before.to_schema().feature_names != job.to_schema().feature_names
 
 
 def transforms(
     job: Job, data: datasets.Datasets, source: WarmStart | None, checkpointed: dict[str, Any] | None
 ) -> Transforms:
-    """Every worker calls this."""
+    """A checkpoint's, or else an earlier run's, with whatever is new fitted to the sample. Every worker calls this."""
     schema = job.to_schema()
     before = source.job if source else None
     if checkpointed and "transforms" in checkpointed:
         return Transforms.stored(checkpointed["transforms"], schema)
-    if source and before and not differs(before, job):
+    if source and before and not needs_carry_over(before, job):
         return Transforms.stored(source.record, schema)
     # A checkpoint that holds no record of its transforms had them fitted to the first rows of a stream.
     from_head = checkpointed is not None and not job.data.shuffle
@@ -49,12 +49,15 @@ def transforms(
 
 
 def _has_features(item: Item) -> bool:
-    """One that the new rows have only in histories has none."""
+    """An item that the new rows have only in histories has none."""
     return any(item.cells) or any(bits != catalogue.MISSING_BITS for bits in item.number_bits)
 
 
 def _with_earlier_inputs(fitted: DenseTransform, new: Schema, earlier: DenseTransform, old: Schema) -> DenseTransform:
-    """A column that the model knows has the inputs that it had. Their numbers come with the earlier weights."""
+    """The new transform, in which each remaining column keeps its flag and its number of bins.
+
+    The values for those columns are loaded later, with the earlier weights.
+    """
     had_flag = {name: place in earlier.flagged for place, name in enumerate(old.dense_names)}
     flagged = [place for place, name in enumerate(new.dense_names) if had_flag.get(name, place in fitted.flagged)]
     counts = {}
@@ -78,7 +81,7 @@ def _bin_counts(bins: Bins | None, schema: Schema) -> dict[str, int]:
 
 
 def _earlier_items(source: WarmStart, before: Job, job: Job) -> dict[int, Item]:
-    """They stay in the catalogue, though they are no targets in the new rows. A new feature is missing for them."""
+    """The earlier catalogue, with this job's features: a new one is missing. No item counts as a target yet."""
 
     def read() -> dict[str, Any]:
         dense = tree.read(Reader(source.path), "dense")

@@ -13,6 +13,7 @@ from oarlock.data.io.fingerprint import fingerprint, scripts_of
 from oarlock.errors import ConfigError, PeerError, StoreError
 from oarlock.jobs import jobfile
 from oarlock.jobs.config import RECORD, Job
+from oarlock.jobs.sections import FILE_KEYS
 from oarlock.log import logger
 from oarlock.run.changes import file_changes, indented, shown
 from oarlock.transport import storage
@@ -27,7 +28,6 @@ _MAY_CHANGE = (
     "table.folder",
     "data.max_bad_rows",
 )
-_SOURCES = ("train", "valid", "test")
 _OWN_FILES = re.compile(
     r"job\.toml|(metrics|status|trace)\.json|report\.html|(model|state|checkpoints|tensorboard)/.*"
     r"|logs/(run\.log|launcher\.log|history\.jsonl|findings\.json)"
@@ -78,11 +78,11 @@ class RunFolder:
             raise ConfigError(f"{self.model} has been replaced since the job ended; give --out another folder")
         before = fixed_keys(record["job"])
         chosen = record["chosen"]
-        if "unknown_ids" not in record:  # It dates from when these two defaults did not follow the data.
+        if "unknown_ids" not in record:  # An older run, whose model and pooling had fixed defaults.
             chosen = [*chosen, "table.pooling"]
-            job = job.filled({"model.name": "dnn"}) if job.is_open else job
+            job = job.filled({"model.name": "dnn"}) if job.is_auto else job
         now = fixed_keys(job.to_dict())
-        if job.is_open and "model.name" in chosen:
+        if job.is_auto and "model.name" in chosen:
             del now["model.name"]
         differences = [
             f"{key} was {shown(before.get(key))} and is now {shown(now.get(key))}"
@@ -133,13 +133,13 @@ def fixed_keys(job: dict[str, Any]) -> dict[str, Any]:
     """The dotted keys and values of a job that must stay the same from one attempt to the next."""
     flat = {f"{section}.{key}": value for section, keys in job.items() for key, value in keys.items()}
     # Data may move. Its fingerprints say whether it is the same.
-    flat |= {f"data.{key}": "files" for key in _SOURCES if isinstance(job["data"].get(key), list)}
+    flat |= {f"data.{key}": "files" for key in FILE_KEYS if isinstance(job["data"].get(key), list)}
     return {key: value for key, value in redact.commands(flat).items() if key not in _MAY_CHANGE}
 
 
 def fingerprints(job: Job) -> dict[str, Any]:
     """What tells the files of `data.train`, `data.valid`, `data.test` and `model.name` from others."""
-    sources = {f"data.{key}": getattr(job.data, key) for key in _SOURCES}
+    sources = {f"data.{key}": getattr(job.data, key) for key in FILE_KEYS}
     sources["model.name"] = job.model.file and [job.model.file]
     scripts = {"data.train": scripts_of(job.data.pipe_command, job.data.pipe_folder)}
     listed = {key: paths for key, paths in sources.items() if isinstance(paths, list)}

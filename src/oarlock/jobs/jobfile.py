@@ -17,7 +17,7 @@ from pydantic_core import ErrorDetails
 from oarlock.checkpoint import nesting
 from oarlock.errors import ConfigError
 from oarlock.jobs.config import Job
-from oarlock.jobs.sections import Feature, Task
+from oarlock.jobs.sections import FILE_KEYS, Feature, Task
 from oarlock.transport import storage
 
 HEADER = "# The job as Oarlock resolved it. To vary it: oarlock train job.toml --set KEY=VALUE --out NEW\n"
@@ -67,7 +67,7 @@ def build(values: dict[str, Any], overrides: Overrides = (), *, folder: Path, so
     except ValidationError as error:
         raise ConfigError(_explain(error, source, overridden)) from None
     data = job.data
-    for key in ("train", "valid", "test"):
+    for key in FILE_KEYS:
         if isinstance(files := getattr(data, key), list):
             setattr(data, key, [_absolute(file, folder) for file in files])
     data.pipe_folder = _absolute(data.pipe_folder or ".", folder) if data.pipe_command else None
@@ -83,7 +83,7 @@ def build(values: dict[str, Any], overrides: Overrides = (), *, folder: Path, so
 def dumps(job: Job) -> str:
     """The text of a job file that `read` turns back into `job`, from any folder."""
     values = job.to_dict()
-    files = {key: values["data"][key] for key in ("train", "valid", "test") if key in values["data"]}
+    files = {key: values["data"][key] for key in FILE_KEYS if key in values["data"]}
     text = tomli_w.dumps(values | {"data": files | values["data"]})
     return f"{HEADER}\n{_LONG_LIST.sub(_on_one_line, text)}"
 

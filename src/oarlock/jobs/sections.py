@@ -6,13 +6,15 @@ from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Fie
 from pydantic_core import PydanticCustomError
 
 from oarlock.data.schema import check_format
-from oarlock.models.registry import BUILT_IN, BuiltIn
+from oarlock.models.registry import BUILT_IN, ModelEntry
 from oarlock.table import options
 
 AUTO = "auto"
+# The keys of `[data]` that can name files.
+FILE_KEYS = ("train", "valid", "test")
 
 # What a job assumes of a user's class.
-_OWN = BuiltIn("")
+_OWN = ModelEntry("")
 
 
 def split_class(name: str) -> tuple[str, str] | None:
@@ -136,7 +138,7 @@ class Model(Section):
         return parts[0] if parts else None
 
     @property
-    def built_in(self) -> BuiltIn:
+    def built_in(self) -> ModelEntry:
         return BUILT_IN.get(self.name, _OWN)
 
 

@@ -20,7 +20,8 @@ from oarlock.runtime import environment, tuning
 def start(job: Job, out: Path, layout: launch.Layout, *, raising: bool = False) -> dict[str, Any] | None:
     """Run this host's part of a job to its end. Return the metrics, if they are on this host.
 
-    If the job's processes fail, they have said why, and this one exits with their code, or is `raising` an error.
+    If the job's processes fail, they have said why, and this one exits with their code. With `raising`, it
+    raises their error instead.
     """
     folder = RunFolder(out)
     # With --nnodes the user has laid the job out, and a scheduler such as srun only starts each host's launcher.

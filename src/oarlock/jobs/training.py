@@ -61,68 +61,37 @@ class Trainer:
         device = devices.choose_together(request.train.device)
         user_class = building.user_class(request)
         files = fingerprints(request)
-        asked = fixed_keys(request.to_dict())
         # Before the data is opened, since workers that open it differently would wait for each other.
-        _check_same_everywhere(asked, files)
+        _check_same_everywhere(fixed_keys(request.to_dict()), files)
         warm_start = _find_warm_start(request.train.init_from)
         self.began = time.monotonic()
         checkpointed = comm.lead(folder.checkpointed_job, "a look at the last checkpoint")
 
-        job = _with_earlier_choices(request, checkpointed or {})
-        job = warm_start.inherit_defaults(job) if warm_start else job
-        before = warm_start.job if warm_start else None
-        is_settled = checkpointed or (warm_start and not before)
-        job, self.data = datasets.open_all(job, {} if is_settled else cells.open_keys(request, before))
+        job, self.data = _settle(request, warm_start, checkpointed)
         self.job = job
         if user_class is not None and not modules.asks_for(user_class, "table"):
             job.table.lr = None
-        keys = fixed_keys(job.to_dict())
-        chosen = sorted(keys.keys() - asked.keys() | ({"model.name"} if request.is_open else set()))
-        if self.data.choice is not None:
-            _say(self.data.choice.reason)
-            keys[_AUTOMATIC] = self.data.choice.keys
-        elif checkpointed and _AUTOMATIC in checkpointed:
-            keys[_AUTOMATIC] = checkpointed[_AUTOMATIC]
-        if shown := [f"{key} = {_shown(keys[key])}" for key in chosen if key not in _UNSAID]:
-            _say(f"Chosen from the data{' and the earlier run' if warm_start else ''}: {', '.join(shown)}")
+        chosen = _chosen_keys(request, job)
+        self._say_choices(chosen)
         if warm_start is not None:
             warm_start.check(job)
 
-        inherited = warm_start.record if warm_start else {}
         transforms = fitting.transforms(job, self.data, warm_start, checkpointed)
-        if checkpointed is None or "transforms" in checkpointed:
-            keys["transforms"] = transforms.record()
-        torch.manual_seed(job.train.seed)
-        model = building.build(job, transforms, user_class)
-        self.objective = building.objective(job, transforms.labels, model)
-        if job.model.init == "base_rate" and isinstance(model, Model):
-            building.start_at_base_rates(model, self.objective, self.data.sample)
-        model.to(device)
-        tuning.fit_matmul(model)
-        if tables_of(model):
-            tuning.fit_threads(model)
-        self.model = fleet.distributed_model(model)
-        inner = building.dense_optimizer(job, dense_only(self.model.parameters()))
-        self.optimizer = fleet.distributed_optimizer(inner, self.model)
-
+        self._build(transforms, user_class, device)
         self.early_stopping = EarlyStopping()
         self.average = Average(self.model, job.train.average_steps) if job.train.average_steps else None
-        # As in a script of the user's own, the model's code may be mended between attempts.
-        keys["files"] = files | {"model.name": None}
-        keys.pop("data.encoding", None)  # The dataset's fingerprint has it, and lets an older checkpoint gain one.
-        keys["the earlier run"] = warm_start and warm_start.checksum
         self.run = fleet.Run(
             folder.path,
             self.model,
             self.optimizer,
             checkpoint_every=job.train.checkpoint_every,
             state={"plateau": self.early_stopping, **({"average": self.average} if self.average else {})},
-            job=keys,
+            job=self._identity(files, transforms, warm_start, checkpointed),
             tensorboard=job.train.tensorboard,
         )
         comm.lead(lambda: folder.write_job(job), "job.toml")
         self.state = Checkpoints(folder.state, self.model, self.optimizer, state={}, job={}, keep=1)
-        self.steps_before = inherited.get("steps", 0)
+        self.steps_before = warm_start.record.get("steps", 0) if warm_start else 0
         if warm_start is not None and not self.run.step:
             self._start_from(warm_start)
         # What is stored with the model: enough to rebuild it, and to know its job again.
@@ -175,9 +144,56 @@ class Trainer:
         findings["warnings"] = comm.lead(lambda: self._warn_of_unknown_ids(metrics), "a look at unknown ids")
         comm.lead(lambda: self.folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
 
+    def _say_choices(self, chosen: list[str]) -> None:
+        if self.data.choice is not None:
+            _say(self.data.choice.reason)
+        keys = fixed_keys(self.job.to_dict())
+        if shown := [f"{key} = {_shown(keys[key])}" for key in chosen if key not in _UNSAID]:
+            basis = "the data and the earlier run" if self.job.train.init_from else "the data"
+            _say(f"Chosen from {basis}: {', '.join(shown)}")
+
+    def _build(
+        self, transforms: building.Transforms, user_class: modules.ModuleClass | None, device: torch.device
+    ) -> None:
+        """Make the objective, the model and the optimizer."""
+        job = self.job
+        torch.manual_seed(job.train.seed)
+        model = building.build(job, transforms, user_class)
+        self.objective = building.objective(job, transforms.labels, model)
+        if job.model.init == "base_rate" and isinstance(model, Model):
+            building.start_at_base_rates(model, self.objective, self.data.sample)
+        model.to(device)
+        tuning.fit_matmul(model)
+        if tables_of(model):
+            tuning.fit_threads(model)
+        self.model = fleet.distributed_model(model)
+        inner = building.dense_optimizer(job, dense_only(self.model.parameters()))
+        self.optimizer = fleet.distributed_optimizer(inner, self.model)
+
+    def _identity(
+        self,
+        files: dict[str, Any],
+        transforms: building.Transforms,
+        warm_start: WarmStart | None,
+        checkpointed: dict[str, Any] | None,
+    ) -> dict[str, Any]:
+        """What checkpoints store of the job. The next attempt reads its choices there, and must agree with it."""
+        keys = fixed_keys(self.job.to_dict())
+        if self.data.choice is not None:
+            keys[_AUTOMATIC] = self.data.choice.keys
+        elif checkpointed and _AUTOMATIC in checkpointed:
+            keys[_AUTOMATIC] = checkpointed[_AUTOMATIC]
+        if checkpointed is None or "transforms" in checkpointed:  # Older checkpoints have none.
+            keys["transforms"] = transforms.record()
+        # As in a script of the user's own, the model's code may be mended between attempts.
+        keys["files"] = files | {"model.name": None}
+        keys.pop("data.encoding", None)  # The dataset's fingerprint has it, and lets an older checkpoint gain one.
+        keys["the earlier run"] = warm_start and warm_start.checksum
+        return keys
+
     def _start_from(self, source: WarmStart) -> None:
         before = source.job
-        if before is not None and fitting.differs(before, self.job):
+        if before is not None and fitting.needs_carry_over(before, self.job):
             afresh = carry_over.start(source, self.job, self.model, self.optimizer)
             _say(f"Going on from {source.path}. {_what_is_kept(before, self.job, afresh)}")
         elif source.kind == "checkpoint":
@@ -212,6 +228,7 @@ class Trainer:
 
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
+        """Within this, the model is the one to validate and store: with its averaged weights, if it has any."""
         if self.average is None or not self.average.taken:
             yield
             return
@@ -261,11 +278,28 @@ class Trainer:
         return lines
 
 
+def _settle(
+    request: Job, warm_start: WarmStart | None, checkpointed: dict[str, Any] | None
+) -> tuple[Job, datasets.Datasets]:
+    """Open the data, and fill in the keys that were left out: from a checkpoint, an earlier run, or else the data."""
+    job = _with_earlier_choices(request, checkpointed or {})
+    job = warm_start.inherit_defaults(job) if warm_start else job
+    before = warm_start.job if warm_start else None
+    is_settled = checkpointed or (warm_start and not before)
+    return datasets.open_all(job, {} if is_settled else cells.unsettled_keys(request, before))
+
+
+def _chosen_keys(request: Job, job: Job) -> list[str]:
+    """The dotted keys that the user left out and that have a value now."""
+    chosen = fixed_keys(job.to_dict()).keys() - fixed_keys(request.to_dict()).keys()
+    return sorted(chosen | {"model.name"} if request.is_auto else chosen)
+
+
 def _with_earlier_choices(job: Job, checkpointed: dict[str, Any]) -> Job:
     """An unfinished run keeps what it chose from its data, even if the data has been mended since."""
-    if job.is_open and _AUTOMATIC in checkpointed:
+    if job.is_auto and _AUTOMATIC in checkpointed:
         job = job.filled(checkpointed[_AUTOMATIC])
-    elif job.is_open and checkpointed and "transforms" not in checkpointed:  # It dates from when this was the default.
+    elif job.is_auto and checkpointed and "transforms" not in checkpointed:  # An older run, whose default this was.
         job = job.filled({"model.name": "dnn"})
     job = job.model_copy(deep=True)
     job.train.batch_size = job.train.batch_size or checkpointed.get("train.batch_size")

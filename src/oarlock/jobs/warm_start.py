@@ -68,9 +68,9 @@ class WarmStart:
         return Job.model_validate(self.record["job"]) if self.record else None
 
     def inherit_defaults(self, job: Job) -> Job:
-        """The keys that would otherwise follow each day's data."""
+        """The job with the earlier run's values for the keys that would otherwise follow each day's data."""
         before = self.job
-        job = job.filled(self.model_keys(job)) if job.is_open else job.model_copy(deep=True)
+        job = job.filled(self.model_keys(job)) if job.is_auto else job.model_copy(deep=True)
         job.table.pooling = job.table.pooling or (before.table.pooling if before else "sum")
         if before is not None:
             job.keep_cell_keys(before.data.model_dump())
@@ -125,7 +125,10 @@ class WarmStart:
 
 
 def inherit_columns(job: Job, source: WarmStart, sparse: Sequence[str], dense: Sequence[str]) -> Job:
-    """For a job that names no features, but perhaps some to add. Inferred anew, they could come out differently."""
+    """Give a job that names no features the earlier run's columns, since inferred anew they could differ.
+
+    `sparse` and `dense` are features to add.
+    """
     before = source.job
     assert before is not None
     keys = before.data.model_dump(include=set(Columns.model_fields), exclude_none=True)
@@ -149,7 +152,7 @@ def inherit_columns(job: Job, source: WarmStart, sparse: Sequence[str], dense: S
     keys |= job.data.model_dump(exclude_none=True)
     if not job.tasks and job.data.label == before.data.label:
         job = job.model_copy(update={"tasks": before.tasks})
-        if job.is_open and job.target:  # A retrieval task is valid only with its model.
+        if job.is_auto and job.target:  # A retrieval task is valid only with its model.
             job = job.filled(source.model_keys(job))
     features = {name: each for name, each in before.features.items() if name not in ignored} | job.features
     try:
@@ -160,7 +163,7 @@ def inherit_columns(job: Job, source: WarmStart, sparse: Sequence[str], dense: S
 
 
 def _inherit_items(job: Job, before: Job) -> None:
-    """What was chosen from the earlier data about histories and items."""
+    """Keep what was chosen from the earlier data about histories and items."""
     schema = job.to_schema()
     if before.model.history is None:
         return

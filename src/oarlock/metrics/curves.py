@@ -16,6 +16,8 @@ _QUANTILES = 20
 
 
 class Curves:
+    """A histogram of one binary label's scores, from which both curves follow."""
+
     def __init__(self) -> None:
         # For each bin: the weight of positives, of all rows, and of their scores.
         self._sums = np.zeros((3, _BINS))

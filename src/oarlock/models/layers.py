@@ -79,7 +79,7 @@ class Tower(torch.nn.Module):
 
     @torch.no_grad()
     def start_at(self, logits: torch.Tensor) -> None:
-        """A small last layer lets the network's noise in slowly. With zeros, no other layer would get a gradient."""
+        """Give about these outputs. The last weights shrink, but with zeros no other layer would get a gradient."""
         last: Any = self.rest[-1] if self.rest else self
         last.bias.copy_(logits)
         if self.rest:

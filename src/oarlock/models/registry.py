@@ -4,8 +4,8 @@ from collections.abc import Mapping
 from typing import Any, Literal, NamedTuple
 
 
-class BuiltIn(NamedTuple):
-    """A model's entry.
+class ModelEntry(NamedTuple):
+    """What a job knows of a model.
 
     Attributes:
         path: Its `module:Class` within this package. The class gets the keys of `[model]` that it has parameters for.
@@ -33,16 +33,16 @@ class BuiltIn(NamedTuple):
 
 
 BUILT_IN = {
-    "lr": BuiltIn("lr:LR", shallow=True, additive=True),
-    "fm": BuiltIn("fm:FM", shallow=True, additive=True),
-    "dnn": BuiltIn("dnn:DNN"),
-    "wide_deep": BuiltIn("wide_deep:WideDeep", additive=True),
-    "deepfm": BuiltIn("deepfm:DeepFM", additive=True),
-    "dcn": BuiltIn("dcn:DCN"),
-    "mmoe": BuiltIn("mmoe:MMoE", {"model.experts": 4}),
-    "ple": BuiltIn("ple:PLE", {"model.experts": 2}),
-    "din": BuiltIn("din:DIN", {"table.init_range": 0.1}, table_rate=0.1, needs_history=True),
-    "two_tower": BuiltIn(
+    "lr": ModelEntry("lr:LR", shallow=True, additive=True),
+    "fm": ModelEntry("fm:FM", shallow=True, additive=True),
+    "dnn": ModelEntry("dnn:DNN"),
+    "wide_deep": ModelEntry("wide_deep:WideDeep", additive=True),
+    "deepfm": ModelEntry("deepfm:DeepFM", additive=True),
+    "dcn": ModelEntry("dcn:DCN"),
+    "mmoe": ModelEntry("mmoe:MMoE", {"model.experts": 4}),
+    "ple": ModelEntry("ple:PLE", {"model.experts": 2}),
+    "din": ModelEntry("din:DIN", {"table.init_range": 0.1}, table_rate=0.1, needs_history=True),
+    "two_tower": ModelEntry(
         "retrieval.two_tower:TwoTower",
         {
             "model.dim": 64,
@@ -55,7 +55,7 @@ BUILT_IN = {
         pooling="mean",
         retrieves=True,
     ),
-    "sasrec": BuiltIn(
+    "sasrec": ModelEntry(
         "retrieval.sasrec:SASRec",
         {
             "model.dim": 64,

@@ -64,6 +64,7 @@ def choose(job: Job, rows: int | None, sample: Batch) -> Choice:
 
 
 def least_batch(rows: int) -> int:
+    """A power of two that is large enough for batch norm, unless that would leave too few steps in an epoch."""
     return min(_LEAST_BATCH, 1 << (rows // _LEAST_STEPS_AN_EPOCH).bit_length() >> 1)
 
 

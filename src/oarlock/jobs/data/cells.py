@@ -16,17 +16,17 @@ _MOST_CELLS = 200_000
 WHOLE_CELLS = "\x1f"  # A list separator that no cell holds.
 
 
-def open_keys(job: Job, before: Job | None) -> dict[str, set[str]]:
+def unsettled_keys(job: Job, before: Job | None) -> dict[str, set[str]]:
     """For each key that the job leaves out, the features that the job `before` it has not settled."""
     new = set(job.to_schema().feature_names) - set(before.to_schema().feature_names if before else ())
     inherits_all = ["list_separator"] if before and isinstance(before.data.list_separator, str) else []
     return {key: new for key in CELL_KEYS if getattr(job.data, key) is None and key not in inherits_all}
 
 
-def choose_keys(data: Data, train: Dataset, open_for: Mapping[str, Container[str]]) -> dict[str, Any]:
+def choose_keys(data: Data, train: Dataset, unsettled: Mapping[str, Container[str]]) -> dict[str, Any]:
     """The values of `list_separator`, `origins` and `optional` that the training rows call for.
 
-    `open_for` has the features that each key may gain.
+    `unsettled` has the features that each key may gain.
     """
     schema = train.schema
     rows = min(_ROWS, max(_MOST_CELLS // len(schema.feature_names), 20))
@@ -54,7 +54,10 @@ def choose_keys(data: Data, train: Dataset, open_for: Mapping[str, Container[str
     keys["origins"] = {name: origin for name, origin in origins if origin and name in schema.dense_widths}
     chosen: dict[str, Any] = {}
     for key, found in keys.items():
-        if new := [name for name in found if name in open_for.get(key, ())]:
-            old = getattr(data, key) or type(found)()
-            chosen[key] = [*old, *new] if isinstance(found, list) else old | {name: found[name] for name in new}
+        if new := [name for name in found if name in unsettled.get(key, ())]:
+            old = getattr(data, key)
+            if isinstance(found, list):
+                chosen[key] = [*(old or ()), *new]
+            else:
+                chosen[key] = (old or {}) | {name: found[name] for name in new}
     return chosen

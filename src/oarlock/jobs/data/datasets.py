@@ -52,16 +52,16 @@ class Datasets:
     choice: auto.Choice | None
 
 
-def open_all(request: Job, open_for: Mapping[str, Container[str]] | None = None) -> tuple[Job, Datasets]:
+def open_all(request: Job, unsettled: Mapping[str, Container[str]] | None = None) -> tuple[Job, Datasets]:
     """Open a job's data. Also return the job with the defaults that follow the data settled.
 
-    `open_for` has, for keys that say how to read cells, the features for which they are still to be chosen.
+    `unsettled` has, for keys that say how to read cells, the features for which they are still to be chosen.
     By default that is all of them.
     Held-out files are tried first, so that a mistake in one costs no training.
     """
     job = request.model_copy(deep=True)
-    train = _open_training(job, cells.open_keys(job, None) if open_for is None else open_for)
-    built_in = job.model.built_in
+    train = _open_training(job, cells.unsettled_keys(job, None) if unsettled is None else unsettled)
+    built_in = job.model.built_in  # `auto` chooses no model that reads histories or has a pooling of its own.
     if built_in.reads_histories and job.data.shared is None and job.model.history != []:
         job.data.shared = histories.choose_shared(job, train)
         train = _open_training(job, {})
@@ -87,7 +87,7 @@ def open_all(request: Job, open_for: Mapping[str, Container[str]] | None = None)
         if request.train.batch_size is None:
             job.train.batch_size = train.batch_size = _batch_size(train, float(chances_kept(job, sample).mean()))
     choice = None
-    if job.is_open:
+    if job.is_auto:
         rows = _few_rows(job, train)
         choice = auto.choose(job, rows, sample)
         job = job.filled(choice.keys)
@@ -124,7 +124,7 @@ def _table_rate(job: Job, sample: Batch) -> float:
     return float(f"{rate:.2g}")
 
 
-def _open_training(job: Job, open_for: Mapping[str, Container[str]]) -> Dataset:
+def _open_training(job: Job, unsettled: Mapping[str, Container[str]]) -> Dataset:
     """Every question is put to the dataset that will train, so that its first pass takes over their filter."""
     data = job.data
     options: dict[str, Any] = reading_options(data) | {"format": data.format, "seed": job.train.seed}
@@ -133,13 +133,13 @@ def _open_training(job: Job, open_for: Mapping[str, Container[str]]) -> Dataset:
     if job.target and job.target not in (data.sparse or ()) and data.columns is None and not train.columns:
         # A file that does not name its columns has the labels first, though the schema has this one as a slot.
         data.columns = contract([*job.labels, *(name for name in schema.feature_names if name != job.target)])
-        return _open_training(job, open_for)
+        return _open_training(job, unsettled)
     shuffle = data.shuffle
     if shuffle is None:
         shuffle = not data.shuffle_buffer and train.estimated_bytes() <= _FITS_EASILY
     if shuffle:
         train = InMemoryDataset(data.train, schema, shuffle=True, **options)
-    if any(open_for.values()) and (keys := cells.choose_keys(data, train, open_for)):
+    if any(unsettled.values()) and (keys := cells.choose_keys(data, train, unsettled)):
         job.data = data.model_copy(update=keys)
         return _open_training(job, {})
     data.shuffle = shuffle
