@@ -20,6 +20,7 @@ class Waiting(IdMap):
 
     def read(self, ids: Ids) -> tuple[Ids, Words]:
         """Those of `ids` that wait, and their marks."""
+        ids = ids if self.count else ids[:0]
         marks = self.get(ids)
         return ids[marks != 0], marks[marks != 0]
 

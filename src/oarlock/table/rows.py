@@ -49,6 +49,10 @@ def row_cells(spec: TableSpec) -> int:
     return WEIGHT + spec.weight_cells + spec.state_width
 
 
+def ids_of(cells: Words) -> Ids:
+    return np.ascontiguousarray(cells[:, :2]).view(np.uint64)[:, 0]
+
+
 class Rows:
     """Not thread-safe. A row's number holds until `keep` or `clear` is called."""
 
@@ -80,9 +84,22 @@ class Rows:
         An id without a row reads as its first value, or else as zeros, and its state is left as it was.
         """
         rows = self._find(ids, weights, states, first_values=first_values)
-        if self._pulled.maxlen:
-            self._pulled.append((ids.tobytes(), rows))
+        self._remember(ids, rows)
         return rows
+
+    def copy_out(self, ids: Ids) -> Words:
+        """All the cells of those ids that have a row. The `recall` that follows it is quick."""
+        rows = self.recall(ids)
+        unknown = np.flatnonzero(rows < 0)
+        rows[unknown] = self.find(ids[unknown])
+        self._remember(ids, rows)
+        return _take(self.matrix.words, rows[rows >= 0])
+
+    def copy_in(self, cells: Words) -> None:
+        """Write whole rows, each in place of any with its id."""
+        rows = np.full(len(cells), -1)
+        self.insert(ids_of(cells), rows, first_values=False)
+        self.matrix.words[rows] = cells
 
     def recall(self, ids: Ids) -> Ints:
         """Like `find`, and quick for the ids of a recent `pull`. But an id that got its row since may still be -1."""
@@ -132,6 +149,10 @@ class Rows:
         with self._index.replacing(_LEAST_INDEX):
             self._count[0] = 0
         self.matrix.clear()
+
+    def _remember(self, ids: Ids, rows: Ints) -> None:
+        if self._pulled.maxlen:
+            self._pulled.append((ids.tobytes(), rows))
 
     def _find(self, ids: Ids, weights: Words, states: Words, *, first_values: bool) -> Ints:
         return _find(self._index.values, self.matrix.words, frozen(ids), weights, states, self._seeding, first_values)
@@ -307,6 +328,16 @@ def _insert(
             count += 1
         rows[i] = np.int64(index[slot] & LOW) - 1
     return count
+
+
+@jit
+def _take(words: Words, rows: Ints) -> Words:
+    width = words.shape[1]
+    taken = np.empty((len(rows), width), np.uint32)
+    for i in range(len(rows)):
+        prefetch_row(words, rows, i)
+        copy(taken, i * width, words, rows[i] * width, width)
+    return taken
 
 
 @jit

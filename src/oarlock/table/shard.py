@@ -10,10 +10,10 @@ from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.runtime import headroom
 from oarlock.table import admission, cells, eviction, optimizers, options, penalty, precision
-from oarlock.table.columns import FULL, WAITING, Columns, take
+from oarlock.table.columns import WAITING, Columns, take
 from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, Words, frozen
 from oarlock.table.memory import Memory, PrivateMemory
-from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, prefetch_row
+from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, ids_of, prefetch_row
 from oarlock.table.spec import TableSpec
 
 # What a lookup makes of an id that has no row and need not be admitted: zeros, its first value, or a new row.
@@ -42,7 +42,7 @@ class Overwritten(NamedTuple):
     """What a step on `ids` changes: the rows of those that have one, marks of waiting ids, and the count of steps."""
 
     ids: Ids
-    rows: Columns
+    cells: Words
     waiting: tuple[Ids, Words]
     step: int
 
@@ -144,15 +144,15 @@ class Shard:
 
     def before_step(self, ids: Ids, step: int) -> Overwritten:
         waiting = self.waiting.export(0, BUCKETS) if self._sweeps_at(step) else self.waiting.read(ids)
-        return Overwritten(ids, self.read(ids, FULL), waiting, self.step)
+        return Overwritten(ids, self.rows.copy_out(ids), waiting, self.step)
 
     def put_back(self, before: Overwritten) -> None:
         """Undo the latest step, given what `before_step` said of it."""
-        rows = self.rows.find(np.setdiff1d(before.ids, before.rows["ids"]))
+        rows = self.rows.find(np.setdiff1d(before.ids, ids_of(before.cells)))
         wanted = np.ones(self.rows.count, bool)
         wanted[rows[rows >= 0]] = False
         self._keep(wanted)
-        self.write(before.rows)
+        self.rows.copy_in(before.cells)
         self.waiting.remove(before.ids)
         self.waiting.put(*before.waiting)
         self._step[0] = before.step

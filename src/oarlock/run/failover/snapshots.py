@@ -190,7 +190,10 @@ class Failover:
         """On worker 0: choose each worker's note, and have the servers' tables go back to it."""
         keys = [table._backing.table.key for table in tables_of(self._model).values()] + self._mode.dense_keys
         journals = self._client.ask_all("recall", {"keys": keys})
-        notes = [[{**note.fields, **note.arrays} for note in worker.parts] for worker in journals[0].parts]
+        notes = [
+            [{**note.fields, **note.arrays} for shard in its_notes for note in shard.parts]
+            for its_notes in zip(*(journal.parts for journal in journals), strict=False)
+        ]
         plan: dict[str, Any] = {"finished_step": recovery_point.finished_step(notes)}
         period = self._mode.replica.strategy.k_steps if self._mode.replica.strategy.mode == "geo" else 1
         terms = recovery_point.Terms(comm.lockstep(), period, self._every, self._checkpoints.newest_step())

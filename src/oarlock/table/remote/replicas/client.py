@@ -33,9 +33,11 @@ class ReplicatedClient(Client):
         self._callers = [[Caller(f"server {k}", address, check)] for k, address in enumerate(servers)]
         hosts = [callers[0] for callers in self._callers]
         super().__init__(hosts, session=session, worker=worker, workers=workers, lockstep=lockstep, team=team)
-        # Notes have a link of their own, so that they wait for no step's reply.
-        self._callers[0].append(Caller("server 0", servers[0], check))
-        self._notes = Link(self._callers[0][1], "server 0", {**self._sender(0), "lane": 1})
+        # Notes are spread over the shards. They have a link of their own, so that they wait for no step's reply.
+        shard = worker % len(servers)
+        self._notes_caller = Caller(f"server {shard}", servers[shard], check)
+        self._callers[shard].append(self._notes_caller)
+        self._notes = Link(self._notes_caller, f"server {shard}", {**self._sender(shard), "lane": 1})
         self._epochs = [0] * len(servers)
         self._redirecting = threading.Lock()
         self.pushed = 0
@@ -65,10 +67,10 @@ class ReplicatedClient(Client):
             return super().send(method, counted)
 
     def note(self, note: Message) -> None:
-        """Leave a note with the first shard, along with the counts. It is not waited for."""
+        """Leave a note with this worker's shard, along with the counts. It is not waited for."""
         fields = {**note.fields, "method": "note", "after": 0, "pushed": self.pushed, "edits": list(self.edits)}
         replies = self._notes.send([Message(fields, note.arrays)])
-        if not self._callers[0][1].is_connected:  # Or it would leave only with the next.
+        if not self._notes_caller.is_connected:  # Or it would leave only with the next.
             replies()
 
     def confirm(self) -> None:

@@ -4,7 +4,6 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
-from oarlock.table.columns import WAITING
 from oarlock.table.shard import Overwritten, Shard
 from oarlock.transport.wire import Message
 
@@ -20,7 +19,7 @@ class Journal:
     Steps in lockstep can be undone. Edits cannot, and so the job cannot go back to before one.
 
     Attributes:
-        notes: What each worker has said of itself after its last steps. Only the first shard is given any.
+        notes: What each worker has said of itself after its last steps. Each leaves them with one shard.
         floor: The lowest count of `pushed` that `roll_back` can reach.
     """
 
@@ -75,11 +74,11 @@ class Journal:
 
 
 def _to_message(key: str, overwritten: Overwritten) -> Message:
-    waiting = Message({}, dict(zip(WAITING, overwritten.waiting, strict=True)))
-    parts = [Message({}, overwritten.rows), waiting]
-    return Message({"table": key, "step": overwritten.step}, {"ids": overwritten.ids}, parts)
+    waiting, marks = overwritten.waiting
+    arrays = {"ids": overwritten.ids, "cells": overwritten.cells, "waiting": waiting, "marks": marks}
+    return Message({"table": key, "step": overwritten.step}, arrays)
 
 
 def _from_message(message: Message) -> Overwritten:
-    rows, waiting = (part.arrays for part in message.parts)
-    return Overwritten(message.arrays["ids"], rows, (waiting["ids"], waiting["marks"]), message.field("step", int))
+    arrays = message.arrays
+    return Overwritten(arrays["ids"], arrays["cells"], (arrays["waiting"], arrays["marks"]), message.field("step", int))

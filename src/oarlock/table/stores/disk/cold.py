@@ -18,6 +18,7 @@ from oarlock.errors import ConfigError, StoreError
 from oarlock.table.hashing import Ids, Ints, Words, mix
 from oarlock.table.id_map import IdMap
 from oarlock.table.memory import Memory
+from oarlock.table.rows import ids_of
 from oarlock.table.stores.disk.file import BLOCK, ScratchFile, whole_blocks
 
 _MOST_SEGMENT_BYTES = 4 << 20
@@ -144,10 +145,6 @@ class ColdRows:
         if count and (free[count - 1] + 1) * self.segment_rows >= 2**32:
             raise ConfigError("a shard holds at most 2 billion rows on disk; use more servers")
         return [*map(int, free[:count])]
-
-
-def ids_of(rows: Words) -> Ids:
-    return np.ascontiguousarray(rows[:, :2]).view(np.uint64)[:, 0]
 
 
 @functools.cache

@@ -18,10 +18,10 @@ from oarlock.table import cells, columns, eviction, options
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, Ints, Words, distinct, frozen, hash_order
 from oarlock.table.memory import Memory, PrivateMemory
-from oarlock.table.rows import SEEN, SHOWS, WEIGHT, row_cells
+from oarlock.table.rows import SEEN, SHOWS, WEIGHT, ids_of, row_cells
 from oarlock.table.shard import Missing, Overwritten, Shard, Sizes
 from oarlock.table.spec import TableSpec
-from oarlock.table.stores.disk.cold import ColdRows, Early, ids_of
+from oarlock.table.stores.disk.cold import ColdRows, Early
 from oarlock.table.stores.disk.file import ScratchFile
 
 # This share of the rows in memory goes to disk at a time, but no more than so many bytes in one write.
@@ -117,6 +117,11 @@ class SpillingShard(Shard):
             self._use[_STEPS] += 1
             self._spill()
 
+    def before_step(self, ids: Ids, step: int) -> Overwritten:
+        with self._changing():
+            self._bring(ids)
+        return super().before_step(ids, step)
+
     def put_back(self, before: Overwritten) -> None:
         with self._changing():
             self._bring(before.ids)
@@ -204,9 +209,7 @@ class SpillingShard(Shard):
         rows = self._cold.read(wanted, places, early)
         self._use[_WAITED] += time.perf_counter_ns() - began
         self._use[_READ] += len(wanted)
-        numbers = np.full(len(wanted), -1)
-        self.rows.insert(wanted, numbers, first_values=False)
-        self.rows.matrix.words[numbers] = rows
+        self.rows.copy_in(rows)
         self._cold.remove(wanted)
 
     def _spill(self) -> None:
