@@ -5,22 +5,24 @@ A step's rows are all brought to memory first, so where a row has been makes no 
 
 import collections
 import contextlib
+import dataclasses
 import time
 from collections.abc import Collection, Iterator
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError, OarlockError, StoreError
-from oarlock.table import cells, columns, eviction, options
+from oarlock.table import cells, columns, eviction
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, Ints, Words, distinct, frozen, hash_order
 from oarlock.table.memory import Memory, PrivateMemory
-from oarlock.table.rows import SEEN, SHOWS, WEIGHT, ids_of, row_cells
+from oarlock.table.rows import SEEN, SHOWS, ids_of, row_cells
 from oarlock.table.shard import Missing, Overwritten, Shard, Sizes
 from oarlock.table.spec import TableSpec
+from oarlock.table.stores.disk import ranking
 from oarlock.table.stores.disk.cold import ColdRows, Early
 from oarlock.table.stores.disk.file import ScratchFile
 
@@ -29,10 +31,6 @@ _SPILLED_SHARE = 1 / 8
 _MOST_BYTES_AT_ONCE = 16 << 20
 # The rest of `memory` is for the copies that writing them takes.
 _ROWS_SHARE = 0.85
-# Rows are ranked as for eviction, by shows alone, and with a longer memory: a wrong guess costs only a read.
-_BY_SHOWS = options.ShowClickEntry(show_weight=1, click_weight=1)
-_LONGER_HALF_LIFE = 8
-_SAMPLE_ROWS = 4096
 # Rows that were read ahead for a batch that never came are let go after this many steps, or further batches.
 _EXPECTED_STEPS = 16
 _MOST_EXPECTED = 256
@@ -41,10 +39,19 @@ _RECENT_PULLS = 2
 _STEPS, _LOOKED_UP, _READ, _WAITED = range(4)
 
 
-class _Expected(NamedTuple):
+@dataclasses.dataclass
+class _Batch:
+    """Ids that are about to be pulled, or have just been. What is known of them spares looking for each again.
+
+    Attributes:
+        on_disk: None of the others was there, when the shard's count of departures was `as_of`.
+    """
+
     ids: Ids
     step: int
-    early: Early | None
+    on_disk: Ids
+    as_of: int
+    early: Early | None = None
 
 
 def new_shard(spec: TableSpec) -> Shard:
@@ -65,9 +72,11 @@ class SpillingShard(Shard):
         # Set by `reset`, if more rows are to be written than memory holds.
         self._loads_to_disk = memory.counters(1)
         self._unfinished = memory.counters(1)
+        # How many times ids that were not on disk have gone there, in any process.
+        self._departures = memory.counters(1)
         # By a digest of their ids.
-        self._expected: dict[int, _Expected] = {}
-        self._pulled: collections.deque[Ids] = collections.deque(maxlen=_RECENT_PULLS)
+        self._expected: dict[int, _Batch] = {}
+        self._pulled: collections.deque[_Batch] = collections.deque(maxlen=_RECENT_PULLS)
 
     def sizes(self) -> Sizes:
         return Sizes(self.rows.count + self._cold.index.count, self.waiting.count, self.step)
@@ -88,38 +97,43 @@ class SpillingShard(Shard):
         for key, stale in list(self._expected.items()):
             if stale.step + _EXPECTED_STEPS < self.step or len(self._expected) >= _MOST_EXPECTED:
                 del self._expected[key]
-        _, places = self._on_disk(ids)
+        positions, places = self._on_disk(ids)
         early = self._cold.read_ahead(places) if len(places) else None
-        self._expected[_digest(ids)] = _Expected(ids.copy(), self.step, early)
+        self._expected[_digest(ids)] = _Batch(ids.copy(), self.step, ids[positions], int(self._departures[0]), early)
 
     def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing) -> None:
-        expected = self._expected.pop(_digest(ids), None)
-        early = None if expected is None else expected.early
+        batch = self._expected.pop(_digest(ids), None)
+        if batch is None or not np.array_equal(batch.ids, ids):
+            own = ids.copy()
+            batch = _Batch(own, self.step, own, int(self._departures[0]))
         if missing == "zeros":
             self._check_whole()
             super().pull_into(weight, state, ids, missing)
             positions, places = self._on_disk(ids)
-            found = self._columns(self._cold.read(ids[positions], places, early), ("weight", "state"))
+            found = self._columns(self._cold.read(ids[positions], places, batch.early), ("weight", "state"))
             weight[positions] = found["weight"]
             state[positions] = found["state"][:, : state.shape[1]]
             return
         with self._changing():
-            self._pulled.append(ids.copy())
+            self._pulled.append(batch)
             self._spill()
             self._use[_LOOKED_UP] += len(ids)
-            self._bring(ids, early)
+            self._bring(self._may_be_on_disk(batch), batch.early)
+            batch.on_disk = ids[:0].copy()
+            batch.as_of = int(self._departures[0])
+            batch.early = None
             super().pull_into(weight, state, ids, missing)
 
     def apply(self, update: Columns, step: int, lr: float) -> None:
         with self._changing():
-            self._bring(update["ids"])
+            self._bring_for_step(update["ids"])
             super().apply(update, step, lr)
             self._use[_STEPS] += 1
             self._spill()
 
     def before_step(self, ids: Ids, step: int) -> Overwritten:
         with self._changing():
-            self._bring(ids)
+            self._bring_for_step(ids)
         return super().before_step(ids, step)
 
     def put_back(self, before: Overwritten) -> None:
@@ -193,11 +207,19 @@ class SpillingShard(Shard):
 
     def _on_disk(self, ids: Ids) -> tuple[Ints, Words]:
         """Which of `ids` are there, and at what places."""
-        if not self._cold.index.count:
+        if not self._cold.index.count or not len(ids):
             return np.empty(0, np.int64), np.empty(0, np.uint32)
         absent = np.flatnonzero(self.rows.find(ids) < 0)
         places = self._cold.index.get(ids[absent])
         return absent[places > 0], places[places > 0]
+
+    def _may_be_on_disk(self, batch: _Batch) -> Ids:
+        return batch.on_disk if batch.as_of == self._departures[0] else batch.ids
+
+    def _bring_for_step(self, ids: Ids) -> None:
+        """Most often they have just been pulled, and are still in memory."""
+        pulled = next((batch for batch in self._pulled if np.array_equal(batch.ids, ids)), None)
+        self._bring(ids if pulled is None else self._may_be_on_disk(pulled))
 
     def _bring(self, ids: Ids, early: Early | None = None) -> None:
         positions, places = self._on_disk(ids)
@@ -217,7 +239,7 @@ class SpillingShard(Shard):
         if self.rows.count <= self._capacity:
             return
         self._cold.reclaim()
-        leaving = np.flatnonzero(~self._staying())
+        leaving = self._choose_leaving()
         size = self._cold.segment_rows
         if len(leaving) > size and self.rows.count - len(leaving) // size * size <= self._capacity:
             leaving = leaving[: len(leaving) // size * size]
@@ -230,22 +252,21 @@ class SpillingShard(Shard):
         finally:
             self._keep(wanted)
 
-    def _staying(self) -> NDArray[np.bool_]:
-        """The rows with the best ranks, as a sample tells, and those of the batches at hand if there is room."""
-        words = self.rows.words
-        sample = np.ascontiguousarray(words[:: max(len(words) // _SAMPLE_ROWS, 1), :WEIGHT])
+    def _choose_leaving(self) -> Ints:
+        """The rows with the worst ranks, less those of the batches at hand if there is room. It counts a departure."""
         # A little more than the share, so that there are rows enough for whole segments.
-        kept = int(len(sample) * self._capacity * (1 - 1.25 * _SPILLED_SHARE) / len(words))
-        if not kept:
-            return np.zeros(len(words), np.bool_)
-        half_life = _LONGER_HALF_LIFE * eviction.half_life(eviction.idle_lengths(sample, self.step))
-        cutoff = eviction.find_cutoff(kept, self.step, half_life, lambda at: eviction.histogram(sample, _BY_SHOWS, at))
-        staying = eviction.at_least(words, _BY_SHOWS, cutoff)
-        at_hand = [*self._pulled, *(each.ids for each in self._expected.values())]
-        needed = self.rows.find(np.concatenate([np.empty(0, np.uint64), *at_hand]))
+        staying = ranking.best(self.rows.words, int(self._capacity * (1 - 1.25 * _SPILLED_SHARE)), self.step)
+        at_hand = [*self._pulled, *self._expected.values()]
+        needed = self.rows.find(np.concatenate([np.empty(0, np.uint64), *(batch.ids for batch in at_hand)]))
         with_needed = staying.copy()
         with_needed[needed[needed >= 0]] = True
-        return with_needed if np.count_nonzero(with_needed) <= self._capacity * (1 - _SPILLED_SHARE / 2) else staying
+        self._departures[0] += 1
+        if np.count_nonzero(with_needed) > self._capacity * (1 - _SPILLED_SHARE / 2):
+            return np.flatnonzero(~staying)
+        for batch in at_hand:  # What was known of them still holds.
+            if batch.as_of == self._departures[0] - 1:
+                batch.as_of += 1
+        return np.flatnonzero(~with_needed)
 
     def _write_through(self, given: Columns) -> None:
         """Rows that are not in memory go straight to disk. In a checkpoint's order they would pile up in the index."""
@@ -259,6 +280,7 @@ class SpillingShard(Shard):
         positions, places = self._on_disk(ids)
         rows[positions] = self._cold.read(ids[positions], places)
         cells.scatter(self.spec, rows, numbers, others)
+        self._departures[0] += 1
         self._cold.add(rows)
         self.waiting.remove(ids)
         self._cold.reclaim()
