@@ -2,9 +2,9 @@
 
 import pytest
 
-from oarlock.run.failover.recovery_point import Terms, choose, owes_checkpoint
+from oarlock.run.failover.recovery_point import Settings, choose, owes_checkpoint
 
-SYNC = Terms(lockstep=True, period=1, checkpoint_every=None, checkpoint_step=5)
+SYNC = Settings(lockstep=True, period=1, checkpoint_every=None, checkpoint_step=5)
 ASYNC = SYNC._replace(lockstep=False, checkpoint_every=10)
 
 
@@ -17,8 +17,8 @@ def shard(first, second=None, **changes):
     return {"pushed": [first, second or first], "edits": [0, 0], "floor": 0} | changes
 
 
-def steps(shards, notes, terms, held=(7, 8)):
-    choice = choose(shards, [[*map(note, each)] for each in notes], [[*map(note, held)], []], terms)
+def steps(shards, notes, settings, held=(7, 8)):
+    choice = choose(shards, [[*map(note, each)] for each in notes], [[*map(note, held)], []], settings)
     return choice and [each["step"] for each in choice.notes]
 
 

@@ -4,6 +4,7 @@ import contextlib
 import errno
 import fcntl
 import functools
+import gc
 import itertools
 import json
 import multiprocessing
@@ -13,6 +14,7 @@ import shutil
 import signal
 import sys
 import threading
+import weakref
 from pathlib import Path
 
 import numpy as np
@@ -30,6 +32,7 @@ from oarlock import ConfigError, PeerError, StoreError, fleet, launch
 from oarlock.checkpoint import disk
 from oarlock.run import folder as folder_module
 from oarlock.run import loop as run_module
+from oarlock.run.changes import file_changes
 from oarlock.run.checkpoints import Checkpoints
 
 
@@ -679,3 +682,26 @@ def test_only_a_script_that_finds_its_passes_done_is_told_so(caplog):
 def test_a_count_of_passes_is_explained():
     with pytest.raises(ConfigError, match=r"run.passes\(range\(2\)\)"):
         next(Script().run.passes(2))
+
+
+def test_a_closed_run_lets_go_of_its_model(begun_runs):
+    def train(folder):
+        model = fleet.distributed_model(torch.nn.Linear(1, 1))
+        optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+        with contextlib.closing(fleet.Run(folder, model, optimizer)) as run:
+            for x in run.batches([torch.ones(2, 1)]):
+                model(x).sum().backward()
+                optimizer.step()
+        return weakref.ref(model)
+
+    first, _ = train("first"), train("second")
+    begun_runs.clear()
+    gc.collect()
+    assert first() is None
+
+
+def test_a_stored_name_that_ends_in_a_query_is_the_same_file():
+    stored = {"files": ["rows.csv?Signature=abc"], "sizes": [5], "content": "1f"}
+    assert file_changes("train", stored, stored | {"files": ["rows.csv"]}) == []
+    changed = stored | {"files": ["rows.csv"], "sizes": [6]}
+    assert file_changes("train", stored, changed) == ["train: rows.csv had 5 bytes and has 6"]

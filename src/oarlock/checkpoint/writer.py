@@ -66,7 +66,7 @@ class Writer:
         except OSError as error:
             fault = f"cannot write {path}: {error.strerror or error}. What was stored before is untouched"
             disk.check_claim(target)
-            if storage.is_passing(error):
+            if storage.is_transient(error):
                 raise PeerError(f"{fault}; check its storage, and run again") from None
             raise StoreError(f"{fault}; free some space or choose another place, and run again") from None
         finally:

@@ -150,5 +150,5 @@ def _publish(path: Path, text: str, *, private: bool = False) -> None:
     try:
         disk.replace_file(path, text, private=private)
     except OSError as error:
-        kind = PeerError if storage.is_passing(error) else StoreError
+        kind = PeerError if storage.is_transient(error) else StoreError
         raise kind(f"cannot write {path}: {error.strerror}") from None

@@ -47,7 +47,7 @@ def main(lifeline: str, report: str, *command: str) -> None:
     except OarlockError as error:
         _fail(error, report, f"error: {error}", exit_code(error))
     except BaseException as error:
-        code = RETRY if isinstance(error, OSError) and storage.is_passing(error) else 1
+        code = RETRY if isinstance(error, OSError) and storage.is_transient(error) else 1
         frames = error.__traceback__
         while frames is not None and frames.tb_frame.f_code.co_filename in (__file__, "<frozen runpy>"):
             frames = frames.tb_next

@@ -8,6 +8,7 @@ import threading
 import time
 from collections.abc import Callable
 
+from oarlock.errors import PeerError
 from oarlock.run.stopping import StopRequest
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
@@ -89,3 +90,11 @@ class StepAgreement:
                 self._agreed_step = request.fields["step"]
             self._changed.notify_all()
         return Message()
+
+
+def check_same_pass(description: str) -> None:
+    """A folder that arrives late can reach two hosts in different orders. A restart puts that right."""
+    first, *others = comm.all_gather_json(description, "the next pass")
+    for index, theirs in enumerate(others, 1):
+        if theirs != first:
+            raise PeerError(f"worker 0 has {first} and worker {index} has {theirs}; give all workers the same names")

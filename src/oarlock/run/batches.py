@@ -44,7 +44,7 @@ class Batches:
         in_users_iterable = self._tracker.cursor.data == {} and not self._in_loop
         return self._random_states if in_users_iterable else {}
 
-    def hand_over(self) -> None:
+    def keep_random_state(self) -> None:
         """Note the random state as the script's own code takes over, or put it back while replaying.
 
         That code may shuffle the next loop's rows, and must do so alike after a restart.

@@ -37,6 +37,8 @@ def refuse_changes(where: object, before: Mapping[str, Any], now: Mapping[str, A
 
 def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) -> list[str]:
     """A line for each file by which two fingerprints differ."""
+    before = _without_queries(before)
+    now = _without_queries(now)
     old = collections.Counter(zip(before["files"], before["sizes"], strict=True))
     new = collections.Counter(zip(now["files"], now["sizes"], strict=True))
     gone = dict(list(old - new))
@@ -48,6 +50,11 @@ def file_changes(key: str, before: Mapping[str, Any], now: Mapping[str, Any]) ->
     if not lines and any(before[part] != now[part] for part in _FINGERPRINT):
         lines = [f"the content of {listed(now['files'], 3)} has changed"]
     return [f"{key}: {line}" for line in lines]
+
+
+def _without_queries(fingerprint: Mapping[str, Any]) -> dict[str, Any]:
+    """In checkpoints of format version 1, the name of a file on the web ends in its URL's query."""
+    return {**fingerprint, "files": [name.partition("?")[0] for name in fingerprint["files"]]}
 
 
 def indented(lines: Sequence[str]) -> str:

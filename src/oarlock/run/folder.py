@@ -9,7 +9,7 @@ import os
 import socket
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TextIO
 
@@ -42,7 +42,7 @@ class Folder:
             if not isinstance(error, OSError):
                 raise
             fault = f"cannot use {path} for the run: {error.strerror}"
-            if storage.is_passing(error):
+            if storage.is_transient(error):
                 raise PeerError(f"{fault}; check its storage, and run again") from None
             if error.errno == errno.EACCES:
                 fault += f" to user {os.geteuid()} (on Kubernetes, give `oarlock k8s` the volume's owner as --user)"
@@ -132,3 +132,10 @@ def _try_lock(file: TextIO) -> bool:
     except (BlockingIOError, PermissionError):
         return False
     return True
+
+
+def restarts_after(status: Mapping[str, Any]) -> int:
+    """Going on from a finished run is no restart."""
+    if "restarts" not in status:
+        return 0
+    return int(status["restarts"]) + (0 if status.get("finished") else 1)

@@ -18,13 +18,13 @@ from oarlock.parallel.job import roles
 from oarlock.parallel.optimizer import DistributedOptimizer
 from oarlock.profiler import phases
 from oarlock.run import saving, watch
-from oarlock.run.agreement import StepAgreement
+from oarlock.run.agreement import StepAgreement, check_same_pass
 from oarlock.run.batches import Batches
 from oarlock.run.checkpoints import Checkpoints, Stateful
 from oarlock.run.cursor import Cursor, Tracker
 from oarlock.run.failover import losses
 from oarlock.run.failover.snapshots import Failover
-from oarlock.run.folder import Folder
+from oarlock.run.folder import Folder, restarts_after
 from oarlock.run.reporting import History, Progress
 from oarlock.run.state import Schedulers
 from oarlock.run.stopping import SERVER_LEAVING, DaemonThread, StopRequest, left_by_break
@@ -93,7 +93,9 @@ class Run:
         if not isinstance(optimizer, DistributedOptimizer):
             raise ConfigError("fleet.Run takes the optimizer that fleet.distributed_optimizer returns")
         keep = check_whole("fleet.Run", "keep", keep, 1)
-        self._every = checkpoint_every and check_whole("fleet.Run", "checkpoint_every", checkpoint_every, 0)
+        if checkpoint_every is not None:
+            checkpoint_every = check_whole("fleet.Run", "checkpoint_every", checkpoint_every, 0)
+        self._every = checkpoint_every
         self._path = Path(folder)
         self._model = model
         self._optimizer = optimizer
@@ -130,7 +132,7 @@ class Run:
         self.step: int = meta.get("step", 0)
         self.rows: int = meta.get("rows", 0)
         self.seconds_before: float = meta.get("seconds", 0.0)
-        self.restarts: int = max(environment.launcher_restarts(), _restarts_after(status))
+        self.restarts: int = max(environment.launcher_restarts(), restarts_after(status))
         self._stored = self._checkpoints.own_state()
         self._tracker = Tracker(Cursor(**meta["place"]) if meta else None, self._on_arrival, folder)
         self._batches = Batches(self._tracker, self._stored.get("batches", {}))
@@ -140,7 +142,8 @@ class Run:
         self._worker.profiling.use_folder(self._path)
         self._announce(status)
         self._worker.before_exit.append(self._finish)
-        self._batches.hand_over()
+        self._closing.callback(self._worker.before_exit.remove, self._finish)  # Or it would keep the model alive.
+        self._batches.keep_random_state()
 
     def passes(self, names: Iterable[T]) -> Iterator[T]:
         """Yield those of `names` whose passes have not finished. They are compared as text.
@@ -154,7 +157,7 @@ class Run:
         with self._stop.catching_signals(), contextlib.closing(self._names(names)) as source:
             for name in source:
                 self._tracker.enter_pass(name)
-                self._batches.hand_over()
+                self._batches.keep_random_state()
                 try:
                     yield name
                 except BaseException:
@@ -166,7 +169,7 @@ class Run:
                 self._pause(checkpoint=self._every != 0)
         if done_before and done_before == len(self.finished_passes) and comm.index() == 0:
             logger.info("these passes are done already; to train anew, remove %s or name another folder", self._path)
-        self._batches.hand_over()
+        self._batches.keep_random_state()
         self._ended_well = True
 
     @property
@@ -182,7 +185,7 @@ class Run:
         """
         inputs.follow(self._model, data)
         if self._batches.skip(data):
-            self._batches.hand_over()
+            self._batches.keep_random_state()
             return
         self._ended_well = False
         with self._stop.catching_signals():
@@ -191,12 +194,12 @@ class Run:
                     yield from self._train(source, data if isinstance(data, Passes) else None)
             except GeneratorExit:
                 self._ended_well = left_by_break()
-                self._batches.hand_over()
+                self._batches.keep_random_state()
                 raise
             # The async modes would train a pass differently a second time, so what it exports must be settled first.
             wanted = self._tracker.cursor.in_pass is None or not comm.lockstep()
             self._pause(checkpoint=wanted and self._every != 0)
-        self._batches.hand_over()
+        self._batches.keep_random_state()
         self._ended_well = True
 
     def log(self, **values: float | torch.Tensor) -> None:
@@ -227,7 +230,7 @@ class Run:
                 with self._stop.telling_all():
                     name = self._skip_finished(fetch if isinstance(names, Sized) else wait)
                     self._pause(checkpoint=False, can_wait=False)
-                _check_same_pass(name)
+                check_same_pass("no more passes" if name is _END else f"pass {name}")
                 if name is _END:
                     return
                 yield name
@@ -254,11 +257,11 @@ class Run:
             self._take_snapshot(first=True)
         try:
             for batch in phases.fetching(source) if dataset is None else source:
-                noted = None if dataset is None else world.rows
+                slice_rows = None if dataset is None else world.rows
                 if self._failover is not None:
                     self._failover.confirm()
                 yield batch
-                self._after_step(world.rows if noted is None else noted)
+                self._after_step(world.rows if slice_rows is None else slice_rows)
                 if progress is not None:
                     progress.update(self.step, self.rows + self._own_rows * comm.size())
         finally:
@@ -268,7 +271,7 @@ class Run:
         if self._optimizer._replica.mode.has_unsent:
             self._take_snapshot(flush=True)
         self._optimizer._replica.settle()
-        self._confer()
+        self._gather_status()
         if progress is not None:
             progress.finish(self.step, self.rows)
 
@@ -285,7 +288,10 @@ class Run:
             self._pause(checkpoint=True)
 
     def _take_snapshot(self, *, rows: int = 0, flush: bool = False, first: bool = False) -> None:
-        if self._failover is not None and not self._tracker.replaying and self._failover.may_take(rows, flush=flush):
+        if self._failover is None or self._tracker.replaying:
+            return
+        self._failover.count_rows(rows)
+        if self._failover.is_ready(flush=flush):
             own = {"batches": self._batches.state_dict(), "schedulers": self._schedulers.state_dict(look_again=first)}
             self._failover.take(self.step, self._seconds, self._tracker.cursor, own, None if flush else self._saved)
 
@@ -295,7 +301,7 @@ class Run:
 
     def _pause(self, *, checkpoint: bool, can_wait: bool = True) -> None:
         """All workers are here. Checkpoint if asked. If one of them has had a signal, checkpoint and exit."""
-        signal, accumulating = self._confer()
+        signal, accumulating = self._gather_status()
         if not checkpoint and not signal:
             return
         if accumulating and can_wait:  # A gradient that has not been applied would be in no checkpoint.
@@ -309,7 +315,6 @@ class Run:
     def _exit(self, signal: int) -> None:
         if signal == SERVER_LEAVING:
             raise PeerError(f"a server was asked to stop, so the job has taken a checkpoint at step {self.step}")
-        self._worker.before_exit.remove(self._finish)
         with contextlib.closing(self):
             self._stop.raise_for_shortage(self.step)
             if comm.index() == 0:
@@ -317,14 +322,16 @@ class Run:
             self._worker.interrupted = True
         raise SystemExit(128 + signal)
 
-    def _confer(self) -> tuple[int | None, bool]:
+    def _gather_status(self) -> tuple[int | None, bool]:
         """Add up the workers' rows. Return the signal that any has had, and whether any is accumulating."""
         is_repeating = self._failover is not None and self._failover.is_repeating
         own = [self._own_rows, self._stop.signal, self._optimizer._accumulating or is_repeating]
         rows, signals, accumulating = zip(*comm.all_gather_json(own, "fleet.Run"), strict=True)
         self.rows += sum(rows)
         self._own_rows = 0
-        return min(filter(None, signals), key=lambda number: number == SERVER_LEAVING, default=None), any(accumulating)
+        # A worker's own signal counts before a server's leaving.
+        signal = min(filter(None, signals), key=lambda number: number == SERVER_LEAVING, default=None)
+        return signal, any(accumulating)
 
     def _save(self) -> None:
         with phases.checkpoint():
@@ -364,7 +371,7 @@ class Run:
         if reached > self.step:
             losses.record(self._path, "the job", self.step, steps_redone=reached - self.step)
             if self._failover is not None:
-                self._failover.note_steps_redone()
+                self._failover.cancel_report()
         if self._tracker.replaying:
             logger.info("resuming %s from step %d", self._path, self.step)
         elif step := last_status.get("step"):
@@ -383,18 +390,3 @@ class Run:
     def _finish(self) -> None:
         self._finished = self._ended_well and self.step > 0
         self.close()
-
-
-def _restarts_after(status: Mapping[str, Any]) -> int:
-    """Going on from a finished run is no restart."""
-    if "restarts" not in status:
-        return 0
-    return int(status["restarts"]) + (0 if status.get("finished") else 1)
-
-
-def _check_same_pass(name: object) -> None:
-    """A folder that arrives late can reach two hosts in different orders. A restart puts that right."""
-    first, *others = comm.all_gather_json("no more passes" if name is _END else f"pass {name}", "the next pass")
-    for index, theirs in enumerate(others, 1):
-        if theirs != first:
-            raise PeerError(f"worker 0 has {first} and worker {index} has {theirs}; give all workers the same names")

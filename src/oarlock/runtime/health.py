@@ -138,7 +138,7 @@ class Peers:
         message = str(error)
         if not isinstance(error, OarlockError):
             message = f"worker {self.index} failed with {kind}: {error}"
-            if isinstance(error, Exception) and not (isinstance(error, OSError) and storage.is_passing(error)):
+            if isinstance(error, Exception) and not (isinstance(error, OSError) and storage.is_transient(error)):
                 kind = "PeerScriptError"  # A restart would not cure it.
         self.failure = errors.from_name(kind, message)
         notice = Message({"kind": kind, "message": printable(message), "session": self._session})

@@ -32,7 +32,7 @@ _HTTP_STATUSES = (408, 429, 500, 502, 503, 504)
 _CUT_OFF = {"ClientPayloadError", "ServerConnectionError", "IncompleteRead"}
 
 
-def is_passing(error: BaseException) -> bool:
+def is_transient(error: BaseException) -> bool:
     """Whether the same request may succeed later. Storage packages wrap errors, so causes count too."""
     cause: BaseException | None = error
     while cause is not None:
@@ -58,7 +58,7 @@ def retrying(action: Callable[[], T], name: object) -> T:
         try:
             return action()
         except Exception as error:
-            if not is_passing(error):
+            if not is_transient(error):
                 raise
             # Far less than other workers wait for this one, so that the job ends with this error and not their timeout.
             seconds = deadlines.timeout() / 10

@@ -93,7 +93,7 @@ class ParquetFile:
                 yield batch
                 given += 1
         except OSError as error:
-            if not storage.is_passing(error):
+            if not storage.is_transient(error):
                 raise
             # PyArrow's own file is faster, but ours outlasts such faults.
             with self._file.open() as stored:

@@ -112,7 +112,7 @@ def find_files(paths: FilesOrTable, as_given: bool = False) -> list[File]:
 
 def unreadable(where: str, error: BaseException) -> OarlockError:
     """The error for a file whose bytes ran out or made no sense."""
-    if storage.is_passing(error):  # From a file of unknown size, which cannot be read again from where it failed.
+    if storage.is_transient(error):  # From a file of unknown size, which cannot be read again from where it failed.
         return PeerError(f"cannot read {where}: {error}. Check its storage, and run again")
     return DataError(f"{where}: expected more data, but the file is cut off or damaged ({error})")
 

@@ -10,11 +10,11 @@ Counts = Mapping[str, Any]
 Position = Mapping[str, Any]
 
 
-_loop = operator.itemgetter("lineage", "loop")
-_place = operator.itemgetter("lineage", "loop", "step", "number")
+_loop_of = operator.itemgetter("lineage", "loop")
+_place_of = operator.itemgetter("lineage", "loop", "step", "number")
 
 
-class Terms(NamedTuple):
+class Settings(NamedTuple):
     lockstep: bool
     # How many steps a worker sends at a time.
     period: int
@@ -33,27 +33,27 @@ def finished_step(notes: Sequence[Sequence[Note]]) -> int | None:
 
 
 def choose(
-    shards: Sequence[Counts], notes: Sequence[Sequence[Note]], held: Sequence[Sequence[Position]], terms: Terms
+    shards: Sequence[Counts], notes: Sequence[Sequence[Note]], held: Sequence[Sequence[Position]], settings: Settings
 ) -> Choice | None:
     """`notes` and `held` have each worker's notes and snapshots, oldest first. None means the last checkpoint."""
     if not notes or not all("pushed" in shard for shard in shards):
         return None
     usable = [
-        [note for note in its_notes if _shards_fit(shards, worker, note, terms)]
+        [note for note in its_notes if _shards_fit(shards, worker, note, settings)]
         for worker, its_notes in enumerate(notes)
     ]
-    if terms.lockstep:
-        common = set.intersection(*(set(map(_place, each)) for each in usable))
-        usable = [[note for note in each if _place(note) in common] for each in usable]
+    if settings.lockstep:
+        common = set.intersection(*(set(map(_place_of, each)) for each in usable))
+        usable = [[note for note in each if _place_of(note) in common] for each in usable]
     if not all(usable):
         return None
     chosen = [each[-1] for each in usable]
-    if min(note["step"] for note in chosen) < (terms.checkpoint_step or 0):
+    if min(note["step"] for note in chosen) < (settings.checkpoint_step or 0):
         return None
-    if not _can_meet(chosen, terms.checkpoint_every):
+    if not _can_meet(chosen, settings.checkpoint_every):
         return None
     # Without lockstep, any recent optimizer state will do.
-    same = _place if terms.lockstep else _loop
+    same = _place_of if settings.lockstep else _loop_of
     donors = [
         (position["step"], worker, position["number"])
         for worker, positions in enumerate(held)
@@ -68,20 +68,20 @@ def owes_checkpoint(note: Note, notes: Sequence[Note], every: int | None) -> boo
     return bool(every and note["step"] // every > min(each["step"] for each in notes) // every)
 
 
-def _shards_fit(shards: Sequence[Counts], worker: int, note: Note, terms: Terms) -> bool:
+def _shards_fit(shards: Sequence[Counts], worker: int, note: Note, settings: Settings) -> bool:
     """Whether all shards have what the worker did before the note, and can undo or recognise what it did after."""
     for shard, edits in zip(shards, note["edits"], strict=True):
         beyond = shard["pushed"][worker] - note["pushed"]
-        if beyond < 0 or shard["edits"][worker] != edits or beyond % terms.period:
+        if beyond < 0 or shard["edits"][worker] != edits or beyond % settings.period:
             return False
-        if terms.lockstep and beyond and shard["floor"] > note["pushed"]:
+        if settings.lockstep and beyond and shard["floor"] > note["pushed"]:
             return False
     return True
 
 
 def _can_meet(notes: Sequence[Note], every: int | None) -> bool:
     """Whether workers that go on from these notes will come to the same collectives."""
-    if len(set(map(_loop, notes))) > 1:
+    if len(set(map(_loop_of, notes))) > 1:
         return False
     # Workers compare the first batches of an iterable of the user's, in another way if they resume within it.
     if not notes[0]["is_own_data"] and len({note["batches_done"] > 0 for note in notes}) > 1:

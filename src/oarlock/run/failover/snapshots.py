@@ -56,7 +56,7 @@ class Failover:
         self._model = optimizer._replica.model
         self._every = every
         self._identity = [str(checkpoints.folder), checkpoints.identity]
-        self._is_on = replication.handover is not None and comm.size() > 1 and self._mode.can_fail_over
+        self._takes_snapshots = replication.handover is not None and comm.size() > 1 and self._mode.can_fail_over
         # Names the attempts that have gone on from each other. Notes and loops are numbered within it.
         self._lineage = comm.lead(lambda: secrets.token_hex(8), "fleet.Run")
         self._number = 0
@@ -98,10 +98,12 @@ class Failover:
         checkpoint()
         return itertools.chain(first, batches)
 
-    def may_take(self, rows: int, *, flush: bool) -> bool:
-        """Count a step's rows. Say whether none of its training is left only in this worker's gradients or copies."""
+    def count_rows(self, rows: int) -> None:
         self._own_rows += rows
-        if not self._is_on or self._optimizer._accumulating:
+
+    def is_ready(self, *, flush: bool) -> bool:
+        """Whether no training is left only in this worker's gradients or copies. `flush` first sends the copies'."""
+        if not self._takes_snapshots or self._optimizer._accumulating:
             return False
         if flush and not self.is_repeating:
             self._mode.send_unsent()
@@ -137,7 +139,7 @@ class Failover:
 
     def confirm(self) -> None:
         """In lockstep, wait until the servers have this worker's step and note, as its next lookup would anyway."""
-        if self._is_on and comm.lockstep():
+        if self._takes_snapshots and comm.lockstep():
             with phases.during(phases.PUSH):
                 self._client.confirm()
 
@@ -170,7 +172,7 @@ class Failover:
         self._lost_at = None
         return ", ".join(f"worker {index}" for index in self._lost) or "a connection", seconds
 
-    def note_steps_redone(self) -> None:
+    def cancel_report(self) -> None:
         """The run has gone back to a checkpoint, which is no failover."""
         self._lost_at = None
 
@@ -196,8 +198,8 @@ class Failover:
         ]
         plan: dict[str, Any] = {"finished_step": recovery_point.finished_step(notes)}
         period = self._mode.replica.strategy.k_steps if self._mode.replica.strategy.mode == "geo" else 1
-        terms = recovery_point.Terms(comm.lockstep(), period, self._every, self._checkpoints.newest_step())
-        chosen = recovery_point.choose([each.fields for each in journals], notes, held, terms)
+        settings = recovery_point.Settings(comm.lockstep(), period, self._every, self._checkpoints.newest_step())
+        chosen = recovery_point.choose([each.fields for each in journals], notes, held, settings)
         if chosen is None:
             self._client.ask_all("forget", {})
             return plan
@@ -263,7 +265,7 @@ class Failover:
 
     def _unpack(self) -> dict[str, Any]:
         path = self._replication.handover
-        if self._is_on and path is not None and path.exists() and (data := path.read_bytes()):
+        if self._takes_snapshots and path is not None and path.exists() and (data := path.read_bytes()):
             handed: dict[str, Any] = tree.unpack(data)
             if handed["identity"] == self._identity:
                 return handed
