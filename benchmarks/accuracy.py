@@ -39,10 +39,11 @@ def adult(folder):
 
 
 def bank(folder):
-    """So few rows are noisy, so each seed holds out another quarter."""
+    """One test set of so few rows is too noisy. Each seed cuts them into quarters, and each of those is tested."""
     rows = pd.read_csv(folder / "bank.csv", sep=";")
     rows["label"] = rows.pop("y") == "yes"
-    tests = [rows.sample(frac=0.25, random_state=seed) for seed in SEEDS]
+    shuffles = [rows.sample(frac=1, random_state=seed) for seed in SEEDS]
+    tests = [shuffled.iloc[quarter::4] for shuffled in shuffles for quarter in range(4)]
     return [(rows.drop(test.index), test) for test in tests]
 
 
@@ -141,7 +142,7 @@ def mean(runs):
 def main(folder, *names):
     for name in names or TASKS:
         splits = TASKS[name](Path(folder))
-        ours = mean(defaults(*splits[seed % len(splits)], seed) for seed in SEEDS)
+        ours = mean(defaults(*splits[seed % len(splits)], seed) for seed in range(max(len(SEEDS), len(splits))))
         peers = {"LightGBM": boosted_trees, "logistic regression": logistic_regression}
         theirs = {peer: mean(run(*split) for split in splits) for peer, run in peers.items()}
         show = "{0} {1.auc:.4f}, log loss {1.logloss:.4f}".format
