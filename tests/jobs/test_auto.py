@@ -160,3 +160,30 @@ def test_the_average_follows_the_weights_and_leaves_training_as_it_was():
     with average.in_model():
         assert layer.weight.item() == pytest.approx(99 - 3)
     assert layer.weight.item() == 99
+
+
+def test_the_written_job_trains_in_another_mode(log, tmp_path):
+    training.train(job(log, "train.epochs=1"), tmp_path / "sync")
+    options = ["--servers", 1, "--set", "strategy.mode=async", "--out", tmp_path / "async"]
+    run_command("train", tmp_path / "sync/job.toml", *options)
+    scores = [roc_auc_score(TEST.click, Predictor(tmp_path / run).predict(TEST)) for run in ("sync", "async")]
+    assert scores[1] == pytest.approx(scores[0], abs=0.02)
+
+
+def test_a_file_that_is_sorted_and_not_shuffled_gets_no_batch_norm(tmp_path):
+    make_rows(4000, 0).sort_values("code").to_csv(tmp_path / "train.csv", index=False)
+    TEST.to_csv(tmp_path / "test.csv", index=False)
+    training.train(
+        job(tmp_path, "data.shuffle=false", "train.epochs=1", data=DATA | {"sparse": ["site"]}), tmp_path / "run"
+    )
+    model = resolved(tmp_path / "run").model
+    assert (model.name, model.batch_norm) == ("dnn", False)
+
+
+def test_a_warm_start_on_a_few_rows_keeps_the_scores_calibrated(log, tmp_path):
+    training.train(job(log, "train.epochs=2"), tmp_path / "old")
+    make_rows(40, 2).sort_values("smooth").tail(4).assign(click=[0, 1, 0, 0]).to_csv(tmp_path / "day.csv", index=False)
+    next_day = ["train.epochs=1", f"train.init_from={tmp_path / 'old'}", f"data.train={tmp_path / 'day.csv'}"]
+    training.train(job(log, *next_day), tmp_path / "new")
+    old, new = (Predictor(tmp_path / run).predict(TEST) for run in ("old", "new"))
+    assert new.mean() == pytest.approx(old.mean(), rel=0.15)

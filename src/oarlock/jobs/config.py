@@ -73,8 +73,6 @@ class Job(Section):
             if train.epochs is None:
                 train.patience = train.patience or 2
                 train.lr_decay = train.lr_decay or 0.3
-        if train.average_steps and not self.can_average:
-            raise ConfigError('[train]: average_steps needs mode "sync", without local_sgd or sharding 3; set it to 0')
         self._check_tasks()
         self._check_features()
         return self

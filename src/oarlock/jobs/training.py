@@ -42,6 +42,7 @@ from oarlock.tasks.kinds import Binary
 _AUTOMATIC = "the automatic choices"
 # Chosen keys that are not worth printing.
 _UNSAID = ("data.columns", "model.cross_layers", "table.init_range")
+_NORM_ROWS = 32
 
 
 def train(request: Job, out: Path) -> None:
@@ -79,7 +80,7 @@ class Trainer:
         transforms = fitting.transforms(job, self.data, warm_start, checkpointed)
         self._build(transforms, user_class, device)
         self.early_stopping = EarlyStopping()
-        self.average = Average(self.model, job.train.average_steps) if job.train.average_steps else None
+        self.average = self._make_average()
         self.run = fleet.Run(
             folder.path,
             self.model,
@@ -170,6 +171,14 @@ class Trainer:
         inner = building.dense_optimizer(job, dense_only(self.model.parameters()))
         self.optimizer = fleet.distributed_optimizer(inner, self.model)
 
+    def _make_average(self) -> Average | None:
+        if not (steps := self.job.train.average_steps):
+            return None
+        if not self.job.can_average:  # No error, since a run's job.toml has the key and `--set` may change the mode.
+            _say('Weights are not averaged: train.average_steps needs mode "sync", without local_sgd or sharding 3')
+            return None
+        return Average(self.model, steps)
+
     def _identity(
         self,
         files: dict[str, Any],
@@ -233,8 +242,9 @@ class Trainer:
             yield
             return
         with self.average.in_model():
-            if isinstance(self.model, Model):
-                sample = self.data.sample
+            sample = self.data.sample
+            # A few rows know less of the statistics than an earlier run does.
+            if isinstance(self.model, Model) and (len(sample) >= _NORM_ROWS or not self.job.train.init_from):
                 measure_norms(self.model, sample.to(devices.of(self.model)), datasets.chances_kept(self.job, sample))
             yield
 

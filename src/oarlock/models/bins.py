@@ -20,6 +20,7 @@ class Bins(torch.nn.Module):
 
     axis: ClassVar[str]
     sources: torch.Tensor
+    divisors: torch.Tensor
     low: torch.Tensor
     high: torch.Tensor
     mean: torch.Tensor
@@ -28,6 +29,8 @@ class Bins(torch.nn.Module):
         super().__init__()
         self.counts = list(counts)
         self.register_buffer("sources", torch.repeat_interleave(torch.tensor(self.counts)), persistent=False)
+        # A number has many of these inputs and few rows in each. Small inputs learn slowly, and so overfit less.
+        self.register_buffer("divisors", torch.full((sum(counts),), 3.0), persistent=False)
         for name in self.feature_axes():
             self.register_buffer(name, torch.zeros(sum(counts)))
 
@@ -54,8 +57,7 @@ class Bins(torch.nn.Module):
 
     def forward(self, raw: torch.Tensor) -> torch.Tensor:
         values = raw.index_select(1, self.sources)
-        # A number has many of these inputs and few rows in each. Small inputs learn slowly, and so overfit less.
-        return torch.where(values.isnan(), 0.0, (self.shares(values) - self.mean) / 3)
+        return torch.where(values.isnan(), 0.0, (self.shares(values) - self.mean) / self.divisors)
 
     def feature_axes(self) -> dict[str, tuple[str, ...]]:
         return dict.fromkeys(("low", "high", "mean"), (self.axis,))
@@ -87,6 +89,11 @@ class Pieces(Bins):
     """
 
     axis = "pieces"
+
+    def __init__(self, counts: Sequence[int]) -> None:
+        super().__init__(counts)
+        # A value moves about half of its column's ramps at once, so those of a column with many are smaller still.
+        self.divisors *= (torch.tensor(self.counts)[self.sources] / 32).clamp(min=1)
 
     @staticmethod
     def edges(values: NDArray[np.float32], most: int) -> NDArray[np.float32]:

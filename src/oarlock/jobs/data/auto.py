@@ -11,7 +11,7 @@ from oarlock.models.bins import Buckets
 
 # Beyond this, one or two epochs are enough. They overfit little, and speed counts for more.
 MANY_ROWS = 4_000_000
-_MOST_PIECES = 32
+_USUAL_PIECES = 32
 _LEAST_PIECES = 4
 _PIECES_IN_ALL = 1024
 _BUCKETS = 128
@@ -32,10 +32,13 @@ class _Recipe(NamedTuple):
     table_prior: float
     dense_prior: float
     table_rate: float
+    pieces: int
 
 
-_FOR_RARE_IDS = _Recipe("wide_deep", "many ids are rare, and a linear part learns those best", 35, 8, 0.03)
-_FOR_COMMON_IDS = _Recipe("dnn", "few ids are rare", 3, 3, 0.1)
+_FOR_RARE_IDS = _Recipe(
+    "wide_deep", "many ids are rare, and a linear part learns those best", 35, 8, 0.03, _USUAL_PIECES
+)
+_FOR_COMMON_IDS = _Recipe("dnn", "few ids are rare", 1, 3, 0.1, 64)
 
 
 class Choice(NamedTuple):
@@ -47,11 +50,16 @@ class Choice(NamedTuple):
 
 def choose(job: Job, rows: int | None, sample: Batch) -> Choice:
     """`rows` is None if they are many."""
-    keys: dict[str, Any] = {"model.name": "dnn", "model.init": "base_rate", **_for_numbers(job, sample)}
+    keys: dict[str, Any] = {"model.name": "dnn", "model.init": "base_rate"}
     if rows is None:
+        keys |= _for_numbers(job, sample, _USUAL_PIECES)
         return Choice(keys, "The model is dnn, with no regularisation, as the rows are many.")
     recipe = _FOR_RARE_IDS if _has_rare_ids(sample) else _FOR_COMMON_IDS
-    keys |= {"model.name": recipe.model, "model.hidden": [128, 64], "model.batch_norm": True, "model.dropout": 0.2}
+    keys |= _for_numbers(job, sample, recipe.pieces)
+    keys |= {"model.name": recipe.model, "model.hidden": [128, 64], "model.dropout": 0.2}
+    # In a file that is sorted by a feature, a batch's rows share its value, and batch norm would take that away.
+    # A linear part makes up for it.
+    keys["model.batch_norm"] = recipe.model == "wide_deep" or bool(job.data.shuffle)
     if job.train.optimizer_name == "adam":
         keys |= {"train.lr": 0.002, "train.weight_decay": _penalty(recipe.dense_prior, rows)}
     if job.train.epochs is None:
@@ -77,11 +85,11 @@ def _has_rare_ids(sample: Batch) -> bool:
     return bool(np.count_nonzero(counts == 1) > _RARE_SHARE * len(sample))
 
 
-def _for_numbers(job: Job, sample: Batch) -> dict[str, Any]:
+def _for_numbers(job: Job, sample: Batch, most_pieces: int) -> dict[str, Any]:
     schema = job.to_schema()
     if not schema.dense_width:
         return {}
-    pieces = min(_PIECES_IN_ALL // schema.dense_width, _MOST_PIECES)
+    pieces = min(_PIECES_IN_ALL // schema.dense_width, most_pieces)
     if pieces < _LEAST_PIECES:  # So many numbers are mostly the elements of vectors, which need no curves.
         return {}
     assert sample.label is not None
