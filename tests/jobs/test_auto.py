@@ -13,6 +13,7 @@ from processes import stored_bytes
 from sklearn.metrics import log_loss, roc_auc_score
 
 from oarlock import Adam, ConfigError, Predictor
+from oarlock.checkpoint import Reader, tree
 from oarlock.jobs import jobfile, training
 from oarlock.jobs.averaging import Average
 from oarlock.jobs.data import auto
@@ -187,3 +188,13 @@ def test_a_warm_start_on_a_few_rows_keeps_the_scores_calibrated(log, tmp_path):
     training.train(job(log, *next_day), tmp_path / "new")
     old, new = (Predictor(tmp_path / run).predict(TEST) for run in ("old", "new"))
     assert new.mean() == pytest.approx(old.mean(), rel=0.15)
+
+
+def test_weight_decay_leaves_no_weight_on_its_way_to_the_denormal_floats(tmp_path):
+    make_rows(4000, 0).assign(code=3.0).to_csv(tmp_path / "train.csv", index=False)
+    TEST.to_csv(tmp_path / "test.csv", index=False)
+    settings = ["model.name=dnn", "model.hidden=[]", "train.epochs=1", "train.batch_size=4", "train.lr=0.05"]
+    numbers = {"label": "click", "dense": ["smooth", "code"], "sparse": []}
+    training.train(job(tmp_path, *settings, "train.weight_decay=0.1", data=numbers), tmp_path / "run")
+    used, unused = tree.read(Reader(tmp_path / "run/model"), "dense")["deep.dense_weight"][0]
+    assert used != 0 and unused == 0

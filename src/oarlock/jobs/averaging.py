@@ -17,13 +17,14 @@ class Average:
         steps: About how many of the latest steps count.
 
     Attributes:
+        means: The averages.
         taken: How many steps it has seen.
     """
 
     def __init__(self, model: torch.nn.Module, steps: int) -> None:
         statistics = [buffer for norm in _norms(model) for buffer in norm.buffers() if buffer.is_floating_point()]
         self._live = [*dense_only(model.parameters()), *statistics]
-        self._means = [tensor.detach().clone() for tensor in self._live]
+        self.means = [tensor.detach().clone() for tensor in self._live]
         self._steps = steps
         self.taken = 0
 
@@ -32,25 +33,25 @@ class Average:
         self.taken += 1
         # At first only the last quarter of the steps counts, since the ones before are far from any good model.
         share = max(1 / self._steps, 4 / (self.taken + 3))
-        for mean, tensor in zip(self._means, self._live, strict=True):
+        for mean, tensor in zip(self.means, self._live, strict=True):
             mean.lerp_(tensor, share)
 
     @contextlib.contextmanager
     def in_model(self) -> Iterator[None]:
         """Within this, the model has the averages."""
         trained = [tensor.detach().clone() for tensor in self._live]
-        _copy(self._live, self._means)
+        _copy(self._live, self.means)
         try:
             yield
         finally:
             _copy(self._live, trained)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"taken": self.taken, "means": self._means}
+        return {"taken": self.taken, "means": self.means}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         self.taken = state["taken"]
-        _copy(self._means, state["means"])
+        _copy(self.means, state["means"])
 
 
 @torch.no_grad()

@@ -43,6 +43,10 @@ _AUTOMATIC = "the automatic choices"
 # Chosen keys that are not worth printing.
 _UNSAID = ("data.columns", "model.cross_layers", "table.init_range")
 _NORM_ROWS = 32
+_TIDY_EVERY = 64
+# Far too small to have an effect, and far above the denormal floats.
+_LEAST_WEIGHT = 1e-12
+_LEAST_MOMENT = 1e-20
 
 
 def train(request: Job, out: Path) -> None:
@@ -230,10 +234,22 @@ class Trainer:
             self.optimizer.step()
             if self.average is not None:
                 self.average.update()
+            if self.job.train.weight_decay and self.run.step % _TIDY_EVERY == 0:
+                self._zero_vanishing_weights()
             if shrink_every and (self.steps_before + self.run.step + 1) % shrink_every == 0:
                 for table in tables_of(self.model).values():
                     table.shrink(**self.job.table.shrink_arguments())
             self.run.log(loss=loss)
+
+    @torch.no_grad()
+    def _zero_vanishing_weights(self) -> None:
+        """Weight decay takes unused weights down to denormal floats, which make a CPU's step several times slower."""
+        means = self.average.means if self.average else []
+        for weights in (*dense_only(self.model.parameters()), *means):
+            weights.mul_(weights.abs() > _LEAST_WEIGHT)
+        for state in self.optimizer.state.values():
+            for moments in filter(torch.is_tensor, state.values()):
+                moments.mul_(moments.abs() > _LEAST_MOMENT)
 
     @contextlib.contextmanager
     def _averaged(self) -> Iterator[None]:
