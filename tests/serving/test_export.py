@@ -85,7 +85,7 @@ def session(folder):
     ("settings", "table"),
     [
         (["model.name=deepfm", 'data.label=["y", "z"]', "model.batch_norm=true", "model.dropout=0.1"], True),
-        (["model.name=wide_deep", "table.pooling=max"], False),
+        (["model.name=wide_deep", "table.pooling=max", "model.pieces=64", "features.year.buckets=8"], False),
         *(
             pytest.param(settings, True, marks=pytest.mark.slow)
             for settings in (
