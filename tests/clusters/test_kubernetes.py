@@ -117,6 +117,12 @@ def resumable_job(job, *faults, options=()):
     job.apply("--workers", 2, "--servers", 2, *options, "launch", resumable.__file__, "run")
 
 
+def delete_worker_1(job, paused_at):
+    job.kubectl("delete", "pod", "--wait=false", job.pod("worker-1")["metadata"]["name"])
+    job.wait(lambda: "stopping" in job.history("worker-1")[0], "the signal")
+    (job.volume / f"go-{paused_at}").touch()
+
+
 @pytest.fixture(scope="module")
 def unbroken(network, tmp_path_factory):
     folder = tmp_path_factory.mktemp("unbroken")
@@ -152,9 +158,7 @@ def test_an_evicted_worker_is_the_only_pod_that_is_replaced(job, unbroken):
     job.reach(8)
     job.evict("worker-0")
     job.reach(23)
-    job.kubectl("delete", "pod", "--wait=false", job.pod("worker-1")["metadata"]["name"])
-    job.wait(lambda: "stopping" in job.history("worker-1")[0], "the signal")
-    (job.volume / "go-23").touch()
+    delete_worker_1(job, paused_at=23)
     job.ends("Complete")
     assert [len(job.history(role)) for role in ("worker-0", "worker-1", "server")] == [2, 2, 2]
     assert "".join(job.history("worker-0")).count("with a checkpoint") == 2
@@ -162,7 +166,8 @@ def test_an_evicted_worker_is_the_only_pod_that_is_replaced(job, unbroken):
 
 
 def test_with_replicas_evictions_cost_no_finished_step(job, unbroken):
-    resumable_job(job, "pause-8", "pause-13", "hold-23", options=["--replicas", 2])
+    # A copy of a shard is begun only between two steps.
+    resumable_job(job, "rest-8", "rest-13", "pause-23", options=["--replicas", 2])
     for server, step in enumerate((8, 13)):
         job.reach(step)
         job.evict(f"server-{server}")
@@ -171,7 +176,7 @@ def test_with_replicas_evictions_cost_no_finished_step(job, unbroken):
         (job.volume / f"go-{step}").touch()
     job.reach(23)
     assert "restarting" not in "".join(job.history("worker"))
-    job.evict("worker-1")
+    delete_worker_1(job, paused_at=23)
     job.ends("Complete")
     assert [len(job.history(role)) for role in ("worker-0", "worker-1", "server")] == [1, 2, 4]
     assert losses.totals(job.volume / "run") == {"failovers": 2, "steps_redone": 0}

@@ -56,7 +56,11 @@ def suffer(run):
     if planted("hold", step):
         Path(f"paused-{step}").touch()
         wait_for(lambda: run._stop.signal, "a signal from the scheduler")
-    if planted("pause", step):
+    pause_if_planted("pause", step)
+
+
+def pause_if_planted(kind, step):
+    if planted(kind, step):
         Path(f"paused-{step}").touch()
         wait_for(Path(f"go-{step}").exists, "the test")
 
@@ -86,6 +90,7 @@ def main(folder, kind="sync"):
         if not counting:
             model.wide.shrink(decay=0.5)
         for batch in run.batches(data):
+            pause_if_planted("rest", run.step + 1)
             if counting:
                 loss = model(batch.sparse)
             else:
