@@ -20,9 +20,6 @@ class DenseTransform(torch.nn.Module):
     A large scale leaves a column linear and a small one makes it logarithmic. A missing value becomes 0,
     the mean. Each column in `flagged` gains a second one, after all the others, that is 1 where it is missing.
     Then come the inputs for `pieces` and for `buckets`, which say how many each column has.
-
-    Attributes:
-        width: The number of outputs.
     """
 
     rate: torch.Tensor
@@ -42,10 +39,12 @@ class DenseTransform(torch.nn.Module):
 
     @property
     def bins(self) -> list[Bins]:
+        """Its pieces and its buckets, if it has them."""
         return [each for each in (self.pieces, self.buckets) if each is not None]
 
     @property
     def width(self) -> int:
+        """The number of outputs."""
         return len(self.rate) + len(self.flagged) + sum(len(each.sources) for each in self.bins)
 
     @property
