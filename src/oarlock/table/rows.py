@@ -384,13 +384,16 @@ def _comes_before(words: Words, entry: Any, other: Any) -> Any:
 
 @jit
 def _compact(index: Ids, words: Words, wanted: NDArray[np.bool_]) -> int:
+    index = borrowed(index)
+    words = borrowed(words)
+    width = words.shape[1]
     count = 0
     for row in range(len(wanted)):
         if row + AHEAD < len(wanted):
             prefetch(index, scale(mix(id_at(words, row + AHEAD)) >> HALF, len(index)))
         if wanted[row]:
-            for j in range(words.shape[1]):
-                words[count, j] = words[row, j]
+            _place(index, (mix(id_at(words, row)) & ~LOW) | np.uint64(count + 1))
+            if count < row:
+                copy(words, count * width, words, row * width, width)
             count += 1
-            _place(index, (mix(id_at(words, count - 1)) & ~LOW) | np.uint64(count))
     return count

@@ -29,9 +29,9 @@ from oarlock.table.hashing import Ints, Words
 BLOCK = 4096
 # The numbers of io_setup, io_submit and io_getevents.
 _CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
-_IN_FLIGHT = 128
+_IN_FLIGHT = 256
 # It holds the widest row.
-_BUFFER_BYTES = 1 << 20
+_BUFFER_BYTES = 2 << 20
 # To read over a gap of this size costs a disk less than a second request.
 _GAP_BYTES = 16 << 10
 # The 64-bit fields of a request, `struct iocb`, and of its outcome, `struct io_event`.
