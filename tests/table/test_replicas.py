@@ -267,3 +267,30 @@ def test_a_process_that_holds_the_gil_beats_on_and_a_frozen_one_is_found(tmp_pat
         assert process.stdout.readline() == "awake\n" and not lost.is_set()
         assert lost.wait(60)
         watch.stop()
+
+
+def test_a_backup_that_alone_refuses_a_change_is_filled_again(cluster):
+    rng = np.random.default_rng(0)
+    local = LocalGroup().create(SPEC)
+
+    def train():
+        update = random_update(rng)
+        for table in (cluster.table, local):
+            step(table, update)
+
+    train()
+    refused = []
+
+    def refuse(*_):
+        refused.append(True)
+        raise oarlock.ConfigError("this host has no room")
+
+    backup = cluster.listeners[1].server._copies[0]
+    faulty = backup._session
+    faulty._apply = refuse
+    train()
+    assert refused
+    wait_for(lambda: backup._session is not faulty and not cluster.coordinator.unprotected, "the new copy")
+    cluster.replace(0)
+    train()
+    assert contents(cluster.table) == contents(local)

@@ -6,7 +6,7 @@ import threading
 import time
 from collections.abc import Sequence
 
-from oarlock.errors import ConfigError, PeerError
+from oarlock.errors import PeerError
 from oarlock.table.remote.replicas.backup import Backup
 from oarlock.table.remote.replicas.session import ReplicatedSession, is_change
 from oarlock.table.remote.service import IN_USE, LEASE_SECONDS, Batch, Sender, Service, terms_of
@@ -231,7 +231,8 @@ class Copy(Service):
             case "call":
                 sender = _sender_of(change)
                 batch = self._batch(sender, change.field("batch", int), time.perf_counter())
-                with contextlib.suppress(BadMessage, ConfigError):  # The primary has refused it too.
+                # The primary has refused a bad message too. Any other error may be this host's alone.
+                with contextlib.suppress(BadMessage):
                     self._run(self._session, sender, batch, change.field("place", int), change.parts)
             case "outline":
                 outline, *batches = change.parts
