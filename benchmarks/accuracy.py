@@ -7,6 +7,7 @@ flights, clicks and beauty. Each figure is a mean over three seeds. The peers tr
 Oarlock holds out a tenth of them to stop early.
 """
 
+import functools
 import sys
 import tempfile
 import time
@@ -27,6 +28,7 @@ import oarlock
 from oarlock.jobs.data import demo
 
 SEEDS = (0, 1, 2)
+STRENGTHS = (0.01, 0.03, 0.1, 0.3, 1, 3)
 LIST = "history"
 
 
@@ -120,10 +122,15 @@ def logistic_regression(train, test):
     def fit(strength, rows):
         return LogisticRegression(C=strength, solver="newton-cg", tol=1e-5).fit(features[rows], labels[rows])
 
+    @functools.cache
     def error(strength):
         return log_loss(labels[valid], fit(strength, rest).predict_proba(features[valid])[:, 1])
 
-    best = min((0.01, 0.03, 0.1, 0.3, 1, 3), key=error)
+    best = STRENGTHS[0]
+    for strength in STRENGTHS[1:]:
+        if error(strength) > error(best):  # The weaker penalties would be worse still, and slow to fit.
+            break
+        best = strength
     return scores(test, fit(best, order).predict_proba(features[len(train) :])[:, 1])
 
 
