@@ -4,6 +4,7 @@ import collections
 from collections.abc import Mapping
 from typing import Any
 
+from oarlock.table.columns import Columns
 from oarlock.table.shard import Overwritten, Shard
 from oarlock.transport.wire import Message
 
@@ -75,7 +76,7 @@ class Journal:
 
 def _to_message(key: str, overwritten: Overwritten) -> Message:
     waiting, marks = overwritten.waiting
-    arrays = {"ids": overwritten.ids, "cells": overwritten.cells, "waiting": waiting, "marks": marks}
+    arrays: Columns = {"ids": overwritten.ids, "cells": overwritten.cells, "waiting": waiting, "marks": marks}
     return Message({"table": key, "step": overwritten.step}, arrays)
 
 
