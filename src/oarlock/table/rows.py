@@ -93,7 +93,7 @@ class Rows:
         unknown = np.flatnonzero(rows < 0)
         rows[unknown] = self.find(ids[unknown])
         self._remember(ids, rows)
-        return _take(self.matrix.words, rows[rows >= 0])
+        return self.matrix.words.take(rows[rows >= 0], 0)
 
     def copy_in(self, cells: Words) -> None:
         """Write whole rows, each in place of any with its id."""
@@ -328,16 +328,6 @@ def _insert(
             count += 1
         rows[i] = np.int64(index[slot] & LOW) - 1
     return count
-
-
-@jit
-def _take(words: Words, rows: Ints) -> Words:
-    width = words.shape[1]
-    taken = np.empty((len(rows), width), np.uint32)
-    for i in range(len(rows)):
-        prefetch_row(words, rows, i)
-        copy(taken, i * width, words, rows[i] * width, width)
-    return taken
 
 
 @jit
