@@ -10,8 +10,7 @@ from processes import finish, oarlock, started
 from typer.main import get_command
 
 from oarlock import ConfigError, cli
-from oarlock.launch import yaml_text
-from oarlock.launch.kubernetes import Deployment
+from oarlock.launch.kubernetes import Deployment, to_yaml
 
 with warnings.catch_warnings():
     warnings.simplefilter("ignore", DeprecationWarning)
@@ -87,7 +86,7 @@ TREES = strategies.recursive(
     [{"On": ["null", "Off", "TRUE", "no\n", "~", "", "a: b", "a #b", '"\\', "\x85\u2028\ufeff\t北京😀", [[], {}]]}]
 )
 def test_a_yaml_parser_reads_back_what_was_written(documents):
-    assert list(yaml.safe_load_all(yaml_text.dump(documents))) == documents
+    assert list(yaml.safe_load_all(to_yaml(documents))) == documents
 
 
 @pytest.mark.parametrize(

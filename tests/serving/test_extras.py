@@ -5,7 +5,7 @@ import sys
 import pytest
 from processes import run
 
-ABSENT = ["onnxscript", "prometheus_client", "starlette", "uvicorn", "yaml"]
+ABSENT = ["onnxscript", "prometheus_client", "starlette", "uvicorn"]
 MAIN = f"import sys; sys.modules.update(dict.fromkeys({ABSENT})); from oarlock.cli import main; main()"
 
 

@@ -5,8 +5,9 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+import yaml
+
 from oarlock.errors import ConfigError
-from oarlock.launch import yaml_text
 from oarlock.launch.layout import Layout
 
 Manifest = dict[str, Any]
@@ -85,7 +86,7 @@ class Deployment:
         if not self.claim:
             unpack = f"{kubectl} exec -i job/{self.name}-worker -c files -- sh -c 'tar x && touch .ready'"
             note += f"# Once this is applied, the workers wait for their files:\n#   tar c job.toml data | {unpack}\n"
-        return note + yaml_text.dump(self.manifests())
+        return note + to_yaml(self.manifests())
 
     def manifests(self) -> list[Manifest]:
         if self.command[0] == "serve":
@@ -282,6 +283,23 @@ class Deployment:
     def _object(self, version: str, kind: str, name: str, spec: Manifest | None = None) -> Manifest:
         metadata = {"name": name, "labels": self._labels()} | ({"namespace": self.namespace} if self.namespace else {})
         return {"apiVersion": version, "kind": kind, "metadata": metadata} | ({"spec": spec} if spec else {})
+
+
+def to_yaml(documents: Sequence[Manifest]) -> str:
+    return str(yaml.dump_all(documents, Dumper=_Dumper, sort_keys=False, allow_unicode=True))
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: object) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        # Kubernetes reads more bare words as numbers and booleans than PyYAML does, such as 1e3 and y.
+        bare = re.fullmatch(r"[A-Za-z][\w./-]+", text, re.ASCII)
+        return self.represent_scalar("tag:yaml.org,2002:str", text, None if bare else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
 
 
 def _literal(argument: str) -> str:
