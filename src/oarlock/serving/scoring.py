@@ -34,7 +34,7 @@ from oarlock.parallel import inputs
 from oarlock.runtime import headroom
 from oarlock.serving import loading
 from oarlock.serving.version import Version
-from oarlock.table.rows import row_cells
+from oarlock.table.cells import row_cells
 from oarlock.tasks.evaluation import add_importance, measure
 from oarlock.tasks.objective import Objective
 

@@ -1,4 +1,4 @@
-"""Copying between named columns and the cells of packed rows."""
+"""A packed row: what its 32-bit cells hold, their first values, and copying them to and from named columns."""
 
 from collections.abc import Collection, Mapping
 from typing import Any
@@ -6,16 +6,37 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from oarlock.kernels.jit import jit
+from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import copy
 from oarlock.table import penalty, precision
 from oarlock.table.columns import Columns, layout
-from oarlock.table.hashing import Ints, Words, frozen
-from oarlock.table.rows import UNWANTED, first_cells, prefetch_row
+from oarlock.table.hashing import GOLDEN, HALF, Ids, Ints, Words, frozen, mix, prefetch
 from oarlock.table.spec import TableSpec
 
+# A row's cells: the id in two, then these, then its weights, then its optimizer's state.
+SHOWS = 2
+CLICKS = 3
+SEEN = 4
+WEIGHT = 5
+# A loop starts to load the row that it will reach after this many others.
+AHEAD = 24
+UNWANTED: Words = np.empty((0, 0), np.uint32)
 # Rows are copied this many at a time, so that each is read from memory once.
 _BLOCK = 256
+
+
+def first_cells(spec: TableSpec) -> dict[str, int]:
+    """Where each column starts in a row."""
+    state = WEIGHT + spec.weight_cells
+    return {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT, "state": state}
+
+
+def row_cells(spec: TableSpec) -> int:
+    return WEIGHT + spec.weight_cells + spec.state_width
+
+
+def ids_of(cells: Words) -> Ids:
+    return np.ascontiguousarray(cells[:, :2]).view(np.uint64)[:, 0]
 
 
 def gather(spec: TableSpec, cells: Words, rows: Ints, names: Collection[str], step: int) -> dict[str, NDArray[Any]]:
@@ -58,6 +79,46 @@ def as_words(column: NDArray[Any]) -> Words:
     """The column as the cells that it fills in each row. Ids fill two, low half first."""
     column = np.ascontiguousarray(column)
     return (column if column.ndim == 2 else column[:, None]).view(np.uint32)
+
+
+@helper
+def id_at(words: Words, row: Any) -> Any:
+    return np.uint64(words[row, 0]) | (np.uint64(words[row, 1]) << HALF)
+
+
+@helper
+def prefetch_cells(cells: NDArray[Any], row: int) -> None:
+    start = row * cells.shape[1]
+    prefetch(cells, start)
+    prefetch(cells, start + min(16, cells.shape[1] - 1))
+    prefetch(cells, start + min(32, cells.shape[1] - 1))
+
+
+@helper
+def prefetch_row(cells: NDArray[Any], rows: Ints, i: int) -> None:
+    """Start loading the row that a loop over `rows` will reach soon."""
+    prefetch_cells(cells, rows[np.uint64(min(i + AHEAD, len(rows) - 1))])
+
+
+@helper
+def _draw(seed: Any, j: int, reach: Any) -> Any:
+    """Uniform in (-reach, reach): element j takes the top 24 bits of the SplitMix64 stream's output j."""
+    bits = np.int32(mix(seed + np.uint64(j + 1) * GOLDEN) >> np.uint64(40))
+    return np.float32(2 * bits - (2**24 - 1)) * np.float32(2.0**-24) * reach
+
+
+@helper
+def first_value(target: Words, row: int, start: int, wanted: Any, seeding: Any) -> None:
+    dim, kind, key, reach = seeding
+    seed = mix(wanted ^ key)
+    if kind == precision.FLOAT32:
+        for j in range(dim):
+            target[np.uint64(row), np.uint64(start + j)] = np.float32(_draw(seed, j, reach)).view(np.uint32)
+    else:
+        for j in range((dim + 1) // 2):
+            low = precision.nearest(kind, _draw(seed, 2 * j, reach))
+            high = precision.nearest(kind, _draw(seed, 2 * j + 1, reach))
+            target[np.uint64(row), np.uint64(start + j)] = low | high << 16
 
 
 @jit

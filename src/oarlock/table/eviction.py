@@ -15,8 +15,8 @@ from numpy.typing import NDArray
 
 from oarlock.kernels.jit import helper, jit
 from oarlock.table import options
+from oarlock.table.cells import CLICKS, SEEN, SHOWS, id_at
 from oarlock.table.hashing import HALF, Floats, Ints, Words, mix
-from oarlock.table.rows import CLICKS, SEEN, SHOWS, id_at
 
 DIGITS = 8
 BASE = 1 << 16

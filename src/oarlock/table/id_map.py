@@ -44,12 +44,18 @@ class IdMap:
         """Each id's number, or zero."""
         return _get(self._ids.values, self._numbers.values, frozen(ids))
 
-    def put(self, ids: Ids, numbers: Words) -> None:
+    def put(self, ids: Ids, numbers: Words) -> Words:
+        """Returns the numbers that these replace."""
         self.reserve(self.count + len(ids))
-        self._count[0] += _put(self._ids.values, self._numbers.values, frozen(ids), frozen(numbers))
+        replaced = _put(self._ids.values, self._numbers.values, frozen(ids), frozen(numbers))
+        self._count[0] += np.count_nonzero(numbers) - len(replaced)
+        return replaced
 
-    def remove(self, ids: Ids) -> None:
-        self._count[0] -= _remove(self._ids.values, self._numbers.values, frozen(ids))
+    def remove(self, ids: Ids) -> Words:
+        """Returns the numbers of those that were here."""
+        removed = _remove(self._ids.values, self._numbers.values, frozen(ids))
+        self._count[0] -= len(removed)
+        return removed
 
     def reserve(self, count: int) -> None:
         """Call before putting ids in hash order: they would pile up in one corner of a small table."""
@@ -120,41 +126,52 @@ def _get(keys: Ids, numbers: Words, ids: Ids) -> Words:
 
 
 @jit
-def _put(keys: Ids, numbers: Words, ids: Ids, given: Words) -> int:
-    """Skips the ids whose number is zero, and returns how many of the others are new."""
+def _put(keys: Ids, numbers: Words, ids: Ids, given: Words) -> Words:
+    """Skips the ids whose number is zero."""
     keys = borrowed(keys)
     numbers = borrowed(numbers)
     ids = borrowed(ids)
-    new = 0
+    replaced = np.empty(len(ids), np.uint32)
+    count = 0
     for i in range(len(ids)):
         _prefetch_later(keys, numbers, ids, i)
         if given[i] != 0:
             slot = _probe(keys, numbers, ids[i])
-            new += numbers[slot] == 0
+            replaced[count] = numbers[slot]
+            count += numbers[slot] != 0
             keys[slot] = ids[i]
             numbers[slot] = given[i]
-    return new
+    return replaced[:count]
+
+
+@helper
+def _distance(start: int, end: int, size: int) -> int:
+    return end - start + size * (end < start)
 
 
 @jit
-def _remove(keys: Ids, numbers: Words, ids: Ids) -> int:
+def _remove(keys: Ids, numbers: Words, ids: Ids) -> Words:
     keys = borrowed(keys)
     numbers = borrowed(numbers)
-    removed = 0
-    for wanted in ids:
-        slot = _probe(keys, numbers, wanted)
-        if numbers[slot] == 0:
+    ids = borrowed(ids)
+    size = len(keys)
+    removed = np.empty(len(ids), np.uint32)
+    count = 0
+    for i in range(len(ids)):
+        _prefetch_later(keys, numbers, ids, i)
+        gap = _probe(keys, numbers, ids[i])
+        if numbers[gap] == 0:
             continue
-        numbers[slot] = 0
-        removed += 1
-        # The entries that probed past this one are placed anew, so that no tombstone is needed.
-        slot = _next(slot, len(keys))
+        removed[count] = numbers[gap]
+        count += 1
+        # The entries that have probed past the gap move back, so that no tombstone is needed.
+        slot = _next(gap, size)
         while numbers[slot] != 0:
-            key = keys[slot]
-            number = numbers[slot]
-            numbers[slot] = 0
-            home = _probe(keys, numbers, key)
-            keys[home] = key
-            numbers[home] = number
-            slot = _next(slot, len(keys))
-    return removed
+            home = scale(mix(keys[slot]) >> HALF, size)
+            if _distance(home, slot, size) >= _distance(gap, slot, size):
+                keys[gap] = keys[slot]
+                numbers[gap] = numbers[slot]
+                gap = slot
+            slot = _next(slot, size)
+        numbers[gap] = 0
+    return removed[:count]

@@ -11,8 +11,8 @@ import numpy as np
 from oarlock.kernels.jit import helper, jit
 from oarlock.kernels.runs import add_scaled, borrowed, copy, sum_of_squares
 from oarlock.table import options
+from oarlock.table.cells import WEIGHT, prefetch_row
 from oarlock.table.hashing import Floats, Ints, frozen
-from oarlock.table.rows import WEIGHT, prefetch_row
 
 # Keeps 0/0 out of a row whose gradient is zero, when a user has set eps or beta to 0.
 _TINY = np.float32(1e-30)

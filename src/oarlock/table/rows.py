@@ -1,6 +1,6 @@
 """A hash table from any uint64 to a row of 32-bit cells.
 
-Rows lie packed in order of arrival. The index is open addressing with linear probing: an entry is the
+Rows lie packed, new ones last. The index is open addressing with linear probing: an entry is the
 top half of the id's hash over the row's number plus one, so zero marks a free entry and no id is
 special. Entries lie in nearly the order of their hashes, so that growing the index and saving a table
 are both sequential walks.
@@ -19,38 +19,28 @@ from oarlock.errors import ConfigError
 from oarlock.kernels.jit import helper, intrinsic, jit
 from oarlock.kernels.runs import borrowed, copy, splat
 from oarlock.table import precision
-from oarlock.table.hashing import GOLDEN, HALF, LOW, ONE, Ids, Ints, Words, frozen, mix, prefetch, scale
+from oarlock.table.cells import (
+    AHEAD,
+    UNWANTED,
+    WEIGHT,
+    first_value,
+    id_at,
+    ids_of,
+    prefetch_cells,
+    prefetch_row,
+    row_cells,
+)
+from oarlock.table.hashing import HALF, LOW, ONE, Ids, Ints, Words, frozen, mix, prefetch, scale
 from oarlock.table.memory import Memory, PrivateMemory
 from oarlock.table.spec import TableSpec
 
-# A row's cells: the id in two, then these, then its weights, then its optimizer's state.
-SHOWS = 2
-CLICKS = 3
-SEEN = 4
-WEIGHT = 5
 MAX_ROWS = 3_000_000_000
 _MAX_LOAD = 0.7
-AHEAD = 24
 # How many entries of the index one vector comparison covers.
 _GROUP = 8
 # In the async modes, a step's push comes after the next step's pull.
 _RECALLED = 2
 _LEAST_INDEX = 1024
-UNWANTED: Words = np.empty((0, 0), np.uint32)
-
-
-def first_cells(spec: TableSpec) -> dict[str, int]:
-    """Where each column starts in a row."""
-    state = WEIGHT + spec.weight_cells
-    return {"ids": 0, "shows": SHOWS, "clicks": CLICKS, "seen": SEEN, "weight": WEIGHT, "state": state}
-
-
-def row_cells(spec: TableSpec) -> int:
-    return WEIGHT + spec.weight_cells + spec.state_width
-
-
-def ids_of(cells: Words) -> Ids:
-    return np.ascontiguousarray(cells[:, :2]).view(np.uint64)[:, 0]
 
 
 class Rows:
@@ -139,10 +129,11 @@ class Rows:
         return _walk(self._index.values, self.matrix.words, start, stop)
 
     def keep(self, wanted: NDArray[np.bool_]) -> None:
-        """Drop the other rows and close the gaps, so that new rows take their place."""
+        """Drop the other rows, and fill their gaps with the last ones. Rows that stay in place cost nothing."""
         self._pulled.clear()
-        self._index.values.fill(0)
-        self._count[0] = _compact(self._index.values, self.matrix.words, wanted)
+        dropped = np.flatnonzero(~wanted)
+        count = len(wanted) - len(dropped)
+        _drop(self._index.values, self.matrix.words, self._count, dropped, count + np.flatnonzero(wanted[count:]))
 
     def clear(self) -> None:
         self._pulled.clear()
@@ -156,25 +147,6 @@ class Rows:
 
     def _find(self, ids: Ids, weights: Words, states: Words, *, first_values: bool) -> Ints:
         return _find(self._index.values, self.matrix.words, frozen(ids), weights, states, self._seeding, first_values)
-
-
-@helper
-def id_at(words: Words, row: Any) -> Any:
-    return np.uint64(words[row, 0]) | (np.uint64(words[row, 1]) << HALF)
-
-
-@helper
-def _prefetch_cells(cells: NDArray[Any], row: int) -> None:
-    start = row * cells.shape[1]
-    prefetch(cells, start)
-    prefetch(cells, start + min(16, cells.shape[1] - 1))
-    prefetch(cells, start + min(32, cells.shape[1] - 1))
-
-
-@helper
-def prefetch_row(cells: NDArray[Any], rows: Ints, i: int) -> None:
-    """Start loading the row that a loop over `rows` will reach soon."""
-    _prefetch_cells(cells, rows[np.uint64(min(i + AHEAD, len(rows) - 1))])
 
 
 @intrinsic
@@ -242,27 +214,6 @@ def _place(index: Ids, entry: Any) -> None:
     index[slot] = entry
 
 
-@helper
-def _draw(seed: Any, j: int, reach: Any) -> Any:
-    """Uniform in (-reach, reach): element j takes the top 24 bits of the SplitMix64 stream's output j."""
-    bits = np.int32(mix(seed + np.uint64(j + 1) * GOLDEN) >> np.uint64(40))
-    return np.float32(2 * bits - (2**24 - 1)) * np.float32(2.0**-24) * reach
-
-
-@helper
-def _first_value(target: Words, row: int, start: int, wanted: Any, seeding: Any) -> None:
-    dim, kind, key, reach = seeding
-    seed = mix(wanted ^ key)
-    if kind == precision.FLOAT32:
-        for j in range(dim):
-            target[np.uint64(row), np.uint64(start + j)] = np.float32(_draw(seed, j, reach)).view(np.uint32)
-    else:
-        for j in range((dim + 1) // 2):
-            low = precision.nearest(kind, _draw(seed, 2 * j, reach))
-            high = precision.nearest(kind, _draw(seed, 2 * j + 1, reach))
-            target[np.uint64(row), np.uint64(start + j)] = low | high << 16
-
-
 @jit
 def _find(index: Ids, words: Words, ids: Ids, weights: Words, states: Words, seeding: Any, first_values: bool) -> Ints:
     """Each id's row. Unless `weights` and `states` are empty, they are filled too."""
@@ -284,7 +235,7 @@ def _find(index: Ids, words: Words, ids: Ids, weights: Words, states: Words, see
         count += rows[i] >= 0
     for k in range(count):
         if k + AHEAD < count:
-            _prefetch_cells(words, rows[found[k + AHEAD]])
+            prefetch_cells(words, rows[found[k + AHEAD]])
         i = found[k]
         if id_at(words, np.uint64(rows[i])) != ids[i]:
             rows[i] = np.int64(index[_probe(index, words, ids[i])] & LOW) - 1
@@ -295,7 +246,7 @@ def _find(index: Ids, words: Words, ids: Ids, weights: Words, states: Words, see
             copy(states, place * states.shape[1], words, start + dim, states.shape[1])
     for i in _without_row(rows) if dim else rows[:0]:
         if first_values:
-            _first_value(weights, i, 0, ids[i], seeding)
+            first_value(weights, i, 0, ids[i], seeding)
         else:
             for j in range(dim):
                 weights[np.uint64(i), j] = 0
@@ -324,7 +275,7 @@ def _insert(
             words[count, 0] = ids[i] & LOW
             words[count, 1] = ids[i] >> HALF
             if first_values:
-                _first_value(words, count, WEIGHT, ids[i], seeding)
+                first_value(words, count, WEIGHT, ids[i], seeding)
             count += 1
         rows[i] = np.int64(index[slot] & LOW) - 1
     return count
@@ -372,18 +323,39 @@ def _comes_before(words: Words, entry: Any, other: Any) -> Any:
     return mix(id_at(words, (entry & LOW) - ONE)) < mix(id_at(words, (other & LOW) - ONE))
 
 
+@helper
+def _entry_of(index: Ids, words: Words, rows: Ints, k: int) -> Any:
+    """The entry of `rows[k]`, in a loop over `rows`."""
+    prefetch(words, rows[min(k + 2 * AHEAD, len(rows) - 1)] * words.shape[1])
+    _prefetch_home(index, id_at(words, rows[min(k + AHEAD, len(rows) - 1)]))
+    return np.int64(_probe(index, words, id_at(words, rows[k])))
+
+
+@helper
+def _free(index: Ids, gap: int) -> None:
+    """Free an entry. Those that have probed past it move back, so that no tombstone is needed."""
+    last = len(index) - 1
+    slot = (gap + 1) & last
+    while index[slot] != 0:
+        home = scale(index[slot] >> HALF, len(index))
+        if (slot - home) & last >= (slot - gap) & last:
+            index[gap] = index[slot]
+            gap = slot
+        slot = (slot + 1) & last
+    index[gap] = 0
+
+
 @jit
-def _compact(index: Ids, words: Words, wanted: NDArray[np.bool_]) -> int:
+def _drop(index: Ids, words: Words, count: Ints, dropped: Ints, moving: Ints) -> None:
+    """The rows in `moving` take the first places of those `dropped`. The count changes here, beyond Ctrl-C's reach."""
     index = borrowed(index)
     words = borrowed(words)
     width = words.shape[1]
-    count = 0
-    for row in range(len(wanted)):
-        if row + AHEAD < len(wanted):
-            prefetch(index, scale(mix(id_at(words, row + AHEAD)) >> HALF, len(index)))
-        if wanted[row]:
-            _place(index, (mix(id_at(words, row)) & ~LOW) | np.uint64(count + 1))
-            if count < row:
-                copy(words, count * width, words, row * width, width)
-            count += 1
-    return count
+    for k in range(len(dropped)):
+        _free(index, _entry_of(index, words, dropped, k))
+    for k in range(len(moving)):
+        prefetch_row(words, dropped, k)
+        slot = _entry_of(index, words, moving, k)
+        index[slot] = (index[slot] & ~LOW) | np.uint64(dropped[k] + 1)
+        copy(words, dropped[k] * width, words, moving[k] * width, width)
+    count[0] -= len(dropped)

@@ -10,10 +10,11 @@ from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.runtime import headroom
 from oarlock.table import admission, cells, eviction, optimizers, options, penalty, precision
+from oarlock.table.cells import CLICKS, SEEN, SHOWS, ids_of, prefetch_row
 from oarlock.table.columns import WAITING, Columns, take
 from oarlock.table.hashing import BUCKETS, Floats, Ids, Ints, Words, frozen
 from oarlock.table.memory import Memory, PrivateMemory
-from oarlock.table.rows import CLICKS, SEEN, SHOWS, Rows, ids_of, prefetch_row
+from oarlock.table.rows import Rows
 from oarlock.table.spec import TableSpec
 
 # What a lookup makes of an id that has no row and need not be admitted: zeros, its first value, or a new row.

@@ -15,10 +15,10 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock.errors import ConfigError, StoreError
+from oarlock.table.cells import ids_of
 from oarlock.table.hashing import Ids, Ints, Words, mix
 from oarlock.table.id_map import IdMap
 from oarlock.table.memory import Memory
-from oarlock.table.rows import ids_of
 from oarlock.table.stores.disk.file import BLOCK, ScratchFile, whole_blocks
 
 _MOST_SEGMENT_BYTES = 4 << 20
@@ -88,15 +88,11 @@ class ColdRows:
             self._file.write(segment * self._segment_bytes, piece)
         firsts = np.array(chosen, np.int64)[:, None] * self.segment_rows + 1
         places = (firsts + np.arange(self.segment_rows)).reshape(-1)[: len(rows)]
-        replaced = self.index.get(ids)
-        self.index.put(ids, places.astype(np.uint32))
-        self._leave(replaced[replaced > 0])
+        self._leave(self.index.put(ids, places.astype(np.uint32)))
         self._segments[chosen, _LIVE] = self._segments[chosen, _FILLED]
 
     def remove(self, ids: Ids) -> None:
-        """They are distinct, and all here."""
-        self._leave(self.index.get(ids))
-        self.index.remove(ids)
+        self._leave(self.index.remove(ids))
 
     def scan(self) -> Iterator[Words]:
         """Every row, a segment at a time. Meanwhile the rows at hand may be removed, or added again."""

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 
 from oarlock.kernels.jit import helper, jit
 from oarlock.table import eviction
+from oarlock.table.cells import SEEN, SHOWS, WEIGHT, id_at
 from oarlock.table.hashing import Ints, Words, mix
-from oarlock.table.rows import SEEN, SHOWS, WEIGHT, id_at
 
 _SAMPLE_ROWS = 4096
 # Shows count for this many times as long as they do in eviction.

@@ -16,10 +16,10 @@ from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError, OarlockError, StoreError
 from oarlock.table import cells, columns, eviction
+from oarlock.table.cells import SEEN, SHOWS, ids_of, row_cells
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, Ints, Words, distinct, frozen, hash_order
 from oarlock.table.memory import Memory, PrivateMemory
-from oarlock.table.rows import SEEN, SHOWS, ids_of, row_cells
 from oarlock.table.shard import Missing, Overwritten, Shard, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.disk import ranking
@@ -104,8 +104,7 @@ class SpillingShard(Shard):
     def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing) -> None:
         batch = self._expected.pop(_digest(ids), None)
         if batch is None or not np.array_equal(batch.ids, ids):
-            own = ids.copy()
-            batch = _Batch(own, self.step, own, int(self._departures[0]))
+            batch = _Batch(ids.copy(), self.step, ids[:0].copy(), as_of=-1)
         if missing == "zeros":
             self._check_whole()
             super().pull_into(weight, state, ids, missing)
@@ -129,6 +128,8 @@ class SpillingShard(Shard):
             self._bring_for_step(update["ids"])
             super().apply(update, step, lr)
             self._use[_STEPS] += 1
+            if self._pulled and np.array_equal(self._pulled[0].ids, update["ids"]):
+                self._pulled.popleft()  # Its rows need no longer be kept from leaving.
             self._spill()
 
     def before_step(self, ids: Ids, step: int) -> Overwritten:
@@ -214,21 +215,26 @@ class SpillingShard(Shard):
         return absent[places > 0], places[places > 0]
 
     def _may_be_on_disk(self, batch: _Batch) -> Ids:
-        return batch.on_disk if batch.as_of == self._departures[0] else batch.ids
+        return batch.on_disk if batch.as_of == self._departures[0] else self._not_in_memory(batch.ids)
+
+    def _not_in_memory(self, ids: Ids) -> Ids:
+        """The index of the rows in memory is the smaller, and so the quicker to ask."""
+        return ids[self.rows.find(ids) < 0] if self._cold.index.count else ids[:0]
 
     def _bring_for_step(self, ids: Ids) -> None:
         """Most often they have just been pulled, and are still in memory."""
         pulled = next((batch for batch in self._pulled if np.array_equal(batch.ids, ids)), None)
-        self._bring(ids if pulled is None else self._may_be_on_disk(pulled))
+        self._bring(self._not_in_memory(ids) if pulled is None else self._may_be_on_disk(pulled))
 
     def _bring(self, ids: Ids, early: Early | None = None) -> None:
-        positions, places = self._on_disk(ids)
-        if not len(places):
+        if not len(ids):
             return
-        places, first = np.unique(places, return_index=True)
-        wanted = ids[positions[first]]
+        places = self._cold.index.get(ids)
+        wanted = ids[places > 0]
+        if not len(wanted):
+            return
         began = time.perf_counter_ns()
-        rows = self._cold.read(wanted, places, early)
+        rows = self._cold.read(wanted, places[places > 0], early)
         self._use[_WAITED] += time.perf_counter_ns() - began
         self._use[_READ] += len(wanted)
         self.rows.copy_in(rows)
@@ -247,7 +253,7 @@ class SpillingShard(Shard):
         at_once = max(_MOST_BYTES_AT_ONCE // (4 * self._width * size), 1) * size
         try:
             for start in range(0, len(leaving), at_once):
-                self._cold.add(self.rows.words[leaving[start : start + at_once]])
+                self._cold.add(self.rows.words.take(leaving[start : start + at_once], 0))
                 wanted[leaving[start : start + at_once]] = False
         finally:
             self._keep(wanted)

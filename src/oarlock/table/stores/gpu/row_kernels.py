@@ -10,7 +10,7 @@ The index is open addressing over `keys` and `numbers`, where -1 marks a free sl
 import triton
 import triton.language as tl
 
-from oarlock.table import rows as layout
+from oarlock.table import cells as layout
 
 SHOWS = tl.constexpr(layout.SHOWS)
 CLICKS = tl.constexpr(layout.CLICKS)

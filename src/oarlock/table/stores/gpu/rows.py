@@ -4,7 +4,7 @@ import torch
 
 from oarlock.errors import ConfigError
 from oarlock.kernels.gpu.launching import launch, tiling
-from oarlock.table.rows import SHOWS, WEIGHT
+from oarlock.table.cells import SHOWS, WEIGHT
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.gpu import row_kernels
 from oarlock.table.stores.gpu.pages import Pages

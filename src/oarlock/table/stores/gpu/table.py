@@ -12,10 +12,9 @@ from numpy.typing import NDArray
 from oarlock.kernels.gpu.launching import launch, tiling, upload
 from oarlock.table import columns, eviction, options, penalty
 from oarlock.table.api import Pulled, TableGroup, Update, ids_to_tensor
-from oarlock.table.cells import as_words
+from oarlock.table.cells import SEEN, WEIGHT, as_words, first_cells
 from oarlock.table.columns import Columns
 from oarlock.table.hashing import HALF, Ids, Ints, Words, hash_order, mix
-from oarlock.table.rows import SEEN, WEIGHT, first_cells
 from oarlock.table.shard import Missing, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.gpu import optimizer_kernel, row_kernels
