@@ -9,6 +9,7 @@ import collections
 import copy
 import itertools
 import secrets
+import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
 from typing import Any, TypeVar, cast
@@ -65,6 +66,8 @@ class Failover:
         self._own_rows = 0
         # Another worker may have died before it finished the step that this one has.
         self._snapshots: collections.deque[Snapshot] = collections.deque(maxlen=2)
+        # Keeps a handover from coming between a note and its snapshot.
+        self._taking = threading.Lock()
         self._random = PackedRandomState()
         self._plan: dict[str, Any] | None = None
         self._repeats_until = 0
@@ -116,20 +119,20 @@ class Failover:
             environment.tell_launcher_of_progress()
         self._number += 1
         position = {"lineage": self._lineage, "number": self._number, "loop": self._loop, "step": step}
-        state = self._checkpoints.current()
-        snapshot = _copied(state | {"schedulers": own["schedulers"]}) | position
-        snapshot |= {"pushed": self._client.pushed, "taken": time.monotonic(), "rows_before": self._rows_before}
-        snapshot |= {"seconds": seconds, "place": {name: copy.copy(value) for name, value in cursor}}
+        snapshot = position | {"pushed": self._client.pushed, "taken": time.monotonic()}
+        snapshot |= {"seconds": seconds, "rows_before": self._rows_before}
+        snapshot["place"] = {name: copy.copy(value) for name, value in cursor}
         # Or a job that loses a worker every few minutes would never come to its next checkpoint.
         snapshot["unsaved_seconds"] = 0.0 if saved is None else snapshot["taken"] - saved
-        self._snapshots.append(snapshot)
-        self._client.undo_from = self._snapshots[0]["pushed"]
 
-        arrays = {"random": self._random.pack(own["batches"])}
-        if not comm.lockstep():  # The worker whose snapshot would stand in for this one's is at another step.
-            arrays["schedule"] = np.frombuffer(tree.pack(self._schedule(snapshot), _WHAT), np.uint8)
-        own_position = {"batches_done": cursor.batches_done, "rows": self._own_rows}
-        self._client.note(Message(position | own_position | {"is_own_data": bool(cursor.data)}, arrays))
+        # The note goes first, and travels while the state is copied.
+        with self._taking:
+            try:
+                self._leave_note(position, cursor, own)
+            finally:
+                state = self._checkpoints.current() | {"schedulers": own["schedulers"]}
+                self._snapshots.append(_copied(state) | snapshot)
+        self._client.undo_from = self._snapshots[0]["pushed"]
 
     def drop_snapshots(self) -> None:
         """A checkpoint has been taken between loops. Going on from before it would reopen a pass that is finished."""
@@ -175,6 +178,13 @@ class Failover:
     def cancel_report(self) -> None:
         """The run has gone back to a checkpoint, which is no failover."""
         self._lost_at = None
+
+    def _leave_note(self, position: dict[str, Any], cursor: Cursor, own: Mapping[str, Any]) -> None:
+        arrays = {"random": self._random.pack(own["batches"])}
+        if not comm.lockstep():  # The worker whose snapshot would stand in for this one's is at another step.
+            arrays["schedule"] = np.frombuffer(tree.pack(self._schedule(own["schedulers"]), _WHAT), np.uint8)
+        own_position = {"batches_done": cursor.batches_done, "rows": self._own_rows}
+        self._client.note(Message(position | own_position | {"is_own_data": bool(cursor.data)}, arrays))
 
     def _resume(self, plan: Mapping[str, Any]) -> None:
         saving.settle(self._model, _WHAT)  # Without lockstep, this fetches the dense weights from the servers.
@@ -246,18 +256,20 @@ class Failover:
         self._checkpoints.take_over(snapshot, {"random": random, "optimizer": snapshot["optimizer"], "run": run})
         return meta
 
-    def _schedule(self, snapshot: Snapshot) -> dict[str, Any]:
+    def _schedule(self, schedulers: Mapping[str, Any]) -> dict[str, Any]:
         """The parts of a snapshot that follow a worker's own count of steps."""
-        names = [name for name, thing in self._checkpoints.state.items() if isinstance(thing, LRScheduler)]
+        given = self._checkpoints.state.items()
         return {
-            "optimizer": {key: value for key, value in snapshot["optimizer"].items() if key != "state"},
-            "schedulers": snapshot["schedulers"],
-            "state": {name: snapshot["state"][name] for name in names},
+            "optimizer": {key: value for key, value in self._optimizer.state_dict().items() if key != "state"},
+            "schedulers": schedulers,
+            "state": {name: thing.state_dict() for name, thing in given if isinstance(thing, LRScheduler)},
         }
 
     def _pack(self) -> bytes | None:
         """Called on any thread. A snapshot never changes once it has been taken."""
-        if not (snapshots := list(self._snapshots)):
+        with self._taking:
+            snapshots = list(self._snapshots)
+        if not snapshots:
             return None
         trained_on = inputs.of(self._model)
         handed = {"identity": self._identity, "session": self._replication.session, "snapshots": snapshots}
