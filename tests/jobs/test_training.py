@@ -87,6 +87,13 @@ def test_early_stopping_keeps_the_best_epoch_and_lowers_every_rate(clicks, tmp_p
     assert cut["test"] == stopped["test"]
 
 
+def test_without_validation_rows_the_last_epoch_is_kept(clicks, tmp_path):
+    stopped = clicks.train(tmp_path / "stopped", "data.valid=1e-9")
+    assert stopped["valid"]["rows"] == 0
+    assert stopped["epochs"] == stopped["best_epoch"] == 3
+    assert stopped["test"] == clicks.train(tmp_path / "fixed", "train.epochs=3")["test"]
+
+
 # Six steps an epoch, with checkpoints among them, and all the state that a resumed job must restore.
 FRAGILE = [
     "train.checkpoint_every=4",

@@ -135,8 +135,6 @@ class Trainer:
             "epochs": self.early_stopping.epochs or self.job.train.epochs,
         }
         metrics |= comm.lead(lambda: losses.totals(self.folder.path), "a look at the run's failovers")
-        if self.job.train.patience:
-            metrics["best_epoch"] = self.early_stopping.best_epoch
         findings: dict[str, Any] = {}
         for name, title, rows in (("valid", "validation", self.data.valid), ("test", "test", self.data.test)):
             if rows is not None:
@@ -146,6 +144,8 @@ class Trainer:
                     metrics[name]["on_training_rows"] = True
                     title = "training"
                 findings = {"curves_of": title, "curves": {label: curve.compute() for label, curve in curves.items()}}
+        if self.job.train.patience:
+            metrics["best_epoch"] = self.early_stopping.best_epoch if metrics["valid"]["rows"] else metrics["epochs"]
         findings["warnings"] = comm.lead(lambda: self._warn_of_unknown_ids(metrics), "a look at unknown ids")
         comm.lead(lambda: self.folder.write_results(metrics, findings | diagnosis.findings()), "metrics.json")
 
@@ -273,7 +273,8 @@ class Trainer:
         else:
             best = self.early_stopping.record_error(self.objective.error(scores))
         self.run.log_now({f"validation/{name}": value for name, value in scalars(scores).items()})
-        _say(f"Epoch {epoch}, validation: {figures(scores)}{' (best so far)' if best else ''}")
+        _say(f"Epoch {epoch}, validation: {figures(scores)}{' (best so far)' if best and scores['rows'] else ''}")
+        best = best or not scores["rows"]  # With nothing to judge by, the most trained model is the best guess.
         if best and self.job.train.patience:
             # Before the checkpoint that calls this epoch the best. A kill in between repeats the epoch and the save.
             self._save(scores)

@@ -21,7 +21,8 @@ def figures(scores: dict[str, Any]) -> str:
         return "no rows"
     if scores.get("logloss") is not None and scores["auc"] is None:
         words.insert(0, "no AUC (one class only)")
-    kind = "training rows, not held out" if scores.get("on_training_rows") else "rows"
+    noun = "row" if scores["rows"] == 1 else "rows"
+    kind = f"training {noun}, not held out" if scores.get("on_training_rows") else noun
     return ", ".join([*words, f"{scores['rows']:,} {kind}"])
 
 
@@ -42,13 +43,17 @@ def unknown_shares(shares: dict[str, float | None], most: int | None = None) -> 
 def results(metrics: dict[str, Any], most_slots: int | None = 5) -> list[tuple[str, str]]:
     """Headings and lines for the content of `metrics.json`."""
     speed = f"{metrics['rows']:,} rows in {metrics['seconds']:.1f} s ({metrics['rows_per_second']:,.0f} a second)"
-    kept = f", of which epoch {metrics['best_epoch']} was the best and is kept" if "best_epoch" in metrics else ""
+    kept = ""
+    if "best_epoch" in metrics and metrics["valid"]["rows"]:
+        kept = f", of which epoch {metrics['best_epoch']} was the best and is kept"
+    elif "best_epoch" in metrics:
+        kept = ", of which the last is kept, since no row was left for validation"
     lines = [("Trained", speed), ("Epochs", f"{metrics['epochs']}{kept}"), ("Table", f"{metrics['table_rows']:,} ids")]
     for key, heading in (("valid", "Validation"), ("test", "Test")):
         if key in metrics:
             lines.append((heading, figures(metrics[key])))
             kind = {"on_training_rows": metrics[key].get("on_training_rows"), "rows": metrics[key]["rows"]}
             lines += [(f"  {name}", figures(kind | own)) for name, own in metrics[key].get("labels", {}).items()]
-            if shares := metrics[key].get("unknown_ids"):
+            if metrics[key]["rows"] and (shares := metrics[key].get("unknown_ids")):
                 lines.append(("Unknown ids", unknown_shares(shares, most_slots)))
     return lines
