@@ -27,12 +27,13 @@ def launch(tmp_path):
 @pytest.mark.slow
 def test_losses_cost_no_finished_step_unless_both_copies_go(tmp_path, launch):
     launch("unbroken")
-    plant(tmp_path, "worker-8", "server-13", "first-23", "servers-29", "save-35")
+    plant(tmp_path, "worker-8", "server-13", "noted-17", "begin-18", "first-23", "servers-29", "save-35")
     launch("broken", "--replicas", 2, kind="disk")
     found = [(line["lost"], line["step"], line["steps_redone"]) for line in losses.read(tmp_path / "broken")]
     assert found[0] == ("worker 1", 7, 0)
     assert found[1][::2] == ("server 0", 0)
-    assert found[2] == ("worker 0", 22, 0)
+    assert found[2] == ("worker 1", 17, 0)
+    assert found[3] == ("worker 0", 22, 0)
     assert found[-2][:2] == ("the job", 25)
     assert found[-1] == ("worker 0", 35, 0)
     for part in ("model", "checkpoints/step-000000040"):

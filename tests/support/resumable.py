@@ -23,6 +23,7 @@ import oarlock
 from oarlock import fleet
 from oarlock.checkpoint import disk
 from oarlock.parallel.job import roles
+from oarlock.run.failover.snapshots import Failover
 
 
 def planted(kind, step, worker=0):
@@ -86,11 +87,24 @@ def main(folder, kind="sync"):
         write_synced(path, data)
 
     disk.write_synced = write_or_die
+    leave_note = Failover._leave_note
+
+    def lose_worker_before_snapshot(failover, *arguments):
+        leave_note(failover, *arguments)
+        if planted("noted", run.step):
+            wait_for(Path(f"began-{run.step + 1}").exists, "the other worker to finish the step")
+            os.kill(roles.worker().pids["worker-1"], signal.SIGKILL)
+            wait_for(lambda: failover._replication._has_handed_over, "the handover to begin")
+            time.sleep(0.5)  # A handover that did not wait for the snapshot would be over by now.
+
+    Failover._leave_note = lose_worker_before_snapshot
     for _ in run.passes(range(2)):
         if not counting:
             model.wide.shrink(decay=0.5)
         for batch in run.batches(data):
             pause_if_planted("rest", run.step + 1)
+            if planted("begin", run.step + 1, worker=1):
+                Path(f"began-{run.step + 1}").touch()
             if counting:
                 loss = model(batch.sparse)
             else:
