@@ -92,11 +92,11 @@ class Effects:
         self.saved = self.exchanges = self.sent = 0
         for _ in range(2):
             comm.barrier("a test")
-            before = world.peers._begun, written()
+            before = world.peers.begun, written()
             with torch.autograd.graph.saved_tensors_hooks(self.count, lambda tensor: tensor):
                 for x, y in loader():
                     step(self.model, self.optimizer, x, y)
-            self.exchanges += world.peers._begun - before[0]
+            self.exchanges += world.peers.begun - before[0]
             comm.barrier("a test")
             self.sent += written() - before[1]
             scheduler.step()

@@ -13,8 +13,9 @@ from oarlock.jobs.config import Job
 from oarlock.jobs.warm_start import WarmStart
 from oarlock.models.base import Model
 from oarlock.nn.handle import Handle
+from oarlock.parallel.exchange import trees
 from oarlock.run import saving
-from oarlock.run.state import set_random_state
+from oarlock.run.randomness import set_random_state
 
 
 def start(source: WarmStart, job: Job, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> list[str]:
@@ -25,7 +26,7 @@ def start(source: WarmStart, job: Job, model: torch.nn.Module, optimizer: torch.
     before = source.job
     assert before is not None
     own = {name: _copy(value) for name, value in saving.gather_dense(model).items()}
-    stored = saving.from_first(lambda: _read(source), "worker 0's reading of an earlier run")
+    stored = trees.from_first(lambda: _read(source), "worker 0's reading of an earlier run")
     if not isinstance(model, Model):
         return saving.load_what_fits(source.path, model)
     with torch.random.fork_rng(devices=[]):

@@ -13,7 +13,7 @@ from oarlock.jobs.warm_start import WarmStart
 from oarlock.models.bins import Bins
 from oarlock.models.dense import DenseTransform
 from oarlock.models.retrieval.catalogue import Catalogue, Item
-from oarlock.run import saving
+from oarlock.parallel.exchange import trees
 
 
 def needs_carry_over(before: Job, job: Job) -> bool:
@@ -87,7 +87,7 @@ def _earlier_items(source: WarmStart, before: Job, job: Job) -> dict[int, Item]:
         dense = tree.read(Reader(source.path), "dense")
         return {name.removeprefix("catalogue."): each for name, each in dense.items() if name.startswith("catalogue.")}
 
-    items = Catalogue(saving.from_first(read, "worker 0's reading of the earlier catalogue")).items()
+    items = Catalogue(trees.from_first(read, "worker 0's reading of the earlier catalogue")).items()
     old_slots, old_columns = catalogue.item_features(before)
     slots, columns = catalogue.item_features(job)
     moved = {}

@@ -16,7 +16,7 @@ from oarlock.data.io.fingerprint import CHECKS
 from oarlock.errors import ConfigError
 from oarlock.run import duplicates
 from oarlock.run.cursor import Tracker
-from oarlock.run.state import random_state, set_random_state
+from oarlock.run.randomness import random_state, set_random_state
 from oarlock.runtime import comm, environment
 from oarlock.runtime.world import world
 

@@ -13,10 +13,11 @@ from oarlock.errors import ConfigError, NewerFormatError, StoreError, Unreadable
 from oarlock.log import logger
 from oarlock.nn.embedding import tables_of
 from oarlock.parallel import inputs
+from oarlock.parallel.exchange import trees
 from oarlock.parallel.optimizer import DistributedOptimizer
 from oarlock.run import saving, table_parts
 from oarlock.run.changes import refuse_changes
-from oarlock.run.state import random_state, set_random_state
+from oarlock.run.randomness import random_state, set_random_state
 from oarlock.runtime import comm, environment
 from oarlock.transport import storage
 
@@ -66,7 +67,7 @@ class Checkpoints:
         if self._one_optimizer and comm.index():
             del own["optimizer"]
         dense = saving.gather_dense(self._model)
-        workers = saving.to_first(own, "a checkpoint")
+        workers = trees.to_first(own, "a checkpoint")
 
         tables = {name: module._backing.table for name, module in tables_of(self._model).items()}
         what = "worker 0's writing of a checkpoint"
@@ -102,7 +103,7 @@ class Checkpoints:
     def restore(self) -> dict[str, Any] | None:
         """Load the newest checkpoint that is whole, and return its `meta`."""
         saving.settle(self._model, "fleet.Run")
-        self._restored = saving.from_first(self._read_newest, "worker 0's reading of a checkpoint")
+        self._restored = trees.from_first(self._read_newest, "worker 0's reading of a checkpoint")
         if self._restored is None:
             return None
         self._apply(self._restored)
@@ -134,7 +135,7 @@ class Checkpoints:
         """Take over what another job wrote with `write`. Learning rates, weight decay and the like stay this job's."""
         saving.settle(self._model, "--init-from")
         own_groups = [dict(group) for group in self._optimizer.param_groups]
-        restored = saving.from_first(lambda: self._read(Reader(path)), "worker 0's reading of an earlier run")
+        restored = trees.from_first(lambda: self._read(Reader(path)), "worker 0's reading of an earlier run")
         if not with_optimizer:
             own = self._optimizer.state_dict()
             restored["workers"] = [worker | {"optimizer": own} for worker in restored["workers"]]

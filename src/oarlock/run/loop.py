@@ -26,7 +26,7 @@ from oarlock.run.failover import losses
 from oarlock.run.failover.snapshots import Failover
 from oarlock.run.folder import Folder, restarts_after
 from oarlock.run.reporting import History, Progress
-from oarlock.run.state import Schedulers
+from oarlock.run.schedulers import Schedulers
 from oarlock.run.stopping import SERVER_LEAVING, DaemonThread, StopRequest, left_by_break
 from oarlock.runtime import comm, environment
 from oarlock.runtime.world import world

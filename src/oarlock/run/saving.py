@@ -16,7 +16,7 @@ from oarlock.log import logger
 from oarlock.nn.embedding import SparseEmbedding, tables_left_out, tables_of
 from oarlock.nn.engine import Engine
 from oarlock.parallel import inputs
-from oarlock.parallel.exchange import sharding
+from oarlock.parallel.exchange import sharding, trees
 from oarlock.parallel.model import replica_of
 from oarlock.run import table_parts
 from oarlock.runtime import comm
@@ -137,7 +137,7 @@ def _load(path: str | os.PathLike[str], model: torch.nn.Module, *, strict: bool)
         dense, left = read()
     else:
         settle(model, "fleet.load")
-        dense, left = from_first(read, "fleet.load")
+        dense, left = trees.from_first(read, "fleet.load")
     set_dense(model, dense)
     return list(left)
 
@@ -161,29 +161,6 @@ def settle(model: torch.nn.Module, what: str) -> None:
     if (replica := replica_of(model)) is not None:
         replica.settle()
     comm.barrier(what)
-
-
-def from_first(function: Callable[[], T], what: str) -> T:
-    """Like `comm.lead`, for a result that holds tensors."""
-    if comm.size() == 1:
-        return function()
-    packed = bytearray()
-
-    def measure() -> int:
-        packed.extend(tree.pack(function(), what))
-        return len(packed)
-
-    size = comm.lead(measure, what)
-    buffer = torch.frombuffer(packed or bytearray(size), dtype=torch.uint8)
-    comm.broadcast(buffer, what)
-    return tree.unpack(buffer.numpy().tobytes())  # type: ignore[no-any-return]
-
-
-def to_first(value: object, what: str) -> list[Any]:
-    """Give worker 0 every worker's value. The others get an empty list."""
-    nothing = np.empty(0, np.uint8)
-    pieces = [np.frombuffer(tree.pack(value, what), np.uint8), *[nothing] * (comm.size() - 1)]
-    return [tree.unpack(piece.tobytes()) for piece in comm.all_to_all(pieces, what) if len(piece)]
 
 
 def gather_dense(model: torch.nn.Module) -> Any:

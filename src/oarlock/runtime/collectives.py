@@ -46,13 +46,13 @@ def start_all_reduce(tensor: torch.Tensor, what: str, op: str = "sum") -> Callab
     if peers is None:
         return _nothing
     if host is None:
-        return peers.start(partial(dist.all_reduce, tensor, _OPS[op]), what)
+        return peers.groups.start(partial(dist.all_reduce, tensor, _OPS[op]), what)
     if host.size == size():  # The work is all this thread's own, so there is nothing to overlap.
         return partial(host.all_reduce, tensor, op, what)
     # Only one worker of each host uses the network.
     with peers.in_stages(what):
         host.all_reduce(tensor, op, what)
-        wait = peers.start(partial(dist.all_reduce, tensor, _OPS[op]), what) if host.index == 0 else _nothing
+        wait = peers.groups.start(partial(dist.all_reduce, tensor, _OPS[op]), what) if host.index == 0 else _nothing
 
     def finish() -> None:
         with peers.in_stages(what):
@@ -71,7 +71,7 @@ def broadcast(tensor: torch.Tensor, what: str) -> None:
     if (host := one_host()) and tensor.is_cpu:
         host.broadcast(tensor, what)
     elif world.peers:
-        world.peers.run(partial(dist.broadcast, tensor, 0), what)
+        world.peers.groups.run(partial(dist.broadcast, tensor, 0), what)
 
 
 def barrier(what: str) -> None:
@@ -90,13 +90,13 @@ def roll_call(number: int, what: str) -> list[int]:
     add_up = partial(dist.all_reduce, torch.from_numpy(table))
     if (host := world.host) is None:
         table[index()] = number, *reason
-        peers.run(add_up, what, roll_call=True)
+        peers.groups.run(add_up, what, roll_call=True)
     else:
         with peers.in_stages(what, roll_call=True):
             table[host.members, 0] = host.roll_call(number, what)
             table[host.members, 1:] = reason
             if host.index == 0:
-                peers.run(add_up, what, roll_call=True)
+                peers.groups.run(add_up, what, roll_call=True)
             host.broadcast(torch.from_numpy(table), what)
     differs = (table[:, 1:] != table[index(), 1:]).any(1)
     if differs.any():
@@ -116,7 +116,7 @@ def all_gather_tensors(tensor: torch.Tensor, what: str) -> list[torch.Tensor]:
     if (host := one_host()) and tensor.is_cpu:
         host.all_gather_tensors(gathered, padded.detach(), what)
     elif padded.numel():
-        peers.run(partial(dist.all_gather, gathered, padded), what)
+        peers.groups.run(partial(dist.all_gather, gathered, padded), what)
     return [piece[:count] for piece, count in zip(gathered, counts, strict=True)]
 
 
@@ -141,10 +141,10 @@ def all_to_all(pieces: Sequence[NDArray[np.uint8]], what: str) -> list[NDArray[n
         return host.all_to_all(pieces, what)
     sent = torch.tensor([len(piece) for piece in pieces])
     coming = torch.empty_like(sent)
-    peers.run(partial(dist.all_to_all_single, coming, sent), what)
+    peers.groups.run(partial(dist.all_to_all_single, coming, sent), what)
     outgoing = torch.from_numpy(np.concatenate(pieces))
     incoming = torch.empty(int(coming.sum()), dtype=torch.uint8)
-    peers.run(partial(dist.all_to_all_single, incoming, outgoing, coming.tolist(), sent.tolist()), what)
+    peers.groups.run(partial(dist.all_to_all_single, incoming, outgoing, coming.tolist(), sent.tolist()), what)
     return [piece.numpy() for piece in incoming.split(coming.tolist())]
 
 

@@ -1,42 +1,26 @@
 """The other workers: connecting to them, waiting for them, and finding out why they do not come."""
 
 import contextlib
-import ctypes
-import datetime
 import functools
 import re
 import threading
 import time
 from collections.abc import Callable, Iterable, Iterator
-from concurrent import futures
-from concurrent.futures import Future
-from typing import Any, TypeVar
-
-import torch
-import torch.distributed as dist
 
 from oarlock import errors
 from oarlock.errors import OarlockError, PeerError
 from oarlock.log import logger
-from oarlock.runtime import environment, gloo, rendezvous
+from oarlock.runtime import rendezvous
 from oarlock.runtime.background import on_own_thread
 from oarlock.runtime.environment import Cluster
-from oarlock.transport import deadlines, net, storage
+from oarlock.runtime.torch_groups import TorchGroups
+from oarlock.transport import deadlines, storage
 from oarlock.transport.caller import Caller, Refused, Unreached
 from oarlock.transport.listener import Listener
 from oarlock.transport.wire import Handler, Message, NotYet, printable
 
-T = TypeVar("T")
-
-_SLICE = datetime.timedelta(seconds=0.2)
 _PROBE_SECONDS = 2.0
 _IDLE = "a worker is waiting for data"
-_SHARED_GPU = (
-    "two workers have tensors on the same GPU, which NCCL refuses; this host shows {}. "
-    "Start at most one worker for each GPU, or keep the model on the CPU"
-)
-# Gloo's own timeout cannot name a peer and cannot be extended, so ours must always come first.
-_NEVER = datetime.timedelta(days=20)
 
 
 class Peers:
@@ -49,15 +33,12 @@ class Peers:
         self._rendezvous = rendezvous.Rendezvous(me, self.listener, terms, self._on_restart)
         self._callers: dict[int, Caller] = {}
         self.failure: OarlockError | None = None
-        # Torch's groups, for data and then for roll calls: among all workers, and among each host's first worker.
-        self._groups: list[Any] = []
-        self._host_groups: list[Any] = []
-        self._has_nccl = False
-        self._in_stages = False
+        self.groups = TorchGroups(self)
+        self.is_in_stages = False
         # What the last collective was for, whether it was a roll call, and its number.
         self._doing = ("", False, 0)
         # Collectives begun. A worker whose count is behind is the one that the others wait for.
-        self._begun = 0
+        self.begun = 0
         # The final counts of the workers whose scripts have ended.
         self._finished: dict[int, int] = {}
         # True while this worker waits for data. The others then wait for it without a deadline.
@@ -68,7 +49,7 @@ class Peers:
         """Meet the others and set up torch.distributed."""
         self.listener.add(handlers)
         self.listener.start()
-        self.roster, self._store = self._rendezvous.attend()
+        self.roster, store = self._rendezvous.attend()
         members = self.roster.members
         self._callers = {
             index: Caller(f"worker {index}", member.address, self.check)
@@ -76,56 +57,8 @@ class Peers:
             if index != self.index
         }
         threading.Thread(target=self._watch, name="oarlock-watch", daemon=True).start()
-        if dist.is_initialized():
-            raise errors.ConfigError("torch.distributed is already set up; leave that to fleet.init()")
-        toward = net.split_address(members[-1 if self.index == 0 else 0].address)[0]
-        nccl = torch.cuda.is_available() and dist.is_nccl_available()
-        if interface := net.interface_of(net.source_address(toward)):
-            environment.use_interface(interface, nccl=nccl)
-        on_demand = self.roster.store_port is None
-        backend = gloo.ON_DEMAND if on_demand else "cpu:gloo,cuda:nccl" if nccl else "gloo"
-
-        def start() -> None:
-            # The default group is for torch's own wrappers and for users, and needs Gloo's timeout.
-            patience = datetime.timedelta(seconds=deadlines.timeout())
-            dist.init_process_group(backend, store=self._store, rank=self.index, world_size=self.size, timeout=patience)
-            roll_calls = dist.new_group(timeout=_NEVER, backend="gloo" if nccl else backend)
-            self._groups = [dist.new_group(timeout=_NEVER), roll_calls]
-
-        self._begun += 1
-        self._await(start, "connecting Gloo")
-        if on_demand:
-            gloo.offer_to_script(self.listener, functools.partial(self.ask, self._callers))
-        else:
-            self.run(functools.partial(dist.all_reduce, torch.zeros(1)), "a first all-reduce")
-        gloo.lower_priority()
+        self.groups.connect(store, functools.partial(self.ask, self._callers))
         return self.roster
-
-    def connect_hosts(self, firsts: list[int]) -> None:
-        """Make groups of each host's first worker. Every worker calls this."""
-
-        def start() -> None:
-            self._host_groups = [dist.new_group(firsts, timeout=_NEVER, backend="gloo") for _ in range(2)]
-
-        self.begin("connecting the hosts", roll_call=False)
-        self._await(start, "connecting the hosts")
-        gloo.lower_priority()
-
-    def gather_text(self, text: str, what: str) -> list[str]:
-        """Every worker's text, through the store, which is slow but needs neither Gloo nor shared memory."""
-
-        def gather() -> list[str]:
-            keys = [f"oarlock/{self._begun}/{index}" for index in range(self.size)]
-            self._store.set(keys[self.index], text)
-            return [self._store.get(key).decode() for key in keys]
-
-        self.begin(what, roll_call=False)
-        return self._await(gather, what)
-
-    def _await(self, blocking: Callable[[], T], what: str) -> T:
-        result = on_own_thread(blocking)
-        self.wait_until(lambda: _done(result), what)
-        return result.result()
 
     def check(self) -> None:
         if self.failure is not None:
@@ -146,8 +79,8 @@ class Peers:
 
     def finish(self, *, stay: bool) -> None:
         """Say that this worker's script has ended. With `stay`, wait for the others, who may need its shard."""
-        self._finished[self.index] = self._begun
-        notice = Message({"index": self.index, "begun": self._begun, "session": self._session})
+        self._finished[self.index] = self.begun
+        notice = Message({"index": self.index, "begun": self.begun, "session": self._session})
         retry = deadlines.Retry("the other workers to finish")
         for caller in self._callers.values():
             _attempt(caller, "finished", notice)
@@ -162,89 +95,28 @@ class Peers:
         return index in self._finished
 
     def close(self) -> None:
-        if self.failure is None and dist.is_initialized():
-            dist.destroy_process_group()
-        elif dist.is_initialized():
-            if self._has_nccl:  # Or its watchdog would still be calling CUDA while the process unloads it.
-                for group in self._groups:
-                    group._get_backend(torch.device("cuda")).abort()
-            # Gloo cannot abandon a collective, and destroying the group would wait for it for ever.
-            ctypes.pythonapi.Py_IncRef(ctypes.py_object([dist.group.WORLD, *self._groups, *self._host_groups]))
+        self.groups.close()
         self.listener.stop()
 
     def begin(self, what: str, *, roll_call: bool) -> None:
         """Count a collective that this worker enters, so that the others can tell who is behind."""
         self.check()
-        if not self._in_stages:
-            self._begun += 1
-            self._doing = (what, roll_call, self._begun)
+        if not self.is_in_stages:
+            self.begun += 1
+            self._doing = (what, roll_call, self.begun)
 
     @contextlib.contextmanager
     def in_stages(self, what: str, *, roll_call: bool = False) -> Iterator[None]:
         """Count a collective once, though workers go through different stages of it.
 
-        Within this, `run` is for the first workers of the hosts.
+        Within this, `groups.run` is for the first workers of the hosts.
         """
         self.begin(what, roll_call=roll_call)
-        self._in_stages = True
+        self.is_in_stages = True
         try:
             yield
         finally:
-            self._in_stages = False
-
-    def run(self, collective: "functools.partial[Any]", what: str, *, roll_call: bool = False) -> None:
-        self.start(collective, what, roll_call=roll_call)()
-
-    def start(self, collective: "functools.partial[Any]", what: str, *, roll_call: bool = False) -> Callable[[], None]:
-        """Start one of torch's collectives, whose first argument is a tensor or a list of them. The result waits.
-
-        Gloo aborts the process when workers call different collectives. Roll calls are all alike and have a
-        group of their own, so a worker that makes one alone only waits, and can say what the others are doing.
-        """
-        self.begin(what, roll_call=roll_call)
-        first = collective.args[0][0] if isinstance(collective.args[0], list) else collective.args[0]
-        if first.is_cuda and not self._has_nccl:
-            self._connect_nccl(first.device, what)
-        for_data, for_roll_calls = self._host_groups if self._in_stages else self._groups
-        group = for_roll_calls if roll_call else for_data
-        if isinstance(group, gloo.OnDemandGroup) and group.connected is None:
-            self._await(group.connect, what)
-        work = collective(group=group, async_op=True)
-
-        def done() -> bool:
-            try:
-                return bool(work.wait(_SLICE))
-            except RuntimeError:
-                return bool(work.is_completed() and work.wait())
-
-        def done_on_gpu() -> bool:
-            # A wait that times out would abort NCCL's communicator.
-            return any(work.is_completed() for _ in deadlines.polls(_SLICE.total_seconds(), 2e-5)) and bool(work.wait())
-
-        return lambda: self.wait_until(done_on_gpu if first.is_cuda else done, what)
-
-    def _connect_nccl(self, device: torch.device, what: str) -> None:
-        """NCCL connects within its first collective, and that call blocks until every worker has made it."""
-
-        def connect() -> bool:
-            torch.cuda.set_device(device)
-            try:
-                dist.all_reduce(one := torch.ones(1, device=device), group=self._groups[0])
-            except dist.DistBackendError as error:
-                if "Duplicate GPU" in str(error):
-                    return False
-                raise
-            return bool(one)
-
-        connected = on_own_thread(connect)
-        try:
-            self.wait_until(lambda: _done(connected), what)
-        finally:  # A thread that comes back from NCCL while Python shuts down aborts the process.
-            futures.wait([connected], _PROBE_SECONDS)
-        if not connected.result():
-            self.abort(errors.ConfigError(_SHARED_GPU.format(torch.cuda.device_count())))
-        self.check()
-        self._has_nccl = True
+            self.is_in_stages = False
 
     def disagree(self, index: int, theirs: str) -> None:
         """Fail the job, because worker `index` is in another collective than this one."""
@@ -332,17 +204,17 @@ class Peers:
         for index, answer in self.ask(self._callers, "status", Message()).items():
             whom = self._callers[index].whom
             if index in self._finished:
-                if self._finished[index] < self._begun:
+                if self._finished[index] < self.begun:
                     lost.append(f"{whom} ended its script without this call, which every worker must make")
             elif self._is_dead(answer):
                 lost.append(f"{whom} has died")
             elif not isinstance(answer, Message):
                 late.append(f"{whom}: {answer}")
-            elif answer.fields["begun"] < self._begun and answer.fields["idle"]:
+            elif answer.fields["begun"] < self.begun and answer.fields["idle"]:
                 idle = True
-            elif answer.fields["begun"] < self._begun:
+            elif answer.fields["begun"] < self.begun:
                 late.append(f"{whom} is alive but has not got there")
-            elif answer.fields["doing"][1:] == [not self._doing[1], self._begun]:  # Only one of us is in a roll call.
+            elif answer.fields["doing"][1:] == [not self._doing[1], self.begun]:  # Only one of us is in a roll call.
                 self.disagree(index, answer.fields["doing"][0])
         if idle and not lost and not late:
             return _IDLE, False
@@ -371,7 +243,7 @@ class Peers:
 
     def _on_status(self, _: Message) -> Message:
         life = self._rendezvous.member.life
-        return Message({"life": life, "begun": self._begun, "doing": self._doing, "idle": self.idle})
+        return Message({"life": life, "begun": self.begun, "doing": self._doing, "idle": self.idle})
 
     def _on_finished(self, request: Message) -> Message:
         if request.fields.get("session") == self._session:
@@ -389,11 +261,3 @@ def _attempt(caller: Caller, method: str, request: Message) -> Message | Excepti
         return caller.attempt(method, request, _PROBE_SECONDS)
     except (Unreached, NotYet, OarlockError) as error:
         return error
-
-
-def _done(result: "Future[Any]") -> bool:
-    try:
-        result.result(_SLICE.total_seconds())
-    except TimeoutError:
-        return False
-    return True

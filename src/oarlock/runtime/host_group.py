@@ -178,7 +178,7 @@ def join(peers: Peers) -> HostGroup | None:
     """Find the workers on this host. Every worker calls this. Returns None unless every host's can share memory."""
 
     def gather(*numbers: int) -> list[list[int]]:
-        return [json.loads(text) for text in peers.gather_text(json.dumps(numbers), "setting up shared memory")]
+        return [json.loads(text) for text in peers.groups.gather_text(json.dumps(numbers), "setting up shared memory")]
 
     own = None
     offer = (0, 0, 0)  # Its host, process and arena's descriptor. Host 0 means that it cannot share memory.
@@ -199,7 +199,7 @@ def join(peers: Peers) -> HostGroup | None:
     if not all(ready for (ready,) in gather(group is not None)):
         return None
     if len(members) < peers.size:
-        peers.connect_hosts(sorted({hosts.index(number) for number in hosts}))
+        peers.groups.connect_hosts(sorted({hosts.index(number) for number in hosts}))
     return group
 
 

@@ -92,7 +92,7 @@ class FullySharded(Reducer):
         assert world.peers is not None
         pieces = list(output.chunk(comm.size()))
         with phases.during(phases.ALL_REDUCE):
-            world.peers.run(functools.partial(dist.all_gather, pieces, own), "gathering sharded parameters")
+            world.peers.groups.run(functools.partial(dist.all_gather, pieces, own), "gathering sharded parameters")
 
     def _scatter(self, output: torch.Tensor, gradients: torch.Tensor) -> None:
         assert world.peers is not None
@@ -106,7 +106,7 @@ class FullySharded(Reducer):
         # Gloo's own reduce-scatter is a whole all-reduce, which sends twice the bytes.
         received = torch.empty_like(gradients)
         with phases.during(phases.ALL_REDUCE):
-            world.peers.run(functools.partial(dist.all_to_all_single, received, gradients), EXCHANGE)
+            world.peers.groups.run(functools.partial(dist.all_to_all_single, received, gradients), EXCHANGE)
         torch.sum(received.view(comm.size(), -1), 0, out=output)
 
 

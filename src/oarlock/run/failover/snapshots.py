@@ -22,6 +22,7 @@ from oarlock.checkpoint import tree
 from oarlock.checkpoint.manifest import Inputs
 from oarlock.nn.embedding import tables_of
 from oarlock.parallel import inputs
+from oarlock.parallel.exchange import trees
 from oarlock.parallel.job.replication import Replication
 from oarlock.parallel.optimizer import DistributedOptimizer
 from oarlock.profiler import phases
@@ -30,7 +31,7 @@ from oarlock.run.checkpoints import Checkpoints
 from oarlock.run.cursor import Cursor
 from oarlock.run.failover import recovery_point
 from oarlock.run.failover.recovery_point import Note
-from oarlock.run.state import PackedRandomState
+from oarlock.run.randomness import PackedRandomState
 from oarlock.runtime import comm, environment
 from oarlock.transport.wire import Message
 
@@ -119,7 +120,7 @@ class Failover:
             environment.tell_launcher_of_progress()
         self._number += 1
         position = {"lineage": self._lineage, "number": self._number, "loop": self._loop, "step": step}
-        snapshot = position | {"pushed": self._client.pushed, "taken": time.monotonic()}
+        snapshot: Snapshot = position | {"pushed": self._client.pushed, "taken": time.monotonic()}
         snapshot |= {"seconds": seconds, "rows_before": self._rows_before}
         snapshot["place"] = {name: copy.copy(value) for name, value in cursor}
         # Or a job that loses a worker every few minutes would never come to its next checkpoint.
@@ -154,7 +155,7 @@ class Failover:
         held = comm.all_gather_json(own, _WHAT)
         sessions = comm.all_gather_json(handed["session"], _WHAT)
         ages = comm.all_gather_json(self._replication.seconds_since_handover(), _WHAT)
-        plan = saving.from_first(lambda: self._make_plan(held), _WHAT)
+        plan = trees.from_first(lambda: self._make_plan(held), _WHAT)
         self.finished_step = plan["finished_step"]
         if "notes" not in plan:
             if waited := [age for age in ages if age is not None]:
@@ -226,8 +227,8 @@ class Failover:
         gift = None
         if comm.index() == donor:
             gift = own[number] | {"age": time.monotonic() - own[number]["taken"], "inputs": handed["inputs"]}
-        gifts = saving.to_first(gift, _WHAT)
-        given = saving.from_first(lambda: gifts[donor], _WHAT)
+        gifts = trees.to_first(gift, _WHAT)
+        given = trees.from_first(lambda: gifts[donor], _WHAT)
         self._lost_at = time.monotonic() - given["age"]
         if given["inputs"] is not None:
             inputs.restore(self._model, Inputs.model_validate_json(given["inputs"]))
