@@ -36,7 +36,7 @@ def test_losses_cost_no_finished_step_unless_both_copies_go(tmp_path, launch):
     assert found[3] == ("worker 0", 22, 0)
     assert found[-2][:2] == ("the job", 25)
     assert found[-1] == ("worker 0", 35, 0)
-    for part in ("model", "checkpoints/step-000000040"):
+    for part in ("model", "checkpoints/step-000000035", "checkpoints/step-000000040"):
         unbroken = stored_bytes(tmp_path / "unbroken" / part)
         assert len(unbroken) >= 3 and stored_bytes(tmp_path / "broken" / part) == unbroken
 
@@ -90,6 +90,42 @@ def test_a_failover_neither_puts_off_a_checkpoint_nor_reopens_a_finished_pass(tm
     said = oarlock("launch", "--workers", 2, "--servers", 2, "--replicas", 2, script, cwd=tmp_path).stdout
     assert said.count("step 2 and 200 s") == said.count("step 4 and 0 s") == 2
     assert losses.totals(tmp_path / "run") == {"failovers": 2, "steps_redone": 0}
+
+
+RANDOM_BATCHES = """
+    import os
+
+    import torch
+
+    from oarlock import fleet
+    from oarlock.checkpoint import disk
+
+    torch.manual_seed(0)
+    model = fleet.distributed_model(torch.nn.Linear(1, 1, bias=False))
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 1.0), model)
+    expected = model.weight.item() - torch.rand(8, generator=torch.Generator().manual_seed(1)).sum().item() * 1.5
+    run = fleet.Run("run", model, optimizer, checkpoint_every=4)
+    print(f"attempt {run.restarts} begins at step {run.step}")
+    if not run.restarts and fleet.is_first_worker():
+        disk.write_synced = lambda *_: os.kill(os.getpid(), 9)
+
+    torch.manual_seed(1)
+    for x in run.batches(torch.rand(1, 1) * (1 + fleet.worker_index()) for _ in range(8)):
+        if run.restarts == 1 and run.step == 6 and fleet.is_first_worker():
+            for server in ("server-0", "server-1"):
+                os.kill(run._worker.pids[server], 9)
+        optimizer.zero_grad()
+        model(x).mean().backward()
+        optimizer.step()
+    assert abs(model.weight.item() - expected) < 1e-5
+"""
+
+
+@pytest.mark.slow
+def test_a_checkpoint_that_a_failover_cut_short_is_written_again_and_resumes_rightly(tmp_path):
+    script = write_script(RANDOM_BATCHES, tmp_path)
+    said = oarlock("launch", "--workers", 2, "--servers", 2, "--replicas", 2, script, cwd=tmp_path).stdout
+    assert "attempt 1 begins at step 4" in said and "attempt 2 begins at step 4" in said
 
 
 def test_replicas_need_two_servers(tmp_path):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from oarlock.run.failover.recovery_point import Settings, choose, owes_checkpoint
+from oarlock.run.failover.recovery_point import Settings, choose, owing_checkpoint
 
 SYNC = Settings(lockstep=True, period=1, checkpoint_every=None, checkpoint_step=5)
 ASYNC = SYNC._replace(lockstep=False, checkpoint_every=10)
@@ -52,5 +52,11 @@ def test_without_lockstep_each_goes_on_from_the_last_step_that_every_shard_has()
 
 def test_workers_must_still_meet_at_the_next_checkpoint():
     assert steps([shard(10, 8), shard(10, 8)], [[10], [8]], ASYNC) == [10, 8]
-    assert [owes_checkpoint(note(step), [note(10), note(8)], 10) for step in (10, 8)] == [True, False]
+    assert owing_checkpoint([note(10), note(8)], ASYNC) == [True, False]
     assert steps([shard(11, 8), shard(11, 8)], [[11], [8]], ASYNC) is None
+
+
+@pytest.mark.parametrize(("begun", "newest", "owed"), [(True, 5, True), (True, 8, False), (False, 5, False)])
+def test_a_checkpoint_that_was_begun_and_not_finished_is_owed_by_all(begun, newest, owed):
+    notes = [note(8, precedes_checkpoint=begun)] * 2
+    assert owing_checkpoint(notes, SYNC._replace(checkpoint_step=newest)) == [owed, owed]

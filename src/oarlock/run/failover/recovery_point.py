@@ -63,7 +63,16 @@ def choose(
     return Choice(chosen, max(donors)[1:]) if donors else None
 
 
-def owes_checkpoint(note: Note, notes: Sequence[Note], every: int | None) -> bool:
+def owing_checkpoint(notes: Sequence[Note], settings: Settings) -> list[bool]:
+    """For each worker, whether it had stopped for a checkpoint that was not written."""
+    steps = {note["step"] for note in notes}
+    if len(steps) == 1:
+        was_cut_short = all(note["precedes_checkpoint"] for note in notes) and settings.checkpoint_step not in steps
+        return [was_cut_short] * len(notes)
+    return [_awaits_others(note, notes, settings.checkpoint_every) for note in notes]
+
+
+def _awaits_others(note: Note, notes: Sequence[Note], every: int | None) -> bool:
     """Whether this worker had stopped for a checkpoint that a slower one has yet to come to."""
     return bool(every and note["step"] // every > min(each["step"] for each in notes) // every)
 
@@ -86,4 +95,4 @@ def _can_meet(notes: Sequence[Note], every: int | None) -> bool:
     # Workers compare the first batches of an iterable of the user's, in another way if they resume within it.
     if not notes[0]["is_own_data"] and len({note["batches_done"] > 0 for note in notes}) > 1:
         return False
-    return all(not every or note["step"] % every == 0 for note in notes if owes_checkpoint(note, notes, every))
+    return all(not every or note["step"] % every == 0 for note in notes if _awaits_others(note, notes, every))

@@ -31,7 +31,7 @@ from oarlock.run.checkpoints import Checkpoints
 from oarlock.run.cursor import Cursor
 from oarlock.run.failover import recovery_point
 from oarlock.run.failover.recovery_point import Note
-from oarlock.run.randomness import PackedRandomState
+from oarlock.run.randomness import PackedRandomState, random_state, set_random_state
 from oarlock.runtime import comm, environment
 from oarlock.transport.wire import Message
 
@@ -77,6 +77,7 @@ class Failover:
         self._lost: list[int] = []
         self._lost_at: float | None = None
         self._owes_checkpoint = False
+        self._random_on_arrival = random_state()
         replication.state_to_hand_over = self._pack
 
     @property
@@ -89,18 +90,13 @@ class Failover:
         self._replication.record_failover = record
 
     def begin_loop(self, batches: Iterator[T], rows: int, checkpoint: Callable[[], None]) -> Iterator[T]:
-        """`rows` is the run's count. The result is `batches`, after any checkpoint that this worker owes the others."""
+        """`rows` is the run's count. The result is `batches`, after any checkpoint that this worker owes."""
         if self._plan is None:  # Otherwise this is the loop that the last attempt was in.
             self._loop += 1
         if not self._number:
             self._rows_before = rows
             self._own_rows = 0
-        if not self._owes_checkpoint:
-            return batches
-        self._owes_checkpoint = False
-        first = list(itertools.islice(batches, 1))  # The run arrives as it asks for this.
-        checkpoint()
-        return itertools.chain(first, batches)
+        return self._after_checkpoint(batches, checkpoint) if self._owes_checkpoint else batches
 
     def count_rows(self, rows: int) -> None:
         self._own_rows += rows
@@ -129,7 +125,7 @@ class Failover:
         # The note goes first, and travels while the state is copied.
         with self._taking:
             try:
-                self._leave_note(position, cursor, own)
+                self._leave_note(position | {"precedes_checkpoint": saved is None}, cursor, own)
             finally:
                 state = self._checkpoints.current() | {"schedulers": own["schedulers"]}
                 self._snapshots.append(_copied(state) | snapshot)
@@ -163,6 +159,7 @@ class Failover:
                 self._lost_at = time.monotonic() - max(waited)
             return None
         self._plan = plan
+        self._owes_checkpoint = plan["owing"][comm.index()]
         self._lost = [worker for worker, session in enumerate(sessions) if session != sessions[plan["donor"][0]]]
         return self._restore(plan["notes"], self._snapshot_for(plan, handed))
 
@@ -180,6 +177,16 @@ class Failover:
         """The run has gone back to a checkpoint, which is no failover."""
         self._lost_at = None
 
+    def _after_checkpoint(self, batches: Iterator[T], checkpoint: Callable[[], None]) -> Iterator[T]:
+        self._owes_checkpoint = False
+        first = list(itertools.islice(batches, 1))  # The run arrives as it asks for this.
+        # Making that batch may have drawn random numbers, which a resume from the checkpoint will draw again.
+        after_batch = random_state()
+        set_random_state(self._random_on_arrival)
+        checkpoint()
+        set_random_state(after_batch)
+        yield from itertools.chain(first, batches)
+
     def _leave_note(self, position: dict[str, Any], cursor: Cursor, own: Mapping[str, Any]) -> None:
         arrays = {"random": self._random.pack(own["batches"])}
         if not comm.lockstep():  # The worker whose snapshot would stand in for this one's is at another step.
@@ -196,6 +203,7 @@ class Failover:
         self._client.edits = list(note["edits"])
         self._client.undo_from = note["pushed"]
         self._repeats_until = 0 if comm.lockstep() else plan["pushed"][comm.index()]
+        self._random_on_arrival = random_state()
         self._plan = None
         self._has_just_arrived = True
 
@@ -217,7 +225,8 @@ class Failover:
         self._client.ask_all("take_over", {"keys": keys, "back_to": chosen.notes[0]["pushed"]})
         pushed = [max(each.fields["pushed"][worker] for each in journals) for worker in range(comm.size())]
         finished_step = min(note["step"] for note in chosen.notes)
-        return chosen._asdict() | {"pushed": pushed, "finished_step": finished_step}
+        owing = recovery_point.owing_checkpoint(chosen.notes, settings)
+        return chosen._asdict() | {"pushed": pushed, "finished_step": finished_step, "owing": owing}
 
     def _snapshot_for(self, plan: Mapping[str, Any], handed: Mapping[str, Any]) -> Snapshot:
         """This worker's own if it has the one of its note, and otherwise the donor's."""
@@ -241,7 +250,6 @@ class Failover:
         self._loop = note["loop"]
         self._own_rows = note["rows"]
         self._rows_before = snapshot["rows_before"]
-        self._owes_checkpoint = recovery_point.owes_checkpoint(note, notes, self._every)
         snapshot |= {key: note[key] for key in ("number", "step", "pushed")} | {"taken": self._lost_at}
         snapshot["place"] |= {"batches_done": note["batches_done"]}
         if "schedule" in note:
