@@ -149,6 +149,16 @@ def test_a_table_moves_either_way_with_all_its_state(monkeypatch):
     torch.testing.assert_close(state, expected, rtol=1e-4, atol=1e-5)
 
 
+def test_a_table_with_rows_on_disk_trains_under_a_model_on_the_gpu():
+    def look_up(embed, step):
+        return embed(slots_of(step))
+
+    expected = train(oarlock.SparseEmbedding(4, gpu_memory=0), look_up)
+    embed = oarlock.SparseEmbedding(4, memory=500).to(DEVICE)
+    torch.testing.assert_close(train(embed, look_up), expected, rtol=1e-4, atol=1e-5)
+    assert embed._backing.gpu is not None and embed._backing.table.shards[0].rows.count < len(embed) / 2
+
+
 def test_a_table_on_the_host_is_pooled_on_the_gpu():
     def look_up(embed, step):
         return embed(slots_of(step, weighted=True), clicks=torch.ones(60))
