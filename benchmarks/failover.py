@@ -1,6 +1,6 @@
 """What `--replicas 2` costs the deep click job, and what the loss of a process then costs. Two workers, two servers.
 
-    python benchmarks/failover.py [--rounds 3]
+    python benchmarks/failover.py [--rounds 7]
 
 A loss costs the time between two steps of worker 0, by its own clock, less an ordinary step's. Start-up is the time
 from the launch to the first step.
@@ -69,7 +69,7 @@ def seconds_a_step(times):
 
 def main():
     parser = argparse.ArgumentParser()
-    parser.add_argument("--rounds", type=int, default=3)
+    parser.add_argument("--rounds", type=int, default=7)
     rounds = parser.parse_args().rounds
     with tempfile.TemporaryDirectory() as scratch:
         ratios = []

@@ -43,10 +43,11 @@ def speed():
     show("scattered reads a second on this disk", reads_a_second())
     for name, bar in (("wide", 0.4), ("deep", 0.8)):
         job = [clicks.job(), f"--set=model.hidden={JOBS[name]}"]
-        runs = measuring.turns({"memory": lambda job=job: ours(*job), "disk": lambda job=job: ours(*job, TENTH)}, 3)
+        runs = measuring.turns({"memory": lambda job=job: ours(*job), "disk": lambda job=job: ours(*job, TENTH)}, 7)
         ratios = [disk["speed"] / memory["speed"] for memory, disk in zip(*runs.values(), strict=True)]
         memory, disk = map(measuring.median, runs.values())
-        detail = f"{disk['speed']:,.0f} and {memory['speed']:,.0f} rows/s; AUC {disk['auc']} and {memory['auc']}"
+        detail = f"{min(ratios):.2f} to {max(ratios):.2f} by round; "
+        detail += f"{disk['speed']:,.0f} and {memory['speed']:,.0f} rows/s; AUC {disk['auc']} and {memory['auc']}"
         show(f"{name} job, a table 10 times its memory", statistics.median(ratios), least=bar, detail=detail)
 
 

@@ -69,6 +69,7 @@ def network(name, hidden, torchrec_bar, paddle_bar):
         "one process": lambda: ours(*job),
         "two workers": lambda: ours(*job, *TWO_WORKERS),
         "TorchRec": lambda: measuring.figures(HERE / "peer_torchrec.py", clicks.DATA, *hidden),
+        "the network alone": lambda: measuring.figures(HERE / "dense_alone.py", *hidden),
     }
     if not hidden:
         contestants["a script"] = lambda: measuring.figures("-m", "oarlock", "launch", "--workers=2", HERE / "wide.py")
@@ -77,9 +78,11 @@ def network(name, hidden, torchrec_bar, paddle_bar):
     race = Race(name, contestants)
     race.compare("two workers", "one process", None if hidden else 1.15)
     race.compare(race.best_layout(), "TorchRec", torchrec_bar)
+    race.compare("the network alone", "TorchRec")
     if not hidden:
         race.compare("a script", "TorchRec")
     race.compare("async", "Paddle", paddle_bar)
+    race.compare("one process", "Paddle")
     race.compare_auc("TorchRec")
 
 
