@@ -103,21 +103,26 @@ RANDOM_BATCHES = """
     torch.manual_seed(0)
     model = fleet.distributed_model(torch.nn.Linear(1, 1, bias=False))
     optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 1.0), model)
+    counter = torch.nn.BatchNorm1d(1)
     expected = model.weight.item() - torch.rand(8, generator=torch.Generator().manual_seed(1)).sum().item() * 1.5
-    run = fleet.Run("run", model, optimizer, checkpoint_every=4)
+    run = fleet.Run("run", model, optimizer, checkpoint_every=4, state={"counter": counter})
     print(f"attempt {run.restarts} begins at step {run.step}")
     if not run.restarts and fleet.is_first_worker():
         disk.write_synced = lambda *_: os.kill(os.getpid(), 9)
 
+    def draw():
+        counter.num_batches_tracked += 1
+        return torch.rand(1, 1) * (1 + fleet.worker_index())
+
     torch.manual_seed(1)
-    for x in run.batches(torch.rand(1, 1) * (1 + fleet.worker_index()) for _ in range(8)):
+    for x in run.batches(draw() for _ in range(8)):
         if run.restarts == 1 and run.step == 6 and fleet.is_first_worker():
             for server in ("server-0", "server-1"):
                 os.kill(run._worker.pids[server], 9)
         optimizer.zero_grad()
         model(x).mean().backward()
         optimizer.step()
-    assert abs(model.weight.item() - expected) < 1e-5
+    assert abs(model.weight.item() - expected) < 1e-5 and counter.num_batches_tracked == 8
 """
 
 

@@ -5,7 +5,7 @@ import contextlib
 import itertools
 import json
 import weakref
-from collections.abc import Generator, Iterable, Iterator, Mapping
+from collections.abc import Callable, Generator, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -26,10 +26,14 @@ class Batches:
 
     Our datasets shuffle by their `epoch`, which the cursor remembers. Other iterables shuffle by random numbers,
     so a checkpoint holds the random state from which the loop's order was drawn.
+
+    Args:
+        on_ready: Called when a loop stands at its first untrained batch. If it is resumed, that has not been made yet.
     """
 
-    def __init__(self, tracker: Tracker, stored: Mapping[str, Any]) -> None:
+    def __init__(self, tracker: Tracker, stored: Mapping[str, Any], on_ready: Callable[[], None]) -> None:
         self._tracker = tracker
+        self._on_ready = on_ready
         self._epochs = tracker.cursor.epochs
         self._seen: weakref.WeakValueDictionary[str, Any] = weakref.WeakValueDictionary()
         # Our datasets that the current loop reads, whatever they are wrapped in.
@@ -93,6 +97,7 @@ class Batches:
     def _from_dataset(self, data: Passes[Any], start: int) -> Generator[Any, None, None]:
         self._tracker.arrive()
         self._set_epoch(data, resuming=start > 0)
+        self._on_ready()
         yield from data.batches(start)
 
     def _from_iterable(self, data: Iterable[Any], start: int) -> Generator[Any, None, None]:
@@ -115,6 +120,7 @@ class Batches:
                 self._compared_all_rows = True
                 batches = duplicates.check_all(batches, data)
         self._tracker.arrive()  # Only now, because reading past the finished batches may draw random numbers.
+        self._on_ready()
         yield from batches
 
     def _fix_order(self, data: object, *, resuming: bool) -> None:

@@ -210,8 +210,8 @@ class Checkpoints:
     def _read(self, reader: Reader) -> dict[str, Any]:
         dense = saving.check_fit(reader, self._model)
         saving.read_tables(reader, self._model)
-        trees = {name: tree.read(reader, name) for name in ("workers", "state")}
-        return {"path": str(reader.path), "meta": reader.meta, "dense": dense, **trees}
+        rest = {name: tree.read(reader, name) for name in ("workers", "state")}
+        return {"path": str(reader.path), "meta": reader.meta, "dense": dense, **rest}
 
 
 def _step_of(path: Path) -> int:

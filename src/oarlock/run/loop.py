@@ -135,7 +135,7 @@ class Run:
         self.restarts: int = max(environment.launcher_restarts(), restarts_after(status))
         self._stored = self._checkpoints.own_state()
         self._tracker = Tracker(Cursor(**meta["place"]) if meta else None, self._on_arrival, folder)
-        self._batches = Batches(self._tracker, self._stored.get("batches", {}))
+        self._batches = Batches(self._tracker, self._stored.get("batches", {}), self._write_owed_checkpoint)
         self._started = time.monotonic()
         self._saved = self._started - meta.get("unsaved_seconds", 0.0)
         self._closing.enter_context(saving.guarded_by(self._tracker.save_once))
@@ -253,7 +253,7 @@ class Run:
             fraction = (lambda: None) if dataset is None else dataset.progress
             progress = Progress(self._history, title, fraction, self.step, self.rows)
         if self._failover is not None:
-            source = self._failover.begin_loop(source, self.rows, functools.partial(self._pause, checkpoint=True))
+            self._failover.begin_loop(self.rows)
             self._take_snapshot(first=True)
         try:
             for batch in phases.fetching(source) if dataset is None else source:
@@ -283,17 +283,22 @@ class Run:
         overdue = self._every is None and time.monotonic() - self._saved > _CHECKPOINT_SECONDS
         agreed = self._agreement.finish_step(self.step, wanted=overdue)
         pausing = bool(agreed or self._checkpoint_due or (self._every and self.step % self._every == 0))
-        self._take_snapshot(rows=rows, flush=pausing)
+        self._take_snapshot(rows=rows, flush=pausing, pausing=pausing)
         if pausing:
             self._pause(checkpoint=True)
 
-    def _take_snapshot(self, *, rows: int = 0, flush: bool = False, first: bool = False) -> None:
+    def _take_snapshot(self, *, rows: int = 0, flush: bool = False, pausing: bool = False, first: bool = False) -> None:
         if self._failover is None or self._tracker.replaying:
             return
         self._failover.count_rows(rows)
         if self._failover.is_ready(flush=flush):
             own = {"batches": self._batches.state_dict(), "schedulers": self._schedulers.state_dict(look_again=first)}
-            self._failover.take(self.step, self._seconds, self._tracker.cursor, own, None if flush else self._saved)
+            self._failover.take(self.step, self._seconds, self._tracker.cursor, own, None if pausing else self._saved)
+
+    def _write_owed_checkpoint(self) -> None:
+        if self._failover is not None and self._failover.owes_checkpoint:
+            self._failover.owes_checkpoint = False
+            self._pause(checkpoint=True)
 
     @property
     def _seconds(self) -> float:

@@ -7,12 +7,11 @@ again. A survivor's snapshot, everyone's notes and the servers' tables then stan
 
 import collections
 import copy
-import itertools
 import secrets
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from typing import Any, TypeVar, cast
+from collections.abc import Callable, Mapping
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -31,13 +30,12 @@ from oarlock.run.checkpoints import Checkpoints
 from oarlock.run.cursor import Cursor
 from oarlock.run.failover import recovery_point
 from oarlock.run.failover.recovery_point import Note
-from oarlock.run.randomness import PackedRandomState, random_state, set_random_state
+from oarlock.run.randomness import PackedRandomState
 from oarlock.runtime import comm, environment
 from oarlock.transport.wire import Message
 
 _WHAT = "going on after a lost worker"
 Snapshot = dict[str, Any]
-T = TypeVar("T")
 
 
 class Failover:
@@ -45,6 +43,7 @@ class Failover:
 
     Attributes:
         finished_step: The last step that the last attempt finished on all workers and shards, if its notes say.
+        owes_checkpoint: Whether this worker had stopped for a checkpoint that the loss kept from being written.
     """
 
     def __init__(
@@ -76,8 +75,7 @@ class Failover:
         self.finished_step: int | None = None
         self._lost: list[int] = []
         self._lost_at: float | None = None
-        self._owes_checkpoint = False
-        self._random_on_arrival = random_state()
+        self.owes_checkpoint = False
         replication.state_to_hand_over = self._pack
 
     @property
@@ -89,14 +87,13 @@ class Failover:
         """On worker 0: have `record` told of each server that is lost."""
         self._replication.record_failover = record
 
-    def begin_loop(self, batches: Iterator[T], rows: int, checkpoint: Callable[[], None]) -> Iterator[T]:
-        """`rows` is the run's count. The result is `batches`, after any checkpoint that this worker owes."""
+    def begin_loop(self, rows: int) -> None:
+        """`rows` is the run's count."""
         if self._plan is None:  # Otherwise this is the loop that the last attempt was in.
             self._loop += 1
         if not self._number:
             self._rows_before = rows
             self._own_rows = 0
-        return self._after_checkpoint(batches, checkpoint) if self._owes_checkpoint else batches
 
     def count_rows(self, rows: int) -> None:
         self._own_rows += rows
@@ -159,7 +156,7 @@ class Failover:
                 self._lost_at = time.monotonic() - max(waited)
             return None
         self._plan = plan
-        self._owes_checkpoint = plan["owing"][comm.index()]
+        self.owes_checkpoint = plan["owing"][comm.index()]
         self._lost = [worker for worker, session in enumerate(sessions) if session != sessions[plan["donor"][0]]]
         return self._restore(plan["notes"], self._snapshot_for(plan, handed))
 
@@ -177,16 +174,6 @@ class Failover:
         """The run has gone back to a checkpoint, which is no failover."""
         self._lost_at = None
 
-    def _after_checkpoint(self, batches: Iterator[T], checkpoint: Callable[[], None]) -> Iterator[T]:
-        self._owes_checkpoint = False
-        first = list(itertools.islice(batches, 1))  # The run arrives as it asks for this.
-        # Making that batch may have drawn random numbers, which a resume from the checkpoint will draw again.
-        after_batch = random_state()
-        set_random_state(self._random_on_arrival)
-        checkpoint()
-        set_random_state(after_batch)
-        yield from itertools.chain(first, batches)
-
     def _leave_note(self, position: dict[str, Any], cursor: Cursor, own: Mapping[str, Any]) -> None:
         arrays = {"random": self._random.pack(own["batches"])}
         if not comm.lockstep():  # The worker whose snapshot would stand in for this one's is at another step.
@@ -203,7 +190,6 @@ class Failover:
         self._client.edits = list(note["edits"])
         self._client.undo_from = note["pushed"]
         self._repeats_until = 0 if comm.lockstep() else plan["pushed"][comm.index()]
-        self._random_on_arrival = random_state()
         self._plan = None
         self._has_just_arrived = True
 
