@@ -26,7 +26,7 @@ def judged(workers, shard=None, **settings):
         ),
         (
             {FORWARD: 20, BACKWARD: 25, PULL: 25, ALL_REDUCE: 15, DATA: 15},
-            "The dense network is the limit: forward, backward and its update are 45% of a step.",
+            "The dense network is the limit: forward, loss, backward and update are 45% of a step.",
         ),
         ({BACKWARD: 40, PULL: 25, PUSH: 25, PEERS: 10}, "The tables are the limit: pull and push are 50% of a step."),
         ({BACKWARD: 30, PULL: 30, DATA: 40}, "The reader is the limit: waiting for data is 40% of a step."),

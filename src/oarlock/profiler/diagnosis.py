@@ -162,7 +162,7 @@ def _limit(largest: str, seconds: float, seen: Profile, step: float, settings: M
         advice = "more workers or cores, or a smaller network"
         if "amp" not in settings:
             advice += ', or amp = "bf16" on hardware that has it'
-        return f"The dense network is the limit: forward, backward and its update are {share}.", advice
+        return f"The dense network is the limit: forward, loss, backward and update are {share}.", advice
     return {
         DATA: (
             f"The reader is the limit: waiting for data is {share}.",

@@ -324,8 +324,8 @@ def _comes_before(words: Words, entry: Any, other: Any) -> Any:
 
 
 @helper
-def _entry_of(index: Ids, words: Words, rows: Ints, k: int) -> Any:
-    """The entry of `rows[k]`, in a loop over `rows`."""
+def _slot_of(index: Ids, words: Words, rows: Ints, k: int) -> Any:
+    """Where the index has `rows[k]`. It also starts to load what the later ones of `rows` will need."""
     prefetch(words, rows[min(k + 2 * AHEAD, len(rows) - 1)] * words.shape[1])
     _prefetch_home(index, id_at(words, rows[min(k + AHEAD, len(rows) - 1)]))
     return np.int64(_probe(index, words, id_at(words, rows[k])))
@@ -347,15 +347,18 @@ def _free(index: Ids, gap: int) -> None:
 
 @jit
 def _drop(index: Ids, words: Words, count: Ints, dropped: Ints, moving: Ints) -> None:
-    """The rows in `moving` take the first places of those `dropped`. The count changes here, beyond Ctrl-C's reach."""
+    """The rows in `moving` take the first places of those `dropped`.
+
+    Ctrl-C cannot interrupt a kernel, so the count is changed here too, and always fits the rows.
+    """
     index = borrowed(index)
     words = borrowed(words)
     width = words.shape[1]
     for k in range(len(dropped)):
-        _free(index, _entry_of(index, words, dropped, k))
+        _free(index, _slot_of(index, words, dropped, k))
     for k in range(len(moving)):
         prefetch_row(words, dropped, k)
-        slot = _entry_of(index, words, moving, k)
+        slot = _slot_of(index, words, moving, k)
         index[slot] = (index[slot] & ~LOW) | np.uint64(dropped[k] + 1)
         copy(words, dropped[k] * width, words, moving[k] * width, width)
     count[0] -= len(dropped)

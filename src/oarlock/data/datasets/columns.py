@@ -141,7 +141,7 @@ def _structs(schema: Schema, names: tuple[str, ...]) -> list[int]:
 
 @functools.lru_cache(maxsize=64)
 def _plan(schema: Schema, names: tuple[str, ...]) -> tuple[ParsePlan, dict[str, int]]:
-    header = Header(names, "the table")
+    header = Header(names, "the input")
     header = Header(names, header.where, {name: "" for name in sorted(schema.optional_names) if not header.holds(name)})
     schema = schema.replace(keep=[name for name in schema.keep_names if name in header])
     plan = ParsePlan.for_header(schema, True, header)

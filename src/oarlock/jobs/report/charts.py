@@ -74,7 +74,7 @@ class Charts:
                 axes.legend(drawn, list(lines), loc="lower right", frameon=True, edgecolor="none")
 
     def shards(self, rows: Sequence[int]) -> None:
-        if not any(rows):
+        if len(rows) < 2 or not any(rows):
             return
         title = f"Rows by shard (largest {max(rows) * len(rows) / sum(rows):.2f} times the mean)"
         with self._chart(title, "shard", "") as axes:

@@ -45,12 +45,13 @@ class _Batch:
 
     Attributes:
         on_disk: None of the others was there, when the shard's count of departures was `as_of`.
+        as_of: None until the ids have been looked for.
     """
 
     ids: Ids
     step: int
     on_disk: Ids
-    as_of: int
+    as_of: int | None
     early: Early | None = None
 
 
@@ -104,7 +105,7 @@ class SpillingShard(Shard):
     def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing) -> None:
         batch = self._expected.pop(_digest(ids), None)
         if batch is None or not np.array_equal(batch.ids, ids):
-            batch = _Batch(ids.copy(), self.step, ids[:0].copy(), as_of=-1)
+            batch = _Batch(ids.copy(), self.step, ids[:0].copy(), as_of=None)
         if missing == "zeros":
             self._check_whole()
             super().pull_into(weight, state, ids, missing)
@@ -271,7 +272,7 @@ class SpillingShard(Shard):
             return np.flatnonzero(~staying)
         for batch in at_hand:  # What was known of them still holds.
             if batch.as_of == self._departures[0] - 1:
-                batch.as_of += 1
+                batch.as_of = int(self._departures[0])
         return np.flatnonzero(~with_needed)
 
     def _write_through(self, given: Columns) -> None:
