@@ -46,15 +46,22 @@ def test_the_report_shows_a_run_keeps_names_as_text_and_needs_no_network(lone_wo
     page = Page(render(folder))
     assert not {"script", "img", "b", "link", "sigkill"} & set(page.tags)
     assert all(link.startswith("#") for link in page.links)
-    assert page.tags.count("svg") == 7
+    assert page.tags.count("svg") == 6
     assert page.texts.count(ODD) == page.texts.count("_buy") == 2  # The legends of ROC and calibration.
     text = " ".join(page.texts)
-    wanted = ["<b>run", "<img src=x>.csv", "Try:", "from step 7", "<SIGKILL>", "Rows by shard", "backward"]
+    wanted = ["<b>run", "<img src=x>.csv", "Try:", "from step 7", "<SIGKILL>", "Table rows", "backward"]
     assert [words for words in [*wanted, f"AUC {folder.read_metrics()['test']['auc']:.4f}"] if words not in text] == []
 
     board = EventAccumulator(str(folder.path / "tensorboard")).Reload()
     assert board.Scalars("table_rows")[-1].value == 40
     assert 0 < board.Scalars("loss")[-1].value < 1
+
+
+@pytest.mark.parametrize(("rows", "titles"), [([40], []), ([30, 10], ["Rows by shard (largest 1.50 times the mean)"])])
+def test_shards_are_compared_where_there_are_several(rows, titles):
+    charts = Charts()
+    charts.shards(rows)
+    assert list(charts.drawn) == titles
 
 
 def test_work_that_a_restart_undid_is_drawn_apart():
