@@ -1,9 +1,11 @@
+import os
 import sys
 
 import pytest
 import torch
 from processes import run, write_script
 
+from oarlock.launch import layout
 from oarlock.runtime import tuning
 
 UNTOUCHED = """
@@ -47,6 +49,23 @@ def test_only_a_light_network_gives_up_a_core_and_the_users_count_stands(width, 
     monkeypatch.setenv("OMP_NUM_THREADS", variable)
     monkeypatch.setattr(tuning, "cores", lambda: 4)
     torch.set_num_threads(before)
+    tuning.fit_threads(torch.nn.Linear(400, width))
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    assert threads == after
+
+
+@pytest.mark.parametrize(
+    ("workers", "servers", "width", "after"), [(1, 2, 1000, 4), (1, 2, 900, 2), (1, 1, 2000, 3), (2, 2, 500, 2)]
+)
+def test_a_heavy_network_takes_the_servers_cores_if_that_doubles_its_own(workers, servers, width, after, monkeypatch):
+    for name in ("MKL_NUM_THREADS", "OMP_NUM_THREADS"):
+        monkeypatch.delenv(name, raising=False)
+    for module in (tuning, layout):
+        monkeypatch.setattr(module, "cores", lambda: 4)
+    for name, value in layout._threads(layout.Layout(workers=workers, servers=servers)).items():
+        monkeypatch.setenv(name, value)
+    torch.set_num_threads(int(os.environ["OMP_NUM_THREADS"]))
     tuning.fit_threads(torch.nn.Linear(400, width))
     threads = torch.get_num_threads()
     torch.set_num_threads(1)

@@ -118,4 +118,5 @@ def _threads(layout: Layout) -> dict[str, str]:
     variables = {"OMP_NUM_THREADS": threads, "OPENBLAS_NUM_THREADS": "1"}
     if environment.threads_are_ours():
         variables["OARLOCK_THREADS"] = threads
+        variables["OARLOCK_MOST_THREADS"] = str(cores() // layout.workers)
     return variables

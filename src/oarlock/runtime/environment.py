@@ -290,6 +290,11 @@ def threads_are_ours() -> bool:
     return variable("OMP_NUM_THREADS") in (None, variable("OARLOCK_THREADS")) and not variable("MKL_NUM_THREADS")
 
 
+def most_threads() -> int:
+    """A worker's share of this host's cores if the servers had none. It is 0 unless the launcher chose the threads."""
+    return _number("OARLOCK_MOST_THREADS")
+
+
 def malloc_is_tuned() -> bool:
     return _any(("MALLOC_MMAP_THRESHOLD_", "MALLOC_TRIM_THRESHOLD_")) or "malloc" in (variable("GLIBC_TUNABLES") or "")
 

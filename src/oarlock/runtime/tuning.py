@@ -23,6 +23,8 @@ _TRIM_THRESHOLD = -1
 _MMAP_THRESHOLD = -3
 # A network with this many parameters takes, on one core, as long for a row as the reader and the tables do.
 _LIGHT = 25_000
+# With this many for each thread, twice the threads gain more than it costs to take turns with the servers.
+_HEAVY = 200_000
 # The CPU family of AMD's Zen 5. Zen 4 is the only earlier one with AVX-512.
 _ZEN_5 = 26
 
@@ -52,17 +54,22 @@ def amd_family() -> int:
 
 
 def fit_threads(model: "torch.nn.Module") -> None:
-    """Have torch give up one thread if the network is light. Idle OpenMP threads spin, so the reader needs that core.
+    """Have torch give up one thread if the network is light, or take the servers' cores too if it is heavy.
 
+    Idle OpenMP threads spin, so the reader and the servers either have cores of their own or take turns with torch.
     Going from n threads to n - 1 adds 1 / (n (n - 1)) of the network's time on one, and taking turns adds the
     reader's time. The choice depends on the model and not on timings, since the count can change how sums round.
     """
     import torch
 
+    if not environment.threads_are_ours():
+        return
     threads = torch.get_num_threads()
     size = sum(parameter.numel() for parameter in model.parameters() if parameter.is_cpu)
-    if threads_fill_cores() and size < _LIGHT * threads * (threads - 1) and environment.threads_are_ours():
+    if threads_fill_cores() and size < _LIGHT * threads * (threads - 1):
         torch.set_num_threads(threads - 1)
+    elif environment.most_threads() >= 2 * threads and size >= _HEAVY * threads:
+        torch.set_num_threads(environment.most_threads())
 
 
 def fit_matmul(model: "torch.nn.Module") -> None:
