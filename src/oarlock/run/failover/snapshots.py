@@ -124,6 +124,8 @@ class Failover:
             try:
                 self._leave_note(position | {"precedes_checkpoint": saved is None}, cursor, own)
             finally:
+                if len(self._snapshots) == self._snapshots.maxlen:  # Its memory can then hold the new one.
+                    self._snapshots.popleft()
                 state = self._checkpoints.current() | {"schedulers": own["schedulers"]}
                 self._snapshots.append(_copied(state) | snapshot)
         self._client.undo_from = self._snapshots[0]["pushed"]
