@@ -133,6 +133,38 @@ def test_a_checkpoint_that_a_failover_cut_short_is_written_again_and_resumes_rig
     assert "attempt 1 begins at step 4" in said and "attempt 2 begins at step 4" in said
 
 
+LOST_BETWEEN_LOOPS = """
+    import os
+    import time
+
+    import torch
+
+    from oarlock import fleet
+
+    fleet.init(fleet.DistributedStrategy(mode="async"))
+    model = fleet.distributed_model(torch.nn.Linear(1, 1))
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    run = fleet.Run("run", model, optimizer)
+    for number in run.passes(range(2)):
+        if number and fleet.worker_index() and not run.restarts:
+            time.sleep(1)  # Time enough for the other to train on alone.
+            os.kill(os.getpid(), 9)
+        for x in run.batches(fleet.distributed_loader(torch.arange(8.0)[:, None], batch_size=2)):
+            model(x).mean().backward()
+            optimizer.step()
+            if fleet.is_first_worker():
+                print("trained", run.step, flush=True)
+"""
+
+
+@pytest.mark.slow
+def test_in_async_mode_no_step_is_redone_for_a_worker_that_was_lost_between_loops(tmp_path):
+    script = write_script(LOST_BETWEEN_LOOPS, tmp_path)
+    result = oarlock("launch", "--workers", 2, "--servers", 2, "--replicas", 2, script, cwd=tmp_path)
+    assert "resuming run from step 4" in result.stderr
+    assert [line.split()[-1] for line in result.stdout.splitlines() if "trained" in line] == [*"01234567"]
+
+
 def test_replicas_need_two_servers(tmp_path):
     result = oarlock("launch", "--servers", 1, "--replicas", 2, resumable.__file__, cwd=tmp_path, check=False)
     assert result.returncode and "add --servers 2" in result.stderr

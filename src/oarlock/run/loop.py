@@ -255,6 +255,7 @@ class Run:
         if self._failover is not None:
             self._failover.begin_loop(self.rows)
             self._take_snapshot(first=True)
+            self._failover.wait_for_first_notes()
         try:
             for batch in phases.fetching(source) if dataset is None else source:
                 slice_rows = None if dataset is None else world.rows

@@ -142,6 +142,12 @@ class Failover:
             with phases.during(phases.PUSH):
                 self._client.confirm()
 
+    def wait_for_first_notes(self) -> None:
+        """Without lockstep, a worker that began a loop before another had a note in it might train in vain."""
+        if self._takes_snapshots and not comm.lockstep():
+            self._client.confirm()
+            comm.barrier("the start of a loop")
+
     def recover(self) -> dict[str, Any] | None:
         """Restore what the last attempt has left and return its `meta`, if that is of more use than a checkpoint."""
         saving.settle(self._model, "fleet.Run")
