@@ -42,6 +42,16 @@ def test_losses_cost_no_finished_step_unless_both_copies_go(tmp_path, launch):
 
 
 @pytest.mark.slow
+def test_in_geo_mode_a_part_of_a_period_that_was_sent_for_a_checkpoint_counts_once(tmp_path, launch):
+    launch("unbroken", kind="geo")
+    plant(tmp_path, "unnoted-10")
+    launch("broken", "--replicas", 2, kind="geo")
+    assert [(line["lost"], line["step"]) for line in losses.read(tmp_path / "broken")] == [("worker 0", 8)]
+    unbroken = stored_bytes(tmp_path / "unbroken" / "model")
+    assert len(unbroken) >= 2 and stored_bytes(tmp_path / "broken" / "model") == unbroken
+
+
+@pytest.mark.slow
 def test_without_replicas_a_server_that_is_asked_to_stop_has_the_job_checkpoint_first(tmp_path, launch):
     plant(tmp_path, "leave-12")
     said = launch("run").stderr

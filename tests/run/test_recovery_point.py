@@ -45,8 +45,9 @@ def test_a_later_checkpoint_is_preferred():
 
 def test_without_lockstep_each_goes_on_from_the_last_step_that_every_shard_has():
     assert steps([shard(9, 7), shard(8, 7)], [[8, 9], [6, 7]], ASYNC) == [8, 7]
-    # A shard that has a part of a period could not tell it from the whole.
-    assert steps([shard(11, 8), shard(8, 8)], [[8], [8]], ASYNC._replace(period=4)) is None
+    # A shard that has a part of a period could not tell it from the whole, unless no shard has more.
+    assert steps([shard(11, 8), shard(15, 8)], [[8], [8]], ASYNC._replace(period=4)) is None
+    assert steps([shard(11, 8), shard(8, 8)], [[8], [8]], ASYNC._replace(period=4)) == [8, 8]
     assert steps([shard(12, 8), shard(8, 8)], [[8], [8]], ASYNC._replace(period=4)) == [8, 8]
 
 

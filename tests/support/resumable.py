@@ -89,7 +89,10 @@ def main(folder, kind="sync"):
     disk.write_synced = write_or_die
     leave_note = Failover._leave_note
 
-    def lose_worker_before_snapshot(failover, *arguments):
+    def lose_worker_around_note(failover, *arguments):
+        if planted("unnoted", run.step):
+            failover._client.confirm()
+            os.kill(os.getpid(), signal.SIGKILL)
         leave_note(failover, *arguments)
         if planted("noted", run.step):
             wait_for(Path(f"began-{run.step + 1}").exists, "the other worker to finish the step")
@@ -97,7 +100,7 @@ def main(folder, kind="sync"):
             wait_for(lambda: failover._replication._has_handed_over, "the handover to begin")
             time.sleep(0.5)  # A handover that did not wait for the snapshot would be over by now.
 
-    Failover._leave_note = lose_worker_before_snapshot
+    Failover._leave_note = lose_worker_around_note
     for _ in run.passes(range(2)):
         if not counting:
             model.wide.shrink(decay=0.5)

@@ -28,7 +28,8 @@ class Batches:
     so a checkpoint holds the random state from which the loop's order was drawn.
 
     Args:
-        on_ready: Called when a loop stands at its first untrained batch. If it is resumed, that has not been made yet.
+        on_ready: Called when a loop stands at its first untrained batch. A user's iterable that is resumed, and
+            in lockstep a dataset, has not made that batch yet.
     """
 
     def __init__(self, tracker: Tracker, stored: Mapping[str, Any], on_ready: Callable[[], None]) -> None:
@@ -97,8 +98,11 @@ class Batches:
     def _from_dataset(self, data: Passes[Any], start: int) -> Generator[Any, None, None]:
         self._tracker.arrive()
         self._set_epoch(data, resuming=start > 0)
-        self._on_ready()
-        yield from data.batches(start)
+        with contextlib.closing(data.batches(start)) as batches:
+            # Without lockstep only some workers may checkpoint when ready, so all load the data together before that.
+            first = [] if comm.lockstep() else list(itertools.islice(batches, 1))
+            self._on_ready()
+            yield from itertools.chain(first, batches)
 
     def _from_iterable(self, data: Iterable[Any], start: int) -> Generator[Any, None, None]:
         if comm.size() > 1:

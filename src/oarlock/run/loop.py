@@ -269,7 +269,7 @@ class Run:
             phases.pause()
             if progress is not None:
                 progress.remove_bar()
-        if self._optimizer._replica.mode.has_unsent:
+        if self._optimizer._replica.mode.unsent_steps:
             self._take_snapshot(flush=True)
         self._optimizer._replica.settle()
         self._gather_status()

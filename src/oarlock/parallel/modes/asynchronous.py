@@ -52,8 +52,8 @@ class Asynchronous(Mode):
         return [self._key]
 
     @property
-    def has_unsent(self) -> bool:
-        return self._unshared_steps > 0
+    def unsent_steps(self) -> int:
+        return self._unshared_steps
 
     def send_unsent(self) -> None:
         if self._unshared_steps:

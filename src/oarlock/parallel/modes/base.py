@@ -49,9 +49,9 @@ class Mode(abc.ABC):
         return []
 
     @property
-    def has_unsent(self) -> bool:
-        """Whether this worker has taken steps that the servers have yet to be sent."""
-        return False
+    def unsent_steps(self) -> int:
+        """How many steps this worker has taken that the servers have yet to be sent."""
+        return 0
 
     def send_unsent(self) -> None:  # noqa: B027
         """Start to send them."""

@@ -79,9 +79,12 @@ def _awaits_others(note: Note, notes: Sequence[Note], every: int | None) -> bool
 
 def _shards_fit(shards: Sequence[Counts], worker: int, note: Note, settings: Settings) -> bool:
     """Whether all shards have what the worker did before the note, and can undo or recognise what it did after."""
+    furthest = max(shard["pushed"][worker] for shard in shards)
     for shard, edits in zip(shards, note["edits"], strict=True):
         beyond = shard["pushed"][worker] - note["pushed"]
-        if beyond < 0 or shard["edits"][worker] != edits or beyond % settings.period:
+        # The worker will send after each period, and on reaching the furthest shard's step.
+        will_send_there = beyond % settings.period == 0 or shard["pushed"][worker] == furthest
+        if beyond < 0 or shard["edits"][worker] != edits or not will_send_there:
             return False
         if settings.lockstep and beyond and shard["floor"] > note["pushed"]:
             return False

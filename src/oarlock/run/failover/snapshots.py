@@ -102,9 +102,11 @@ class Failover:
         """Whether no training is left only in this worker's gradients or copies. `flush` first sends the copies'."""
         if not self._takes_snapshots or self._optimizer._accumulating:
             return False
-        if flush and not self.is_repeating:
+        # The last attempt may have sent a part of a period. A shard knows a repeat only if it ends at the same step.
+        ends_repeat = self._client.pushed + self._mode.unsent_steps == self._repeats_until
+        if ends_repeat or (flush and not self.is_repeating):
             self._mode.send_unsent()
-        return not self._mode.has_unsent
+        return not self._mode.unsent_steps
 
     def take(self, step: int, seconds: float, cursor: Cursor, own: Mapping[str, Any], saved: float | None) -> None:
         """Take a snapshot, and leave a note. `saved` is the time of the last checkpoint, or None if one comes next."""
