@@ -121,14 +121,14 @@ class Failover:
         # Or a job that loses a worker every few minutes would never come to its next checkpoint.
         snapshot["unsaved_seconds"] = 0.0 if saved is None else snapshot["taken"] - saved
 
+        state = self._checkpoints.current() | {"schedulers": own["schedulers"]}
         # The note goes first, and travels while the state is copied.
         with self._taking:
             try:
-                self._leave_note(position | {"precedes_checkpoint": saved is None}, cursor, own)
+                self._leave_note(position | {"precedes_checkpoint": saved is None}, cursor, own["batches"], state)
             finally:
                 if len(self._snapshots) == self._snapshots.maxlen:  # Its memory can then hold the new one.
                     self._snapshots.popleft()
-                state = self._checkpoints.current() | {"schedulers": own["schedulers"]}
                 self._snapshots.append(_copied(state) | snapshot)
         self._client.undo_from = self._snapshots[0]["pushed"]
 
@@ -184,10 +184,10 @@ class Failover:
         """The run has gone back to a checkpoint, which is no failover."""
         self._lost_at = None
 
-    def _leave_note(self, position: dict[str, Any], cursor: Cursor, own: Mapping[str, Any]) -> None:
-        arrays = {"random": self._random.pack(own["batches"])}
+    def _leave_note(self, position: dict[str, Any], cursor: Cursor, batches: Any, state: Snapshot) -> None:
+        arrays = {"random": self._random.pack(batches)}
         if not comm.lockstep():  # The worker whose snapshot would stand in for this one's is at another step.
-            arrays["schedule"] = np.frombuffer(tree.pack(self._schedule(own["schedulers"]), _WHAT), np.uint8)
+            arrays["schedule"] = np.frombuffer(tree.pack(self._schedule(state), _WHAT), np.uint8)
         own_position = {"batches_done": cursor.batches_done, "rows": self._own_rows}
         self._client.note(Message(position | own_position | {"is_own_data": bool(cursor.data)}, arrays))
 
@@ -261,13 +261,13 @@ class Failover:
         self._checkpoints.take_over(snapshot, {"random": random, "optimizer": snapshot["optimizer"], "run": run})
         return meta
 
-    def _schedule(self, schedulers: Mapping[str, Any]) -> dict[str, Any]:
+    def _schedule(self, snapshot: Snapshot) -> dict[str, Any]:
         """The parts of a snapshot that follow a worker's own count of steps."""
-        given = self._checkpoints.state.items()
+        names = [name for name, thing in self._checkpoints.state.items() if isinstance(thing, LRScheduler)]
         return {
-            "optimizer": {key: value for key, value in self._optimizer.state_dict().items() if key != "state"},
-            "schedulers": schedulers,
-            "state": {name: thing.state_dict() for name, thing in given if isinstance(thing, LRScheduler)},
+            "optimizer": {key: value for key, value in snapshot["optimizer"].items() if key != "state"},
+            "schedulers": snapshot["schedulers"],
+            "state": {name: snapshot["state"][name] for name in names},
         }
 
     def _pack(self) -> bytes | None:
