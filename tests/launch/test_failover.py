@@ -175,6 +175,43 @@ def test_in_async_mode_no_step_is_redone_for_a_worker_that_was_lost_between_loop
     assert [line.split()[-1] for line in result.stdout.splitlines() if "trained" in line] == [*"01234567"]
 
 
+LOST_AFTER_A_RESUME = """
+    import os
+    import sys
+    import time
+
+    import torch
+
+    from oarlock import fleet
+
+    fleet.init(fleet.DistributedStrategy(mode="async"))
+    model = fleet.distributed_model(torch.nn.Linear(1, 1))
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+    run = fleet.Run("run", model, optimizer, checkpoint_every=4)
+    data = fleet.distributed_loader(torch.arange(16.0)[:, None], batch_size=2)
+    for x in run.batches(data if sys.argv[1] == "ours" else (x for x in data)):
+        if run.step == 4 and not run.restarts:
+            sys.exit(1)
+        if fleet.worker_index() and run.restarts == 1 and not os.path.exists("died"):
+            open("died", "w").close()
+            time.sleep(1)  # Time enough for the other to train on alone.
+            os.kill(os.getpid(), 9)
+        model(x).mean().backward()
+        optimizer.step()
+        if fleet.is_first_worker():
+            print("trained", run.step, flush=True)
+"""
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("data", ["ours", "wrapped"])
+def test_in_async_mode_no_step_is_redone_for_a_worker_that_was_lost_just_after_a_resume(tmp_path, data):
+    command = ["launch", "--workers", 2, "--servers", 2, "--replicas", 2, write_script(LOST_AFTER_A_RESUME, tmp_path)]
+    said = oarlock(*command, data, cwd=tmp_path, check=False).stdout + oarlock(*command, data, cwd=tmp_path).stdout
+    assert (tmp_path / "died").exists()
+    assert [line.split()[-1] for line in said.splitlines() if "trained" in line] == [*"01234567"]
+
+
 def test_replicas_need_two_servers(tmp_path):
     result = oarlock("launch", "--servers", 1, "--replicas", 2, resumable.__file__, cwd=tmp_path, check=False)
     assert result.returncode and "add --servers 2" in result.stderr

@@ -118,6 +118,10 @@ class Engine:
     def flush(self) -> None:
         """Bring the shards up to date with this worker's steps. In lockstep they are."""
 
+    def shard_rows(self) -> list[int]:
+        """How many rows each shard has, over all the tables."""
+        return [sum(rows) for rows in zip(*(table.shard_rows() for table in self.tables.values()), strict=True)]
+
     def _upcoming(self, table: Table, slots: Slots, padding: int | None) -> Upcoming:
         if background.cores_are_full and not self.group.remote and table.spec.memory is None:
             return []  # Nothing would be gained by starting early.

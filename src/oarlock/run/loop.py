@@ -126,7 +126,7 @@ class Run:
             if status.get("finished") and not meta:
                 raise ConfigError(f"{folder} holds a finished run. To train again, delete it or choose another folder")
             if self._folder is not None:
-                self._history = History(self._path, self._shard_rows, tensorboard=tensorboard)
+                self._history = History(self._path, optimizer._replica.mode.engine.shard_rows, tensorboard=tensorboard)
                 self._closing.callback(self._history.close)
             on_error.pop_all()
         self.step: int = meta.get("step", 0)
@@ -255,7 +255,6 @@ class Run:
         if self._failover is not None:
             self._failover.begin_loop(self.rows)
             self._take_snapshot(first=True)
-            self._failover.wait_for_first_notes()
         try:
             for batch in phases.fetching(source) if dataset is None else source:
                 slice_rows = None if dataset is None else world.rows
@@ -295,6 +294,8 @@ class Run:
         if self._failover.is_ready(flush=flush):
             own = {"batches": self._batches.state_dict(), "schedulers": self._schedulers.state_dict(look_again=first)}
             self._failover.take(self.step, self._seconds, self._tracker.cursor, own, None if pausing else self._saved)
+        if first:
+            self._failover.wait_for_first_notes()
 
     def _write_owed_checkpoint(self) -> None:
         if self._failover is not None and self._failover.owes_checkpoint:
@@ -355,6 +356,8 @@ class Run:
         self._schedulers.load_state_dict(self._stored.get("schedulers", {}))
         if self._failover is not None and (cost := self._failover.arrive()) and self._folder is not None:
             self._record_failover(*cost)
+        if self._failover is not None and not self._failover.has_notes and self._tracker.cursor.data is not None:
+            self._take_snapshot(first=True)  # The loop began while the script was still on its way to the checkpoint.
 
     def _record_failover(self, lost: str, seconds: float) -> None:
         losses.record(self._path, lost, self.step, seconds=seconds)
@@ -382,10 +385,6 @@ class Run:
             logger.info("resuming %s from step %d", self._path, self.step)
         elif step := last_status.get("step"):
             logger.warning("%s reached step %s but has no checkpoint; training from the start", self._path, step)
-
-    def _shard_rows(self) -> list[int]:
-        tables = list(self._optimizer._replica.mode.engine.tables.values())
-        return [sum(rows) for rows in zip(*(table.shard_rows() for table in tables), strict=True)]
 
     def _status(self) -> dict[str, Any]:
         status = {"step": self.step, "pids": self._worker.pids, "restarts": self.restarts, "finished": self._finished}

@@ -83,6 +83,10 @@ class Failover:
         """Whether this worker has yet to send again what some shard has. It must not send a part of that."""
         return self._client.pushed < self._repeats_until
 
+    @property
+    def has_notes(self) -> bool:
+        return self._number > 0
+
     def report_to(self, record: Callable[[str, float], None]) -> None:
         """On worker 0: have `record` told of each server that is lost."""
         self._replication.record_failover = record
@@ -91,7 +95,7 @@ class Failover:
         """`rows` is the run's count."""
         if self._plan is None:  # Otherwise this is the loop that the last attempt was in.
             self._loop += 1
-        if not self._number:
+        if not self.has_notes:
             self._rows_before = rows
             self._own_rows = 0
 
