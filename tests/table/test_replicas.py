@@ -220,15 +220,15 @@ def test_steps_are_undone_exactly(seed):
         pieces = [shard.export(0, BUCKETS, names) for names in (columns.FULL, columns.WAITING)]
         return shard.sizes(), [column.tolist() for piece in pieces for column in piece.values()]
 
-    history = []
+    states = []
+    overwritten = []
     for number in range(1, 13):
-        update = random_update(rng)
-        history.append((state(), shard.before_step(update["ids"], number)))
-        shard.apply(update, number, 0.1)
+        states.append(state())
+        shard.apply(random_update(rng), number, 0.1, overwritten.append)
     assert shard.sizes().rows and shard.sizes().waiting
-    for before, overwritten in reversed(history):
-        shard.put_back(overwritten)
-        assert state() == before
+    while states:
+        shard.put_back(overwritten.pop())
+        assert state() == states.pop()
 
 
 @pytest.mark.parametrize("hosts", ["ab", "aabb", "abab", "aab", "abc", "aaa", "aabbcc", "abcab"])

@@ -122,6 +122,23 @@ def first_value(target: Words, row: int, start: int, wanted: Any, seeding: Any) 
 
 
 @jit
+def copy_rows(cells: Words, rows: Ints) -> Words:
+    """Those of `rows` that `cells` has, whole. NumPy's `take` would wait for the memory of each in turn."""
+    chosen = np.empty(len(rows), np.int64)
+    count = 0
+    for row in rows:
+        chosen[np.uint64(count)] = row
+        count += np.uint64(row) < np.uint64(len(cells))
+    chosen = chosen[:count]
+    width = cells.shape[1]
+    copied = np.empty((count, width), np.uint32)
+    for i in range(count):
+        prefetch_row(cells, chosen, i)
+        copy(copied, i * width, cells, chosen[np.uint64(i)] * width, width)
+    return copied
+
+
+@jit
 def _gather(cells: Words, rows: Ints, columns: tuple[Words, ...], starts: tuple[int, ...]) -> None:
     for block in range(0, len(rows), _BLOCK):
         for k in range(len(columns)):

@@ -74,16 +74,9 @@ class Rows:
         An id without a row reads as its first value, or else as zeros, and its state is left as it was.
         """
         rows = self._find(ids, weights, states, first_values=first_values)
-        self._remember(ids, rows)
+        if self._pulled.maxlen:
+            self._pulled.append((ids.tobytes(), rows))
         return rows
-
-    def copy_out(self, ids: Ids) -> Words:
-        """All the cells of those ids that have a row. The `recall` that follows it is quick."""
-        rows = self.recall(ids)
-        unknown = np.flatnonzero(rows < 0)
-        rows[unknown] = self.find(ids[unknown])
-        self._remember(ids, rows)
-        return self.matrix.words.take(rows[rows >= 0], 0)
 
     def copy_in(self, cells: Words) -> None:
         """Write whole rows, each in place of any with its id."""
@@ -140,10 +133,6 @@ class Rows:
         with self._index.replacing(_LEAST_INDEX):
             self._count[0] = 0
         self.matrix.clear()
-
-    def _remember(self, ids: Ids, rows: Ints) -> None:
-        if self._pulled.maxlen:
-            self._pulled.append((ids.tobytes(), rows))
 
     def _find(self, ids: Ids, weights: Words, states: Words, *, first_values: bool) -> Ints:
         return _find(self._index.values, self.matrix.words, frozen(ids), weights, states, self._seeding, first_values)

@@ -1,6 +1,6 @@
 """One shard of one table."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Callable, Collection, Iterable
 from typing import Any, Literal, NamedTuple
 
 import numpy as np
@@ -118,10 +118,12 @@ class Shard:
             found = {"weight": weight, "state": rates, "seen": matrix.words[rows, SEEN]}
             weight[:] = penalty.caught_up(self.spec.dtype, found, self.step)
 
-    def apply(self, update: Columns, step: int, lr: float) -> None:
-        """Take step number `step`, counted from 1. The update's ids are distinct."""
+    def apply(self, update: Columns, step: int, lr: float, keep: Callable[[Overwritten], None] | None = None) -> None:
+        """Take step number `step`, counted from 1. The update's ids are distinct. `keep` gets what would undo it."""
         ids = update["ids"]
         counts = update["counts"]
+        rows_before = self.rows.count
+        marks = self._marks_at_stake(ids, step) if keep is not None else None
         rows = self.rows.find(ids) if self.spec.filters else self.rows.recall(ids)
         trained = rows
         if self.spec.filters:
@@ -130,6 +132,8 @@ class Shard:
             new = np.flatnonzero(rows < 0)
             rows[new[~admission.admit(self.spec, self.waiting, ids[new], counts[new], step)]] = -2
         self.rows.insert(ids, rows)
+        if keep is not None and marks is not None:
+            keep(Overwritten(ids, cells.copy_rows(self.rows.matrix.words[:rows_before], rows), marks, self.step))
         if self._sweeps_at(step):
             self.waiting.sweep()
         self._step[0] = max(self.step, step)
@@ -143,12 +147,8 @@ class Shard:
         if self.spec.memory is None:
             self._watch_memory()
 
-    def before_step(self, ids: Ids, step: int) -> Overwritten:
-        waiting = self.waiting.export(0, BUCKETS) if self._sweeps_at(step) else self.waiting.read(ids)
-        return Overwritten(ids, self.rows.copy_out(ids), waiting, self.step)
-
     def put_back(self, before: Overwritten) -> None:
-        """Undo the latest step, given what `before_step` said of it."""
+        """Undo the latest step."""
         rows = self.rows.find(np.setdiff1d(before.ids, ids_of(before.cells)))
         wanted = np.ones(self.rows.count, bool)
         wanted[rows[rows >= 0]] = False
@@ -192,6 +192,9 @@ class Shard:
 
     def evict(self, cutoff: eviction.Cutoff) -> int:
         return self._keep(eviction.at_least(self.rows.words, self._scoring, cutoff))
+
+    def _marks_at_stake(self, ids: Ids, step: int) -> tuple[Ids, Words]:
+        return self.waiting.export(0, BUCKETS) if self._sweeps_at(step) else self.waiting.read(ids)
 
     def _sweeps_at(self, step: int) -> bool:
         counted = self.spec.entry(options.CountFilterEntry)

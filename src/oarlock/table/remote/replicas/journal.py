@@ -9,7 +9,7 @@ from oarlock.table.shard import Overwritten, Shard
 from oarlock.transport.wire import Message
 
 # Enough for a worker that is a step ahead of the others, with a note on its way.
-_NOTES = 3
+NOTES = 3
 # A bound for a script that trains on outside its run.
 _MOST_UNDONE = 16
 
@@ -28,14 +28,16 @@ class Journal:
         self.pushed = [0] * workers
         self.edits = [0] * workers
         self.floor = 0
-        self.notes: list[collections.deque[Message]] = [collections.deque(maxlen=_NOTES) for _ in range(workers)]
+        self.notes: list[collections.deque[Message]] = [collections.deque(maxlen=NOTES) for _ in range(workers)]
         self._undo: collections.deque[tuple[int, dict[str, Overwritten]]] = collections.deque()
 
-    def remember(self, pushed: int, overwritten: dict[str, Overwritten], needed_from: int) -> None:
-        """Keep what a step will overwrite in each table, and forget how to go back further than `needed_from`."""
+    def begin_step(self, pushed: int, needed_from: int) -> dict[str, Overwritten]:
+        """Where to put what a step overwrites in each table. It forgets how to go back further than `needed_from`."""
+        overwritten: dict[str, Overwritten] = {}
         self._undo.append((pushed, overwritten))
         while self._undo and (self._undo[0][0] <= needed_from or len(self._undo) > _MOST_UNDONE):
             self.floor = self._undo.popleft()[0]
+        return overwritten
 
     def forget_steps(self, pushed: int) -> None:
         self._undo.clear()

@@ -1,6 +1,7 @@
 """One job's tables on one of a shard's two servers. They can be copied while they train, and outlast the workers."""
 
 import dataclasses
+import functools
 from collections.abc import Iterator
 
 import numpy as np
@@ -93,12 +94,13 @@ class ReplicatedSession(Session):
             if each.key not in self._taken_over
         ]
         pushed = self._push.field("pushed", int)
-        if self._lockstep and self._push.fields.get("undo_from") is not None:
-            overwritten = {each.key: each.shard.before_step(each.update["ids"], each.step) for each in updates}
-            self.journal.remember(pushed, overwritten, self._push.field("undo_from", int))
-        else:
+        if not self._lockstep or self._push.fields.get("undo_from") is None:
             self.journal.forget_steps(pushed)
-        super()._apply(updates, scale)
+            super()._apply(updates, scale)
+            return
+        overwritten = self.journal.begin_step(pushed, self._push.field("undo_from", int))
+        for key, shard, step, lr, update in updates:
+            shard.apply(columns.scaled(update, scale), step, lr, functools.partial(overwritten.__setitem__, key))
 
     def note(self, request: Message) -> Message:
         self.journal.notes[request.field("worker", int)].append(request.copy())

@@ -7,7 +7,7 @@ import collections
 import contextlib
 import dataclasses
 import time
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -124,19 +124,14 @@ class SpillingShard(Shard):
             batch.early = None
             super().pull_into(weight, state, ids, missing)
 
-    def apply(self, update: Columns, step: int, lr: float) -> None:
+    def apply(self, update: Columns, step: int, lr: float, keep: Callable[[Overwritten], None] | None = None) -> None:
         with self._changing():
             self._bring_for_step(update["ids"])
-            super().apply(update, step, lr)
+            super().apply(update, step, lr, keep)
             self._use[_STEPS] += 1
             if self._pulled and np.array_equal(self._pulled[0].ids, update["ids"]):
                 self._pulled.popleft()  # Its rows need no longer be kept from leaving.
             self._spill()
-
-    def before_step(self, ids: Ids, step: int) -> Overwritten:
-        with self._changing():
-            self._bring_for_step(ids)
-        return super().before_step(ids, step)
 
     def put_back(self, before: Overwritten) -> None:
         with self._changing():
