@@ -127,8 +127,8 @@ RANDOM_BATCHES = """
     torch.manual_seed(1)
     for x in run.batches(draw() for _ in range(8)):
         if run.restarts == 1 and run.step == 6 and fleet.is_first_worker():
-            for server in ("server-0", "server-1"):
-                os.kill(run._worker.pids[server], 9)
+            for process in ("server-0", "server-1", "worker-0"):
+                os.kill(run._worker.pids[process], 9)
         optimizer.zero_grad()
         model(x).mean().backward()
         optimizer.step()
@@ -210,6 +210,28 @@ def test_in_async_mode_no_step_is_redone_for_a_worker_that_was_lost_just_after_a
     said = oarlock(*command, data, cwd=tmp_path, check=False).stdout + oarlock(*command, data, cwd=tmp_path).stdout
     assert (tmp_path / "died").exists()
     assert [line.split()[-1] for line in said.splitlines() if "trained" in line] == [*"01234567"]
+
+
+TWO_RUNS = """
+    import torch
+
+    from oarlock import fleet
+
+    for folder in ("first", "second"):
+        model = fleet.distributed_model(torch.nn.Linear(1, 1))
+        optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.1), model)
+        run = fleet.Run(folder, model, optimizer)
+        for x in run.batches(fleet.distributed_loader(torch.arange(8.0)[:, None], batch_size=2)):
+            model(x).mean().backward()
+            optimizer.step()
+        assert run.step == 4
+"""
+
+
+@pytest.mark.slow
+def test_a_run_does_not_take_an_earlier_runs_notes_for_lost_steps(tmp_path):
+    oarlock("launch", "--workers", 2, "--servers", 2, "--replicas", 2, write_script(TWO_RUNS, tmp_path), cwd=tmp_path)
+    assert (tmp_path / "second" / "checkpoints").exists() and not losses.read(tmp_path / "second")
 
 
 def test_replicas_need_two_servers(tmp_path):

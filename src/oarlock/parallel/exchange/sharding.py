@@ -54,10 +54,11 @@ def split_optimizer(plain: torch.optim.Optimizer) -> torch.optim.Optimizer:
 
 def optimizer_state(optimizer: torch.optim.Optimizer) -> dict[str, Any]:
     """The state dict that the optimizer would have in one process. Every worker calls this."""
-    if not hasattr(optimizer, "optim"):  # Which is where ZeRO keeps the optimizer of this worker's parameters.
-        return dict(whole(optimizer.state_dict()))
-    # ZeRO's own `consolidate_state_dict` would send pickles.
     parameters = [parameter for group in optimizer.param_groups for parameter in group["params"]]
+    if not hasattr(optimizer, "optim"):  # Which is where ZeRO keeps the optimizer of this worker's parameters.
+        stored = optimizer.state_dict()
+        return dict(whole(stored)) if any(map(is_sharded, parameters)) else stored
+    # ZeRO's own `consolidate_state_dict` would send pickles.
     own = {k: optimizer.optim.state[p] for k, p in enumerate(parameters) if p in optimizer.optim.state}
     pieces = comm.all_gather_arrays(np.frombuffer(tree.pack(own, "optimizer"), np.uint8), "gathering optimizer state")
     state = dict(sorted(item for piece in pieces for item in tree.unpack(piece.tobytes()).items()))

@@ -4,7 +4,7 @@ import operator
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-# What a worker left with the servers after a step, what a shard's journal counts, and where a snapshot was taken.
+# What a worker left after a step, what a shard's journal counts, and where a snapshot was taken.
 Note = dict[str, Any]
 Counts = Mapping[str, Any]
 Position = Mapping[str, Any]

@@ -1,8 +1,8 @@
 """Going on after the loss of a worker from the last step that all had finished, and not from a checkpoint.
 
 After each step a worker keeps a snapshot of the dense model and its optimizer in memory, and leaves a small note of
-its own state with the servers. When one is lost, the others hand their snapshots to the launcher, and all start
-again. A survivor's snapshot, everyone's notes and the servers' tables then stand in for a checkpoint.
+its own state where that will outlive it. When one is lost, the others hand their snapshots to the launcher, and all
+start again. A survivor's snapshot, everyone's notes and the servers' tables then stand in for a checkpoint.
 """
 
 import collections
@@ -14,7 +14,6 @@ from collections.abc import Callable, Mapping
 from typing import Any, cast
 
 import numpy as np
-import torch
 from torch.optim.lr_scheduler import LRScheduler
 
 from oarlock.checkpoint import tree
@@ -29,6 +28,8 @@ from oarlock.run import saving
 from oarlock.run.checkpoints import Checkpoints
 from oarlock.run.cursor import Cursor
 from oarlock.run.failover import recovery_point
+from oarlock.run.failover.copying import copied
+from oarlock.run.failover.note_files import NoteFiles
 from oarlock.run.failover.recovery_point import Note
 from oarlock.run.randomness import PackedRandomState
 from oarlock.runtime import comm, environment
@@ -58,6 +59,11 @@ class Failover:
         self._every = every
         self._identity = [str(checkpoints.folder), checkpoints.identity]
         self._takes_snapshots = replication.handover is not None and comm.size() > 1 and self._mode.can_fail_over
+        # Without these, notes are left with the servers.
+        self._note_files: NoteFiles | None = None
+        launchers = comm.all_gather_json(replication.handover and str(replication.handover.parent), "fleet.Run")
+        if replication.handover is not None and len(set(launchers)) == 1:
+            self._note_files = NoteFiles(replication.handover)
         # Names the attempts that have gone on from each other. Notes and loops are numbered within it.
         self._lineage = comm.lead(lambda: secrets.token_hex(8), "fleet.Run")
         self._number = 0
@@ -133,7 +139,7 @@ class Failover:
             finally:
                 if len(self._snapshots) == self._snapshots.maxlen:  # Its memory can then hold the new one.
                     self._snapshots.popleft()
-                self._snapshots.append(_copied(state) | snapshot)
+                self._snapshots.append(copied(state) | snapshot)
         self._client.undo_from = self._snapshots[0]["pushed"]
 
     def drop_snapshots(self) -> None:
@@ -162,9 +168,11 @@ class Failover:
         held = comm.all_gather_json(own, _WHAT)
         sessions = comm.all_gather_json(handed["session"], _WHAT)
         ages = comm.all_gather_json(self._replication.seconds_since_handover(), _WHAT)
-        plan = trees.from_first(lambda: self._make_plan(held), _WHAT)
+        filed = self._note_files and trees.to_first([*map(_as_note, self._note_files.read())], _WHAT)
+        plan = trees.from_first(lambda: self._make_plan(held, filed), _WHAT)
         self.finished_step = plan["finished_step"]
         if "notes" not in plan:
+            self._drop_filed_notes()
             if waited := [age for age in ages if age is not None]:
                 self._lost = [worker for worker, age in enumerate(ages) if age is None]
                 self._lost_at = time.monotonic() - max(waited)
@@ -193,12 +201,23 @@ class Failover:
         if not comm.lockstep():  # The worker whose snapshot would stand in for this one's is at another step.
             arrays["schedule"] = np.frombuffer(tree.pack(self._schedule(state), _WHAT), np.uint8)
         own_position = {"batches_done": cursor.batches_done, "rows": self._own_rows}
-        self._client.note(Message(position | own_position | {"is_own_data": bool(cursor.data)}, arrays))
+        counts = {"pushed": self._client.pushed, "edits": list(self._client.edits)}
+        note = Message(position | own_position | counts | {"is_own_data": bool(cursor.data)}, arrays)
+        if self._note_files is None:
+            self._client.note(note)
+        else:
+            self._note_files.leave(note)
+
+    def _drop_filed_notes(self) -> None:
+        """Those of steps that will be taken again."""
+        if self._note_files is not None:
+            self._note_files.drop_after(self._number)
 
     def _resume(self, plan: Mapping[str, Any]) -> None:
         saving.settle(self._model, _WHAT)  # Without lockstep, this fetches the dense weights from the servers.
         numbers = [note["number"] for note in plan["notes"]]
         comm.lead(lambda: len(self._client.ask_all("resume", {"numbers": numbers})), _WHAT)
+        self._drop_filed_notes()
         note = plan["notes"][comm.index()]
         self._client.pushed = note["pushed"]
         self._client.edits = list(note["edits"])
@@ -207,14 +226,16 @@ class Failover:
         self._plan = None
         self._has_just_arrived = True
 
-    def _make_plan(self, held: list[list[dict[str, Any]]]) -> dict[str, Any]:
+    def _make_plan(self, held: list[list[dict[str, Any]]], filed: list[list[Note]] | None) -> dict[str, Any]:
         """On worker 0: choose each worker's note, and have the servers' tables go back to it."""
         keys = [table._backing.table.key for table in tables_of(self._model).values()] + self._mode.dense_keys
         journals = self._client.ask_all("recall", {"keys": keys})
         notes = [
-            [{**note.fields, **note.arrays} for shard in its_notes for note in shard.parts]
+            [_as_note(note) for shard in its_notes for note in shard.parts]
             for its_notes in zip(*(journal.parts for journal in journals), strict=False)
         ]
+        if notes and filed:  # If the servers have no journals, filed notes are about other tables.
+            notes = filed
         plan: dict[str, Any] = {"finished_step": recovery_point.finished_step(notes)}
         period = self._mode.replica.strategy.k_steps if self._mode.replica.strategy.mode == "geo" else 1
         settings = recovery_point.Settings(comm.lockstep(), period, self._every, self._checkpoints.newest_step())
@@ -293,12 +314,5 @@ class Failover:
         return {"snapshots": [], "session": None}
 
 
-def _copied(value: Any) -> Any:
-    """Far quicker than `copy.deepcopy`, for what a state dict may hold."""
-    if isinstance(value, torch.Tensor):
-        return value.detach().clone()
-    if type(value) in (dict, collections.OrderedDict):
-        return {key: _copied(item) for key, item in value.items()}
-    if type(value) is list:
-        return [_copied(item) for item in value]
-    return value if value is None or type(value) in (bool, int, float, str) else copy.deepcopy(value)
+def _as_note(message: Message) -> Note:
+    return {**message.fields, **message.arrays}

@@ -67,9 +67,8 @@ class ReplicatedClient(Client):
             return super().send(method, counted)
 
     def note(self, note: Message) -> None:
-        """Leave a note with this worker's shard, along with the counts. It is not waited for."""
-        fields = {**note.fields, "method": "note", "after": 0, "pushed": self.pushed, "edits": list(self.edits)}
-        replies = self._notes.send([Message(fields, note.arrays)])
+        """Leave a note with this worker's shard. It is not waited for."""
+        replies = self._notes.send([Message({**note.fields, "method": "note", "after": 0}, note.arrays)])
         if not self._notes_caller.is_connected:  # Or it would leave only with the next.
             replies()
 
