@@ -128,7 +128,7 @@ def copy_rows(cells: Words, rows: Ints) -> Words:
     count = 0
     for row in rows:
         chosen[np.uint64(count)] = row
-        count += np.uint64(row) < np.uint64(len(cells))
+        count += (row >= 0) & (row < len(cells))
     chosen = chosen[:count]
     width = cells.shape[1]
     copied = np.empty((count, width), np.uint32)

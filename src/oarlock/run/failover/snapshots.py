@@ -168,7 +168,7 @@ class Failover:
         held = comm.all_gather_json(own, _WHAT)
         sessions = comm.all_gather_json(handed["session"], _WHAT)
         ages = comm.all_gather_json(self._replication.seconds_since_handover(), _WHAT)
-        filed = self._note_files and trees.to_first([*map(_as_note, self._note_files.read())], _WHAT)
+        filed = [] if self._note_files is None else trees.to_first([*map(_as_note, self._note_files.read())], _WHAT)
         plan = trees.from_first(lambda: self._make_plan(held, filed), _WHAT)
         self.finished_step = plan["finished_step"]
         if "notes" not in plan:
@@ -226,7 +226,7 @@ class Failover:
         self._plan = None
         self._has_just_arrived = True
 
-    def _make_plan(self, held: list[list[dict[str, Any]]], filed: list[list[Note]] | None) -> dict[str, Any]:
+    def _make_plan(self, held: list[list[dict[str, Any]]], filed: list[list[Note]]) -> dict[str, Any]:
         """On worker 0: choose each worker's note, and have the servers' tables go back to it."""
         keys = [table._backing.table.key for table in tables_of(self._model).values()] + self._mode.dense_keys
         journals = self._client.ask_all("recall", {"keys": keys})
