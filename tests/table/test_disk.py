@@ -162,6 +162,14 @@ def test_rows_of_any_width_come_back_in_any_order(width):
         assert np.array_equal(file.read(chosen * 4 * width, width), rows[chosen])
 
 
+def test_a_disk_that_refuses_small_reads_gets_whole_blocks():
+    rows = np.arange(4000, dtype=np.uint32).reshape(-1, 4)
+    file = ScratchFile(None)
+    file.write(0, rows)
+    file._sector = 64  # No disk's is this small.
+    assert np.array_equal(file.read(np.array([700, 5]) * 16, 4), rows[[700, 5]])
+
+
 def test_a_failed_read_gives_its_queue_back():
     """A read ahead fails whenever the file shrinks under it, and the whole host has only a few hundred queues."""
     scratch = ScratchFile(None)

@@ -110,6 +110,7 @@ def _probe(keys: Ids, numbers: Words, wanted: Any) -> Any:
 def _prefetch_later(keys: Ids, numbers: Words, ids: Ids, i: int) -> None:
     slot = scale(mix(ids[np.uint64(min(i + _AHEAD, len(ids) - 1))]) >> HALF, len(keys))
     prefetch(keys, slot)
+    prefetch(keys, slot + 7)  # Probing often runs on into the next cache line.
     prefetch(numbers, slot)
 
 

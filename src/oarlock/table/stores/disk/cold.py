@@ -15,7 +15,9 @@ from typing import NamedTuple
 import numpy as np
 
 from oarlock.errors import ConfigError, StoreError
-from oarlock.table.cells import ids_of
+from oarlock.kernels.jit import jit
+from oarlock.kernels.runs import copy
+from oarlock.table.cells import copy_rows, id_at, ids_of, prefetch_row
 from oarlock.table.hashing import Ids, Ints, Words, mix
 from oarlock.table.id_map import IdMap
 from oarlock.table.memory import Memory
@@ -57,8 +59,12 @@ class ColdRows:
     def _segments(self) -> Ints:
         return self._table.values.reshape(-1, 3)
 
+    @property
+    def _layout(self) -> tuple[Ints, int]:
+        return self._segments, self.segment_rows
+
     def read_ahead(self, places: Words) -> Early:
-        places = np.sort(places)
+        """`places` rise."""
         return Early(places, int(self._writes[0]), _reader().submit(self._read, places))
 
     def read(self, ids: Ids, places: Words, early: Early | None = None) -> Words:
@@ -66,33 +72,34 @@ class ColdRows:
         if early is None or early.rows.exception() is not None:  # The file may have shrunk under it.
             rows = self._read(places)
         else:
-            at = np.searchsorted(early.places, places).clip(max=len(early.places) - 1)
-            rows = early.rows.result().take(at, 0)
-            rewritten = self._segments[self._segment_of(places), _WRITE] > early.writes
-            if len(late := np.flatnonzero(rewritten | (early.places[at] != places))):
+            rows, late = _pick(places, early.places, early.rows.result(), early.writes, *self._layout)
+            if len(late):
                 rows[late] = self._read(places[late])
-        if not np.array_equal(ids_of(rows), ids):
+        if ids_of(rows).tobytes() != ids.tobytes():
             raise StoreError("the disk has not given back the rows that a table wrote to it; check the disk")
         return rows
 
-    def add(self, rows: Words) -> None:
-        """Write rows, in place of any with their ids. If the disk fails, the index is as it was."""
-        rows = rows.take(np.argsort(mix(ids_of(rows))), 0)
-        ids = ids_of(rows)
-        starts = range(0, len(rows), self.segment_rows)
+    def add(self, cells: Words, among: Ints | None = None) -> None:
+        """Write these rows, or some `among` them, in place of any with their ids. A failure leaves the index alone."""
+        among = np.arange(len(cells)) if among is None else among
+        ids = _ids_at(cells, among)
+        order = np.argsort(mix(ids))
+        among = among[order]
+        ids = ids[order]
+        starts = range(0, len(ids), self.segment_rows)
         chosen = self._free_segments(len(starts))
         for segment, start in zip(chosen, starts, strict=True):
             self._writes[0] += 1
-            piece = rows[start : start + self.segment_rows]
+            piece = copy_rows(cells, among[start : start + self.segment_rows])
             self._segments[segment] = 0, len(piece), self._writes[0]
             self._file.write(segment * self._segment_bytes, piece)
         firsts = np.array(chosen, np.int64)[:, None] * self.segment_rows + 1
-        places = (firsts + np.arange(self.segment_rows)).reshape(-1)[: len(rows)]
-        self._leave(self.index.put(ids, places.astype(np.uint32)))
+        places = (firsts + np.arange(self.segment_rows)).reshape(-1)[: len(ids)]
+        _leave(self.index.put(ids, places.astype(np.uint32)), *self._layout)
         self._segments[chosen, _LIVE] = self._segments[chosen, _FILLED]
 
     def remove(self, ids: Ids) -> None:
-        self._leave(self.index.remove(ids))
+        _leave(self.index.remove(ids), *self._layout)
 
     def scan(self) -> Iterator[Words]:
         """Every row, a segment at a time. Meanwhile the rows at hand may be removed, or added again."""
@@ -126,12 +133,6 @@ class ColdRows:
             raise StoreError("the disk has not given back the rows that a table wrote to it; check the disk")
         return rows
 
-    def _segment_of(self, places: Words) -> Words:
-        return (places - np.uint32(1)) // np.uint32(self.segment_rows)
-
-    def _leave(self, places: Words) -> None:
-        self._segments[:, _LIVE] -= np.bincount(self._segment_of(places), minlength=len(self._segments))
-
     def _free_segments(self, count: int) -> list[int]:
         """The first that are free."""
         while len(free := np.flatnonzero(self._segments[:, _LIVE] == 0)) < count:
@@ -141,6 +142,45 @@ class ColdRows:
         if count and (free[count - 1] + 1) * self.segment_rows >= 2**32:
             raise ConfigError("a shard holds at most 2 billion rows on disk; use more servers")
         return [*map(int, free[:count])]
+
+
+@jit
+def _pick(
+    places: Words, read_places: Words, read_rows: Words, writes: int, segments: Ints, segment_rows: int
+) -> tuple[Words, Ints]:
+    """The rows at `places`, from those that were read after so many writes, and which of them are still to be read."""
+    width = read_rows.shape[1]
+    rows = np.empty((len(places), width), np.uint32)
+    late = np.empty(len(places), np.int64)
+    count = 0
+    at = 0
+    for i in range(len(places)):
+        # Most often both lists are the same.
+        if at >= len(read_places) or read_places[at] != places[i]:
+            at = int(np.searchsorted(read_places, places[i]))
+        was_read = at < len(read_places) and read_places[at] == places[i]
+        if was_read and segments[(np.int64(places[i]) - 1) // segment_rows, _WRITE] <= writes:
+            copy(rows, i * width, read_rows, at * width, width)
+        else:
+            late[count] = i
+            count += 1
+        at += 1
+    return rows, late[:count]
+
+
+@jit
+def _ids_at(cells: Words, rows: Ints) -> Ids:
+    ids = np.empty(len(rows), np.uint64)
+    for i in range(len(rows)):
+        prefetch_row(cells, rows, i)
+        ids[i] = id_at(cells, rows[i])
+    return ids
+
+
+@jit
+def _leave(places: Words, segments: Ints, segment_rows: int) -> None:
+    for place in places:
+        segments[(np.int64(place) - 1) // segment_rows, _LIVE] -= 1
 
 
 @functools.cache

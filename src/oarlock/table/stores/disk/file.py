@@ -25,15 +25,16 @@ from oarlock.kernels.runs import copy
 from oarlock.table import memory
 from oarlock.table.hashing import Ints, Words
 
-# Reads and writes start and end at multiples of this.
+# Writes start and end at multiples of this. Most disks let a read do so at a smaller sector.
 BLOCK = 4096
+_SECTOR = 512
 # The numbers of io_setup, io_submit and io_getevents.
 _CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
 _IN_FLIGHT = 256
 # It holds the widest row.
 _BUFFER_BYTES = 2 << 20
 # To read over a gap of this size costs a disk less than a second request.
-_GAP_BYTES = 16 << 10
+_GAP_BYTES = 4 << 10
 # The 64-bit fields of a request, `struct iocb`, and of its outcome, `struct io_event`.
 _TAG, _FILE, _BUFFER, _LENGTH, _OFFSET = 0, 2, 3, 4, 5
 _RESULT = 2
@@ -61,6 +62,7 @@ class ScratchFile:
             raise ConfigError("a table with `memory` needs Linux on x86-64 or ARM64")
         self._folder = folder or default_folder()
         self._owner = os.getpid()
+        self._sector = _SECTOR
         self._descriptor = None if path is None else self._adopt(os.open(path, os.O_RDWR))
 
     @property
@@ -115,8 +117,12 @@ class ScratchFile:
         self._check_owner()
         queue, buffer = _take_queue()
         calls = _CALLS[platform.machine()]
-        failure = _read(calls, queue, buffer, self.descriptor, offsets, np.argsort(offsets), rows)
+        sector = self._sector
+        failure = _read(calls, queue, buffer, self.descriptor, sector, offsets, np.argsort(offsets), rows)
         _idle_queues.append((queue, buffer))
+        if failure == errno.EINVAL and sector < BLOCK:
+            self._sector = BLOCK
+            return self.read(offsets, width)
         if failure:
             raise StoreError(f"cannot read a table's rows from {self._folder}: {os.strerror(failure)}")
         return rows
@@ -185,7 +191,7 @@ def _perform(calls: Any, queue: int, requests: Ints, count: int) -> Any:
 
 
 @helper
-def _plan(offsets: Ints, size: int, buffer: Words, requests: Ints, places: Ints) -> tuple[int, int]:
+def _plan(offsets: Ints, size: int, sector: int, buffer: Words, requests: Ints, places: Ints) -> tuple[int, int]:
     """Ask for as many rows as the queue and the buffer hold. Neighbours share a request.
 
     Returns the counts of rows and of requests. `places` gets each row's first cell in the buffer.
@@ -194,8 +200,8 @@ def _plan(offsets: Ints, size: int, buffer: Words, requests: Ints, places: Ints)
     used = 0
     end = 0
     for k in range(len(offsets)):
-        start = offsets[k] // BLOCK * BLOCK
-        stop = (offsets[k] + size + BLOCK - 1) // BLOCK * BLOCK
+        start = offsets[k] & -sector
+        stop = (offsets[k] + size + sector - 1) & -sector
         joins = count > 0 and start <= end + _GAP_BYTES
         more = stop - (end if joins else start)
         if used + more > buffer.nbytes or (count == _IN_FLIGHT and not joins):
@@ -214,7 +220,9 @@ def _plan(offsets: Ints, size: int, buffer: Words, requests: Ints, places: Ints)
 
 
 @jit
-def _read(calls: Any, queue: int, buffer: Words, file: int, offsets: Ints, order: Ints, rows: Words) -> Any:
+def _read(
+    calls: Any, queue: int, buffer: Words, file: int, sector: int, offsets: Ints, order: Ints, rows: Words
+) -> Any:
     """Fill `rows`, in the `order` of their offsets. Returns an errno, or 0."""
     width = rows.shape[1]
     rising = offsets[order]
@@ -223,7 +231,7 @@ def _read(calls: Any, queue: int, buffer: Words, file: int, offsets: Ints, order
     places = np.empty(len(order), np.int64)
     done = 0
     while done < len(order):
-        planned, count = _plan(rising[done:], 4 * width, buffer, requests, places)
+        planned, count = _plan(rising[done:], 4 * width, sector, buffer, requests, places)
         failure = _perform(calls, queue, requests, count)
         if failure:
             return failure

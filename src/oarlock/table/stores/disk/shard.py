@@ -11,7 +11,6 @@ from collections.abc import Callable, Collection, Iterator
 from typing import Any
 
 import numpy as np
-import xxhash
 from numpy.typing import NDArray
 
 from oarlock.errors import ConfigError, OarlockError, StoreError
@@ -26,11 +25,11 @@ from oarlock.table.stores.disk import ranking
 from oarlock.table.stores.disk.cold import ColdRows, Early
 from oarlock.table.stores.disk.file import ScratchFile
 
-# This share of the rows in memory goes to disk at a time, but no more than so many bytes in one write.
+# This share of the rows in memory goes to disk at a time, and is sorted in runs of at most so many bytes.
 _SPILLED_SHARE = 1 / 8
 _MOST_BYTES_AT_ONCE = 16 << 20
-# The rest of `memory` is for the copies that writing them takes.
-_ROWS_SHARE = 0.85
+# The rest of `memory` is for choosing and sorting them.
+_ROWS_SHARE = 0.95
 # Rows that were read ahead for a batch that never came are let go after this many steps, or further batches.
 _EXPECTED_STEPS = 16
 _MOST_EXPECTED = 256
@@ -39,7 +38,7 @@ _RECENT_PULLS = 2
 _STEPS, _LOOKED_UP, _READ, _WAITED = range(4)
 
 
-@dataclasses.dataclass
+@dataclasses.dataclass(eq=False)
 class _Batch:
     """Ids that are about to be pulled, or have just been. What is known of them spares looking for each again.
 
@@ -53,6 +52,9 @@ class _Batch:
     on_disk: Ids
     as_of: int | None
     early: Early | None = None
+
+    def has(self, ids: Ids) -> bool:
+        return self.ids.tobytes() == ids.tobytes()  # Several times as quick as `np.array_equal`.
 
 
 def new_shard(spec: TableSpec) -> Shard:
@@ -75,8 +77,7 @@ class SpillingShard(Shard):
         self._unfinished = memory.counters(1)
         # How many times ids that were not on disk have gone there, in any process.
         self._departures = memory.counters(1)
-        # By a digest of their ids.
-        self._expected: dict[int, _Batch] = {}
+        self._expected: dict[bytes, _Batch] = {}
         self._pulled: collections.deque[_Batch] = collections.deque(maxlen=_RECENT_PULLS)
 
     def sizes(self) -> Sizes:
@@ -99,12 +100,15 @@ class SpillingShard(Shard):
             if stale.step + _EXPECTED_STEPS < self.step or len(self._expected) >= _MOST_EXPECTED:
                 del self._expected[key]
         positions, places = self._on_disk(ids)
-        early = self._cold.read_ahead(places) if len(places) else None
-        self._expected[_digest(ids)] = _Batch(ids.copy(), self.step, ids[positions], int(self._departures[0]), early)
+        order = np.argsort(places)
+        batch = _Batch(ids.copy(), self.step, ids[positions[order]], int(self._departures[0]))
+        self._expected[_sample(ids)] = batch
+        if len(places):
+            batch.early = self._cold.read_ahead(places[order])
 
     def pull_into(self, weight: Floats, state: Floats, ids: Ids, missing: Missing) -> None:
-        batch = self._expected.pop(_digest(ids), None)
-        if batch is None or not np.array_equal(batch.ids, ids):
+        batch = self._expected.pop(_sample(ids), None)
+        if batch is None or not batch.has(ids):
             batch = _Batch(ids.copy(), self.step, ids[:0].copy(), as_of=None)
         if missing == "zeros":
             self._check_whole()
@@ -126,11 +130,14 @@ class SpillingShard(Shard):
 
     def apply(self, update: Columns, step: int, lr: float, keep: Callable[[Overwritten], None] | None = None) -> None:
         with self._changing():
-            self._bring_for_step(update["ids"])
+            ids = update["ids"]
+            # Most often they have just been pulled, and are still in memory.
+            pulled = next((batch for batch in self._pulled if batch.has(ids)), None)
+            self._bring(self._not_in_memory(ids) if pulled is None else self._may_be_on_disk(pulled))
             super().apply(update, step, lr, keep)
             self._use[_STEPS] += 1
-            if self._pulled and np.array_equal(self._pulled[0].ids, update["ids"]):
-                self._pulled.popleft()  # Its rows need no longer be kept from leaving.
+            if pulled is not None:
+                self._pulled.remove(pulled)  # Its rows need no longer be kept from leaving.
             self._spill()
 
     def put_back(self, before: Overwritten) -> None:
@@ -208,7 +215,8 @@ class SpillingShard(Shard):
             return np.empty(0, np.int64), np.empty(0, np.uint32)
         absent = np.flatnonzero(self.rows.find(ids) < 0)
         places = self._cold.index.get(ids[absent])
-        return absent[places > 0], places[places > 0]
+        found = np.flatnonzero(places)
+        return absent[found], places[found]
 
     def _may_be_on_disk(self, batch: _Batch) -> Ids:
         return batch.on_disk if batch.as_of == self._departures[0] else self._not_in_memory(batch.ids)
@@ -217,20 +225,16 @@ class SpillingShard(Shard):
         """The index of the rows in memory is the smaller, and so the quicker to ask."""
         return ids[self.rows.find(ids) < 0] if self._cold.index.count else ids[:0]
 
-    def _bring_for_step(self, ids: Ids) -> None:
-        """Most often they have just been pulled, and are still in memory."""
-        pulled = next((batch for batch in self._pulled if np.array_equal(batch.ids, ids)), None)
-        self._bring(self._not_in_memory(ids) if pulled is None else self._may_be_on_disk(pulled))
-
     def _bring(self, ids: Ids, early: Early | None = None) -> None:
         if not len(ids):
             return
         places = self._cold.index.get(ids)
-        wanted = ids[places > 0]
-        if not len(wanted):
+        found = np.flatnonzero(places)
+        if not len(found):
             return
+        wanted = ids[found]
         began = time.perf_counter_ns()
-        rows = self._cold.read(wanted, places[places > 0], early)
+        rows = self._cold.read(wanted, places[found], early)
         self._use[_WAITED] += time.perf_counter_ns() - began
         self._use[_READ] += len(wanted)
         self.rows.copy_in(rows)
@@ -249,7 +253,7 @@ class SpillingShard(Shard):
         at_once = max(_MOST_BYTES_AT_ONCE // (4 * self._width * size), 1) * size
         try:
             for start in range(0, len(leaving), at_once):
-                self._cold.add(self.rows.words.take(leaving[start : start + at_once], 0))
+                self._cold.add(self.rows.words, leaving[start : start + at_once])
                 wanted[leaving[start : start + at_once]] = False
         finally:
             self._keep(wanted)
@@ -295,5 +299,6 @@ class SpillingShard(Shard):
         return cells.gather(self.spec, rows, np.arange(len(rows)), names, self.step)
 
 
-def _digest(ids: Ids) -> int:
-    return xxhash.xxh3_64_intdigest(frozen(ids).data)
+def _sample(ids: Ids) -> bytes:
+    """Enough of a batch's ids to tell it from others, nearly always."""
+    return ids[:: len(ids) // 16 + 1].tobytes()
