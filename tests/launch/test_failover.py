@@ -212,6 +212,41 @@ def test_in_async_mode_no_step_is_redone_for_a_worker_that_was_lost_just_after_a
     assert [line.split()[-1] for line in said.splitlines() if "trained" in line] == [*"01234567"]
 
 
+READS_BETWEEN_LOOPS = """
+    import sys
+
+    import torch
+
+    from oarlock import fleet
+
+    torch.manual_seed(0)
+    model = fleet.distributed_model(torch.nn.Linear(1, 1))
+    optimizer = fleet.distributed_optimizer(torch.optim.SGD(model.parameters(), 0.001), model)
+    run = fleet.Run(sys.argv[1], model, optimizer, checkpoint_every=2)
+    data = fleet.distributed_loader(torch.arange(16.0)[:, None], batch_size=4, shuffle=True)
+    for epoch in range(2):
+        for x in run.batches(data):
+            if run.step == 6 and sys.argv[1] == "broken" and not run.restarts:
+                sys.exit(1)
+            optimizer.zero_grad()
+            model(x).square().mean().backward()
+            optimizer.step()
+        for x in data:  # This moves the shuffle on, and does so again on the way back to the checkpoint.
+            model(x)
+    fleet.save(f"{sys.argv[1]}/model", model)
+"""
+
+
+@pytest.mark.slow
+def test_a_resume_with_replicas_goes_on_in_the_checkpoints_shuffle(tmp_path):
+    command = ["launch", "--workers", 2, "--servers", 2, "--replicas", 2, write_script(READS_BETWEEN_LOOPS, tmp_path)]
+    assert oarlock(*command, "broken", cwd=tmp_path, check=False).returncode == 1
+    assert "from step 6" in oarlock(*command, "broken", cwd=tmp_path).stderr
+    oarlock(*command, "unbroken", cwd=tmp_path)
+    unbroken = stored_bytes(tmp_path / "unbroken" / "model")
+    assert unbroken and stored_bytes(tmp_path / "broken" / "model") == unbroken
+
+
 TWO_RUNS = """
     import torch
 

@@ -96,8 +96,8 @@ class Batches:
         cursor.data_key = key_of(fingerprint)
 
     def _from_dataset(self, data: Passes[Any], start: int) -> Generator[Any, None, None]:
-        self._tracker.arrive()
         self._set_epoch(data, resuming=start > 0)
+        self._tracker.arrive()  # Only now, since a snapshot on arrival must see the checkpoint's shuffle.
         with contextlib.closing(data.batches(start)) as batches:
             # Without lockstep only some workers may checkpoint when ready, so all load the data together before that.
             first = [] if comm.lockstep() else list(itertools.islice(batches, 1))
