@@ -3,8 +3,10 @@
 import functools
 import time
 
+import clicks
 import numpy as np
 import torch
+import training
 from measuring import medians, show
 from torch import nn
 
@@ -48,7 +50,7 @@ class Deep(nn.Module):
         return self.layers(torch.cat([self.embed(ids).flatten(1), dense], 1)).squeeze(1)
 
 
-def deep_job(rows, *, ours):
+def deep_job(rows, *, ours, in_graph=False):
     model = Deep(oarlock.SparseEmbedding(16) if ours else nn.Embedding(VOCABULARY, 16, sparse=True)).cuda()
     adam = torch.optim.Adam(model.layers.parameters(), fused=True)
     if ours:
@@ -58,13 +60,30 @@ def deep_job(rows, *, ours):
     dense = torch.randn(rows, DENSE, device="cuda")
     labels = (dense[:, 0] > 0).float()
 
-    def step(ids):
+    batches = [power_law(rows * SLOTS, seed).view(rows, SLOTS) for seed in range(24)]
+
+    def backward(ids):
         nn.functional.binary_cross_entropy_with_logits(model(ids, dense), labels).backward()
+
+    def step(ids):
+        backward(ids)
         for optimizer in optimizers:
             optimizer.step()
             optimizer.zero_grad()
 
-    return seconds_a_step(step, [power_law(rows * SLOTS, seed).view(rows, SLOTS) for seed in range(24)])
+    if not in_graph:
+        return seconds_a_step(step, batches)
+    step(fixed := batches[0].clone())
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        backward(fixed)
+
+    def replay(ids):
+        fixed.copy_(ids)
+        graph.replay()
+        optimizers[0].step()
+
+    return seconds_a_step(replay, batches)
 
 
 def table_alone(share_on_gpu):
@@ -85,10 +104,15 @@ def table_alone(share_on_gpu):
 def main():
     fleet.init()
     print(torch.cuda.get_device_name())
-    for rows, bar in ((8192, 1.1), (65536, 2)):
-        found = medians({name: functools.partial(deep_job, rows, ours=name == "ours") for name in ("ours", "torch")})
+    for rows, in_graph, bar in ((8192, False, 1.1), (65536, False, 2), (1024, True, 4)):
+        ours = functools.partial(deep_job, rows, ours=True, in_graph=in_graph)
+        found = medians({"ours": ours, "torch": functools.partial(deep_job, rows, ours=False)})
         ratio = found["torch"]["seconds"] / found["ours"]["seconds"]
-        show(f"Deep job, batches of {rows}, against plain PyTorch", ratio, least=bar)
+        show(f"Deep job, batches of {rows}{' in a CUDA graph' * in_graph}, against plain PyTorch", ratio, least=bar)
+    rate = medians(
+        {"ours": lambda: training.ours(clicks.job(), "--set=train.device=cuda", "--set=train.batch_size=8192")}
+    )
+    show("`oarlock train` from multislot text, batches of 8192, rows a second", rate["ours"]["speed"], least=2e6)
     for share, bar in ((1, 1.5), (0.8, 8)):
         found = medians({"ours": functools.partial(table_alone, share)})
         what = f"1.05 million ids of width 128, forward and back, {share:.0%} of the rows on the GPU, ms"

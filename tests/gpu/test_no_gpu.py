@@ -36,16 +36,9 @@ step(16, oarlock.Slots(["a"], ids, offsets), optimizer=oarlock.FTRL(), pooling="
 """
 
 
-def test_the_interpreted_kernels_agree_with_the_hosts_table():
-    command = [
-        sys.executable,
-        "-m",
-        "pytest",
-        "-q",
-        "-p",
-        "no:cacheprovider",
-        Path(__file__).with_name("test_table.py"),
-    ]
+@pytest.mark.parametrize("name", ["test_table.py", "test_graphs.py"])
+def test_the_tables_tests_pass_in_the_interpreter(name):
+    command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name(name)]
     summary = run(command, env={"TRITON_INTERPRET": 1}).stdout.splitlines()[-1]
     assert re.fullmatch(r"\d+ passed in .*", summary)
 

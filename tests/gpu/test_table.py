@@ -1,11 +1,10 @@
 """The table on a GPU against the one on the host. With TRITON_INTERPRET=1 these run on the CPU: see test_no_gpu.py."""
 
 import copy
-import os
 
-import numpy as np
 import pytest
 import torch
+from gpu_tables import DEVICE, INTERPRETED, MARKS, PAGE, SECOND_ID, ids_of, small_pages  # noqa: F401
 from hypothesis import settings
 from hypothesis.stateful import run_state_machine_as_test
 from table_machine import TableMachine
@@ -14,26 +13,7 @@ import oarlock
 from oarlock import fleet
 from oarlock.nn import backing
 
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"
-DEVICE = "cpu" if INTERPRETED else "cuda"
-pytestmark = [] if INTERPRETED else pytest.mark.gpu
-PAGE = 2048
-SECOND_ID = 0xD1B54A32D192ED03
-
-
-@pytest.fixture(autouse=True)
-def small_pages(monkeypatch, lone_worker):
-    monkeypatch.setattr("oarlock.table.stores.gpu.pages.PAGE_BYTES", PAGE)
-    monkeypatch.setattr(backing, "GPU_TYPES", {DEVICE})
-    monkeypatch.setattr(backing, "has_triton", lambda: True)  # The interpreter needs no compiler.
-    with np.errstate(all="ignore"):  # The interpreter computes the lanes that are masked too.
-        yield
-
-
-def ids_of(count, seed):
-    """Skewed, so that one id fills whole blocks, and with all 64 bits in use."""
-    ranks = np.random.default_rng(seed).zipf(1.7, count).astype(np.uint64) - np.uint64(1)
-    return torch.from_numpy((ranks * np.uint64(SECOND_ID)).view(np.int64))
+pytestmark = MARKS
 
 
 def slots_of(seed, *, weighted=False, rows=60):
@@ -196,8 +176,9 @@ def test_a_gradient_that_is_not_finite_changes_no_row():
     embed = oarlock.SparseEmbedding(4).to(DEVICE)
     optimizer = fleet.distributed_optimizer(None, embed)
     (embed(ids_of(9, 0)) * torch.nan).sum().backward()
+    optimizer.step()
     with pytest.raises(oarlock.NonFiniteError):
-        optimizer.step()
+        embed.state_dict()
     assert len(embed) == 0
 
 

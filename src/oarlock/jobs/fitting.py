@@ -65,8 +65,8 @@ def _with_earlier_inputs(fitted: DenseTransform, new: Schema, earlier: DenseTran
         known = _bin_counts(getattr(fitted, axis), new) | _bin_counts(getattr(earlier, axis), old)
         counts[axis] = [known[name] for name in new.dense_names]
     dense = DenseTransform(new.dense_width, flagged, **counts)
-    for name, buffer in dense.named_buffers(recurse=False):
-        buffer.copy_(fitted.get_buffer(name))
+    for name in dense.feature_axes():
+        dense.get_buffer(name).copy_(fitted.get_buffer(name))
     added = torch.tensor([place for place, name in enumerate(new.dense_names) if name not in had_flag])
     for bins in dense.bins:
         if (own := getattr(fitted, bins.axis)) is not None:

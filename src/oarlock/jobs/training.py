@@ -31,6 +31,7 @@ from oarlock.models.base import Model
 from oarlock.nn.embedding import tables_of
 from oarlock.nn.handle import dense_only
 from oarlock.parallel import inputs
+from oarlock.parallel.graphs import ForwardBackward
 from oarlock.profiler import diagnosis
 from oarlock.run.checkpoints import Checkpoints
 from oarlock.run.failover import losses
@@ -174,6 +175,10 @@ class Trainer:
         self.model = fleet.distributed_model(model)
         inner = building.dense_optimizer(job, dense_only(self.model.parameters()))
         self.optimizer = fleet.distributed_optimizer(inner, self.model)
+        # A user's module may do anything on the host, and a retriever draws its negatives there.
+        may_replay = user_class is None and self.objective.retrieval is None
+        loss = functools.partial(self.objective.loss, self.model)
+        self.forward_backward = ForwardBackward(self.optimizer, loss, self.data.train.batch_size, may_replay=may_replay)
 
     def _make_average(self) -> Average | None:
         if not (steps := self.job.train.average_steps):
@@ -226,11 +231,8 @@ class Trainer:
     def _train_epoch(self) -> None:
         shrink_every = self.job.table.shrink_every
         device = devices.of(self.model)
-        for on_host in self.run.batches(self.data.train):
-            batch = on_host.to(device, non_blocking=True)
-            loss = self.objective.loss(self.model, batch)
-            self.optimizer.zero_grad()
-            loss.backward()
+        for batch in self.run.batches(self.data.train):
+            loss = self.forward_backward.run(batch.to(device, non_blocking=True))
             self.optimizer.step()
             if self.average is not None:
                 self.average.update()

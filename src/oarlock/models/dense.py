@@ -25,6 +25,7 @@ class DenseTransform(torch.nn.Module):
     rate: torch.Tensor
     gain: torch.Tensor
     shift: torch.Tensor
+    flagged_columns: torch.Tensor
 
     def __init__(
         self, columns: int, flagged: Sequence[int] = (), pieces: Sequence[int] = (), buckets: Sequence[int] = ()
@@ -36,6 +37,8 @@ class DenseTransform(torch.nn.Module):
         self.register_buffer("rate", torch.ones(columns))
         self.register_buffer("gain", torch.ones(columns))
         self.register_buffer("shift", torch.zeros(columns))
+        # Indexing by the list would copy it to a GPU at every step, and wait for that.
+        self.register_buffer("flagged_columns", torch.tensor(self.flagged, dtype=torch.int64), persistent=False)
 
     @property
     def bins(self) -> list[Bins]:
@@ -78,7 +81,7 @@ class DenseTransform(torch.nn.Module):
 
     def extended(self, values: torch.Tensor, raw: torch.Tensor) -> torch.Tensor:
         """The standardised columns, and all the others after them."""
-        flags = [raw[:, self.flagged].isnan().float()] if self.flagged else []
+        flags = [raw.index_select(1, self.flagged_columns).isnan().float()] if self.flagged else []
         others = [*flags, *(each(raw) for each in self.bins)]
         return torch.cat([values, *others], 1) if others else values
 

@@ -12,7 +12,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from oarlock.data.slots import Slots
 from oarlock.errors import ConfigError
-from oarlock.nn import context, fetching, plan, stepping
+from oarlock.nn import capture, context, fetching, plan, stepping
 from oarlock.nn.backing import Backing
 from oarlock.nn.fetching import Lists, Source
 from oarlock.nn.handle import Handle
@@ -161,6 +161,8 @@ class SparseEmbedding(torch.nn.Module):
         """
         if not isinstance(slot, Slots) or len(slot.names) != 1:
             raise ConfigError('sequence() takes one slot, such as batch.sparse["history"]')
+        if capture.is_capturing():
+            raise capture.refusal(self.name, "sequence() works on the host")
         ids, offsets, factors = plan.checked(slot)
         real = np.flatnonzero(ids != np.uint64(self.padding_id)) if self.padding_id is not None else np.arange(len(ids))
         ends = np.searchsorted(real, offsets)
@@ -236,6 +238,8 @@ class SparseEmbedding(torch.nn.Module):
             zeros = blank(self._backing, handle, (*shape, self.dim))
             return zeros if training else zeros.detach()
         self._follow_model()
+        if capture.is_capturing():
+            fetching.check_capture(self._backing, source, training=training)
         per_cell = self._per_cell(shape, clicks, shows)
         fetched = fetching.fetch(self._backing, source, self.padding_id, how, training=training)
         tally = fetched.tally() | {name: fetched.totals(values) for name, values in per_cell.items() if training}
@@ -274,6 +278,7 @@ class SparseEmbedding(torch.nn.Module):
 
     def _follow_model(self) -> None:
         if self._backing.follow(self.handle.device):
+            self.handle.grad = None
             self.handle.clear_gradient()
 
     def _apply(self, fn: Callable[[torch.Tensor], torch.Tensor], recurse: bool = True) -> Self:

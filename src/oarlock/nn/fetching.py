@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 
 from oarlock.data.slots import Slots
-from oarlock.nn import plan, pooling
+from oarlock.nn import capture, plan, pooling
 from oarlock.nn.backing import Backing
 from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Cells, Pooling
@@ -82,6 +82,29 @@ def fetch(backing: Backing, source: Source, padding: int | None, how: Pooling, *
     return fetched.FromHost(gpu_plan.of_host_plan(wanted, how, backing.gpu), torch.from_numpy(rows), how, wanted)
 
 
+def check_capture(backing: Backing, source: Source, *, training: bool) -> None:
+    """Raise unless a CUDA graph could replay this lookup with other ids, and after further steps."""
+    ids = _single_ids(source)
+    reason = None
+    if not backing.on_gpu:
+        reason = "its rows are on the host"
+    elif ids is None or ids.device != backing.gpu:
+        reason = "the ids must be a tensor on the table's GPU"
+    elif backing.spec.has_penalty or backing.spec.counts_clicks:
+        reason = "it has an l2 penalty or a ShowClickEntry"
+    elif backing.engine.missing(training=training) == "create":
+        reason = "no optimizer has stepped it yet; take a step first, or call eval()"
+    if reason is not None:
+        raise capture.refusal(backing.spec.name, reason)
+
+
+def _single_ids(source: Source) -> torch.Tensor | None:
+    """The ids, if each is a cell of its own, which every pooling leaves as it is."""
+    if isinstance(source, Slots):
+        return source.ids if plan.has_single_ids(source) else None
+    return source if isinstance(source, torch.Tensor) else None
+
+
 def _fetch_on_gpu(backing: Backing, source: Source, padding: int | None, how: Pooling, *, training: bool) -> Fetched:
     from oarlock.nn.gpu import fetched
     from oarlock.nn.gpu import plan as gpu_plan
@@ -90,9 +113,10 @@ def _fetch_on_gpu(backing: Backing, source: Source, padding: int | None, how: Po
     table = backing.table
     assert isinstance(table, GpuTable)
     with phases.during(phases.PULL):
-        if isinstance(source, torch.Tensor):
-            wanted = gpu_plan.of_tensor(plan.as_int64(source), padding, table.device)
+        if (ids := _single_ids(source)) is not None:
+            wanted = gpu_plan.of_tensor(plan.as_int64(ids), padding, table.device)
         else:
+            assert not isinstance(source, torch.Tensor)
             lists = plan.checked(source) if isinstance(source, Slots) else source
             wanted = gpu_plan.of_arrays(*lists, padding, how, table.device)
         rows = table.look_up(wanted.ids, wanted.counts, backing.engine.missing(training=training))

@@ -10,6 +10,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.hooks import RemovableHandle
 
 from oarlock.errors import ConfigError
+from oarlock.nn import capture
 from oarlock.nn.updates import merge, on_gpu
 from oarlock.runtime import comm
 from oarlock.table import columns
@@ -17,6 +18,8 @@ from oarlock.table.columns import Columns
 
 # The writes allowed before the first lookup. A loop that initialises every parameter makes a few, which do no harm.
 _INITIAL_WRITES = 16
+# The attribute in which a CUDA graph's gradient carries its ids and counts.
+_CAPTURED = "_oarlock_update"
 
 
 class Handle(torch.nn.Parameter):
@@ -48,6 +51,9 @@ class Handle(torch.nn.Parameter):
         self._task = -1
         # The ids and counts that go with `grad`.
         self._tally: Columns | None = None
+        # The gradient that a CUDA graph's replays fill. Like a dense one, it lasts until it is set to None.
+        self._captured: Columns | None = None
+        self._is_from_capture = False
         # Whether `grad` has been gathered from all workers.
         self._whole = False
         self._allowed_version = _INITIAL_WRITES if data is None else self._version
@@ -74,6 +80,12 @@ class Handle(torch.nn.Parameter):
     @grad.setter
     def grad(self, value: torch.Tensor | None) -> None:
         if value is not None and value is self.grad:  # As `grad /= 2` assigns it.
+            return
+        if value is None:
+            self._captured = None
+        elif _CAPTURED in vars(value):  # A loop with several graphs hands each one's gradients back.
+            self._captured = vars(value)[_CAPTURED]
+            self.set_gradient(vars(value)[_CAPTURED])
             return
         # Assigning to `grad` insists on the parameter's own shape, and replacing the data afterwards does not.
         holder = None if value is None else torch.zeros_like(self)
@@ -115,6 +127,8 @@ class Handle(torch.nn.Parameter):
                 update = _with_gradient(update, changed)
         task = torch._C._current_graph_task_id()
         if task != self._task:
+            if self.grad is not None and not self._is_from_capture and capture.is_capturing():
+                raise ConfigError("call zero_grad() before capturing a CUDA graph, or each replay adds an old gradient")
             if self.own_gradient() is None:
                 self.clear_gradient()
             self.backward_passes += 1
@@ -131,6 +145,11 @@ class Handle(torch.nn.Parameter):
         self.grad = torch.as_tensor(update["gradient"]).to(self.device)
         self._tally = update
         self._whole = False
+        self._is_from_capture = capture.is_capturing()
+        if self._is_from_capture:
+            self._captured = update
+        if update is self._captured:
+            vars(self.grad)[_CAPTURED] = update
         if self.partial:
             _PartialGradient.convert(self.grad, self._gather)
 
@@ -155,8 +174,21 @@ class Handle(torch.nn.Parameter):
         self.clear_gradient()
         return update
 
+    def renew_captured(self) -> None:
+        """Make ready for the next replay of a CUDA graph, if one has held a backward pass."""
+        if self._captured is not None and self.grad is None:
+            self.set_gradient(self._captured)
+
+    def zero_captured(self, *, set_to_none: bool) -> None:
+        if self._captured is None or self.grad is None:
+            return
+        if set_to_none:
+            self.grad = None
+        else:
+            self.grad.zero_()
+
     def clear_gradient(self) -> None:
-        self.grad = None
+        torch.Tensor.grad.__set__(self, None)  # type: ignore[union-attr]
         self.backward_passes = 0
         self._tally = None
         self._unmerged = []

@@ -82,6 +82,14 @@ def prepare(slots: Slots, padding: int | None, shards: int) -> "Future[Plan]":
     return cast("Future[Plan]", work[key][1])
 
 
+def has_single_ids(slots: Slots) -> bool:
+    """Whether every cell has one id, and no weight."""
+    cells = len(slots) * len(slots.names)
+    if slots.weights is not None or slots.ids.shape != (cells,):
+        return False
+    return np.array_equal(slots.offsets.numpy(), np.arange(cells + 1))
+
+
 def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
     """The arrays of `slots`. Users can build Slots, and the kernels check no bounds."""
     ids = as_ids(slots.ids)

@@ -10,7 +10,7 @@ import torch
 from torch.optim.optimizer import register_optimizer_step_post_hook, register_optimizer_step_pre_hook
 
 from oarlock.errors import ConfigError, NonFiniteError
-from oarlock.nn import context
+from oarlock.nn import capture, context
 from oarlock.nn.backing import Backing
 from oarlock.nn.handle import Handle
 from oarlock.nn.updates import is_finite
@@ -143,6 +143,7 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
             table = _watched.get(id(parameter))
             if table is None:
                 continue
+            capture.refuse_step()
             refuse_eval(table)
             update = table.handle.take_gradient()
             if update is not None:
@@ -159,8 +160,14 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
         steps = [step._replace(update=columns.scaled(step.update, 1 / float(scale))) for step in steps]
     for step in steps:
         if not is_finite(step.update):
+            _renew_captured()
             raise NonFiniteError(f"the gradient of table {step.table.name!r} is not finite, so nothing was updated")
     _taken[optimizer] = steps
+
+
+def _renew_captured() -> None:
+    for table in list(_watched.values()):
+        table.handle.renew_captured()
 
 
 def _check_optimizer(optimizer: torch.optim.Optimizer, table: Layer) -> None:
@@ -175,6 +182,8 @@ def _check_optimizer(optimizer: torch.optim.Optimizer, table: Layer) -> None:
 
 @context.never_compiled
 def _after_step(optimizer: torch.optim.Optimizer, *_: object) -> None:
+    if _watched:
+        _renew_captured()
     if not _taken:
         return
     steps = _taken.pop(optimizer, [])

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.nn import context
+from oarlock.nn import capture, context
 from oarlock.nn.engine import Engine
 from oarlock.nn.handle import Handle
 from oarlock.parallel import backward, empty_slices, nested
@@ -50,6 +50,7 @@ def distributed_model(model: M) -> M:
         if _before_forward not in model._forward_pre_hooks.values():  # A deep copy has the hooks already.
             model.register_forward_pre_hook(_before_forward, with_kwargs=True, prepend=True)
             model.register_forward_hook(_after_forward, always_call=True)
+            model.register_state_dict_pre_hook(_before_storing)  # type: ignore[no-untyped-call]
             model.register_load_state_dict_pre_hook(_before_loading)  # type: ignore[no-untyped-call]
             model.register_load_state_dict_post_hook(_after_loading)  # type: ignore[no-untyped-call]
     return model
@@ -74,6 +75,7 @@ class DistributedModel(Replica):
     def settle(self) -> None:
         """Bring all workers and shards to one model that has seen every batch. Every worker calls this."""
         self.flush()
+        self.late_check.raise_for_fault()
         self.mode.settle()
 
     def adopt(self, named: Iterable[tuple[str, torch.Tensor]]) -> None:
@@ -95,6 +97,11 @@ class DistributedModel(Replica):
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a distributed model is a plain one."""
         return type(None), ()
+
+
+def _before_storing(model: torch.nn.Module, *_: object) -> None:
+    if (replica := replica_of(model)) is not None:
+        replica.late_check.raise_for_fault()
 
 
 def _before_loading(model: torch.nn.Module, *_: object) -> None:
@@ -135,7 +142,12 @@ def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) 
 
 @context.never_compiled
 def _enter(replica: Replica, rows: int | None) -> None:
-    phases.begin(phases.FORWARD, training=torch.is_grad_enabled())
+    if not capture.is_capturing():
+        phases.begin(phases.FORWARD, training=torch.is_grad_enabled())
+    elif replica.watches_backward and torch.is_grad_enabled():
+        raise ConfigError('a CUDA graph cannot hold the training of several workers, gradient_merge or amp "fp16"')
+    else:
+        phases.drop_step()  # Counting it would ask the GPU for times, which a capture forbids.
     with contextlib.ExitStack() as scope:
         call = replica.begin_call(rows, scope)
         _open.stack.append((replica, call, scope.pop_all()))

@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from oarlock import kernels
-from oarlock.errors import ConfigError, NonFiniteError
+from oarlock.errors import ConfigError
 from oarlock.log import logger
-from oarlock.nn import context, stepping
+from oarlock.nn import capture, context, stepping
 from oarlock.nn.context import Backward
-from oarlock.parallel.exchange import finite
+from oarlock.parallel.exchange import finite, late_check
 from oarlock.parallel.groups import Groups
 from oarlock.parallel.model import DistributedModel, distributed_model, replica_of
 from oarlock.profiler import phases
@@ -103,6 +103,10 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         with self._others_tables_kept():
             self._replica.mode.discard()
+        others = self._others_tables()
+        for name, handle in self._replica.handles.items():
+            if name not in others:
+                handle.zero_captured(set_to_none=set_to_none)
         inner = self._groups.optimizer
         if set_to_none and type(inner).zero_grad is torch.optim.Optimizer.zero_grad:
             # All that torch's would do, without the profiler's record, which costs a small model 3% of a step.
@@ -123,6 +127,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     @context.never_compiled
     def _step(self, closure: Callable[[], Any] | None = None) -> Any:
+        capture.refuse_step()
         loss = None
         if closure is not None:
             with torch.enable_grad():
@@ -143,6 +148,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             if merger.batches == self._replica.strategy.gradient_merge:
                 self._flush()
         phases.note_step()
+        self._replica.late_check.raise_for_fault(leaving=late_check.STEPS_AHEAD)
         return loss
 
     def state_dict(self) -> dict[str, Any]:
@@ -171,10 +177,14 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Whether some training is not yet in the model that all workers share."""
         return self._replica.mode.accumulating
 
+    def _others_tables(self) -> set[str]:
+        """Those that another of the model's optimizers holds."""
+        return self._replica.held_tables - self._groups.held.keys()
+
     @contextlib.contextmanager
     def _others_tables_kept(self) -> Iterator[None]:
-        """Set aside the gradients of the tables that another of the model's optimizers holds."""
-        handles = [self._replica.handles[name] for name in self._replica.held_tables - self._groups.held.keys()]
+        """Set their gradients aside."""
+        handles = [self._replica.handles[name] for name in self._others_tables()]
         gradients = [handle.take_gradient() for handle in handles]
         try:
             yield
@@ -198,21 +208,47 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _update(self, merged: Backward | None) -> None:
         mode = self._replica.mode
-        precision = self._replica.precision
         self.steps += 1
         with phases.during(phases.DENSE):
             try:
-                fault = mode.review(merged)
-                overflowed = precision is not None and precision.adjust_scale(finite=fault is None)
-                if fault is None:
-                    self._commit()
+                if self._can_check_late():
+                    self._commit_unless_gpu_objects()
                 else:
-                    self._skip(fault, overflowed=overflowed)
+                    self._check_and_commit(merged)
             except BaseException:
                 mode.discard()
                 raise
             mode.end_step()
         self._replica.end_step(self.steps)
+
+    def _check_and_commit(self, merged: Backward | None) -> None:
+        precision = self._replica.precision
+        fault = self._replica.mode.review(merged)
+        overflowed = precision is not None and precision.adjust_scale(finite=fault is None)
+        if fault is None:
+            self._commit()
+        else:
+            self._skip(fault, overflowed=overflowed)
+
+    def _can_check_late(self) -> bool:
+        """Whether the host need not know if this step is skipped."""
+        replica = self._replica
+        strategy = replica.strategy
+        if not replica.has_tables_on_gpu or replica.watches_backward:
+            return False
+        if strategy.on_nonfinite == "skip" or strategy.clip_norm is not None:
+            return False
+        specs = [table._backing.spec for table in replica.tables.values()]
+        if any(spec.has_penalty or spec.max_rows is not None for spec in specs):
+            return False
+        devices = {each.device for each in (*replica.parameters.values(), *replica.handles.values())}
+        return len(devices) == 1 and (not self._groups.dense or late_check.can_skip(self._groups.optimizer))
+
+    def _commit_unless_gpu_objects(self) -> None:
+        replica = self._replica
+        replica.mode.collect(None)
+        with replica.late_check.guarding(self.steps, replica.mode.updates, replica.parameters, self._groups.optimizer):
+            self._commit()
 
     def _commit(self) -> None:
         strategy = self._replica.strategy
@@ -234,11 +270,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
 
     def _skip(self, fault: str, *, overflowed: bool) -> None:
         if not overflowed and self._replica.strategy.on_nonfinite != "skip":
-            raise NonFiniteError(
-                f"step {self.steps}: the gradient of {fault} is not finite, so nothing was updated. "
-                "Look for NaN in the data (an empty cell is NaN in batch.dense) or lower the learning rate, "
-                'or set the strategy\'s on_nonfinite to "skip"'
-            )
+            raise finite.error(self.steps, fault)
         self.skipped += 1
         self._replica.statistics.restore()
         if not overflowed and (comm.index() == 0 or not self._replica.mode.one_optimizer):

@@ -12,6 +12,7 @@ from oarlock.nn.embedding import tables_of
 from oarlock.nn.handle import dense_only
 from oarlock.parallel import recompute
 from oarlock.parallel.exchange import drift
+from oarlock.parallel.exchange.late_check import LateCheck
 from oarlock.parallel.layers import batch_norm, random_numbers
 from oarlock.parallel.loss import mixing
 from oarlock.parallel.loss.merging import Merger
@@ -73,6 +74,7 @@ class Replica:
                 self._drops_by_row = True
         recompute.apply(model, strategy.recompute)
         self.precision = Precision(strategy.amp) if strategy.amp else None
+        self.late_check = LateCheck()
         self.weighting = Weighting()
         self.mixing = mixing.Search()
         self.merger = None
@@ -86,6 +88,11 @@ class Replica:
     def is_plain(self) -> bool:
         """Whether a call needs nothing of ours, so that `torch.compile` can keep it in one graph."""
         return comm.size() == 1 and not (self.watches_backward or self.tables or self.precision or self._drops_by_row)
+
+    @property
+    def has_tables_on_gpu(self) -> bool:
+        """Whether it has tables, and all their rows are on a GPU. Only a lone worker's can be."""
+        return bool(self.tables) and all(table._backing.on_gpu for table in self.tables.values())
 
     def last_rows(self) -> int:
         """The size of this step's slice: as the model saw it, or else as the dataset handed it out."""

@@ -158,6 +158,12 @@ def note_step() -> None:
         _state.stepped = True
 
 
+def drop_step() -> None:
+    if timing():
+        _state.stepped = False
+        pause()
+
+
 def pause() -> None:
     """Close the open step, or drop it if it trained nothing."""
     if _state.thread != threading.get_ident():

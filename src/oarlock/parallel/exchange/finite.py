@@ -5,6 +5,7 @@ from collections.abc import Mapping
 
 import torch
 
+from oarlock.errors import NonFiniteError
 from oarlock.nn.updates import is_finite
 from oarlock.table.columns import Columns
 
@@ -12,6 +13,14 @@ from oarlock.table.columns import Columns
 def local(tensor: torch.Tensor) -> torch.Tensor:
     """This worker's part of a tensor that may be sharded."""
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
+
+
+def error(step: int, fault: str) -> NonFiniteError:
+    return NonFiniteError(
+        f"step {step}: the gradient of {fault} is not finite, so nothing was updated. "
+        "Look for NaN in the data (an empty cell is NaN in batch.dense) or lower the learning rate, "
+        'or set the strategy\'s on_nonfinite to "skip"'
+    )
 
 
 def bad_table(updates: Mapping[str, Columns | None]) -> str | None:

@@ -81,14 +81,18 @@ class Mode(abc.ABC):
 
     def review(self, merged: Backward | None) -> str | None:
         """Finish the gradients, which may be `merged` ones. If some are not finite, say which worker's and where."""
+        self.collect(merged)
+        fault = finite.bad_table(self.updates) or finite.bad_parameter(self.replica.parameters)
+        return fault and f"{fault} on worker {comm.index()}"
+
+    def collect(self, merged: Backward | None) -> None:
+        """`review` without the check, for gradients that stay with this worker."""
         rows = self.replica.last_rows() if merged is None else merged.rows
         if not rows:  # The loss of an empty slice is NaN.
             self.discard()
-            for parameter in self.replica.parameters.values():
+            for parameter in (*self.replica.parameters.values(), *self.replica.handles.values()):
                 parameter.grad = None
         self._take_updates()
-        fault = finite.bad_table(self.updates) or finite.bad_parameter(self.replica.parameters)
-        return fault and f"{fault} on worker {comm.index()}"
 
     def sparse_squares(self, rates: Rates) -> float:
         """The squared norm of the tables' gradients. `commit` must follow."""
@@ -117,6 +121,7 @@ class Mode(abc.ABC):
         self.updates = {}
         for handle in self.replica.handles.values():
             handle.clear_gradient()
+            handle.renew_captured()
 
     def _take_updates(self) -> None:
         """Move the tables' gradients from their handles, where the dense optimizer must not find them."""

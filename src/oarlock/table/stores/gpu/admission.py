@@ -6,7 +6,7 @@ import torch
 from oarlock.table import admission, options
 from oarlock.table.hashing import Ids, Words
 from oarlock.table.spec import TableSpec
-from oarlock.table.stores.gpu.rows import GpuRows
+from oarlock.table.stores.gpu.rows import GpuRows, new_directory
 
 _MARK = 2
 
@@ -15,7 +15,7 @@ class GpuWaiting:
     """An id that has been admitted keeps its entry, with a mark of zero, until the next sweep."""
 
     def __init__(self, device: torch.device) -> None:
-        self._entries = GpuRows(None, device, None)
+        self._entries = GpuRows(None, new_directory(device), None)
         self._count = torch.zeros((), dtype=torch.int64, device=device)
 
     def count(self) -> int:

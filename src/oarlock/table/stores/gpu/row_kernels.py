@@ -2,6 +2,9 @@
 
 `pages` holds the address of each page of `PAGE_ROWS` rows. A row has `WIDTH` cells, laid out as in `table.rows`.
 The index is open addressing over `keys` and `numbers`, where -1 marks a free slot, so that no id is special.
+
+A lookup's kernels find all those through a `directory`: the addresses of `keys` and `numbers`, the last slot, and the
+address of `pages`. So a CUDA graph that holds a lookup stays right when the table has grown.
 """
 
 # mypy: ignore-errors
@@ -52,9 +55,12 @@ def _first_values(id, column, key, reach):
     return (2 * bits - (2**24 - 1)).to(tl.float32) * 2.0**-24 * reach
 
 
-@triton.jit(do_not_specialize=["count", "last_slot"])
-def find(ids, count, counts, keys, numbers, last_slot, rows, TILE: tl.constexpr):
+@triton.jit(do_not_specialize=["count"])
+def find(ids, count, counts, directory, rows, TILE: tl.constexpr):
     """Write each id's row, or -1. An id that occurs no times is not looked for."""
+    keys = tl.load(directory).to(tl.pointer_type(tl.int64))
+    numbers = tl.load(directory + 1).to(tl.pointer_type(tl.int32))
+    last_slot = tl.load(directory + 2)
     i = tile(TILE)
     id = tl.load(ids + i, i < count, 0)
     searching = tl.load(counts + i, i < count, 0) > 0
@@ -123,7 +129,7 @@ def pull(
     count,
     counts,
     rows,
-    pages,
+    directory,
     key,
     reach,
     out,
@@ -134,6 +140,7 @@ def pull(
     COLUMNS: tl.constexpr,
 ):
     """Write the weights of the ids that occur. One with no row has its first values, which `reach` may make zeros."""
+    pages = tl.load(directory + 3).to(tl.pointer_type(tl.int64))
     i = tile(TILE)
     id = tl.load(ids + i, i < count, 0)
     occurs = tl.load(counts + i, i < count, 0) > 0

@@ -3,7 +3,7 @@
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.kernels.gpu.launching import launch, tiling
+from oarlock.kernels.gpu.launching import launch, tiling, upload
 from oarlock.table.cells import SHOWS, WEIGHT
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.gpu import row_kernels
@@ -18,6 +18,11 @@ _PROBES = 128
 _BATCHES_AHEAD = 4
 
 
+def new_directory(device: torch.device) -> torch.Tensor:
+    with torch.inference_mode(False):  # It is written in place, also once that mode has ended.
+        return torch.zeros(4, dtype=torch.int64, device=device)
+
+
 class GpuRows:
     """New rows are numbered in the order of their ids in the batch, so the numbers too repeat from run to run.
 
@@ -25,10 +30,13 @@ class GpuRows:
 
     Args:
         spec: Gives new rows their first values. Without one, a row is an id and one more cell.
+        directory: Four numbers on the GPU, in which to tell lookups where the index and the pages are.
     """
 
-    def __init__(self, spec: TableSpec | None, device: torch.device, gpu_bytes: int | None) -> None:
+    def __init__(self, spec: TableSpec | None, directory: torch.Tensor, gpu_bytes: int | None) -> None:
+        device = directory.device
         self._device = device
+        self._directory = directory
         self._dim = spec.dim if spec else 0
         self._key = spec.key - (spec.key >> 63 << 64) if spec else 0
         self._reach = float(spec.init_range) if spec else 0.0
@@ -38,6 +46,7 @@ class GpuRows:
         # How many ids `insert` has been given, and how many of those needed no row, as far as the GPU has said.
         self._offered = 0
         self._spared = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        self._update_directory()
 
     def count(self) -> int:
         """It waits for the GPU."""
@@ -54,13 +63,13 @@ class GpuRows:
     def find(self, ids: torch.Tensor, counts: torch.Tensor) -> torch.Tensor:
         """The row of each id whose count is above zero."""
         rows = torch.empty_like(ids)
-        launch(row_kernels.find, ids, counts, *self._index(), rows, TILE=_PROBES)
+        launch(row_kernels.find, ids, counts, self._directory, rows, TILE=_PROBES)
         return rows
 
     def pull(self, ids: torch.Tensor, counts: torch.Tensor, rows: torch.Tensor, *, first_values: bool) -> torch.Tensor:
         """Each id's weights. Where its count is zero they are left unwritten."""
         out = torch.empty(len(ids), self._dim, dtype=torch.float32, device=self._device)
-        arguments = (counts, rows, self.pages.addresses, self._key, self._reach if first_values else 0.0, out)
+        arguments = (counts, rows, self._directory, self._key, self._reach if first_values else 0.0, out)
         launch(row_kernels.pull, ids, *arguments, DIM=self._dim, **self.pages.constants, **tiling(self._dim))
         return out
 
@@ -87,6 +96,7 @@ class GpuRows:
         if count > MAX_ROWS:
             raise ConfigError(f"a table on a GPU holds at most {MAX_ROWS:,} rows; use servers, or gpu_memory=0")
         self.pages.reserve(count)
+        self._update_directory()
         if count > _MAX_LOAD * len(self._keys):
             self._rebuild(self._numbers, count)
 
@@ -122,6 +132,12 @@ class GpuRows:
         keys = self._keys
         self._keys, self._numbers = self._empty_index(room)
         launch(row_kernels.place, keys, numbers, *self._index(), TILE=_PROBES)
+        self._update_directory()
+
+    def _update_directory(self) -> None:
+        keys, numbers, last_slot = self._index()
+        entries = [keys.data_ptr(), numbers.data_ptr(), last_slot, self.pages.addresses.data_ptr()]
+        self._directory.copy_(upload(torch.tensor(entries, device="cpu"), self._device))
 
     def _empty_index(self, room: int) -> tuple[torch.Tensor, torch.Tensor]:
         slots = 1 << (max(int(room / _MAX_LOAD), _LEAST_SLOTS) - 1).bit_length()

@@ -19,7 +19,7 @@ from oarlock.table.shard import Missing, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.gpu import optimizer_kernel, row_kernels
 from oarlock.table.stores.gpu.admission import GpuWaiting
-from oarlock.table.stores.gpu.rows import GpuRows
+from oarlock.table.stores.gpu.rows import GpuRows, new_directory
 from oarlock.table.stores.local import DeviceTable
 
 # The hot rows are brought to the GPU after this many steps, and again each time that their number has doubled.
@@ -41,6 +41,7 @@ class GpuTable(DeviceTable):
         self.group = group
         self.device = device
         self._gpu_bytes = gpu_bytes
+        self._directory = new_directory(device)
         self._scoring = spec.entry(options.ShowClickEntry) or options.ShowClickEntry()
         # The steps that the rows have taken, counted on from those that they were loaded with.
         self._applied = 0
@@ -153,7 +154,7 @@ class GpuTable(DeviceTable):
 
     def _reset(self, sizes: Sizes) -> None:
         self._changed()
-        self._rows = GpuRows(self.spec, self.device, self._gpu_bytes)
+        self._rows = GpuRows(self.spec, self._directory, self._gpu_bytes)
         self._rows.reserve(sizes.rows)
         self._waiting = GpuWaiting(self.device)
         self._applied = sizes.step

@@ -1,0 +1,238 @@
+"""Steps in which the host does not wait for the GPU, and CUDA graphs. Without a GPU, graphs have a stand-in."""
+
+import contextlib
+import copy
+
+import pytest
+import torch
+from gpu_tables import DEVICE, INTERPRETED, MARKS, ids_of, small_pages  # noqa: F401
+from processes import stored_bytes
+from torch import nn
+
+import oarlock
+from oarlock import fleet
+from oarlock.parallel import graphs
+
+pytestmark = MARKS
+
+
+@pytest.fixture(autouse=True)
+def stand_in(monkeypatch):
+    if INTERPRETED:
+        import cpu_graphs
+
+        cpu_graphs.install(monkeypatch)
+
+
+class Net(nn.Module):
+    def __init__(self, **options):
+        super().__init__()
+        torch.manual_seed(0)
+        self.embed = oarlock.SparseEmbedding(4, init_range=0.5, **options)
+        self.head = nn.Linear(4, 1)
+
+    def forward(self, ids, factor=1.0):
+        return (self.head(self.embed(ids) + self.embed(ids[:5]).sum(0)) * factor).square().mean()
+
+
+def wrapped(model):
+    return fleet.distributed_optimizer(torch.optim.Adam(model.parameters(), 0.01, fused=True), model)
+
+
+def plain(model):
+    return torch.optim.SGD(model.parameters(), 0.01)
+
+
+def batch(step):
+    """Half of its ids are new, so that the table outgrows its pages."""
+    return torch.cat([ids_of(100, step), torch.arange(100) + 100 * step]).to(DEVICE)
+
+
+def eager_step(model, optimizer, *inputs):
+    optimizer.zero_grad()
+    model(*inputs).backward()
+    optimizer.step()
+
+
+def warm_up(model, optimizer):
+    stream = torch.cuda.Stream()
+    stream.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(stream):
+        eager_step(model, optimizer, batch(0))
+    torch.cuda.current_stream().wait_stream(stream)
+
+
+def captured(model, optimizer):
+    """PyTorch's recipe for a graph of forward and backward. Returns the graph, and the tensor to fill with ids."""
+    warm_up(model, optimizer)
+    ids = batch(0)
+    graph = torch.cuda.CUDAGraph()
+    optimizer.zero_grad()
+    with torch.cuda.graph(graph):
+        model(ids).backward()
+    return graph, ids
+
+
+def assert_same(*states):
+    torch.testing.assert_close(*states, rtol=0, atol=0)
+
+
+def test_an_ordinary_step_never_waits_for_the_gpu():
+    model = Net().to(DEVICE)
+    optimizer = wrapped(model)
+    ids = batch(0)
+    for _ in range(3):
+        eager_step(model, optimizer, ids)
+    before = copy.deepcopy(model.state_dict())
+    if INTERPRETED:
+        from cpu_graphs import NoWaits
+
+        refusing = NoWaits(on_host=[model.embed._backing.table._rows._spared])
+    else:
+        refusing = graphs._refusing_waits()
+    with refusing:
+        eager_step(model, optimizer, ids)
+    assert (model.state_dict()["embed.weight"] != before["embed.weight"]).any(1).all()
+
+
+@pytest.mark.parametrize("options", [{}, {"entry": oarlock.CountFilterEntry(2)}], ids=str)
+def test_the_gpu_skips_a_bad_step_and_the_host_hears_of_it_two_steps_later(options):
+    models = [Net(**options).to(DEVICE) for _ in range(2)]
+    optimizers = [wrapped(model) for model in models]
+    for step in (0, 1, 3, 4):
+        eager_step(models[0], optimizers[0], batch(step))
+    for step in range(4):
+        eager_step(models[1], optimizers[1], batch(step), torch.nan if step == 2 else 1.0)
+    with pytest.raises(oarlock.NonFiniteError, match="step 3: the gradient of table 'embed'"):
+        eager_step(models[1], optimizers[1], batch(4))
+    states = [model.state_dict() for model in models]
+    for state in states:  # The table has counted the step.
+        del state["embed.step"], state["embed.seen"]
+    assert_same(*states)
+    assert_same(*(optimizer.state_dict()["state"] for optimizer in optimizers))
+
+
+@pytest.mark.parametrize("store", [lambda model, path: model.state_dict(), lambda model, path: fleet.save(path, model)])
+def test_nothing_is_stored_before_a_bad_step_is_reported(store, tmp_path):
+    model = Net().to(DEVICE)
+    optimizer = wrapped(model)
+    model(batch(0)).backward()
+    model.head.bias.grad[0] = torch.inf
+    optimizer.step()
+    with pytest.raises(oarlock.NonFiniteError, match=r"step 1: the gradient of parameter 'head\.bias'"):
+        store(model, tmp_path / "model")
+    assert len(model.embed) == 0 and not (tmp_path / "model").exists()
+
+
+@pytest.mark.parametrize("make_optimizer", [wrapped, plain])
+def test_a_captured_loop_trains_as_an_eager_one_while_the_table_grows_and_is_reloaded(make_optimizer):
+    eager = Net().to(DEVICE)
+    optimizer = make_optimizer(eager)
+    for step in range(8):
+        eager_step(eager, optimizer, batch(step)[: 9 if step == 5 else None])
+
+    model = Net().to(DEVICE)
+    optimizer = make_optimizer(model)
+    graph, ids = captured(model, optimizer)
+    for step in range(1, 8):
+        if step == 3:
+            model.load_state_dict(copy.deepcopy(model.state_dict()))
+        if step == 5:  # A shorter batch, which the graph cannot take.
+            optimizer.zero_grad(set_to_none=False)
+            model(batch(step)[:9]).backward()
+        else:
+            ids.copy_(batch(step))
+            graph.replay()
+        optimizer.step()
+    assert len(model.embed) > 700
+    assert_same(model.state_dict(), eager.state_dict())
+
+
+def test_two_graphs_take_turns_if_each_ones_gradients_are_handed_back():
+    eager = Net().to(DEVICE)
+    optimizer = wrapped(eager)
+    for step in (0, 0, 1, 2):
+        eager_step(eager, optimizer, batch(step))
+
+    model = Net().to(DEVICE)
+    optimizer = wrapped(model)
+    both = [(*captured(model, optimizer), [each.grad for each in model.parameters()]) for _ in range(2)]
+    for step, (graph, ids, gradients) in enumerate(both, 1):
+        ids.copy_(batch(step))
+        graph.replay()
+        for parameter, gradient in zip(model.parameters(), gradients, strict=True):
+            parameter.grad = gradient
+        optimizer.step()
+    assert_same(model.state_dict(), eager.state_dict())
+
+
+def test_a_capture_on_top_of_an_old_gradient_is_refused():
+    model = Net().to(DEVICE)
+    warm_up(model, wrapped(model))
+    ids = batch(1)
+    model(ids).backward()
+    with pytest.raises(oarlock.ConfigError, match="zero_grad"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model(ids).backward()
+
+
+@pytest.mark.parametrize("make_optimizer", [wrapped, plain])
+def test_zero_grad_lets_go_of_a_graphs_gradients(make_optimizer):
+    model = Net().to(DEVICE)
+    optimizer = make_optimizer(model)
+    graph, _ = captured(model, optimizer)
+    graph.replay()
+    optimizer.step()
+    before = model.embed.all_rows()
+    optimizer.zero_grad()
+    for _ in range(2):
+        optimizer.step()
+    assert_same(model.embed.all_rows(), before)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize(
+    ("options", "within", "reason"),
+    [
+        ({"dtype": "bfloat16"}, lambda model, optimizer, ids: model(ids), "its rows are on the host"),
+        ({"optimizer": oarlock.RowAdagrad(l2=0.1)}, lambda model, optimizer, ids: model(ids), "l2 penalty"),
+        ({}, lambda model, optimizer, ids: model.embed(LISTS), "must be a tensor on the table's GPU"),
+        ({}, lambda model, optimizer, ids: model.embed.sequence(LISTS), "works on the host"),
+        ({}, lambda model, optimizer, ids: optimizer.step(), "call step"),
+    ],
+)
+@pytest.mark.parametrize("make_optimizer", [wrapped, plain])
+def test_what_a_replay_would_get_wrong_is_refused(make_optimizer, options, within, reason):
+    model = Net(**options).to(DEVICE)
+    optimizer = make_optimizer(model)
+    ids = batch(0)[:9]
+    eager_step(model, optimizer, ids)
+    with pytest.raises(oarlock.ConfigError, match=reason), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        within(model, optimizer, ids)
+
+
+LISTS = oarlock.Slots(["a"], torch.arange(3), torch.tensor([0, 1, 3]))
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [["model.batch_norm=true"], ["model.name=wide_deep", "data.weight=w", "train.optimizer=sgd"]],
+    ids=str,
+)
+def test_a_job_replays_its_full_batches_and_ends_as_without_a_graph(clicks, tmp_path, monkeypatch, settings):
+    settings = [*settings, "train.epochs=1", "train.batch_size=400", f"train.device={DEVICE}"]
+    replay = graphs._Graph.replay
+    replayed = []
+    monkeypatch.setattr(graphs._Graph, "replay", lambda graph, batch: replayed.append(batch) or replay(graph, batch))
+    clicks.train(tmp_path / "graph", *settings)
+    assert [len(batch) for batch in replayed] == [400] * 3
+
+    @contextlib.contextmanager
+    def waiting():
+        yield
+        raise RuntimeError("called a synchronizing CUDA operation")
+
+    monkeypatch.setattr(graphs, "_refusing_waits", waiting)
+    clicks.train(tmp_path / "eager", *settings)
+    expected = stored_bytes(tmp_path / "eager" / "model")
+    assert len(replayed) == 3 and len(expected) >= 2
+    assert stored_bytes(tmp_path / "graph" / "model") == expected
