@@ -162,11 +162,12 @@ def test_rows_of_any_width_come_back_in_any_order(width):
         assert np.array_equal(file.read(chosen * 4 * width, width), rows[chosen])
 
 
-def test_a_disk_that_refuses_small_reads_gets_whole_blocks():
+def test_a_system_that_does_not_know_its_sectors_reads_whole_blocks(monkeypatch):
+    monkeypatch.setattr("oarlock.table.stores.disk.file._AT_EMPTY_PATH", 0)  # The call then fails.
     rows = np.arange(4000, dtype=np.uint32).reshape(-1, 4)
     file = ScratchFile(None)
     file.write(0, rows)
-    file._sector = 64  # No disk's is this small.
+    assert file._sector == 4096
     assert np.array_equal(file.read(np.array([700, 5]) * 16, 4), rows[[700, 5]])
 
 

@@ -27,9 +27,12 @@ from oarlock.table.hashing import Ints, Words
 
 # Writes start and end at multiples of this. Most disks let a read do so at a smaller sector.
 BLOCK = 4096
-_SECTOR = 512
-# The numbers of io_setup, io_submit and io_getevents.
-_CALLS = {"x86_64": (206, 209, 208), "aarch64": (0, 2, 4)}
+# The numbers of io_setup, io_submit, io_getevents and statx.
+_CALLS = {"x86_64": (206, 209, 208, 332), "aarch64": (0, 2, 4, 291)}
+_AT_EMPTY_PATH = 0x1000
+_STATX_DIOALIGN = 0x2000
+# Where `struct statx` has the alignments of memory and of offsets, among its 64 words.
+_ALIGNMENTS = slice(38, 40)
 _IN_FLIGHT = 256
 # It holds the widest row.
 _BUFFER_BYTES = 2 << 20
@@ -62,7 +65,7 @@ class ScratchFile:
             raise ConfigError("a table with `memory` needs Linux on x86-64 or ARM64")
         self._folder = folder or default_folder()
         self._owner = os.getpid()
-        self._sector = _SECTOR
+        self._sector = BLOCK
         self._descriptor = None if path is None else self._adopt(os.open(path, os.O_RDWR))
 
     @property
@@ -117,12 +120,8 @@ class ScratchFile:
         self._check_owner()
         queue, buffer = _take_queue()
         calls = _CALLS[platform.machine()]
-        sector = self._sector
-        failure = _read(calls, queue, buffer, self.descriptor, sector, offsets, np.argsort(offsets), rows)
+        failure = _read(calls, queue, buffer, self.descriptor, self._sector, offsets, np.argsort(offsets), rows)
         _idle_queues.append((queue, buffer))
-        if failure == errno.EINVAL and sector < BLOCK:
-            self._sector = BLOCK
-            return self.read(offsets, width)
         if failure:
             raise StoreError(f"cannot read a table's rows from {self._folder}: {os.strerror(failure)}")
         return rows
@@ -131,6 +130,7 @@ class ScratchFile:
         weakref.finalize(self, os.close, descriptor).atexit = False
         with contextlib.suppress(OSError):
             fcntl.fcntl(descriptor, fcntl.F_SETFL, os.O_DIRECT)
+        self._sector = _sector_of(descriptor)
         return descriptor
 
     def _check_owner(self) -> None:
@@ -145,6 +145,14 @@ def default_folder() -> str:
 
 def whole_blocks(size: int) -> int:
     return size + -size % BLOCK
+
+
+def _sector_of(descriptor: int) -> int:
+    """Trying a small read would not tell: some file systems serve it through the page cache. Linux 6.1 can say."""
+    status = (ctypes.c_uint32 * 64)()
+    statx = ctypes.c_long(_CALLS[platform.machine()][3])
+    ctypes.CDLL(None).syscall(statx, descriptor, b"", _AT_EMPTY_PATH, _STATX_DIOALIGN, status)
+    return min(max(status[_ALIGNMENTS]) or BLOCK, BLOCK)
 
 
 def _take_queue() -> tuple[int, Words]:
