@@ -4,7 +4,6 @@ A note is of use only beside a survivor's snapshot, which a launcher keeps. So i
 their notes need outlive nothing else, and can spare the servers four messages each.
 """
 
-import contextlib
 import os
 import weakref
 from pathlib import Path
@@ -12,6 +11,7 @@ from pathlib import Path
 import numpy as np
 import xxhash
 
+from oarlock.log import logger
 from oarlock.table.remote.replicas.journal import NOTES
 from oarlock.transport import wire
 from oarlock.transport.wire import Message
@@ -26,11 +26,17 @@ class NoteFiles:
         self._files = [os.open(path, os.O_WRONLY | os.O_CREAT, 0o600) for path in self._paths]
         for file in self._files:
             weakref.finalize(self, os.close, file)
+        self._has_warned = False
 
     def leave(self, note: Message) -> None:
         data = wire.encode(note)
-        with contextlib.suppress(OSError):  # A full disk must not stop training. A loss then costs a checkpoint.
+        try:
             os.pwrite(self._files[note.fields["number"] % NOTES], _head(data) + data, 0)
+        except OSError as error:  # Training itself does not need that disk.
+            if not self._has_warned:
+                self._has_warned = True
+                cost = "so losing a worker would cost the steps since the last checkpoint"
+                logger.warning("cannot write to %s (%s), %s", self._paths[0].parent, error.strerror, cost)
 
     def read(self) -> list[Message]:
         """The oldest first."""
