@@ -36,7 +36,7 @@ step(16, oarlock.Slots(["a"], ids, offsets), optimizer=oarlock.FTRL(), pooling="
 """
 
 
-@pytest.mark.parametrize("name", ["test_table.py", "test_graphs.py"])
+@pytest.mark.parametrize("name", ["test_table.py", "test_graphs.py", "test_shards.py"])
 def test_the_tables_tests_pass_in_the_interpreter(name):
     command = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", Path(__file__).with_name(name)]
     summary = run(command, env={"TRITON_INTERPRET": 1}).stdout.splitlines()[-1]

@@ -15,7 +15,7 @@ from oarlock.errors import ConfigError
 from oarlock.nn.engine import Engine
 from oarlock.runtime import comm
 from oarlock.table import columns
-from oarlock.table.api import Table, TableGroup, ids_to_tensor
+from oarlock.table.api import GpuLookups, Table, TableGroup, ids_to_tensor
 from oarlock.table.hashing import Floats, Ids
 from oarlock.table.shard import Sizes
 from oarlock.table.spec import TableSpec
@@ -34,7 +34,7 @@ class Backing:
 
     Attributes:
         changes: Counts the changes made outside steps.
-        gpu: The model's GPU, on which lookups pool. The rows are there too if this process has them all.
+        gpu: The model's GPU, on which lookups pool. The rows are there too if they can be.
         gpu_bytes: The most that the rows may take there. With 0 all of a lookup's work is done on the host.
     """
 
@@ -52,7 +52,12 @@ class Backing:
 
     @property
     def on_gpu(self) -> bool:
-        return isinstance(self.table, DeviceTable)
+        return isinstance(self.table, GpuLookups)
+
+    @property
+    def fits_gpu(self) -> bool:
+        """Whether its rows could be on the model's GPU."""
+        return self.gpu is not None and not self.spec.is_narrow and self.spec.memory is None
 
     def follow(self, device: torch.device) -> bool:
         """Move to the model's device, and say whether that is another than before."""
@@ -144,7 +149,7 @@ class Backing:
         return None
 
     def _create(self, group: TableGroup, spec: TableSpec, key: str) -> Table:
-        if self.gpu is None or not isinstance(group, LocalGroup) or spec.is_narrow or spec.memory is not None:
+        if self.gpu is None or not self.fits_gpu or not isinstance(group, LocalGroup):
             return group.create(spec, key)
         from oarlock.table.stores.gpu.table import GpuTable
 

@@ -235,6 +235,7 @@ class SparseEmbedding(torch.nn.Module):
         if torch.is_grad_enabled():
             handle.read_in_eval = not self.training
         if context.on_blank_rows():
+            fetching.fetch_nothing(self._backing, training=training)
             zeros = blank(self._backing, handle, (*shape, self.dim))
             return zeros if training else zeros.detach()
         self._follow_model()

@@ -11,6 +11,7 @@ from oarlock.nn.backing import Backing
 from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Cells, Pooling
 from oarlock.profiler import phases
+from oarlock.table.api import GpuLookups
 from oarlock.table.hashing import Floats, Ids, Ints
 
 
@@ -82,12 +83,20 @@ def fetch(backing: Backing, source: Source, padding: int | None, how: Pooling, *
     return fetched.FromHost(gpu_plan.of_host_plan(wanted, how, backing.gpu), torch.from_numpy(rows), how, wanted)
 
 
+def fetch_nothing(backing: Backing, *, training: bool) -> None:
+    """A worker whose slice is empty must still answer the others from the shard on its GPU."""
+    table = backing.table
+    if isinstance(table, GpuLookups):
+        nothing = torch.empty(0, dtype=torch.int64, device=table.device)
+        table.look_up(nothing, nothing, backing.engine.missing(training=training))
+
+
 def check_capture(backing: Backing, source: Source, *, training: bool) -> None:
     """Raise unless a CUDA graph could replay this lookup with other ids, and after further steps."""
     ids = _single_ids(source)
     reason = None
-    if not backing.on_gpu:
-        reason = "its rows are on the host"
+    if not backing.on_gpu or not backing.table.group.private:
+        reason = "its rows are on the host, or in other processes"
     elif ids is None or ids.device != backing.gpu:
         reason = "the ids must be a tensor on the table's GPU"
     elif backing.spec.has_penalty or backing.spec.counts_clicks:
@@ -108,10 +117,9 @@ def _single_ids(source: Source) -> torch.Tensor | None:
 def _fetch_on_gpu(backing: Backing, source: Source, padding: int | None, how: Pooling, *, training: bool) -> Fetched:
     from oarlock.nn.gpu import fetched
     from oarlock.nn.gpu import plan as gpu_plan
-    from oarlock.table.stores.gpu.table import GpuTable
 
     table = backing.table
-    assert isinstance(table, GpuTable)
+    assert isinstance(table, GpuLookups)
     with phases.during(phases.PULL):
         if (ids := _single_ids(source)) is not None:
             wanted = gpu_plan.of_tensor(plan.as_int64(ids), padding, table.device)

@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from oarlock.errors import ConfigError
 from oarlock.nn import capture
-from oarlock.nn.updates import merge, on_gpu
+from oarlock.nn.updates import merge, on_gpu, to_host
 from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.columns import Columns
@@ -205,7 +205,7 @@ class Handle(torch.nn.Parameter):
         if self._tally is None or self.grad is None:
             return
         with torch._C.DisableTorchFunctionSubclass():
-            own = {**self._tally, "gradient": self.grad.detach().cpu().numpy()}
+            own = to_host(_with_gradient(self._tally, self.grad.detach()))
         what = "reading a table's gradient, which all workers must do"
         pieces = {name: comm.all_gather_arrays(array.reshape(-1), what) for name, array in own.items()}
         parts = [

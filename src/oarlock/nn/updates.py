@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from oarlock.table import columns
+from oarlock.table import api, columns
 
 # The names are those of `columns.layout`.
 Update = Mapping[str, Any]
@@ -20,11 +20,21 @@ def on_gpu(update: Update) -> bool:
 
 def merge(updates: Sequence[Update]) -> Update:
     """Sum updates by id, in the order given."""
-    if len(updates) == 1 or not on_gpu(updates[0]):
+    devices = [update["ids"].device for update in updates if on_gpu(update)]
+    if len(updates) == 1 or not devices:
         return columns.merge(updates)
     from oarlock.nn.gpu import plan
 
-    return plan.merge(updates)
+    # An update that is empty, or has been gathered from all workers, is on the host.
+    as_tensors = [api.Update.of(update)._asdict().items() for update in updates]
+    return plan.merge([{name: each.to(devices[0]) for name, each in own if each is not None} for own in as_tensors])
+
+
+def to_host(update: Update) -> Update:
+    if not on_gpu(update):
+        return update
+    real = update["counts"] > 0
+    return api.Update(**{name: column[real.to(column.device)].cpu() for name, column in update.items()}).columns()
 
 
 def squares(update: Update) -> float:

@@ -8,7 +8,7 @@ from typing import Any, TypeVar
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.nn import capture, context
+from oarlock.nn import capture, context, updates
 from oarlock.nn.engine import Engine
 from oarlock.nn.handle import Handle
 from oarlock.parallel import backward, empty_slices, nested
@@ -24,6 +24,7 @@ from oarlock.parallel.replica import Replica
 from oarlock.profiler import phases
 from oarlock.runtime import comm
 from oarlock.runtime.world import world
+from oarlock.table.api import TableGroup
 from oarlock.table.remote.table import RemoteGroup
 from oarlock.table.stores.local import LocalGroup
 
@@ -89,10 +90,23 @@ class DistributedModel(Replica):
             group = worker.tables()
             assert isinstance(group, RemoteGroup)
             return Asynchronous(self, group, worker)
-        engine = Engine(worker.tables() if self.tables else LocalGroup())
+        engine = Engine(self._place_tables(worker) if self.tables else LocalGroup())
         if self.strategy.local_sgd is not None:
             return LocalSgd(self, engine, self.strategy.local_sgd)
         return Synchronous(self, engine)
+
+    def _place_tables(self, worker: Worker) -> TableGroup:
+        """On the workers' GPUs if all the tables can be there, and otherwise on the job's usual shards."""
+        backings = {name: table._backing for name, table in self.tables.items()}
+        gpu, *others = {backing.gpu if backing.fits_gpu else None for backing in backings.values()}
+        can_hold = gpu is not None and not others and worker.can_hold_shards
+        if not all(comm.roll_call(can_hold, "fleet.distributed_model")):
+            return worker.tables()
+        from oarlock.table.remote.gpu_shards import GpuShards
+
+        assert gpu is not None
+        gpu_bytes = {name: backing.gpu_bytes for name, backing in backings.items()}
+        return GpuShards(worker.client_of_workers(), gpu, gpu_bytes, updates.merge)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """A copy of a distributed model is a plain one."""

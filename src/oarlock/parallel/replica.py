@@ -91,8 +91,8 @@ class Replica:
 
     @property
     def has_tables_on_gpu(self) -> bool:
-        """Whether it has tables, and all their rows are on a GPU. Only a lone worker's can be."""
-        return bool(self.tables) and all(table._backing.on_gpu for table in self.tables.values())
+        """Whether it has tables, and all their rows are on this worker's GPU."""
+        return comm.size() == 1 and bool(self.tables) and all(table._backing.on_gpu for table in self.tables.values())
 
     def last_rows(self) -> int:
         """The size of this step's slice: as the model saw it, or else as the dataset handed it out."""

@@ -142,10 +142,16 @@ def all_to_all(pieces: Sequence[NDArray[np.uint8]], what: str) -> list[NDArray[n
     sent = torch.tensor([len(piece) for piece in pieces])
     coming = torch.empty_like(sent)
     peers.groups.run(partial(dist.all_to_all_single, coming, sent), what)
-    outgoing = torch.from_numpy(np.concatenate(pieces))
-    incoming = torch.empty(int(coming.sum()), dtype=torch.uint8)
-    peers.groups.run(partial(dist.all_to_all_single, incoming, outgoing, coming.tolist(), sent.tolist()), what)
+    incoming = all_to_all_tensor(torch.from_numpy(np.concatenate(pieces)), sent.tolist(), coming.tolist(), what)
     return [piece.numpy() for piece in incoming.split(coming.tolist())]
+
+
+def all_to_all_tensor(outgoing: torch.Tensor, sent: list[int], coming: list[int], what: str) -> torch.Tensor:
+    """Send the next `sent[k]` rows to worker k, and return the `coming[k]` from each. On GPUs it takes NCCL."""
+    assert world.peers is not None
+    incoming = outgoing.new_empty(sum(coming), *outgoing.shape[1:])
+    world.peers.groups.run(partial(dist.all_to_all_single, incoming, outgoing, coming, sent), what)
+    return incoming
 
 
 def exchange_messages(outgoing: Sequence[Message], what: str) -> list[Message]:

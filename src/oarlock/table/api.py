@@ -3,6 +3,7 @@
 A step's rows and gradients are tensors, with ids as int64. Whole tables move as `Columns`, the arrays that files hold.
 """
 
+import abc
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
 from typing import Any, NamedTuple, Protocol
@@ -103,6 +104,16 @@ class Table(Protocol):
 
     def drop(self) -> None:
         """Let go of the table, as collecting it does too. Its memory is freed once every worker has."""
+
+
+class GpuLookups(abc.ABC):
+    """What a table with its rows on GPUs has besides."""
+
+    device: torch.device
+
+    @abc.abstractmethod
+    def look_up(self, ids: torch.Tensor, counts: torch.Tensor, missing: Missing) -> torch.Tensor:
+        """The weights of these distinct ids. Those of an id with a count of zero are left unwritten."""
 
 
 class TableGroup(Protocol):

@@ -181,8 +181,11 @@ class Shard:
 
     def shrink(self, decay: float, min_score: float, max_idle: int | None) -> int:
         """Decay the counts and drop weak or idle rows. Returns how many went."""
-        self.waiting.sweep()
+        self.sweep()
         return self._keep(self._decay(self.rows.words, decay, min_score, max_idle))
+
+    def sweep(self) -> None:
+        self.waiting.sweep()
 
     def idle_lengths(self, now: int) -> Ints:
         return eviction.idle_lengths(self.rows.words, now)

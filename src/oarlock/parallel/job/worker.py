@@ -53,6 +53,7 @@ class Worker:
         self._client: Client | None = None
         self._tables: TableGroup | None = None
         self._shard: Service | None = None
+        self._shared: SharedGroup | None = None
         self._hosts_tables = False
         self._failed = False
         self._finished = False
@@ -84,7 +85,7 @@ class Worker:
         self.strategy = strategy
         self._has_strategy = True
         world.lockstep = strategy.mode == "sync"
-        if not self.servers and self._shard is None:
+        if not self.servers and (self._shard is None or self._shared is not None):
             return
         if self._client is not None:
             comm.barrier("fleet.init")
@@ -100,12 +101,27 @@ class Worker:
 
     def tables(self) -> TableGroup:
         """Where a new model's tables go."""
+        if self._shared is not None:
+            return self._shared
         if self._tables is not None:
             self._hosts_tables = self._shard is not None and not self.servers
             return self._tables
         if world.peers is not None:
             security.require_token(world.peers.listener.host, "with no servers the workers hold the tables, which")
         return LocalGroup()
+
+    @property
+    def can_hold_shards(self) -> bool:
+        """Whether the workers may serve each other rows. Without a token, other users of the host could ask too."""
+        return self._shard is not None and not self.servers and security.token() is not None
+
+    def client_of_workers(self) -> Client:
+        """The way to the shards that workers hold, even if they could share memory. Every worker calls this."""
+        if self._client is None:
+            self._open_session(comm.lead(lambda: secrets.token_hex(8), "setting up a table"))
+        assert self._client is not None
+        self._hosts_tables = True
+        return self._client
 
     def table_key(self, name: str) -> str:
         return f"{next(self._table_numbers)}:{name}"
@@ -164,8 +180,7 @@ class Worker:
         hosted = dict.fromkeys(address for member in members for address in member.host_servers)
         self.servers = [*self.cluster.servers] or [*hosted]
         if not self.servers and (everyone := one_host()):
-            self._shard = None
-            self._tables = SharedGroup(everyone)
+            self._shared = SharedGroup(everyone)
 
     def _open_session(self, session: str) -> None:
         client = self._connect(session)

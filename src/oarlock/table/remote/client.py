@@ -10,6 +10,7 @@ from typing import Any
 from oarlock.errors import OarlockError, PeerError
 from oarlock.table.remote.link import Link, Replies
 from oarlock.table.remote.service import Service
+from oarlock.table.remote.session import Session
 from oarlock.table.remote.team import Team
 from oarlock.transport.caller import Caller, Unreached
 from oarlock.transport.wire import Message
@@ -147,6 +148,15 @@ class Client:
             finally:
                 self._batches = None
                 self._dispatch(batches, self.team if self._pushes > pushes else None)
+
+    @contextlib.contextmanager
+    def own_session(self, *, stepping: bool = False) -> Iterator[Session]:
+        """That of the shard in this worker. With `stepping`, every worker applies a push to its own within this."""
+        (service,) = (link.host for link in self._links if isinstance(link.host, Service))
+        with service.lend(Message(self._identity)) as session:
+            yield session
+            session.progress += stepping
+            self._pushes += stepping
 
     def finish_step(self) -> None:
         if self.team is not None:

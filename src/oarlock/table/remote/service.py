@@ -1,10 +1,11 @@
 """Who may use a server, and in what order their calls take effect."""
 
+import contextlib
 import dataclasses
 import os
 import threading
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from oarlock.errors import PeerError
 from oarlock.table.remote.pace import Pace
@@ -93,6 +94,13 @@ class Service:
         with self._changed:
             self._renewed = -LEASE_SECONDS
             self._replace(None, None)
+
+    @contextlib.contextmanager
+    def lend(self, request: Message) -> Iterator[Session]:
+        """The session, for this process's own use. No call runs meanwhile."""
+        with self._changed:
+            yield self._session_of(request)
+            self._changed.notify_all()
 
     def serve_batch(self, request: Message) -> Message:
         """Run its calls in order, each once. A batch that comes again goes on from where it had got to."""

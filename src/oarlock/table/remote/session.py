@@ -68,6 +68,10 @@ class Session:
         handler: Handler = getattr(self, method)
         return handler(Message({**call.fields, "worker": worker}, call.arrays, call.parts))
 
+    def adopt(self, key: str, shard: Shard) -> None:
+        """Serve a shard that its own worker has made, and steps."""
+        self._shards[key] = shard
+
     def declare(self, request: Message) -> Message:
         key = request.field("table", str)
         spec = TableSpec.from_json(request.field("spec", dict))
@@ -207,7 +211,7 @@ class Session:
         return Message({"dropped": self._shard(request).shrink(decay, min_score, max_idle)})
 
     def sweep(self, request: Message) -> Message:
-        self._shard(request).waiting.sweep()
+        self._shard(request).sweep()
         return Message()
 
     def idle_lengths(self, request: Message) -> Message:

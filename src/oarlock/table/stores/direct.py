@@ -102,4 +102,4 @@ class DirectTable(ShardedTable):
     def _sweep(self) -> None:
         with self._turn(writing=True):
             for shard in self.shards:
-                shard.waiting.sweep()
+                shard.sweep()

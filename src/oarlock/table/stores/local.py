@@ -13,7 +13,7 @@ import torch
 
 from oarlock.runtime import background
 from oarlock.table import columns
-from oarlock.table.api import Pulled, Step, Update, ids_to_array
+from oarlock.table.api import GpuLookups, Pulled, Step, Update, ids_to_array
 from oarlock.table.columns import Columns
 from oarlock.table.shard import Missing, Sizes
 from oarlock.table.spec import TableSpec
@@ -24,7 +24,7 @@ from oarlock.table.stores.sharded import ShardedTable
 T = TypeVar("T")
 
 
-class DeviceTable(ShardedTable):
+class DeviceTable(ShardedTable, GpuLookups):
     """A table whose device keeps its own work in order, so that it needs no turns."""
 
     @abc.abstractmethod

@@ -6,6 +6,7 @@ import torch
 from oarlock.table import admission, options
 from oarlock.table.hashing import Ids, Words
 from oarlock.table.spec import TableSpec
+from oarlock.table.stores.gpu.hashing import mix, shifted
 from oarlock.table.stores.gpu.rows import GpuRows, new_directory
 
 _MARK = 2
@@ -66,17 +67,5 @@ def _draw(spec: TableSpec, ids: torch.Tensor, chances: torch.Tensor, step: int) 
     if lottery is None:
         return chances > 0
     salt = int(admission.salt(spec, step).view(np.int64)[0])
-    draws = _shifted(_mix(_mix(ids ^ salt)), 11).double() * 2.0**-53
+    draws = shifted(mix(mix(ids ^ salt)), 11).double() * 2.0**-53
     return (chances > 0) & (draws >= (1 - lottery.p) ** chances.double())
-
-
-def _mix(x: torch.Tensor) -> torch.Tensor:
-    """`hashing.mix` on signed numbers, whose products wrap round to the same bits."""
-    x = (x ^ _shifted(x, 30)) * (0xBF58476D1CE4E5B9 - 2**64)
-    x = (x ^ _shifted(x, 27)) * (0x94D049BB133111EB - 2**64)
-    return x ^ _shifted(x, 31)
-
-
-def _shifted(x: torch.Tensor, bits: int) -> torch.Tensor:
-    """Shifted right with zeros, where torch would bring in the sign."""
-    return (x >> bits) & ((1 << (64 - bits)) - 1)

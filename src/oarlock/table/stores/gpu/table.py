@@ -48,7 +48,6 @@ class GpuTable(DeviceTable):
         self._reset(Sizes(0, 0, 0))
 
     def look_up(self, ids: torch.Tensor, counts: torch.Tensor, missing: Missing) -> torch.Tensor:
-        """The weights of these distinct ids."""
         if self.spec.filters:
             missing = "zeros"
         rows = self._rows.find(ids, counts)
