@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+from unittest import mock
 
 import pytest
 import torch
@@ -12,6 +13,7 @@ from torch import nn
 import oarlock
 from oarlock import fleet
 from oarlock.parallel import graphs
+from oarlock.parallel.exchange import late_check
 
 pytestmark = MARKS
 
@@ -103,7 +105,7 @@ def test_the_gpu_skips_a_bad_step_and_the_host_hears_of_it_two_steps_later(optio
         eager_step(models[0], optimizers[0], batch(step))
     for step in range(4):
         eager_step(models[1], optimizers[1], batch(step), torch.nan if step == 2 else 1.0)
-    with pytest.raises(oarlock.NonFiniteError, match="step 3: the gradient of table 'embed'"):
+    with pytest.raises(oarlock.NonFiniteError, match=r"step 3: the gradient of table 'embed'.* step 5 was taken"):
         eager_step(models[1], optimizers[1], batch(4))
     states = [model.state_dict() for model in models]
     for state in states:  # The table has counted the step.
@@ -112,8 +114,37 @@ def test_the_gpu_skips_a_bad_step_and_the_host_hears_of_it_two_steps_later(optio
     assert_same(*(optimizer.state_dict()["state"] for optimizer in optimizers))
 
 
-@pytest.mark.parametrize("store", [lambda model, path: model.state_dict(), lambda model, path: fleet.save(path, model)])
-def test_nothing_is_stored_before_a_bad_step_is_reported(store, tmp_path):
+def test_one_error_tells_of_several_bad_steps_so_that_a_script_can_go_back(tmp_path):
+    model = Net().to(DEVICE)
+    optimizer = wrapped(model)
+    ids = batch(0)[:9]
+    fleet.save(tmp_path / "model", model)
+    with pytest.raises(oarlock.NonFiniteError, match="step 2 was skipped too and step 3 was skipped too"):
+        for _ in range(9):
+            eager_step(model, optimizer, ids, torch.nan)
+    fleet.load(tmp_path / "model", model)
+    for _ in range(3):
+        eager_step(model, optimizer, ids)
+    assert len(model.embed) == len(ids.unique())
+
+
+def test_a_bad_last_step_is_reported_as_the_script_ends():
+    model = Net().to(DEVICE)
+    eager_step(model, wrapped(model), batch(0)[:9], torch.nan)
+    with mock.patch.object(late_check.logger, "error") as report:
+        late_check._report_last_steps()
+    assert "step 1: the gradient" in str(report.call_args.args[1])
+
+
+@pytest.mark.parametrize(
+    "store",
+    [
+        lambda model, path: model.state_dict(),
+        lambda model, path: fleet.save(path, model),
+        lambda model, path: model.eval()(batch(0)),
+    ],
+)
+def test_nothing_is_stored_or_evaluated_before_a_bad_step_is_reported(store, tmp_path):
     model = Net().to(DEVICE)
     optimizer = wrapped(model)
     model(batch(0)).backward()
@@ -166,13 +197,25 @@ def test_two_graphs_take_turns_if_each_ones_gradients_are_handed_back():
     assert_same(model.state_dict(), eager.state_dict())
 
 
-def test_a_capture_on_top_of_an_old_gradient_is_refused():
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("make_optimizer", [wrapped, plain])
+def test_a_capture_whose_replays_would_add_up_only_the_dense_gradients_is_refused(make_optimizer):
     model = Net().to(DEVICE)
-    warm_up(model, wrapped(model))
-    ids = batch(1)
-    model(ids).backward()
-    with pytest.raises(oarlock.ConfigError, match="zero_grad"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        model(ids).backward()
+    optimizer = make_optimizer(model)
+    ids = batch(0)[:9]
+    eager_step(model, optimizer, ids)
+    optimizer.zero_grad(set_to_none=False)
+    with pytest.raises(oarlock.ConfigError, match="cannot add"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model(ids)
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+def test_a_capture_whose_table_two_optimizers_would_step_is_refused():
+    model = Net().to(DEVICE)
+    _both = [fleet.distributed_optimizer(torch.optim.SGD([each], 0.1), model) for each in model.head.parameters()]
+    ids = batch(0)
+    with pytest.raises(oarlock.ConfigError, match="each optimizer"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+        model(ids)
 
 
 @pytest.mark.parametrize("make_optimizer", [wrapped, plain])
@@ -215,7 +258,7 @@ LISTS = oarlock.Slots(["a"], torch.arange(3), torch.tensor([0, 1, 3]))
 
 @pytest.mark.parametrize(
     "settings",
-    [["model.batch_norm=true"], ["model.name=wide_deep", "data.weight=w", "train.optimizer=sgd"]],
+    [["model.batch_norm=true"], ["model.name=deepfm", "data.weight=w", "train.optimizer=sgd"]],
     ids=str,
 )
 def test_a_job_replays_its_full_batches_and_ends_as_without_a_graph(clicks, tmp_path, monkeypatch, settings):

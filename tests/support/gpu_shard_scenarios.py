@@ -3,12 +3,14 @@
 import functools
 import json
 import os
+import threading
 from pathlib import Path
 
 import numpy as np
 import torch
 from gpu_tables import DEVICE, INTERPRETED, ids_of
 from torch import nn
+from triton.runtime import interpreter
 
 import oarlock
 from oarlock import fleet
@@ -21,6 +23,15 @@ if INTERPRETED:
     backing.GPU_TYPES = {"cpu"}
     backing.has_triton = lambda: True
     np.seterr(all="ignore")  # The interpreter computes the lanes that are masked too.
+    # The interpreter is not thread-safe, and a worker answers requests on other threads.
+    _interpret = interpreter.GridExecutor.__call__
+    _interpreting = threading.Lock()
+
+    def _in_turn(*arguments, **constants):
+        with _interpreting:
+            return _interpret(*arguments, **constants)
+
+    interpreter.GridExecutor.__call__ = _in_turn
 
 
 class Net(nn.Module):

@@ -50,7 +50,7 @@ class FM(Model):
 
     def _group(self, batch: Batch, slots: Slots, pooling: Pooling) -> tuple[torch.Tensor, torch.Tensor]:
         lengths = slots.lengths.flatten()
-        if pooling != "sum" or not (lengths > 1).any():
+        if pooling != "sum" or lengths.numpy().max(initial=0) <= 1:
             fields = self.look_up(batch, slots, pooling)
             return fields, (fields * fields).sum(1)
         # Squares cannot be had from a sum, so these ids are pooled here instead of in the table.

@@ -240,7 +240,7 @@ class SparseEmbedding(torch.nn.Module):
             return zeros if training else zeros.detach()
         self._follow_model()
         if capture.is_capturing():
-            fetching.check_capture(self._backing, source, training=training)
+            fetching.check_capture(self._backing, handle, source, training=training)
         per_cell = self._per_cell(shape, clicks, shows)
         fetched = fetching.fetch(self._backing, source, self.padding_id, how, training=training)
         tally = fetched.tally() | {name: fetched.totals(values) for name, values in per_cell.items() if training}

@@ -127,8 +127,6 @@ class Handle(torch.nn.Parameter):
                 update = _with_gradient(update, changed)
         task = torch._C._current_graph_task_id()
         if task != self._task:
-            if self.grad is not None and not self._is_from_capture and capture.is_capturing():
-                raise ConfigError("call zero_grad() before capturing a CUDA graph, or each replay adds an old gradient")
             if self.own_gradient() is None:
                 self.clear_gradient()
             self.backward_passes += 1
@@ -173,6 +171,10 @@ class Handle(torch.nn.Parameter):
         update = self.own_gradient()
         self.clear_gradient()
         return update
+
+    @property
+    def has_gradient_from_capture(self) -> bool:
+        return self.grad is not None and self._is_from_capture
 
     def renew_captured(self) -> None:
         """Make ready for the next replay of a CUDA graph, if one has held a backward pass."""

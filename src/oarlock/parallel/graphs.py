@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import gc
 import warnings
 from collections.abc import Callable, Iterator
 
@@ -70,6 +71,7 @@ class _Graph:
             with _refusing_waits():  # A capture that fails is harder to recover from.
                 passes(self._batch())
             optimizer.zero_grad()
+            gc.collect()  # A table that is collected waits for the GPU, which would end a capture.
             # A reader's thread may be using CUDA too.
             with torch.cuda.graph(self._graph, stream=stream, capture_error_mode="thread_local"):
                 self._loss = passes(self._batch())

@@ -157,10 +157,12 @@ def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) 
 @context.never_compiled
 def _enter(replica: Replica, rows: int | None) -> None:
     if not capture.is_capturing():
+        if not replica.model.training:
+            replica.late_check.raise_for_fault()
         phases.begin(phases.FORWARD, training=torch.is_grad_enabled())
-    elif replica.watches_backward and torch.is_grad_enabled():
-        raise ConfigError('a CUDA graph cannot hold the training of several workers, gradient_merge or amp "fp16"')
     else:
+        if torch.is_grad_enabled():
+            replica.check_capture()
         phases.drop_step()  # Counting it would ask the GPU for times, which a capture forbids.
     with contextlib.ExitStack() as scope:
         call = replica.begin_call(rows, scope)

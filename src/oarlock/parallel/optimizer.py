@@ -59,6 +59,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         self.grad_norm: float | None = None
         self.steps = 0
         self.skipped = 0
+        replica.optimizers.add(self)
         replica.flush = self._flush
         replica.rates = self._groups.rates
         self._link()
@@ -69,6 +70,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
             inner.register_step_pre_hook(self._refuse_bypass)
         replica.statistics.take()
         replica.mode.engine.has_optimizer = True
+        replica.mode.engine.note_optimizer(inner)
         for table in replica.tables.values():
             stepping.unwatch(table)
         phases.claim()
@@ -234,7 +236,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         """Whether the host need not know if this step is skipped."""
         replica = self._replica
         strategy = replica.strategy
-        if not replica.has_tables_on_gpu or replica.watches_backward:
+        if not replica.has_tables_on_gpu or replica.watches_backward or len(replica.optimizers) > 1:
             return False
         if strategy.on_nonfinite == "skip" or strategy.clip_norm is not None:
             return False

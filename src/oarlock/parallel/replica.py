@@ -1,12 +1,13 @@
 """One worker's copy of a model."""
 
 import contextlib
+import weakref
 from collections.abc import Callable
 
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.nn import context
+from oarlock.nn import capture, context
 from oarlock.nn.dropout import RowDropout
 from oarlock.nn.embedding import tables_of
 from oarlock.nn.handle import dense_only
@@ -49,6 +50,7 @@ class Replica:
         self.handles = {name: table.handle for name, table in self.tables.items()}
         self.owned = set(map(id, self.handles.values()))
         self.held_tables: set[str] = set()
+        self.optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
         self.in_step = comm.size() > 1 and strategy.mode == "sync" and strategy.local_sgd is None
         self.splits_batches = self.in_step or strategy.gradient_merge > 1
         self.rows: int | None = None
@@ -93,6 +95,13 @@ class Replica:
     def has_tables_on_gpu(self) -> bool:
         """Whether it has tables, and all their rows are on this worker's GPU."""
         return comm.size() == 1 and bool(self.tables) and all(table._backing.on_gpu for table in self.tables.values())
+
+    def check_capture(self) -> None:
+        """Raise unless a CUDA graph could replay this model's backward pass."""
+        if self.watches_backward:
+            raise ConfigError('a CUDA graph cannot hold the training of several workers, gradient_merge or amp "fp16"')
+        if len(self.optimizers) > 1 and (unheld := sorted(self.tables.keys() - self.held_tables)):
+            raise capture.refusal(unheld[0], "each optimizer would step it. Give its parameters to one of them")
 
     def last_rows(self) -> int:
         """The size of this step's slice: as the model saw it, or else as the dataset handed it out."""

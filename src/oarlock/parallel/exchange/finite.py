@@ -15,9 +15,9 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
     return tensor.to_local() if hasattr(tensor, "to_local") else tensor
 
 
-def error(step: int, fault: str) -> NonFiniteError:
+def error(step: int, fault: str, since: str = "") -> NonFiniteError:
     return NonFiniteError(
-        f"step {step}: the gradient of {fault} is not finite, so nothing was updated. "
+        f"step {step}: the gradient of {fault} is not finite, so nothing was updated.{since} "
         "Look for NaN in the data (an empty cell is NaN in batch.dense) or lower the learning rate, "
         'or set the strategy\'s on_nonfinite to "skip"'
     )

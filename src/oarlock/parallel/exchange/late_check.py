@@ -3,21 +3,26 @@
 The GPU itself skips a bad step, as it does for `torch.amp.GradScaler`. The host hears of that two steps later.
 """
 
+import atexit
 import collections
 import contextlib
 import functools
 import math
+import weakref
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 
 import torch
 
+from oarlock.errors import NonFiniteError
+from oarlock.log import logger
 from oarlock.nn.updates import LARGEST_GRADIENT, on_gpu
 from oarlock.parallel.exchange import finite
 from oarlock.table.columns import Columns
 
 # How many steps the host may run ahead of the GPU.
 STEPS_AHEAD = 2
+_checks: "weakref.WeakSet[LateCheck]" = weakref.WeakSet()
 
 
 class _Pending(NamedTuple):
@@ -26,6 +31,12 @@ class _Pending(NamedTuple):
     # On the host, once the GPU has passed the event.
     are_finite: torch.Tensor
     event: Any
+
+    def fault(self) -> str | None:
+        if self.event is not None:
+            self.event.synchronize()
+        outcomes = zip(self.names, self.are_finite.tolist(), strict=True)
+        return next((name for name, is_finite in outcomes if not is_finite), None)
 
 
 def can_skip(optimizer: torch.optim.Optimizer) -> bool:
@@ -38,6 +49,7 @@ def can_skip(optimizer: torch.optim.Optimizer) -> bool:
 class LateCheck:
     def __init__(self) -> None:
         self._pending: collections.deque[_Pending] = collections.deque()
+        _checks.add(self)
 
     @contextlib.contextmanager
     def guarding(
@@ -74,11 +86,24 @@ class LateCheck:
     def raise_for_fault(self, *, leaving: int = 0) -> None:
         """Wait for the outcomes of all steps but the last few, and raise for the first that was skipped."""
         while len(self._pending) > leaving:
-            step, names, are_finite, event = self._pending.popleft()
-            if event is not None:
-                event.synchronize()
-            if bad := [name for name, is_finite in zip(names, are_finite.tolist(), strict=True) if not is_finite]:
-                raise finite.error(step, f"{bad[0]} on worker 0")
+            first = self._pending.popleft()
+            if (fault := first.fault()) is None:
+                continue
+            # One error tells of them all, or a script that goes back to a saved model would get stale ones.
+            since = [f"step {each.step} was {'skipped too' if each.fault() else 'taken'}" for each in self._pending]
+            self._pending.clear()
+            raise finite.error(first.step, f"{fault} on worker 0", f" Since then, {' and '.join(since)}." * bool(since))
+
+
+@atexit.register
+def _report_last_steps() -> None:
+    if torch.cuda._is_in_bad_fork():  # A forked child cannot ask the GPU.
+        return
+    for check in list(_checks):
+        try:
+            check.raise_for_fault()
+        except NonFiniteError as error:
+            logger.error("%s", error)
 
 
 @functools.cache

@@ -36,9 +36,9 @@ class GpuShards(RemoteGroup):
         self._staged: list[Step] = []
 
     def create(self, spec: TableSpec, key: str | None = None) -> "SpreadTable":
-        own = GpuTable(self, spec, key, self._device, self._gpu_bytes[spec.name])
+        own = GpuShard(GpuTable(self, spec, key, self._device, self._gpu_bytes[spec.name]))
         with self.client.own_session() as session:
-            session.adopt(own.key, GpuShard(own))
+            session.adopt(own.table.key, own)
         comm.barrier("setting up a table")  # Or another worker's request would make this shard on the host.
         return SpreadTable(self, own)
 
@@ -58,9 +58,8 @@ class GpuShards(RemoteGroup):
         try:
             with self.client.own_session(stepping=True):
                 for table, update, lr in summed:
-                    cast(SpreadTable, table).own.apply(update, table.step, lr, scale)
-                if self._device.type == "cuda":  # Requests are answered on that stream.
-                    torch.cuda.default_stream(self._device).wait_stream(torch.cuda.current_stream(self._device))
+                    with cast(SpreadTable, table).own.changing() as own:
+                        own.apply(update, table.step, lr, scale)
         except BaseException as error:  # The other shards take the step, so the table is no longer whole.
             comm.abort(error)
             raise
@@ -86,10 +85,10 @@ class GpuShards(RemoteGroup):
 
 
 class SpreadTable(RemoteTable, GpuLookups):
-    def __init__(self, group: GpuShards, own: GpuTable) -> None:
-        super().__init__(group, own.spec, own.key)
+    def __init__(self, group: GpuShards, own: GpuShard) -> None:
+        super().__init__(group, own.spec, own.table.key)
         self.own = own
-        self.device = own.device
+        self.device = own.table.device
         self._shard_rows = [0] * group.shards
 
     def look_up(self, ids: torch.Tensor, counts: torch.Tensor, missing: Missing) -> torch.Tensor:
@@ -101,7 +100,7 @@ class SpreadTable(RemoteTable, GpuLookups):
         route = self.route(ids, counts, f"a lookup that all workers must make, of table {self.spec.name!r}")
         asked = route.there(ids)
         with self._client.own_session():
-            rows = self.own.look_up(asked, torch.ones_like(asked), missing)
+            rows = self.own.table.look_up(asked, torch.ones_like(asked), missing)
         return weights.index_copy_(0, route.places, route.back(rows))
 
     def route(self, ids: torch.Tensor, counts: torch.Tensor, what: str) -> "_Route":
@@ -109,7 +108,7 @@ class SpreadTable(RemoteTable, GpuLookups):
         shards = self.group.shards
         homes = torch.where(counts > 0, shard_of(ids, shards), shards)
         sent = homes.bincount(minlength=shards)[:shards].tolist()
-        everyones = np.stack(comm.all_gather_arrays(np.array([*sent, *self.own.shard_rows()], np.int64), what))
+        everyones = np.stack(comm.all_gather_arrays(np.array([*sent, *self.own.table.shard_rows()], np.int64), what))
         self._shard_rows = everyones[:, -1].tolist()
         return _Route(homes.argsort(stable=True)[: sum(sent)], sent, everyones[:, comm.index()].tolist(), what)
 
