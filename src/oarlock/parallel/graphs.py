@@ -1,4 +1,4 @@
-"""A job's forward and backward as one CUDA graph, which spares the host about a hundred launches a step."""
+"""A job's forward and backward as one CUDA graph, which spares the host their launches."""
 
 import contextlib
 import dataclasses

@@ -30,7 +30,7 @@ def _copy_tensor(tensor: torch.Tensor) -> torch.Tensor:
     is_plain = type(tensor) is torch.Tensor and tensor.layout == torch.strided and tensor.is_floating_point()
     if not is_plain or not tensor.is_cpu or not tensor.is_contiguous() or tensor.is_neg():
         return tensor.clone()
-    # With several threads, torch's own copy is the quicker.
+    # Torch's own copy can use several threads, and ours cannot.
     if tensor.nbytes < _LEAST_STREAMED_BYTES or tensor.nbytes % _LINE or torch.get_num_threads() > 1:
         return tensor.clone()
     result = torch.empty_like(tensor)
