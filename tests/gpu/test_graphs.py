@@ -219,7 +219,7 @@ def test_a_capture_whose_table_two_optimizers_would_step_is_refused():
 
 
 @pytest.mark.parametrize("make_optimizer", [wrapped, plain])
-def test_zero_grad_lets_go_of_a_graphs_gradients(make_optimizer):
+def test_a_step_after_zero_grad_has_let_go_of_a_graphs_gradients_is_refused(make_optimizer):
     model = Net().to(DEVICE)
     optimizer = make_optimizer(model)
     graph, _ = captured(model, optimizer)
@@ -228,8 +228,12 @@ def test_zero_grad_lets_go_of_a_graphs_gradients(make_optimizer):
     before = model.embed.all_rows()
     optimizer.zero_grad()
     for _ in range(2):
-        optimizer.step()
+        graph.replay()
+        with pytest.raises(oarlock.ConfigError, match="parted table"):
+            optimizer.step()
     assert_same(model.embed.all_rows(), before)
+    eager_step(model, optimizer, batch(1))
+    assert len(model.embed) > len(before[0])
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")

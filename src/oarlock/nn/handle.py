@@ -54,6 +54,7 @@ class Handle(torch.nn.Parameter):
         # The gradient that a CUDA graph's replays fill. Like a dense one, it lasts until it is set to None.
         self._captured: Columns | None = None
         self._is_from_capture = False
+        self._was_ever_captured = False
         # Whether `grad` has been gathered from all workers.
         self._whole = False
         self._allowed_version = _INITIAL_WRITES if data is None else self._version
@@ -146,6 +147,7 @@ class Handle(torch.nn.Parameter):
         self._is_from_capture = capture.is_capturing()
         if self._is_from_capture:
             self._captured = update
+            self._was_ever_captured = True
         if update is self._captured:
             vars(self.grad)[_CAPTURED] = update
         if self.partial:
@@ -175,6 +177,14 @@ class Handle(torch.nn.Parameter):
     @property
     def has_gradient_from_capture(self) -> bool:
         return self.grad is not None and self._is_from_capture
+
+    def refuse_parted_graph(self, table: str) -> None:
+        """Called before a step. Raise if a replay may have left a gradient that this no longer holds."""
+        if self._was_ever_captured and self._captured is None and self.grad is None and self.requires_grad:
+            raise ConfigError(
+                f"zero_grad() has parted table {table!r} from its CUDA graph, so this step would not train it. "
+                "Capture again, and from then on leave zero_grad out or give it set_to_none=False"
+            )
 
     def renew_captured(self) -> None:
         """Make ready for the next replay of a CUDA graph, if one has held a backward pass."""

@@ -145,6 +145,8 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
                 continue
             capture.refuse_step()
             refuse_eval(table)
+            if not _taken.get(optimizer):  # Or this is the parent's `step`, and its subclass's has the gradient.
+                table.handle.refuse_parted_graph(table.name)
             update = table.handle.take_gradient()
             if update is not None:
                 _check_optimizer(optimizer, table)

@@ -140,6 +140,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
         if not self._replica.model.training:  # A table in eval() within a model that trains is frozen on purpose.
             for table in self._replica.tables.values():
                 stepping.refuse_eval(table)
+        if not self._accumulating:  # No backward pass has run in Python, so any gradient is a replay's.
+            for name in self._replica.handles.keys() - self._others_tables():
+                self._replica.handles[name].refuse_parted_graph(name)
         merger = self._replica.merger
         if merger is None:
             with self._others_tables_kept():
