@@ -198,15 +198,28 @@ def test_two_graphs_take_turns_if_each_ones_gradients_are_handed_back():
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
-@pytest.mark.parametrize("make_optimizer", [wrapped, plain])
+@pytest.mark.parametrize("make_optimizer", [wrapped, plain, lambda model: plain(model.embed)])
 def test_a_capture_whose_replays_would_add_up_only_the_dense_gradients_is_refused(make_optimizer):
     model = Net().to(DEVICE)
     optimizer = make_optimizer(model)
     ids = batch(0)[:9]
     eager_step(model, optimizer, ids)
     optimizer.zero_grad(set_to_none=False)
+    model.head.zero_grad(set_to_none=False)
     with pytest.raises(oarlock.ConfigError, match="cannot add"), torch.cuda.graph(torch.cuda.CUDAGraph()):
-        model(ids)
+        model(ids).backward()
+
+
+def test_another_models_gradients_do_not_stop_a_capture():
+    other = Net().to(DEVICE)
+    other(batch(0)[:9]).backward()
+    model = Net().to(DEVICE)
+    optimizer = plain(model)
+    graph, ids = captured(model, optimizer)
+    ids.copy_(batch(1))
+    graph.replay()
+    optimizer.step()
+    assert len(model.embed) == len(torch.cat([batch(0), batch(1)]).unique())
 
 
 @pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
@@ -262,7 +275,7 @@ LISTS = oarlock.Slots(["a"], torch.arange(3), torch.tensor([0, 1, 3]))
 
 @pytest.mark.parametrize(
     "settings",
-    [["model.batch_norm=true"], ["model.name=deepfm", "data.weight=w", "train.optimizer=sgd"]],
+    [["model.batch_norm=true", "table.gpu_memory=2048"], ["model.name=deepfm", "data.weight=w", "train.optimizer=sgd"]],
     ids=str,
 )
 def test_a_job_replays_its_full_batches_and_ends_as_without_a_graph(clicks, tmp_path, monkeypatch, settings):

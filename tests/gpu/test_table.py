@@ -6,8 +6,8 @@ import pytest
 import torch
 from gpu_tables import DEVICE, INTERPRETED, MARKS, PAGE, SECOND_ID, ids_of, small_pages  # noqa: F401
 from hypothesis import settings
-from hypothesis.stateful import run_state_machine_as_test
-from table_machine import TableMachine
+from hypothesis.stateful import invariant, run_state_machine_as_test
+from table_machine import TableMachine, tensor
 
 import oarlock
 from oarlock import fleet
@@ -114,6 +114,48 @@ def test_rows_beyond_gpu_memory_train_to_the_same_bits_and_the_hot_ones_move_in(
     assert rows.find(hottest, hottest) < rows.pages.gpu_rows < len(small) / 4
 
 
+def in_a_dataset(batches):
+    """Slots that know the next, as a dataset's do."""
+    slots = [oarlock.Slots(["a", "b"], ids, torch.arange(len(ids) + 1)) for ids in batches]
+    for place, each in enumerate(slots):
+        each._upcoming = slots[place + 1 :]
+    return slots
+
+
+def test_the_next_batchs_host_rows_are_copied_ahead_and_are_not_read_again():
+    embed = oarlock.SparseEmbedding(4, gpu_memory=PAGE).to(DEVICE).eval()
+    ids = torch.arange(400)
+    weights = torch.randn(400, 4)
+    embed.write_rows(ids, weights)
+    first, second, third = in_a_dataset([ids[:200], ids[200:].repeat(2), ids[:200]])
+    embed(first["a"])
+    embed(first["b"])
+    if not INTERPRETED:
+        torch.cuda.synchronize()
+    for page in embed._backing.table._rows.pages._pages[1:]:
+        page.zero_()
+    assert torch.equal(embed(second).cpu().view(-1, 4), weights[200:].repeat(2, 1))
+    assert not embed(third)[-1].any()
+
+
+@pytest.mark.parametrize("rule", [RULES[2], RULES[3]], ids=["plain", "l2"])
+def test_a_row_that_changes_after_it_was_copied_ahead_is_read_anew(rule):
+    def run(**options):
+        random = torch.Generator().manual_seed(0)
+        batches = in_a_dataset([torch.randint(200 + 40 * step, (200,), generator=random) for step in range(8)])
+
+        def look_up(embed, step):
+            if step == 5:
+                embed.write_rows(torch.arange(300), torch.ones(300, 4))
+            if step == 7:
+                assert embed.shrink(max_idle=1)
+            return embed(batches[step]["a"]) * embed(batches[step]["b"])
+
+        return train(oarlock.SparseEmbedding(4, optimizer=rule, init_range=0.5, **options).to(DEVICE), look_up, 8)
+
+    torch.testing.assert_close(run(gpu_memory=PAGE), run(), rtol=0, atol=0)
+
+
 def test_a_table_moves_either_way_with_all_its_state(monkeypatch):
     def look_up(embed, step):
         return embed(slots_of(step, rows=20))
@@ -186,6 +228,11 @@ def test_against_a_dict_through_everything_that_can_happen():
     class Machine(TableMachine):
         device = DEVICE
         gpu_memory = 3 * PAGE
+
+        @invariant()
+        def every_row_is_copied_ahead(self):
+            if self.embed._backing.on_gpu:  # A deep copy's rows move there at its first lookup.
+                self.embed._backing.table.prefetch(tensor(self.rows))
 
     examples, steps = (4, 10) if INTERPRETED else (40, 25)
     limits = settings(max_examples=examples, stateful_step_count=steps, deadline=None, derandomize=True)

@@ -107,10 +107,13 @@ class Slots:
     def _shape(self) -> tuple[int, ...]:
         return (len(self),) if isinstance(self._key, str) else (len(self), len(self.names))
 
+    def _batches_ahead(self) -> Sequence["Slots"]:
+        """All the slots of each batch that the dataset has read ahead."""
+        return (self._root if self._root is not None else self)._upcoming
+
     def _ahead(self) -> list["Slots"]:
-        """The same selection from each batch that the dataset has read ahead."""
-        upcoming = (self._root if self._root is not None else self)._upcoming
-        return [slots if self._key is None else slots[self._key] for slots in upcoming]
+        """The same selection from each of those."""
+        return [slots if self._key is None else slots[self._key] for slots in self._batches_ahead()]
 
 
 class Stamp(NamedTuple):

@@ -239,12 +239,15 @@ class SparseEmbedding(torch.nn.Module):
             zeros = blank(self._backing, handle, (*shape, self.dim))
             return zeros if training else zeros.detach()
         self._follow_model()
+        with_gradients = []
         if capture.is_capturing():
-            fetching.check_capture(self._backing, handle, source, training=training)
+            fetching.check_capture(self._backing, source, training=training)
+            if training and torch.is_grad_enabled() and not handle.has_gradient_from_capture:
+                with_gradients = capture.parameters_with_gradients()
         per_cell = self._per_cell(shape, clicks, shows)
         fetched = fetching.fetch(self._backing, source, self.padding_id, how, training=training)
         tally = fetched.tally() | {name: fetched.totals(values) for name, values in per_cell.items() if training}
-        lookup = Lookup(self._backing, handle, fetched, (*shape, self.dim), tally)
+        lookup = Lookup(self._backing, handle, fetched, (*shape, self.dim), tally, with_gradients)
         return (lookup.tracked() if training else lookup.forward()).to(handle.device, handle.dtype)
 
     def _check_caller(self, *, training: bool) -> None:

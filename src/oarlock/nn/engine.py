@@ -1,10 +1,7 @@
 """The sparse half of a step: fetching rows for a model's tables, and committing their gradients together."""
 
 import collections
-import weakref
 from collections.abc import Callable, Mapping
-
-import torch
 
 from oarlock.data.slots import Slots
 from oarlock.errors import ConfigError
@@ -45,15 +42,6 @@ class Engine:
         self.on_gradient: Callable[[], None] = lambda: None
         self._prefetchers: dict[str, RowPrefetcher] = {}
         self._staged = False
-        self._optimizers: weakref.WeakSet[torch.optim.Optimizer] = weakref.WeakSet()
-
-    def note_optimizer(self, optimizer: torch.optim.Optimizer) -> None:
-        self._optimizers.add(optimizer)
-
-    def has_dense_gradients(self) -> bool:
-        """Whether a parameter that is stepped along with these tables has a `.grad`."""
-        groups = [group for optimizer in self._optimizers for group in optimizer.param_groups]
-        return any(parameter.grad is not None for group in groups for parameter in group["params"])
 
     def add(self, table: Table) -> None:
         self.tables[table.spec.name] = table

@@ -8,7 +8,6 @@ import torch
 from oarlock.data.slots import Slots
 from oarlock.nn import capture, plan, pooling
 from oarlock.nn.backing import Backing
-from oarlock.nn.handle import Handle
 from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Cells, Pooling
 from oarlock.profiler import phases
@@ -92,10 +91,19 @@ def fetch_nothing(backing: Backing, *, training: bool) -> None:
         table.look_up(nothing, nothing, backing.engine.missing(training=training))
 
 
-def check_capture(backing: Backing, handle: Handle, source: Source, *, training: bool) -> None:
+def prefetch_on_gpu(backing: Backing, slots: Slots) -> None:
+    """Tell the table of the batch after `slots`, once however many selections from them it is asked for."""
+    table = backing.table
+    assert isinstance(table, GpuLookups)
+    for coming in slots._batches_ahead()[:1]:
+        if id(table) not in plan.work_for(coming):
+            plan.work_for(coming)[id(table)] = True
+            table.prefetch(plan.as_int64(coming.ids))
+
+
+def check_capture(backing: Backing, source: Source, *, training: bool) -> None:
     """Raise unless a CUDA graph could replay this lookup with other ids, and after further steps."""
     ids = _single_ids(source)
-    begins_gradient = training and torch.is_grad_enabled() and not handle.has_gradient_from_capture
     reason = None
     if not backing.on_gpu or not backing.table.group.private:
         reason = "its rows are on the host, or in other processes"
@@ -105,8 +113,6 @@ def check_capture(backing: Backing, handle: Handle, source: Source, *, training:
         reason = "it has an l2 penalty or a ShowClickEntry"
     elif backing.engine.missing(training=training) == "create":
         reason = "no optimizer has stepped it yet; take a step first, or call eval()"
-    elif begins_gradient and (handle.grad is not None or backing.engine.has_dense_gradients()):
-        reason = "a replay replaces its gradient, and cannot add to one. Call zero_grad(set_to_none=True) first"
     if reason is not None:
         raise capture.refusal(backing.spec.name, reason)
 
@@ -125,6 +131,8 @@ def _fetch_on_gpu(backing: Backing, source: Source, padding: int | None, how: Po
     table = backing.table
     assert isinstance(table, GpuLookups)
     with phases.during(phases.PULL):
+        if isinstance(source, Slots) and not capture.is_capturing():
+            prefetch_on_gpu(backing, source)
         if (ids := _single_ids(source)) is not None:
             wanted = gpu_plan.of_tensor(plan.as_int64(ids), padding, table.device)
         else:

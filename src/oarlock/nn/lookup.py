@@ -6,7 +6,7 @@ from typing import Any, cast
 import torch
 
 from oarlock.errors import ConfigError
-from oarlock.nn import context, stepping
+from oarlock.nn import capture, context, stepping
 from oarlock.nn.backing import Backing
 from oarlock.nn.fetching import Fetched
 from oarlock.nn.handle import Handle
@@ -25,6 +25,8 @@ class Lookup:
     shape: tuple[int, ...]
     # The distinct ids, their counts, and any shows and clicks.
     tally: dict[str, Any]
+    # If a CUDA graph is being captured: the parameters that had a gradient from before it.
+    with_gradients: list[torch.nn.Parameter]
 
     def forward(self) -> torch.Tensor:
         # Detached from its base, or autograd would forbid the caller to change it in place.
@@ -63,6 +65,7 @@ class Lookup:
                     f"torch.autograd.grad cannot return the gradient of table {name!r}; call backward(), "
                     "or ask only for the dense modules' parameters"
                 ) from None
+        capture.refuse_accumulation(name, self.with_gradients)
 
 
 class _Lookup(torch.autograd.Function):

@@ -150,7 +150,6 @@ def _take(optimizer: torch.optim.Optimizer) -> None:
             update = table.handle.take_gradient()
             if update is not None:
                 _check_optimizer(optimizer, table)
-                table._backing.engine.note_optimizer(optimizer)
                 rate = table._backing.spec.optimizer.lr * rate_factor(group, optimizer)
                 steps.append(_Step(table, columns.scaled(update, -1 if group.get("maximize") else 1), rate))
     if not steps:  # A subclass's `step` that calls its parent's comes here twice, and `_taken` must survive that.

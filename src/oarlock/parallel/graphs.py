@@ -11,7 +11,7 @@ import torch
 from oarlock.data import Batch, Slots
 from oarlock.errors import ConfigError
 from oarlock.log import logger
-from oarlock.nn import plan
+from oarlock.nn import fetching, plan
 from oarlock.nn.dropout import RowDropout
 from oarlock.parallel import inputs
 from oarlock.parallel.optimizer import DistributedOptimizer
@@ -85,6 +85,8 @@ class _Graph:
             for name, tensor in self._tensors.items():
                 tensor.copy_(getattr(batch, name))
             self._ids.copy_(upload(batch.sparse.ids, self._ids.device))
+            for table in self._replica.tables.values():
+                fetching.prefetch_on_gpu(table._backing, batch.sparse)
             self._graph.replay()
         for parameter, gradient in self._gradients:
             parameter.grad = gradient

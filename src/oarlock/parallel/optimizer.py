@@ -70,7 +70,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
             inner.register_step_pre_hook(self._refuse_bypass)
         replica.statistics.take()
         replica.mode.engine.has_optimizer = True
-        replica.mode.engine.note_optimizer(inner)
         for table in replica.tables.values():
             stepping.unwatch(table)
         phases.claim()
@@ -105,9 +104,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         with self._others_tables_kept():
             self._replica.mode.discard()
-        others = self._others_tables()
-        for name, handle in self._replica.handles.items():
-            if name not in others:
+            for handle in self._replica.handles.values():  # Those that are set aside have no gradient to zero.
                 handle.zero_captured(set_to_none=set_to_none)
         inner = self._groups.optimizer
         if set_to_none and type(inner).zero_grad is torch.optim.Optimizer.zero_grad:

@@ -115,6 +115,10 @@ class GpuLookups(abc.ABC):
     def look_up(self, ids: torch.Tensor, counts: torch.Tensor, missing: Missing) -> torch.Tensor:
         """The weights of these distinct ids. Those of an id with a count of zero are left unwritten."""
 
+    @abc.abstractmethod
+    def prefetch(self, ids: torch.Tensor) -> None:
+        """The next batch has these ids. Start to bring those of their rows that are in host memory."""
+
 
 class TableGroup(Protocol):
     """The place where a job's tables live. Those of one model take a step together, in one exchange."""

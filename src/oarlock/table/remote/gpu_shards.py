@@ -103,6 +103,9 @@ class SpreadTable(RemoteTable, GpuLookups):
             rows = self.own.table.look_up(asked, torch.ones_like(asked), missing)
         return weights.index_copy_(0, route.places, route.back(rows))
 
+    def prefetch(self, ids: torch.Tensor) -> None:
+        """A shard learns which rows the workers want only in the lookup's own exchange."""
+
     def route(self, ids: torch.Tensor, counts: torch.Tensor, what: str) -> "_Route":
         """Agree on how many ids each worker has for each shard. The host waits for its GPU to count them."""
         shards = self.group.shards

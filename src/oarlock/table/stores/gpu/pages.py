@@ -54,8 +54,11 @@ class Pages:
     def read(self, rows: torch.Tensor, first_cell: int, length: int) -> torch.Tensor:
         """These cells of each row, with zeros for a row that is negative."""
         words = torch.zeros(len(rows), length, dtype=torch.int32, device=self._device)
-        self._copy(rows, first_cell, words, writing=False)
+        self.read_into(rows, first_cell, words)
         return words
+
+    def read_into(self, rows: torch.Tensor, first_cell: int, words: torch.Tensor) -> None:
+        self._copy(rows, first_cell, words, writing=False)
 
     def write(self, rows: torch.Tensor, first_cell: int, words: torch.Tensor) -> None:
         self._copy(rows, first_cell, words.contiguous(), writing=True)

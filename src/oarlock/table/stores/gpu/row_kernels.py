@@ -130,6 +130,7 @@ def pull(
     counts,
     rows,
     directory,
+    prefetched,
     key,
     reach,
     out,
@@ -139,16 +140,23 @@ def pull(
     TILE: tl.constexpr,
     COLUMNS: tl.constexpr,
 ):
-    """Write the weights of the ids that occur. One with no row has its first values, which `reach` may make zeros."""
+    """Write the weights of the ids that occur. One with no row has its first values, which `reach` may make zeros.
+
+    `prefetched` is the directory of a `HostRowPrefetcher`.
+    """
     pages = tl.load(directory + 3).to(tl.pointer_type(tl.int64))
+    lines = tl.load(prefetched).to(tl.pointer_type(tl.int32))
+    copies = tl.load(prefetched + 2).to(tl.pointer_type(tl.float32))
     i = tile(TILE)
     id = tl.load(ids + i, i < count, 0)
     occurs = tl.load(counts + i, i < count, 0) > 0
     row = tl.load(rows + i, i < count, -1)
     weights = cells_of(pages, row, WIDTH, PAGE_ROWS, tl.float32)[:, None] + WEIGHT
+    line = tl.load(lines + row, (row >= 0) & (row < tl.load(prefetched + 1)), -1).to(tl.int64)[:, None]
     for first in range(0, DIM, COLUMNS):
         column = first + tl.arange(0, COLUMNS)[None, :]
-        stored = tl.load(weights + column, (row >= 0)[:, None] & (column < DIM), 0.0)
+        copied = tl.load(copies + line * DIM + column, (line >= 0) & (column < DIM), 0.0)
+        stored = tl.load(weights + column, (row >= 0)[:, None] & (line < 0) & (column < DIM), copied)
         values = tl.where((row >= 0)[:, None], stored, _first_values(id, column, key, reach) + 0.0)
         tl.store(out + i[:, None] * DIM + column, values, occurs[:, None] & (column < DIM))
 

@@ -66,10 +66,12 @@ class GpuRows:
         launch(row_kernels.find, ids, counts, self._directory, rows, TILE=_PROBES)
         return rows
 
-    def pull(self, ids: torch.Tensor, counts: torch.Tensor, rows: torch.Tensor, *, first_values: bool) -> torch.Tensor:
-        """Each id's weights. Where its count is zero they are left unwritten."""
+    def pull(
+        self, ids: torch.Tensor, counts: torch.Tensor, rows: torch.Tensor, prefetched: torch.Tensor, *, first: bool
+    ) -> torch.Tensor:
+        """Each id's weights. Where its count is zero they are left unwritten. `first` gives new ids first values."""
         out = torch.empty(len(ids), self._dim, dtype=torch.float32, device=self._device)
-        arguments = (counts, rows, self._directory, self._key, self._reach if first_values else 0.0, out)
+        arguments = (counts, rows, self._directory, prefetched, self._key, self._reach if first else 0.0, out)
         launch(row_kernels.pull, ids, *arguments, DIM=self._dim, **self.pages.constants, **tiling(self._dim))
         return out
 

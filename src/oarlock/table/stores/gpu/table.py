@@ -19,6 +19,7 @@ from oarlock.table.shard import Missing, Sizes
 from oarlock.table.spec import TableSpec
 from oarlock.table.stores.gpu import optimizer_kernel, row_kernels
 from oarlock.table.stores.gpu.admission import GpuWaiting
+from oarlock.table.stores.gpu.prefetch import HostRowPrefetcher
 from oarlock.table.stores.gpu.rows import GpuRows, new_directory
 from oarlock.table.stores.local import DeviceTable
 
@@ -42,6 +43,7 @@ class GpuTable(DeviceTable):
         self.device = device
         self._gpu_bytes = gpu_bytes
         self._directory = new_directory(device)
+        self._prefetcher = HostRowPrefetcher(spec.dim, device)
         self._scoring = spec.entry(options.ShowClickEntry) or options.ShowClickEntry()
         # The steps that the rows have taken, counted on from those that they were loaded with.
         self._applied = 0
@@ -54,16 +56,23 @@ class GpuTable(DeviceTable):
         if missing == "create":
             self._changed()
             rows = self._rows.insert(ids, rows, counts > 0, step=self._applied)
-        weights = self._rows.pull(ids, counts, rows, first_values=missing == "first")
+        weights = self._rows.pull(ids, counts, rows, self._prefetcher.directory, first=missing == "first")
         return weights * self._remaining(rows, self._applied) if self.spec.has_penalty else weights
 
+    def prefetch(self, ids: torch.Tensor) -> None:
+        if self._rows.most > self._rows.pages.gpu_rows:
+            on_gpu = upload(ids, self.device).contiguous()
+            self._prefetcher.start(self._rows.pages, self._rows.find(on_gpu, torch.ones_like(on_gpu)))
+
     def apply(self, update: Update, step: int, lr: float, scale: float) -> None:
-        self._changed()
+        self._forget_summaries()
+        self._prefetcher.finish()
         update = Update(*(each if each is None else each.to(self.device).contiguous() for each in update))  # type: ignore[arg-type]
         assert update.gradient is not None
         gradient = update.gradient if scale == 1 else update.gradient * scale
         ids = update.ids
         found = self._rows.find(ids, update.counts)
+        self._prefetcher.forget(found)
         wanted = update.counts > 0
         if self.spec.filters:
             wanted = self._waiting.admit(self.spec, ids, update.counts * (found < 0), step)
@@ -182,6 +191,7 @@ class GpuTable(DeviceTable):
         self._steps_taken += 1
         if self._steps_taken == self._next_promotion:
             self._next_promotion += min(self._steps_taken, _MOST_STEPS_BETWEEN_PROMOTIONS)
+            self._changed()
             self._rows.promote()
 
     def _columns(self, rows: torch.Tensor, names: Sequence[str]) -> dict[str, NDArray[Any]]:
@@ -221,6 +231,11 @@ class GpuTable(DeviceTable):
         return buckets, {"ids": ids[order], "marks": marks[order]}
 
     def _changed(self) -> None:
+        """Any row is about to change, or to move."""
+        self._prefetcher.forget_all()
+        self._forget_summaries()
+
+    def _forget_summaries(self) -> None:
         for cached in ("_heads", "_rows_in_order", "_waiting_in_order"):
             vars(self).pop(cached, None)
 
