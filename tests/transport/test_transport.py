@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
+import torch
 import trustme
 from processes import finish, free_port, oarlock, running_server, wait_for
 
@@ -146,6 +147,22 @@ def test_arrays_of_every_shape_cross_whole():
     assert received.fields == message.fields
     np.testing.assert_equal(received.arrays, arrays)
     np.testing.assert_equal(received.parts[0].parts[0].arrays, UPDATE)
+
+
+@pytest.mark.parametrize("in_this_process", [False, True])
+def test_a_large_dense_vector_is_the_callers_to_change(in_this_process):
+    vector = torch.arange(100_001.0)
+    with serving() as address:
+        client = Client([service.Service() if in_this_process else Caller("server 0", address)], session="one")
+        CLIENTS.append(client)
+        client.open()
+        group = RemoteGroup(client)
+        group.set_dense("w", vector)
+        first = group.add_dense("w", vector)
+        second = group.add_dense("w", vector)()
+        assert torch.equal(first(), 2 * vector) and torch.equal(second, 3 * vector)
+        second.zero_()
+        assert torch.equal(group.add_dense("w", vector)(), 4 * vector)
 
 
 class Relay:

@@ -94,7 +94,7 @@ class Listener:
                     if request.size == len(wire.WATCH) and request.tobytes() == wire.WATCH:
                         self.on_watch(connection)
                         break
-                    connection.sendall(self._answer(request))
+                    wire.send(connection, self._answer(request))
         del self._connections[connection]
 
     def _admit(self, connection: socket.socket) -> bool:
@@ -121,14 +121,14 @@ class Listener:
         connection.settimeout(None)
         return admitted
 
-    def _answer(self, data: wire.Bytes) -> bytes:
+    def _answer(self, data: wire.Bytes) -> list[memoryview]:
         try:
             request = wire.decode(data)
             handler = self._handlers.get(request.field("method", str))
             if handler is None:
                 raise ConfigError("it has another role in the job; check the address")
-            reply = wire.encode(handler(request))
-            if len(reply) > wire.MAX_BYTES:
+            reply = wire.pieces(handler(request))
+            if sum(map(len, reply)) > wire.MAX_BYTES:
                 raise ConfigError("the reply would be over 1 GiB; use smaller batches or more servers")
             return reply
         except (OarlockError, wire.NotYet) as error:
@@ -138,8 +138,8 @@ class Listener:
             return _failure(error, f"{type(error).__name__}: {error}")
 
 
-def _failure(error: Exception, text: str) -> bytes:
-    return wire.encode(Message({"error": type(error).__name__, "message": wire.printable(text)}))
+def _failure(error: Exception, text: str) -> list[memoryview]:
+    return wire.pieces(Message({"error": type(error).__name__, "message": wire.printable(text)}))
 
 
 def _stop_reading(connection: socket.socket) -> None:

@@ -1,6 +1,7 @@
 """The bytes of a message: two lengths, a MessagePack header, then each array's raw bytes at a multiple of 16."""
 
 import dataclasses
+import itertools
 import math
 import socket
 import struct
@@ -21,6 +22,8 @@ MAX_BYTES = 1 << 30
 _LENGTHS = struct.Struct("<QQ")
 _MAX_HEADER = 1 << 22
 _ALIGNMENT = 16
+# An array of this size costs more to copy than to send with a call of its own.
+_LARGE_BYTES = 256 << 10
 _TYPES = {np.dtype(code).str: np.dtype(code) for code in ("<u8", "<i8", "<u4", "<i4", "<f4", "<f8", "<u2", "<f2", "u1")}
 
 T = TypeVar("T")
@@ -126,6 +129,13 @@ def decode(data: Bytes) -> Message:
     except (msgspec.DecodeError, struct.error, ValueError, KeyError, OverflowError, RecursionError) as error:
         raise BadMessage(f"the header does not describe the message: {error}") from None
     return message
+
+
+def send(connection: socket.socket, message: Sequence[memoryview]) -> None:
+    """Send a message's `pieces`."""
+    for are_large, run in itertools.groupby(message, lambda piece: len(piece) >= _LARGE_BYTES):
+        for data in run if are_large else [memoryview(b"".join(run))]:
+            connection.sendall(data)
 
 
 def receive(connection: socket.socket) -> Bytes:

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from oarlock.errors import ConfigError
 from oarlock.table import columns, eviction, precision
 from oarlock.table.columns import Columns
-from oarlock.table.hashing import BUCKETS
+from oarlock.table.hashing import BUCKETS, frozen
 from oarlock.table.remote.pace import Pace
 from oarlock.table.rows import MAX_ROWS
 from oarlock.table.shard import Missing, Shard, Sizes
@@ -236,10 +236,11 @@ class Session:
         if "value" in request.arrays:
             self._dense[name] = array.copy()
         elif name in self._dense and self._dense[name].shape == array.shape:
-            self._dense[name] += array
+            # Never in place, since an earlier value may still be on its way to a worker.
+            self._dense[name] = np.add(self._dense[name], array, dtype=self._dense[name].dtype)
         else:
             raise BadMessage(f"there is no dense vector {name!r} of length {len(array)}")
-        return Message({}, {"value": self._dense[name].copy()})
+        return Message({}, {"value": frozen(self._dense[name])})
 
     def _shard(self, request: Message) -> Shard:
         if (name := request.field("table", str)) not in self._shards:

@@ -97,8 +97,11 @@ class RemoteGroup:
         replies = self.client.send("dense", requests)
 
         def wait() -> torch.Tensor | None:
-            values = [reply.arrays["value"] for reply in replies()]
-            return torch.from_numpy(np.concatenate(values)) if values else None
+            pieces = [reply.arrays for reply in replies()]
+            if not pieces:
+                return None
+            # A shard in this process answers with its own array, which is read-only.
+            return torch.from_numpy(np.require(columns.concatenate(pieces)["value"], requirements="W"))
 
         return wait
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from oarlock.table import columns
 from oarlock.table.columns import Columns
-from oarlock.table.hashing import BUCKETS, HALF, mix
+from oarlock.table.hashing import BUCKETS, HALF, frozen, mix
 from oarlock.table.remote.pace import Pace
 from oarlock.table.remote.replicas.journal import Journal
 from oarlock.table.remote.session import Session, TableUpdate
@@ -65,7 +65,7 @@ class ReplicatedSession(Session):
         key = call.fields.get("table", call.fields.get("name"))
         if is_edit(method, call):
             if key in self._taken_over:
-                return Message({"dropped": 0}, {"value": self._dense[key].copy()} if key in self._dense else {})
+                return Message({"dropped": 0}, {"value": frozen(self._dense[key])} if key in self._dense else {})
             self.journal.edits[worker] = call.field("edits", int)
         if "difference" in call.arrays and (key in self._taken_over or self._is_repeat(worker, call)):
             call = dataclasses.replace(call, arrays={"difference": np.zeros_like(call.arrays["difference"])})
