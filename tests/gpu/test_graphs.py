@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 from unittest import mock
 
 import pytest
@@ -210,9 +211,54 @@ def test_a_capture_whose_replays_would_add_up_only_the_dense_gradients_is_refuse
         model(ids).backward()
 
 
+def a_second_graph(model, optimizer):
+    captured(model, optimizer)
+
+
+def a_plain_tensor_with_a_gradient(model, optimizer):
+    model.factor = torch.ones((), device=DEVICE, requires_grad=True)
+    eager_step(model, optimizer, batch(0)[:9], model.factor)
+    optimizer.zero_grad()
+
+
+def a_frozen_collector(model, optimizer):
+    eager_step(model, optimizer, batch(0)[:9])
+    gc.freeze()
+
+
+@pytest.mark.filterwarnings("ignore:The CUDA Graph is empty")
+@pytest.mark.parametrize("before", [a_second_graph, a_plain_tensor_with_a_gradient, a_frozen_collector])
+def test_no_old_gradient_escapes_the_check(before):
+    model = Net().to(DEVICE)
+    model.factor = 1.0
+    ids = batch(0)[:9]
+    before(model, plain(model))
+    try:
+        with pytest.raises(oarlock.ConfigError, match="CUDA graph cannot"), torch.cuda.graph(torch.cuda.CUDAGraph()):
+            model(ids, model.factor).backward()
+    finally:
+        gc.unfreeze()
+
+
+def test_zero_grad_may_come_between_a_captures_passes():
+    model = Net().to(DEVICE)
+    optimizer = plain(model)
+    warm_up(model, optimizer)
+    ids = batch(1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        loss = model(ids)
+        optimizer.zero_grad()
+        loss.backward()
+    graph.replay()
+    optimizer.step()
+    assert len(model.embed) == len(torch.cat([batch(0), batch(1)]).unique())
+
+
 def test_another_models_gradients_do_not_stop_a_capture():
     other = Net().to(DEVICE)
     other(batch(0)[:9]).backward()
+    sparse = nn.Parameter(torch.eye(2).to_sparse())
+    torch.sparse.sum(sparse).backward()
     model = Net().to(DEVICE)
     optimizer = plain(model)
     graph, ids = captured(model, optimizer)

@@ -156,6 +156,28 @@ def test_a_row_that_changes_after_it_was_copied_ahead_is_read_anew(rule):
     torch.testing.assert_close(run(gpu_memory=PAGE), run(), rtol=0, atol=0)
 
 
+@pytest.mark.parametrize("hook", [lambda g: g + 1, lambda g: g / g.norm(dim=1, keepdim=True), lambda g: g - g.mean(0)])
+def test_a_hook_sees_only_the_ids_that_occur(hook):
+    def look_up(embed, step):
+        if not step:
+            embed.handle.register_hook(hook)
+        ids = torch.tensor([1, 1, 1, 2]) + step
+        return embed(ids) + embed(ids.flip(0))
+
+    assert_as_on_the_host(look_up)
+
+
+def test_a_table_that_was_loaded_in_inference_mode_trains():
+    def look_up(embed, step):
+        if step == 1:
+            state = copy.deepcopy(embed.state_dict())
+            with torch.inference_mode():
+                embed.load_state_dict(state)
+        return embed(slots_of(step))
+
+    assert_as_on_the_host(look_up)
+
+
 def test_a_table_moves_either_way_with_all_its_state(monkeypatch):
     def look_up(embed, step):
         return embed(slots_of(step, rows=20))

@@ -73,12 +73,40 @@ def test_a_table_that_admits_or_evicts_is_read_in_its_turn(rows, options):
     assert_same(rows, **options)
 
 
-@pytest.mark.parametrize("in_place", [False, True])
-def test_a_loop_may_change_a_batchs_ids(rows, in_place):
+EDITS = {
+    "replaced": lambda slots: setattr(slots, "ids", slots.ids % 7),
+    "in place": lambda slots: slots.ids.remainder_(7),
+    "through data": lambda slots: slots.ids.data.remainder_(7),
+    "through NumPy": lambda slots: slots.ids.numpy().__imod__(7),
+    "of a selection": lambda slots: slots["a"].ids.remainder_(7),
+}
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_a_loop_may_change_a_batchs_ids(rows, edit):
     def fold(step, model, batch):
-        batch.sparse.ids = batch.sparse.ids.remainder_(7) if in_place else batch.sparse.ids % 7
+        EDITS[edit](batch.sparse)
 
     assert_same(rows, fold)
+
+
+@pytest.mark.parametrize("edit", EDITS)
+def test_changed_ids_are_the_ones_that_are_read_in_inference_mode(rows, edit):
+    embed = oarlock.SparseEmbedding(1).eval()
+    embed.write_rows(torch.arange(30), torch.arange(30.0)[:, None])
+    with torch.inference_mode():
+        for batch in ahead_scenarios.dataset(rows):
+            expected = batch.sparse["a"].ids % 7
+            EDITS[edit](batch.sparse)
+            assert embed(batch.sparse["a"]).flatten().tolist() == expected.tolist()
+
+
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_selection_from_a_changed_selection_is_its_own(order):
+    slots = oarlock.Slots(["a", "b"], torch.tensor([10, 20]), torch.arange(3))
+    part = slots[["a", "b"]]
+    part.ids = part.ids % 7
+    assert [each["a"].ids.item() for each in [slots, part][::order]] == [10, 3][::order]
 
 
 def test_a_loop_may_copy_a_batch(rows):

@@ -257,3 +257,13 @@ def test_the_optimizers_step_hooks_run(lone_worker):
     embed(torch.tensor([5])).sum().backward()
     optimizer.step()
     assert heard == [0, 1]
+
+
+@pytest.mark.parametrize("method", ["forward", "sequence"])
+def test_weights_that_would_get_no_gradient_are_refused(method):
+    look_up = getattr(oarlock.SparseEmbedding(2), method)
+    slots = oarlock.Slots(["a"], torch.arange(3), torch.tensor([0, 3]), torch.ones(3, requires_grad=True))
+    with pytest.raises(oarlock.ConfigError, match="no gradient"):
+        look_up(slots["a"])
+    with torch.no_grad():
+        look_up(slots["a"])

@@ -41,6 +41,12 @@ def test_one_process_makes_the_update_of_plain_torch(lone_worker, name):
     assert_as_in_plain_torch(in_oarlock(EXACT[name]), EXACT[name])
 
 
+def test_a_table_takes_a_step_only_if_some_worker_has_a_gradient_for_it(results, lone_worker):
+    trained = {"for one row": 1, "of another optimizer": 4, "of neither optimizer": 4}
+    expected = {"frozen": 0, "in eval": 0, "unused": 0} | trained
+    assert results["steps of tables"] == update_cases.steps_of_tables() == expected
+
+
 @pytest.mark.parametrize("name", REFUSED)
 def test_a_loss_that_cannot_be_split_is_refused(results, name):
     assert REFUSED[name][1] in results[name]

@@ -48,6 +48,27 @@ def settled(model):
     return dict(zip(*(column.flatten().tolist() for column in model.embed.all_rows()), strict=True))
 
 
+def an_empty_last_slice_loses_no_accumulated_gradient(mode):
+    fleet.init(fleet.DistributedStrategy(mode=mode, k_steps=2))
+    model = oarlock.SparseEmbedding(1, optimizer=oarlock.SGD(1.0), init_range=0)
+    optimizer = fleet.distributed_optimizer(None, model)
+    for ids in (torch.tensor([1, 1, 2]), torch.tensor([], dtype=torch.int64)):
+        (-model(ids).sum()).backward()
+    optimizer.step()
+    fleet.save("model", model)
+    assert model.all_rows()[1].tolist() == [[4], [2]]
+
+
+def a_frozen_table_counts_no_steps(mode):
+    model, _, step = counter(mode=mode, k_steps=2)
+    step(torch.tensor([1]))
+    model.embed.requires_grad_(False)
+    for _ in range(9):
+        step(torch.tensor([1, 2]))
+    assert settled(model) == {1: 2}
+    assert model.embed.state_dict()["step"] == 1 and model.steps[0] == 20
+
+
 def a_frozen_worker_does_not_stop_the_other(mode):
     model, _, step = counter(mode=mode, k_steps=4)
     other = roles.worker().pids["worker-1"]
@@ -100,7 +121,7 @@ def a_validation_batch_that_waited_reads_todays_rows(mode):
         model.train()
         fleet.barrier_worker()
         for _ in range(2):
-            step(slots._ahead()[0].ids)
+            step(slots._batches_ahead()[0].ids)
         assert settled(model)
     batches.close()
 
@@ -205,6 +226,8 @@ SCENARIOS = [
     (reading_a_table_in_forward_leaves_the_parameters_alone,),
     (both_modes_count_every_id_once_and_geo_needs_fewer_messages,),
     *((bad_steps_can_be_skipped, mode) for mode in ("sync", "async", "geo")),
+    *((an_empty_last_slice_loses_no_accumulated_gradient, mode) for mode in ("async", "geo")),
+    *((a_frozen_table_counts_no_steps, mode) for mode in ("async", "geo")),
     (loading_a_state_dict_counts_once,),
     (geo_loses_no_gradient_to_a_look_at_the_table_and_reads_what_was_written,),
     (every_mode_learns,),

@@ -37,7 +37,7 @@ class Graph(NoWaits):
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         result = super().__torch_dispatch__(operator, types, args, kwargs)
-        if not operator.is_view:
+        if not operator.is_view and operator.namespace != "profiler":
             self.work.append(functools.partial(_repeat, operator, *_same_memory((args, kwargs or {}, result))))
         return result
 

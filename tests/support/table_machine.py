@@ -78,7 +78,7 @@ class TableMachine(RuleBasedStateMachine):
 
     @rule(ids=batches)
     def train(self, ids):
-        looked_up = self.embed(tensor(ids))
+        looked_up = self.embed(tensor(ids)[None])[0]  # One row, since a batch of none takes no step.
         assert looked_up[:, 0].tolist() == [self.rows[id]["value"] if id in self.rows else 0 for id in ids]
         looked_up.sum().backward()
         self.optimizer.step()

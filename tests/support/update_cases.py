@@ -106,6 +106,7 @@ class Case:
     strategy: dict = dataclasses.field(default_factory=dict)
     after_backward: Callable = lambda model: None
     fetches_early: bool = False
+    batches_a_step: int = 1
     tolerance: float = 2e-5
 
 
@@ -161,6 +162,8 @@ EXACT = {
     "batch norm, recomputed": Case(norm=nn.BatchNorm1d, strategy={"recompute": ["norm"]}, tolerance=2e-4),
     "reentrant checkpoints": Case(summed, Repeated),
     "clip_grad_norm_": Case(after_backward=clip_norm),
+    "accumulated, and clipped each time": Case(after_backward=clip_norm, batches_a_step=2),
+    "a last call with no rows": Case(lambda s: summed(s) + s.model(DATA[0][:0], DATA[1][:0]).sum()),
     "clip_grad_value_": Case(after_backward=lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.003)),
     "merged sums": Case(summed, strategy=MERGE),
     "merged class weights": Case(class_weighted, strategy=MERGE),
@@ -186,15 +189,19 @@ REFUSED = {
 def train(case, model, optimizer, batches, collectives):
     batches = iter(batches)
     batch = next(batches)
+    done = 0
     while batch is not None:
         ids, x, y, w = batch
         loss = case.loss(Seen(model, model(ids, x), y, w, *collectives))
         if case.fetches_early:
             batch = next(batches, None)
-        optimizer.zero_grad()
+        if done % case.batches_a_step == 0:
+            optimizer.zero_grad()
         loss.backward()
         case.after_backward(model)
-        optimizer.step()
+        done += 1
+        if done % case.batches_a_step == 0:
+            optimizer.step()
         if not case.fetches_early:
             batch = next(batches, None)
 
@@ -280,6 +287,23 @@ def built_in_masks():
     return torch.cat(masks)
 
 
+def steps_of_tables():
+    """How many steps each table counts in four of its model's. Rows decay and go idle by that count."""
+    fleet.init()
+    names = ["frozen", "in eval", "unused", "for one row", "of another optimizer", "of neither optimizer"]
+    model = fleet.distributed_model(nn.ModuleDict({name: oarlock.SparseEmbedding(2) for name in names}))
+    groups = [[*model[name].parameters()] for name in ("frozen", "of another optimizer")]
+    optimizers = [fleet.distributed_optimizer(torch.optim.SGD(group, LR), model) for group in groups]
+    model["frozen"].requires_grad_(False)
+    model["in eval"].eval()
+    for (ids,) in fleet.distributed_loader(TensorDataset(torch.arange(ROWS)), batch_size=BATCH):
+        used = [name for name in names if name != "unused" and (name != "for one row" or BATCH - 1 in ids)]
+        sum(model[name](ids).sum() for name in used).backward()
+        for optimizer in optimizers:
+            optimizer.step()
+    return {name: int(table.state_dict()["step"]) for name, table in model.items()}
+
+
 def outcome(function, *arguments):
     try:
         return function(*arguments)
@@ -295,6 +319,7 @@ def main():
     results["weights drift"] = drifting(lambda model, _: model.last.bias.data.add_(0.01))
     results["saving after drift"] = outcome(saving_after_drift)
     results["table outside"] = outcome(table_outside_the_model)
+    results["steps of tables"] = steps_of_tables()
     results["dropout"] = dropout_masks()
     results["built-in dropout"] = built_in_masks()
     if fleet.worker_index() == 0:

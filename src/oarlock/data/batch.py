@@ -43,7 +43,7 @@ class Batch:
         # From memory that is not pinned, a copy may wait for the GPU's earlier work all the same.
         pins = non_blocking and self.dense.is_cpu and torch.device(device).type == "cuda"
         moved = {
-            name: (tensor.pin_memory() if pins else tensor).to(device, non_blocking=non_blocking)
+            name: (tensor.contiguous().pin_memory() if pins else tensor).to(device, non_blocking=non_blocking)
             for name, tensor in vars(self).items()
             if isinstance(tensor, torch.Tensor)
         }

@@ -1,17 +1,28 @@
 """The ids of a batch."""
 
 import functools
-import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from oarlock.data.parsing.spelling import Origin
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
+
+# The name of one slot, or those of several.
+Key = str | tuple[str, ...]
+
+
+class _Selection(NamedTuple):
+    """The tensors that a selection handed out, its own selections, and the digest that it had when it was made."""
+
+    tensors: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+    selections: "dict[Key, _Selection]"
+    digest: int
 
 
 class Slots:
@@ -48,9 +59,8 @@ class Slots:
         # How this object was selected from the batch's own, so that a table can make the same
         # selection from the batches to come and prepare their ids while this one trains.
         self._root: Slots | None = None
-        self._key: str | tuple[str, ...] | None = None
-        self._selections: dict[str | tuple[str, ...], tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]] = {}
-        self._stamp: Stamp | None = None
+        self._key: Key | None = None
+        self._selections: dict[Key, _Selection] = {}
         # Set by datasets: the slots of the next batches, nearest first.
         self._upcoming: Sequence[Slots] = ()
         # Set by datasets: the schema, format and spelling that the batch was read with.
@@ -67,21 +77,17 @@ class Slots:
 
     def __getitem__(self, key: str | Sequence[str]) -> "Slots":
         key = key if isinstance(key, str) else tuple(key)
-        names = (key,) if isinstance(key, str) else key
-        chosen = _positions(self.names, names)
-        root = self._root if self._root is not None else self
-        if root._stamp is None or not root._stamp.fits(root):
-            root._stamp = Stamp.of(root)
-            root._selections = {}
-        if key not in root._selections:
-            source, offsets = _select(self.offsets.numpy(), len(self), len(self.names), chosen)
-            index = torch.from_numpy(source)
-            weights = None if self.weights is None else self.weights[index]
-            root._selections[key] = (self.ids[index], torch.from_numpy(offsets), weights)
-        selection = Slots(names, *root._selections[key], rows=len(self))
-        selection._root = root
-        selection._key = key
-        selection._prepared = root._prepared
+        selection = self._select(key)
+        if selection.weights is not None and selection.weights.requires_grad:
+            return selection
+        # Asking again gives the same tensors, with any changes made to them, unless these slots have changed.
+        digest = selection._digest()
+        known = self._selections.get(key)
+        if known is None or known.digest != digest:
+            known = _Selection((selection.ids, selection.offsets, selection.weights), {}, digest)
+            self._selections[key] = known
+        selection.ids, selection.offsets, selection.weights = known.tensors
+        selection._selections = known.selections
         return selection
 
     def last(self, counts: Mapping[str, int]) -> "Slots":
@@ -111,25 +117,24 @@ class Slots:
         """All the slots of each batch that the dataset has read ahead."""
         return (self._root if self._root is not None else self)._upcoming
 
-    def _ahead(self) -> list["Slots"]:
-        """The same selection from each of those."""
-        return [slots if self._key is None else slots[self._key] for slots in self._batches_ahead()]
+    def _select(self, key: Key) -> "Slots":
+        names = (key,) if isinstance(key, str) else key
+        source, offsets = _select(self.offsets.numpy(), len(self), len(self.names), _positions(self.names, names))
+        index = torch.from_numpy(source)
+        weights = None if self.weights is None else self.weights[index]
+        selection = Slots(names, self.ids[index], torch.from_numpy(offsets), weights, rows=len(self))
+        selection._root = self._root if self._root is not None else self
+        selection._key = key
+        selection._prepared = self._prepared
+        return selection
 
-
-class Stamp(NamedTuple):
-    """Tells whether work that was done ahead still holds: a loop may change a batch's ids before it looks them up."""
-
-    tensors: tuple[torch.Tensor | None, ...]
-    versions: list[int]
-
-    @classmethod
-    def of(cls, slots: Slots) -> "Stamp":
-        tensors = slots.ids, slots.offsets, slots.weights
-        return cls(tensors, [each._version for each in tensors if each is not None and not each.is_inference()])
-
-    def fits(self, slots: Slots) -> bool:
-        now = Stamp.of(slots)
-        return now.versions == self.versions and all(map(operator.is_, now.tensors, self.tensors))
+    def _digest(self) -> int:
+        """Tells whether earlier work still holds. Torch's versions would miss a change through NumPy or `.data`."""
+        digest = xxhash.xxh3_64()
+        for tensor in (self.ids, self.offsets, self.weights):
+            if tensor is not None:
+                digest.update(np.ascontiguousarray(tensor.numpy(force=True)).data)
+        return digest.intdigest()
 
 
 @functools.lru_cache(maxsize=4096)

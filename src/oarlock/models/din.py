@@ -28,7 +28,8 @@ class DIN(Model):
             history, mask = self.sequence(batch, slot)
             rows, places = self.real(batch, mask)
             earlier = history[rows, places]
-            query = fields[item].index_select(0, rows)
+            # Each device has one way of picking rows whose gradient is added up in a fixed order.
+            query = fields[item].index_select(0, rows) if rows.is_cpu else fields[item][rows]
             weights = self.unit(torch.cat([earlier, query, earlier * query, earlier - query], 1))
             padded = history.new_zeros(mask.shape).index_put((rows, places), weights.squeeze(1).to(history.dtype))
             fields[slot] = (padded.unsqueeze(2) * history).sum(1)  # The rows of padding are zeros.

@@ -6,6 +6,9 @@ import torch
 
 from oarlock.errors import ConfigError
 
+# The parameters that have a gradient from before a captured lookup, each with that gradient.
+OldGradients = list[tuple[torch.Tensor, torch.Tensor]]
+
 
 def is_capturing() -> bool:
     return torch.cuda.is_initialized() and torch.cuda.is_current_stream_capturing()
@@ -15,18 +18,25 @@ def refusal(table: str, reason: str) -> ConfigError:
     return ConfigError(f"a CUDA graph cannot hold this lookup of table {table!r}: {reason}")
 
 
-def parameters_with_gradients() -> list[torch.nn.Parameter]:
+def old_gradients(table: str, handle: torch.Tensor) -> OldGradients:
     """All in the process, since a table cannot know its model, or who steps the rest of it. A capture is rare."""
-    parameters = [each for each in gc.get_objects() if issubclass(type(each), torch.nn.Parameter)]
-    return [parameter for parameter in parameters if parameter.requires_grad and parameter.grad is not None]
+    tensors = [each for each in gc.get_objects() if issubclass(type(each), torch.Tensor)]
+    if not any(tensor is handle for tensor in tensors):
+        raise refusal(table, "gc.freeze() hides its model's gradients from a check. Call that after the capture")
+    leaves = [tensor for tensor in tensors if tensor.requires_grad and tensor.is_leaf]
+    return [(leaf, leaf.grad) for leaf in leaves if leaf.grad is not None and leaf.layout == torch.strided]
 
 
-def refuse_accumulation(table: str, with_gradients: list[torch.nn.Parameter]) -> None:
-    """Called in backward. Replays would add up the gradients of those parameters that it reaches, but not a table's."""
-    for parameter in with_gradients:
-        if torch._C._will_engine_execute_node(torch.autograd.graph.get_gradient_edge(parameter).node):
-            reason = "a replay replaces its gradient, and cannot add to one. Call zero_grad(set_to_none=True) first"
-            raise refusal(table, f"{reason}, on every optimizer")
+def refuse_accumulation(table: str, old: OldGradients) -> None:
+    """Called in backward. Replays would add to the old gradients that it reaches, but never to a table's."""
+    for leaf, gradient in old:
+        node = torch.autograd.graph.get_gradient_edge(leaf).node
+        if leaf.grad is gradient and torch._C._will_engine_execute_node(node):
+            raise refusal(
+                table,
+                "a replay replaces its gradient, and cannot add to one. Capture one backward pass, "
+                "and first call zero_grad(set_to_none=True) on every optimizer",
+            )
 
 
 def refuse_step() -> None:

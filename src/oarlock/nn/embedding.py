@@ -140,6 +140,7 @@ class SparseEmbedding(torch.nn.Module):
         With a `ShowClickEntry`, `clicks` and `shows` give a number for each row, by default 0 and 1.
         """
         if isinstance(ids, Slots):
+            _refuse_learned_weights(ids)
             return self._look_up(ids, ids._shape, self.pooling if pooling is None else _checked(pooling), clicks, shows)
         if not isinstance(ids, torch.Tensor):
             raise ConfigError(f"{_OWNER} looks up batch.sparse or an int64 tensor, not a {type(ids).__name__}")
@@ -163,6 +164,7 @@ class SparseEmbedding(torch.nn.Module):
             raise ConfigError('sequence() takes one slot, such as batch.sparse["history"]')
         if capture.is_capturing():
             raise capture.refusal(self.name, "sequence() works on the host")
+        _refuse_learned_weights(slot)
         ids, offsets, factors = plan.checked(slot)
         real = np.flatnonzero(ids != np.uint64(self.padding_id)) if self.padding_id is not None else np.arange(len(ids))
         ends = np.searchsorted(real, offsets)
@@ -239,15 +241,15 @@ class SparseEmbedding(torch.nn.Module):
             zeros = blank(self._backing, handle, (*shape, self.dim))
             return zeros if training else zeros.detach()
         self._follow_model()
-        with_gradients = []
+        old_gradients = []
         if capture.is_capturing():
-            fetching.check_capture(self._backing, source, training=training)
-            if training and torch.is_grad_enabled() and not handle.has_gradient_from_capture:
-                with_gradients = capture.parameters_with_gradients()
+            fetching.check_capture(self._backing, handle, source, training=training)
+            if training and torch.is_grad_enabled():
+                old_gradients = capture.old_gradients(self.name, handle)
         per_cell = self._per_cell(shape, clicks, shows)
         fetched = fetching.fetch(self._backing, source, self.padding_id, how, training=training)
         tally = fetched.tally() | {name: fetched.totals(values) for name, values in per_cell.items() if training}
-        lookup = Lookup(self._backing, handle, fetched, (*shape, self.dim), tally, with_gradients)
+        lookup = Lookup(self._backing, handle, fetched, (*shape, self.dim), tally, old_gradients)
         return (lookup.tracked() if training else lookup.forward()).to(handle.device, handle.dtype)
 
     def _check_caller(self, *, training: bool) -> None:
@@ -323,6 +325,14 @@ class SparseEmbedding(torch.nn.Module):
         snapshot = {name: array.view(_UNSIGNED.get(array.dtype.type, array.dtype)) for name, array in arrays.items()}
         if problem := self._backing.restore(snapshot):
             error_msgs.append(f"the rows for table {self.name!r} do not fit it: {problem}")
+
+
+def _refuse_learned_weights(slots: Slots) -> None:
+    if slots.weights is not None and slots.weights.requires_grad and torch.is_grad_enabled():
+        raise ConfigError(
+            "a lookup gives the weights of ids no gradient. Detach them, or to learn them, look up the ids "
+            "without weights, as a tensor or with sequence(), and multiply the rows yourself"
+        )
 
 
 def _checked(pooling: Pooling) -> Pooling:

@@ -87,18 +87,18 @@ class Engine:
         """Step the tables on their gradients times `scale`. It need not wait for the shards."""
         self.has_optimizer = True
         known: dict[str, Step] = {}
-        prefetchers = {name: self._prefetchers[self._table(name).spec.name] for name in updates}
-        with self.group.together(background=all(each.can_run_ahead for each in prefetchers.values())):
+        can_run_ahead = all(self._prefetchers[self._table(name).spec.name].can_run_ahead for name in updates)
+        with self.group.together(background=can_run_ahead):
             if self._staged:
                 self.group.apply([], scale=scale)
-            elif self.group.workers > 1:
+            elif updates and self.group.workers > 1:
                 self.group.apply(self._next_steps(updates, rates), scale=scale)
-            else:  # A lone worker scales the step itself, so that its prefetchers can replay it exactly.
+            elif updates:  # A lone worker scales the step itself, so that its prefetchers can replay it exactly.
                 steps = self._next_steps({name: columns.scaled(each, scale) for name, each in updates.items()}, rates)
                 known = {name: step for name, step in zip(updates, steps, strict=True) if not on_gpu(updates[name])}
                 self.group.apply(steps)
             # Ask for the next batches' rows in the same exchange. Shards answer once they have applied the step.
-            for name, prefetcher in prefetchers.items():
+            for name, prefetcher in self._prefetchers.items():
                 prefetcher.follow(known.get(name))
         self.group.finish_step()
 
@@ -125,7 +125,8 @@ class Engine:
     def _upcoming(self, table: Table, slots: Slots, padding: int | None) -> Upcoming:
         if background.cores_are_full and not self.group.remote and table.spec.memory is None:
             return []  # Nothing would be gained by starting early.
-        return [(later, plan.prepare(later, padding, self.group.shards)) for later in slots._ahead()]
+        shards = self.group.shards
+        return [(batch, plan.prepare(batch, slots._key, padding, shards)) for batch in slots._batches_ahead()]
 
     def _table(self, name: str) -> Table:
         if name not in self.tables:
@@ -154,7 +155,6 @@ class DelayedEngine(Engine):
         self._local_steps = local_steps
         self._copies: dict[str, Copies] = {}
         self._held: list[Step] = []
-        self._committed = False
         self._unsent = 0
         self._replies: collections.deque[Callable[[], Mapping[str, Sizes]]] = collections.deque()
 
@@ -176,9 +176,9 @@ class DelayedEngine(Engine):
         return sum(map(squares, updates.values()))
 
     def commit(self, updates: Updates, rates: Rates, scale: float = 1.0) -> None:
-        self._committed = True
         for name, unscaled in updates.items():
             table = self._table(name)
+            table.step += 1
             update = columns.scaled(unscaled, scale)
             if name in self._copies:
                 # A flush since the lookups, as for `len`, has dropped the copies to be trained.
@@ -188,20 +188,16 @@ class DelayedEngine(Engine):
                 self._held.append(Step(table, Update.of(update), rates[name]))
 
     def end_step(self) -> None:
-        if not self._committed:  # A skipped step still counts, or `max_ahead` would stall the others.
-            nothing = {name: no_update(table) for name, table in self.tables.items()}
-            self.commit(nothing, dict.fromkeys(nothing, 0.0))
-        self._committed = False
-        self._unsent += 1
-        for table in self.tables.values():
-            table.step += 1
+        self._unsent += 1  # A skipped step counts too, or `max_ahead` would stall the others.
 
     def send(self) -> None:
         """Start to send the steps that are held, and to fetch the next batches' rows."""
         steps = self._held
         self._held = []
         if self._unsent:
-            steps += [Step(self._table(name), Update.of(each.drain()), 0.0) for name, each in self._copies.items()]
+            for name, copies in self._copies.items():
+                if (differences := copies.drain()) is not None:
+                    steps.append(Step(self._table(name), Update.of(differences), 0.0))
             self._replies.append(self.group.apply(steps, covered=self._unsent))
         self._unsent = 0
         for prefetcher in self._prefetchers.values():

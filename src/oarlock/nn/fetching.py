@@ -8,6 +8,7 @@ import torch
 from oarlock.data.slots import Slots
 from oarlock.nn import capture, plan, pooling
 from oarlock.nn.backing import Backing
+from oarlock.nn.handle import Handle
 from oarlock.nn.plan import Plan
 from oarlock.nn.pooling import Cells, Pooling
 from oarlock.profiler import phases
@@ -101,7 +102,7 @@ def prefetch_on_gpu(backing: Backing, slots: Slots) -> None:
             table.prefetch(plan.as_int64(coming.ids))
 
 
-def check_capture(backing: Backing, source: Source, *, training: bool) -> None:
+def check_capture(backing: Backing, handle: Handle, source: Source, *, training: bool) -> None:
     """Raise unless a CUDA graph could replay this lookup with other ids, and after further steps."""
     ids = _single_ids(source)
     reason = None
@@ -109,8 +110,8 @@ def check_capture(backing: Backing, source: Source, *, training: bool) -> None:
         reason = "its rows are on the host, or in other processes"
     elif ids is None or ids.device != backing.gpu:
         reason = "the ids must be a tensor on the table's GPU"
-    elif backing.spec.has_penalty or backing.spec.counts_clicks:
-        reason = "it has an l2 penalty or a ShowClickEntry"
+    elif backing.spec.has_penalty or backing.spec.counts_clicks or handle.has_hooks:
+        reason = "it has an l2 penalty, a ShowClickEntry or a hook on its gradient"
     elif backing.engine.missing(training=training) == "create":
         reason = "no optimizer has stepped it yet; take a step first, or call eval()"
     if reason is not None:

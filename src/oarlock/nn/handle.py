@@ -11,7 +11,7 @@ from torch.utils.hooks import RemovableHandle
 
 from oarlock.errors import ConfigError
 from oarlock.nn import capture
-from oarlock.nn.updates import merge, on_gpu, to_host
+from oarlock.nn.updates import merge, on_gpu, to_host, without_fillers
 from oarlock.runtime import comm
 from oarlock.table import columns
 from oarlock.table.columns import Columns
@@ -32,6 +32,7 @@ class Handle(torch.nn.Parameter):
 
     Attributes:
         partial: Whether each worker has only its part of the gradient.
+        is_gathered: Whether those parts have since been put together, for something that reads `grad`.
         backward_passes: How many have added to the gradient since it was last taken or cleared.
         read_in_eval: Whether the last lookup that could have had a gradient was in `eval()` mode.
     """
@@ -43,6 +44,7 @@ class Handle(torch.nn.Parameter):
 
     def __init__(self, data: torch.Tensor | None = None, requires_grad: bool = True) -> None:
         self.partial = False
+        self.is_gathered = False
         self.backward_passes = 0
         self.read_in_eval = False
         self._unmerged: list[Columns] = []
@@ -53,10 +55,7 @@ class Handle(torch.nn.Parameter):
         self._tally: Columns | None = None
         # The gradient that a CUDA graph's replays fill. Like a dense one, it lasts until it is set to None.
         self._captured: Columns | None = None
-        self._is_from_capture = False
         self._was_ever_captured = False
-        # Whether `grad` has been gathered from all workers.
-        self._whole = False
         self._allowed_version = _INITIAL_WRITES if data is None else self._version
 
     def __reduce_ex__(self, protocol: object) -> tuple[Any, ...]:
@@ -123,6 +122,8 @@ class Handle(torch.nn.Parameter):
 
     def add_gradient(self, update: Columns) -> None:
         """Called in backward with one lookup's gradient."""
+        if self._hooks:
+            update = without_fillers(update)
         for hook in self._hooks.values():
             if (changed := hook(torch.as_tensor(update["gradient"]))) is not None:
                 update = _with_gradient(update, changed)
@@ -143,9 +144,8 @@ class Handle(torch.nn.Parameter):
         """Make `update` the gradient."""
         self.grad = torch.as_tensor(update["gradient"]).to(self.device)
         self._tally = update
-        self._whole = False
-        self._is_from_capture = capture.is_capturing()
-        if self._is_from_capture:
+        self.is_gathered = False
+        if capture.is_capturing():
             self._captured = update
             self._was_ever_captured = True
         if update is self._captured:
@@ -165,7 +165,7 @@ class Handle(torch.nn.Parameter):
         if not fits:
             raise ConfigError("a table's gradient has a row for each id, and was replaced by one of another shape")
         update = _with_gradient(self._tally, gradient)
-        if self._whole:
+        if self.is_gathered:
             return columns.take(update, np.arange(comm.index(), len(gradient), comm.size()))
         return update
 
@@ -175,8 +175,8 @@ class Handle(torch.nn.Parameter):
         return update
 
     @property
-    def has_gradient_from_capture(self) -> bool:
-        return self.grad is not None and self._is_from_capture
+    def has_hooks(self) -> bool:
+        return bool(self._hooks)
 
     def refuse_parted_graph(self, table: str) -> None:
         """Called before a step. Raise if a replay may have left a gradient that this no longer holds."""
@@ -225,7 +225,7 @@ class Handle(torch.nn.Parameter):
             for worker in range(comm.size())
         ]
         self._tally = columns.merge(parts)
-        self._whole = True
+        self.is_gathered = True
         with torch._C.DisableTorchFunctionSubclass():
             self.grad.data = torch.from_numpy(self._tally["gradient"]).to(self.device)
 

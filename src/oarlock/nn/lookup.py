@@ -25,8 +25,8 @@ class Lookup:
     shape: tuple[int, ...]
     # The distinct ids, their counts, and any shows and clicks.
     tally: dict[str, Any]
-    # If a CUDA graph is being captured: the parameters that had a gradient from before it.
-    with_gradients: list[torch.nn.Parameter]
+    # Empty unless a CUDA graph is being captured.
+    old_gradients: capture.OldGradients
 
     def forward(self) -> torch.Tensor:
         # Detached from its base, or autograd would forbid the caller to change it in place.
@@ -65,7 +65,7 @@ class Lookup:
                     f"torch.autograd.grad cannot return the gradient of table {name!r}; call backward(), "
                     "or ask only for the dense modules' parameters"
                 ) from None
-        capture.refuse_accumulation(name, self.with_gradients)
+        capture.refuse_accumulation(name, self.old_gradients)
 
 
 class _Lookup(torch.autograd.Function):

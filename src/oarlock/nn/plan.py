@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, cast
 import numpy as np
 import torch
 
-from oarlock.data.slots import Slots, Stamp
+from oarlock.data.slots import Key, Slots
 from oarlock.errors import ConfigError
 from oarlock.kernels.jit import jit
 from oarlock.nn.pooling import NO_FACTORS, Cells
@@ -18,6 +18,7 @@ class Plan(NamedTuple):
     ids: Ids  # Distinct, grouped by shard, and without the padding id.
     counts: Ints
     cells: Cells
+    digest: int | None = None  # Of the slots, if the plan was made ahead.
 
     def totals(self, values: Floats) -> Floats:
         """Sum, for each distinct id, one value for each cell that it occurs in."""
@@ -65,21 +66,25 @@ def of_tensor(ids: torch.Tensor, padding: int | None, shards: int) -> Plan:
 
 def of_slots(slots: Slots, padding: int | None, shards: int) -> Plan:
     """The plan that `prepare` started for `slots`, unless they have been changed since, or else a new one."""
-    known = work_for(slots).get(("plan", slots._key, padding, shards))
-    if known is not None:
-        stamp, made = cast("tuple[Stamp, Future[Plan]]", known)
-        if stamp.fits(slots):
-            return made.result()
+    made = work_for(slots).get(("plan", slots._key, padding, shards))
+    if made is not None and not made.exception() and made.result().digest == slots._digest():
+        return cast(Plan, made.result())
     return make(*checked(slots), padding, shards)
 
 
-def prepare(slots: Slots, padding: int | None, shards: int) -> "Future[Plan]":
-    """Start to make the plan on another thread, once however many tables look these slots up."""
-    work = work_for(slots)
-    key = ("plan", slots._key, padding, shards)
+def prepare(batch: Slots, selection: Key | None, padding: int | None, shards: int) -> "Future[Plan]":
+    """Start to make the plan on another thread, once however many tables look this selection up."""
+
+    def plan() -> Plan:
+        slots = batch if selection is None else batch._select(selection)
+        digest = slots._digest()  # First, since the loop may get the batch and change it meanwhile.
+        return make(*checked(slots), padding, shards)._replace(digest=digest)
+
+    work = work_for(batch)
+    key = ("plan", selection, padding, shards)
     if key not in work:
-        work[key] = Stamp.of(slots), background.start(lambda: make(*checked(slots), padding, shards))
-    return cast("Future[Plan]", work[key][1])
+        work[key] = background.start(plan)
+    return cast("Future[Plan]", work[key])
 
 
 def has_single_ids(slots: Slots) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from oarlock.data.slots import Slots
+from oarlock.data.slots import Key, Slots
 from oarlock.nn.plan import Plan, work_for
 from oarlock.runtime import background
 from oarlock.table import optimizers, precision
@@ -15,6 +15,7 @@ from oarlock.table.columns import Columns
 from oarlock.table.hashing import Floats, Ids, frozen, places_in
 from oarlock.table.shard import Missing
 
+# Batches to come, each with the plan for one selection from it.
 Upcoming = list[tuple[Slots, "Future[Plan]"]]
 
 
@@ -47,7 +48,7 @@ class RowPrefetcher:
         self._last_update: tuple[Columns, float] | None = None
         # The step that they are from. It lags the table's if Ctrl-C has cut a step short.
         self._last_step = 0
-        self._upcoming: dict[object, tuple[Missing, Upcoming]] = {}
+        self._upcoming: dict[Key | None, tuple[Missing, Upcoming]] = {}
         # For a table on disk: the last batch that is known, for each selection that has been looked up.
         self._furthest: dict[object, Future[Plan]] = {}
 
@@ -57,8 +58,8 @@ class RowPrefetcher:
         return self._replays and any(upcoming for _, upcoming in self._upcoming.values())
 
     def rows(self, slots: Slots, ids: Ids, missing: Missing, upcoming: Upcoming) -> Floats:
-        """The rows of the distinct `ids` of `slots`. `upcoming` is the same selection from the next batches."""
-        request = self._usable(slots, ids, missing) or self._pull(ids, missing, with_state=False)
+        """The rows of the distinct `ids` of `slots`. `upcoming` has the plans for the same selection."""
+        request = self._usable(slots, slots._key, ids, missing) or self._pull(ids, missing, with_state=False)
         work_for(slots).pop((self, slots._key, missing), None)
         stepping = torch.is_grad_enabled() and missing == "first"
         # Rows must not be created ahead, since a loop may never get to the next batch.
@@ -104,20 +105,20 @@ class RowPrefetcher:
         """Start to pull the next batch's rows, and where rows may miss a step, those of the one after it too."""
         upcoming = self._upcoming
         self._upcoming = {}
-        for missing, ahead in upcoming.values():
+        for key, (missing, ahead) in upcoming.items():
             replayed = self._last_update is not None and missing == "first"
             batches = 2 if replayed or not self._table.group.lockstep else 1
             for slots, planned in ahead[: min(most, batches)]:
-                if not planned.exception() and not self._usable(slots, ids := planned.result().ids, missing):
-                    work_for(slots)[self, slots._key, missing] = self._pull(ids, missing, with_state=replayed)
+                if not planned.exception() and not self._usable(slots, key, ids := planned.result().ids, missing):
+                    work_for(slots)[self, key, missing] = self._pull(ids, missing, with_state=replayed)
 
     def _pull(self, ids: Ids, missing: Missing, *, with_state: bool) -> _Request:
         wait = self._table.pull(ids_to_tensor(ids), missing, with_state=with_state)
         return _Request(ids, self._table.step, with_state, wait)
 
-    def _usable(self, slots: Slots, ids: Ids, missing: Missing) -> _Request | None:
+    def _usable(self, slots: Slots, key: Key | None, ids: Ids, missing: Missing) -> _Request | None:
         """The rows that were fetched ahead, unless they are outdated. A validation batch may wait for many steps."""
-        request: _Request | None = work_for(slots).get((self, slots._key, missing))
+        request: _Request | None = work_for(slots).get((self, key, missing))
         if request is None or request.ids is not ids:
             return None
         can_replay = request.with_state and self._last_update is not None and self._last_step == self._table.step

@@ -30,11 +30,18 @@ def merge(updates: Sequence[Update]) -> Update:
     return plan.merge([{name: each.to(devices[0]) for name, each in own if each is not None} for own in as_tensors])
 
 
-def to_host(update: Update) -> Update:
+def without_fillers(update: Update) -> Update:
+    """On a GPU an update is filled up with entries that have a count of zero. Finding them makes the host wait."""
     if not on_gpu(update):
         return update
     real = update["counts"] > 0
-    return api.Update(**{name: column[real.to(column.device)].cpu() for name, column in update.items()}).columns()
+    return {name: column[real.to(column.device)] for name, column in update.items()}
+
+
+def to_host(update: Update) -> Update:
+    if not on_gpu(update):
+        return update
+    return api.Update(**{name: column.cpu() for name, column in without_fillers(update).items()}).columns()
 
 
 def squares(update: Update) -> float:

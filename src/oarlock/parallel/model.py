@@ -147,6 +147,7 @@ def _before_forward(model: torch.nn.Module, inputs: Any, named: dict[str, Any]) 
     if rows is not None and torch.is_grad_enabled():
         world.rows = rows
         replica.rows = rows
+        replica.note_rows(rows)
         origins.note(model, (*inputs, *named.values()))
     if torch.compiler.is_compiling() and replica.is_plain:
         return None

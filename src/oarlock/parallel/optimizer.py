@@ -226,6 +226,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _check_and_commit(self, merged: Backward | None) -> None:
         precision = self._replica.precision
         fault = self._replica.mode.review(merged)
+        if merged is None:  # The workers may have agreed on their gradients before those were set aside.
+            for name in self._others_tables():
+                self._replica.mode.updates.pop(name, None)
         overflowed = precision is not None and precision.adjust_scale(finite=fault is None)
         if fault is None:
             self._commit()
@@ -258,7 +261,7 @@ class DistributedOptimizer(torch.optim.Optimizer):
         rates = {group["table"]: _rate(group) for group in self._groups.tables}
         updates = self._replica.mode.updates
         for name, group in self._groups.held.items():
-            if group.get("maximize"):
+            if group.get("maximize") and name in updates:
                 updates[name] = columns.scaled(updates[name], -1)
         scale = 1.0 if strategy.clip_norm is None else self._clip(strategy.clip_norm, rates)
         # The user's optimizer goes first: if it raises, no row has moved.

@@ -54,6 +54,8 @@ class Replica:
         self.in_step = comm.size() > 1 and strategy.mode == "sync" and strategy.local_sgd is None
         self.splits_batches = self.in_step or strategy.gradient_merge > 1
         self.rows: int | None = None
+        self._had_rows = False
+        self._has_stepped = False
         self.rates: Callable[[], list[float]] = list
         self.flush: Callable[[], None] = lambda: None
         self.steps = 0
@@ -103,6 +105,16 @@ class Replica:
         if len(self.optimizers) > 1 and (unheld := sorted(self.tables.keys() - self.held_tables)):
             raise capture.refusal(unheld[0], "each optimizer would step it. Give its parameters to one of them")
 
+    @property
+    def has_rows(self) -> bool:
+        """Whether any of the slices behind the gradients had rows. It outlasts a step, for another optimizer's."""
+        return self._had_rows or self.last_rows() > 0
+
+    def note_rows(self, rows: int) -> None:
+        """A slice of this size may add to the gradients."""
+        self._had_rows = rows > 0 or (self._had_rows and not self._has_stepped)
+        self._has_stepped = False
+
     def last_rows(self) -> int:
         """The size of this step's slice: as the model saw it, or else as the dataset handed it out."""
         return world.rows if self.rows is None else self.rows
@@ -117,6 +129,7 @@ class Replica:
 
     def end_step(self, steps: int) -> None:
         self.rows = None
+        self._has_stepped = True
         self.steps = steps
         self._calls = 0
         self._step_has_begun = False

@@ -48,5 +48,7 @@ class Repeated:
 def upload(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Copy through pinned memory, so that the host need not wait for the GPU's earlier work."""
     if tensor.is_cpu and device.type == "cuda":
-        return tensor.pin_memory().to(device, non_blocking=True)
+        # Always a copy: the caller may refill a pinned tensor before the GPU has read it.
+        pinned = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu", pin_memory=True)
+        return pinned.copy_(tensor).to(device, non_blocking=True)
     return tensor.to(device)

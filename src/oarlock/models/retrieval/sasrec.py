@@ -1,8 +1,11 @@
 """Kang and McAuley, "Self-Attentive Sequential Recommendation" (2018)."""
 
+import contextlib
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from oarlock.data import Batch
 from oarlock.models.base import Inputs, Pooled
@@ -97,7 +100,9 @@ class _Block(nn.Module):
 
     def forward(self, values: Tensor, packing: _Packing) -> Tensor:
         queries, keys, contents = (packing.pad(part)[:, None] for part in self.project(values).chunk(3, 1))
-        # Padding comes after the real tokens, so the causal mask hides it from them.
-        attended = functional.scaled_dot_product_attention(queries, keys, contents, is_causal=True)
+        # The gradients of a GPU's fused kernels differ from run to run.
+        with sdpa_kernel(SDPBackend.MATH) if values.is_cuda else contextlib.nullcontext():
+            # Padding comes after the real tokens, so the causal mask hides it from them.
+            attended = functional.scaled_dot_product_attention(queries, keys, contents, is_causal=True)
         values = values + packing.drop(self.after_attention, packing.pack(attended[:, 0]))
         return values + packing.drop(self.after_feed, self.feed(values))

@@ -118,7 +118,8 @@ def merge(updates: Sequence[Mapping[str, torch.Tensor]]) -> dict[str, torch.Tens
     # The entries that stand for nothing would otherwise all repeat one id, and be added one after another.
     plan = of_tensor(torch.where(counts > 0, ids, torch.arange(len(ids), device=ids.device)), None, ids.device)
     merged = {"ids": plan.ids, "counts": torch.zeros_like(counts).index_add_(0, plan.places, counts)}
-    merged["gradient"] = plan.unpool(None, "sum", joined.pop("gradient"))
+    # A script that has added to a gradient has added to those entries too.
+    merged["gradient"] = plan.unpool(None, "sum", torch.where(counts[:, None] > 0, joined.pop("gradient"), 0))
     return merged | {name: plan.totals(values) for name, values in joined.items()}
 
 

@@ -71,10 +71,10 @@ class FullySharded(Reducer):
             # FSDP has given it zeros, on which momentum and weight decay would act.
             if not is_used and name not in self._had_gradient:
                 parameter.grad = None
-        table = torch.zeros(comm.size(), len(own))
-        table[comm.index()] = torch.tensor(own._replace(dense_fault=self._fault))
+        table = torch.zeros(comm.size(), len(own.numbers()))
+        table[comm.index()] = torch.tensor(own._replace(dense_fault=self._fault).numbers())
         comm.all_reduce(table, what="a check for NaN")
-        return [Notes(*row) for row in table.tolist()]
+        return [Notes.of(row) for row in table.tolist()]
 
     def _watch_use(self, *_: object) -> None:
         """Called when a unit's parameters are whole. FSDP keeps one tensor for each, which autograd then sees."""

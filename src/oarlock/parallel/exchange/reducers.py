@@ -8,7 +8,7 @@ import abc
 import math
 import time
 from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -29,6 +29,16 @@ class Notes(NamedTuple):
     fingerprint: int
     # Whether its own dense gradients were not finite, before they were mixed with the others'.
     dense_fault: bool = False
+    # For each table, whether it has a gradient.
+    reached: Sequence[bool] = ()
+
+    def numbers(self) -> list[float]:
+        return [*self[:-1], *self.reached]
+
+    @classmethod
+    def of(cls, numbers: Sequence[Any]) -> "Notes":
+        table_fault, buffers_changed, fingerprint, dense_fault, *reached = numbers
+        return cls(table_fault, buffers_changed, fingerprint, dense_fault, reached)
 
 
 class Reducer(abc.ABC):
@@ -90,12 +100,12 @@ class Buckets(Reducer):
         busy = 0.0 if self._last_finished is None else time.perf_counter() - self._last_finished
 
         # Each worker fills its own row of a table of zeros, so that the sum gives every worker all the rows.
-        width = len(own) + 2
+        width = len(own.numbers()) + 2
         last = _Bucket(self._unsent.pop(), self._pass, spare=width * comm.size())
         self._sent.append(last)
         own = own._replace(dense_fault=not all(math.isfinite(abs(bucket.total)) for bucket in self._sent))
         table = last.spare.view(-1, width)
-        table[comm.index()] = torch.tensor([*own, has_late, busy])
+        table[comm.index()] = torch.tensor([*own.numbers(), has_late, busy])
         last.send(compress=self._compress)
         meanwhile()
         for bucket in self._sent:
@@ -108,7 +118,7 @@ class Buckets(Reducer):
         phases.note_wait(max(all_busy) - busy)
         if any(all_late):
             self._add_late(early, late)
-        return [Notes(*row[:-2]) for row in rows]
+        return [Notes.of(row[:-2]) for row in rows]
 
     def _is_complete(self, parameters: Sequence[torch.Tensor], but_for: torch.Tensor) -> bool:
         return all(parameter in self._arrived and parameter is not but_for for parameter in reversed(parameters))

@@ -2,6 +2,7 @@
 
 import abc
 import weakref
+from collections.abc import Iterable
 
 import torch
 
@@ -18,7 +19,8 @@ class Mode(abc.ABC):
     """A step is `review`, then `commit` unless the step is skipped, then `end_step`.
 
     Attributes:
-        updates: The tables' gradients and counts, from `review` to the end of the step.
+        updates: The tables' gradients and counts, from `review` to the end of the step. A table that has none takes
+            no step, like any other parameter, and so its rows do not age.
     """
 
     # Whether the dense optimizer's state is the same on every worker.
@@ -77,6 +79,7 @@ class Mode(abc.ABC):
         """Called in backward, for a parameter or for a table."""
         if not self._has_gradients:
             time_backward()
+            self.replica.note_rows(self.replica.last_rows())
         self._has_gradients = True
 
     def review(self, merged: Backward | None) -> str | None:
@@ -87,12 +90,12 @@ class Mode(abc.ABC):
 
     def collect(self, merged: Backward | None) -> None:
         """`review` without the check, for gradients that stay with this worker."""
-        rows = self.replica.last_rows() if merged is None else merged.rows
-        if not rows:  # The loss of an empty slice is NaN.
+        has_rows = self.replica.has_rows if merged is None else merged.rows
+        if not has_rows:  # The loss of an empty slice is NaN.
             self.discard()
             for parameter in (*self.replica.parameters.values(), *self.replica.handles.values()):
                 parameter.grad = None
-        self._take_updates()
+        self._take_updates([name for name, handle in self.replica.handles.items() if handle.grad is not None])
 
     def sparse_squares(self, rates: Rates) -> float:
         """The squared norm of the tables' gradients. `commit` must follow."""
@@ -100,7 +103,7 @@ class Mode(abc.ABC):
 
     def commit(self, rates: Rates, scale: float) -> None:
         """Step the tables at these learning rates, on gradients times `scale`."""
-        if self.updates:
+        if self.engine.tables:
             with phases.during(phases.PUSH):
                 self.engine.commit(self.updates, rates, scale)
 
@@ -123,10 +126,10 @@ class Mode(abc.ABC):
             handle.clear_gradient()
             handle.renew_captured()
 
-    def _take_updates(self) -> None:
-        """Move the tables' gradients from their handles, where the dense optimizer must not find them."""
-        for name, table in self.replica.tables.items():
-            self.updates[name] = table.handle.take_gradient() or self._no_update(name)
+    def _take_updates(self, tables: Iterable[str]) -> None:
+        """Move these tables' gradients from their handles, where the dense optimizer must not find them."""
+        for name in tables:
+            self.updates[name] = self.replica.tables[name].handle.take_gradient() or self._no_update(name)
 
     def _no_update(self, table: str) -> Columns:
         return no_update(self.replica.tables[table]._backing.table)

@@ -35,6 +35,8 @@ class Synchronous(Mode):
         self._table_fault = False
         # The workers whose own dense gradients were not finite.
         self._dense_faults: set[int] = set()
+        # The tables for which any worker has a gradient.
+        self._reached: list[str] = []
         self._drifted = False
         self._buffers_changed = False
         self._buffer_versions = self._versions()
@@ -56,7 +58,7 @@ class Synchronous(Mode):
         if not self._reduced:
             self._reducer.begin(merged or self._weigh_without_backward())
             self._finish()
-        self._take_updates()
+        self._take_updates(self._reached)
         if self._drifted:
             self._drifted = False
             self.replica.check_drift()
@@ -134,10 +136,6 @@ class Synchronous(Mode):
         """Complete the exchange of dense gradients, and learn from it what each worker has found wrong."""
         assert self._reducer is not None
         self._reduced = True
-        for name, handle in self.replica.handles.items():
-            # Clipping reads the gradient on all workers together, so each must have one.
-            if handle.partial and handle.requires_grad and handle.own_gradient() is None:
-                handle.set_gradient(self._no_update(name))
         updates = {name: handle.own_gradient() for name, handle in self.replica.handles.items()}
         fault = finite.bad_table(updates)
         weights = [] if self.replica.replaced else self._reducer.trainable()
@@ -145,6 +143,7 @@ class Synchronous(Mode):
             table_fault=fault is not None,
             buffers_changed=self._versions() != self._buffer_versions,
             fingerprint=drift.fingerprint(weights, self.replica.rates()),
+            reached=[handle.grad is not None for handle in self.replica.handles.values()],
         )
         with phases.during(phases.ALL_REDUCE):
             notes = self._reducer.finish(own, lambda: self._offer(updates))
@@ -152,6 +151,12 @@ class Synchronous(Mode):
         self._dense_faults |= {worker for worker, note in enumerate(notes) if note.dense_fault}
         self._buffers_changed |= any(note.buffers_changed for note in notes)
         self._drifted = len({note.fingerprint for note in notes}) > 1
+        self._reached = [name for k, name in enumerate(updates) if any(note.reached[k] for note in notes)]
+        for name in self._reached:
+            # Clipping gathers the gradient on all workers together, so each must have a part that is not yet gathered.
+            handle = self.replica.handles[name]
+            if handle.partial and (updates[name] is None or handle.is_gathered):
+                handle.set_gradient(updates[name] or self._no_update(name))
 
     def _offer(self, updates: Mapping[str, Columns | None]) -> None:
         """Send the tables' gradients while the dense ones are on their way."""

@@ -51,8 +51,11 @@ class Copies:
         optimizers.update(spec.optimizer, lr, target, rows.find(update["ids"]), update["gradient"])
         self._tallies.append({name: array for name, array in update.items() if name != "gradient"})
 
-    def drain(self) -> Columns:
-        """Return the differences made since the last exchange, and drop the copies. Needs a step to have been taken."""
+    def drain(self) -> Columns | None:
+        """Return the differences made since the last exchange, if a step was taken, and drop the copies."""
+        if not self._tallies:
+            self.clear()
+            return None
         update = dict(columns.merge(self._tallies))
         ids = update["ids"]
         spec = self._table.spec

@@ -10,7 +10,8 @@ import torch
 from oarlock.kernels.gpu.launching import launch, tiling, upload
 from oarlock.table.stores.gpu import row_kernels
 
-PAGE_BYTES = 8 << 20
+# Torch would put smaller pages in blocks of 20 MB, and leave part of each unused.
+PAGE_BYTES = 16 << 20
 # With no limit given, this part of a GPU is left for the rest of the model.
 _LEFT_FREE = 0.3
 

@@ -45,7 +45,8 @@ class GpuRows:
         self._count = torch.zeros(1, dtype=torch.int64, device=device)
         # How many ids `insert` has been given, and how many of those needed no row, as far as the GPU has said.
         self._offered = 0
-        self._spared = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
+        with torch.inference_mode(False):  # It is written in place, also once that mode has ended.
+            self._spared = torch.zeros(1, dtype=torch.int64, device="cpu", pin_memory=device.type == "cuda")
         self._update_directory()
 
     def count(self) -> int:
