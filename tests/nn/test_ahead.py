@@ -101,6 +101,26 @@ def test_changed_ids_are_the_ones_that_are_read_in_inference_mode(rows, edit):
             assert embed(batch.sparse["a"]).flatten().tolist() == expected.tolist()
 
 
+@pytest.mark.parametrize("in_place", [False, True])
+def test_a_change_to_a_selection_ends_when_its_slots_are_filled_again(in_place):
+    first = torch.tensor([10, 20])
+    slots = oarlock.Slots(["a", "b"], first.clone(), torch.arange(3))
+    for _ in range(3):
+        slots.ids = slots.ids.copy_(first) if in_place else first.clone()
+        slots["a"].ids.add_(100)
+        assert slots["a"].ids.item() == 110
+
+
+def test_slots_may_be_filled_again_before_backward():
+    embed = oarlock.SparseEmbedding(1)
+    slots = oarlock.Slots(["a"], torch.arange(2), torch.arange(3), torch.ones(2))
+    vectors = embed(slots).flatten()
+    slots.weights.fill_(5)
+    slots.offsets[1] = 2
+    (vectors @ torch.tensor([1.0, 2.0])).backward()
+    assert embed.handle.grad.tolist() == [[1], [2]]
+
+
 @pytest.mark.parametrize("order", [1, -1])
 def test_a_selection_from_a_changed_selection_is_its_own(order):
     slots = oarlock.Slots(["a", "b"], torch.tensor([10, 20]), torch.arange(3))

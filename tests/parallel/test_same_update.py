@@ -4,7 +4,7 @@ import update_cases
 from processes import oarlock
 from update_cases import EXACT, REFUSED, in_oarlock, in_plain_torch
 
-from oarlock import ConfigError
+from oarlock import ConfigError, SparseEmbedding, fleet
 from oarlock.parallel.loss.scales import Judge, Scale
 
 # Workers, servers, and whether they share memory.
@@ -43,8 +43,17 @@ def test_one_process_makes_the_update_of_plain_torch(lone_worker, name):
 
 def test_a_table_takes_a_step_only_if_some_worker_has_a_gradient_for_it(results, lone_worker):
     trained = {"for one row": 1, "of another optimizer": 4, "of neither optimizer": 4}
-    expected = {"frozen": 0, "in eval": 0, "unused": 0} | trained
+    expected = {"frozen": 0, "in eval": 0, "unused": 0, "cleared": 0} | trained
     assert results["steps of tables"] == update_cases.steps_of_tables() == expected
+
+
+def test_an_empty_call_of_the_model_keeps_the_gradients_of_its_parts(lone_worker):
+    model = torch.nn.Sequential(SparseEmbedding(2))
+    optimizer = fleet.distributed_optimizer(None, model)
+    ids = torch.arange(3)
+    (model(ids[:0]).sum() + model[0](ids).sum()).backward()
+    optimizer.step()
+    assert len(model[0]) == 3
 
 
 @pytest.mark.parametrize("name", REFUSED)

@@ -69,6 +69,34 @@ def a_frozen_table_counts_no_steps(mode):
     assert model.embed.state_dict()["step"] == 1 and model.steps[0] == 20
 
 
+def a_tables_steps_add_up_when_workers_take_turns_at_it(mode):
+    model, _, step = counter(mode=mode, k_steps=2)
+    for turn in range(2):
+        for worker in (turn, 1 - turn):  # The one that trains goes first, so that the other hears of its steps.
+            model.embed.requires_grad_(worker == turn)
+            for _ in range(4 * (worker == fleet.worker_index())):
+                step(torch.tensor([1]))
+            len(model.embed)
+            fleet.barrier_worker()
+    assert model.embed.state_dict()["step"] == 8
+
+
+def idle_rows_decay_by_l2(mode):
+    fleet.init(fleet.DistributedStrategy(mode=mode, k_steps=2))
+    model = oarlock.SparseEmbedding(1, optimizer=oarlock.RowAdagrad(1.0, l2=0.1, eps=0), init_range=0)
+    optimizer = fleet.distributed_optimizer(None, model)
+    own = torch.tensor([fleet.worker_index()])
+    for step in range(10):
+        (-model(own if step == 1 else own + 2).sum()).backward()
+        optimizer.step()
+        if step == 1:
+            len(model)  # It reaches the server before the other worker's next step does.
+        fleet.barrier_worker()
+    fleet.save("model", model)
+    # Its one update takes it to 1, with a step size of 1. That step and the eight after it each shrink it.
+    torch.testing.assert_close(model.read_rows(own), torch.tensor([[-0.9]]).exp())
+
+
 def a_frozen_worker_does_not_stop_the_other(mode):
     model, _, step = counter(mode=mode, k_steps=4)
     other = roles.worker().pids["worker-1"]
@@ -228,6 +256,8 @@ SCENARIOS = [
     *((bad_steps_can_be_skipped, mode) for mode in ("sync", "async", "geo")),
     *((an_empty_last_slice_loses_no_accumulated_gradient, mode) for mode in ("async", "geo")),
     *((a_frozen_table_counts_no_steps, mode) for mode in ("async", "geo")),
+    *((a_tables_steps_add_up_when_workers_take_turns_at_it, mode) for mode in ("async", "geo")),
+    *((idle_rows_decay_by_l2, mode) for mode in ("async", "geo")),
     (loading_a_state_dict_counts_once,),
     (geo_loses_no_gradient_to_a_look_at_the_table_and_reads_what_was_written,),
     (every_mode_learns,),

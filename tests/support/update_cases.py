@@ -164,6 +164,9 @@ EXACT = {
     "clip_grad_norm_": Case(after_backward=clip_norm),
     "accumulated, and clipped each time": Case(after_backward=clip_norm, batches_a_step=2),
     "a last call with no rows": Case(lambda s: summed(s) + s.model(DATA[0][:0], DATA[1][:0]).sum()),
+    "a last backward pass with no rows": Case(
+        after_backward=lambda model: model(DATA[0][:0], DATA[1][:0]).sum().backward()
+    ),
     "clip_grad_value_": Case(after_backward=lambda model: nn.utils.clip_grad_value_(model.parameters(), 0.003)),
     "merged sums": Case(summed, strategy=MERGE),
     "merged class weights": Case(class_weighted, strategy=MERGE),
@@ -290,7 +293,7 @@ def built_in_masks():
 def steps_of_tables():
     """How many steps each table counts in four of its model's. Rows decay and go idle by that count."""
     fleet.init()
-    names = ["frozen", "in eval", "unused", "for one row", "of another optimizer", "of neither optimizer"]
+    names = ["frozen", "in eval", "unused", "cleared", "for one row", "of another optimizer", "of neither optimizer"]
     model = fleet.distributed_model(nn.ModuleDict({name: oarlock.SparseEmbedding(2) for name in names}))
     groups = [[*model[name].parameters()] for name in ("frozen", "of another optimizer")]
     optimizers = [fleet.distributed_optimizer(torch.optim.SGD(group, LR), model) for group in groups]
@@ -299,6 +302,7 @@ def steps_of_tables():
     for (ids,) in fleet.distributed_loader(TensorDataset(torch.arange(ROWS)), batch_size=BATCH):
         used = [name for name in names if name != "unused" and (name != "for one row" or BATCH - 1 in ids)]
         sum(model[name](ids).sum() for name in used).backward()
+        model["cleared"].zero_grad()
         for optimizer in optimizers:
             optimizer.step()
     return {name: int(table.state_dict()["step"]) for name, table in model.items()}

@@ -1,6 +1,7 @@
 """The ids of a batch."""
 
 import functools
+import operator
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
 
@@ -15,14 +16,17 @@ from oarlock.kernels.jit import jit
 
 # The name of one slot, or those of several.
 Key = str | tuple[str, ...]
+# Ids, offsets and weights.
+_Tensors = tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
 
 
 class _Selection(NamedTuple):
-    """The tensors that a selection handed out, its own selections, and the digest that it had when it was made."""
+    """The tensors that a selection handed out, its own selections, and what tells whether it still holds."""
 
-    tensors: tuple[torch.Tensor, torch.Tensor, torch.Tensor | None]
+    tensors: _Tensors
     selections: "dict[Key, _Selection]"
-    digest: int
+    sources: _Tensors
+    state: tuple[object, ...]
 
 
 class Slots:
@@ -81,10 +85,15 @@ class Slots:
         if selection.weights is not None and selection.weights.requires_grad:
             return selection
         # Asking again gives the same tensors, with any changes made to them, unless these slots have changed.
-        digest = selection._digest()
+        sources = (self.ids, self.offsets, self.weights)
+        versions = [each._version for each in sources if each is not None and not each.is_inference()]
+        state = (versions, selection.ids.is_inference(), selection._digest())
         known = self._selections.get(key)
-        if known is None or known.digest != digest:
-            known = _Selection((selection.ids, selection.offsets, selection.weights), {}, digest)
+        if known is not None and not all(map(operator.is_, known.sources, sources)):
+            self._selections = dict(self._selections)  # A shallow copy of these slots may share them.
+            known = None
+        if known is None or known.state != state:
+            known = _Selection((selection.ids, selection.offsets, selection.weights), {}, sources, state)
             self._selections[key] = known
         selection.ids, selection.offsets, selection.weights = known.tensors
         selection._selections = known.selections

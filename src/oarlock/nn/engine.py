@@ -155,6 +155,8 @@ class DelayedEngine(Engine):
         self._local_steps = local_steps
         self._copies: dict[str, Copies] = {}
         self._held: list[Step] = []
+        # The tables that this worker has stepped since it last had a reply.
+        self._stepped: set[str] = set()
         self._unsent = 0
         self._replies: collections.deque[Callable[[], Mapping[str, Sizes]]] = collections.deque()
 
@@ -179,6 +181,7 @@ class DelayedEngine(Engine):
         for name, unscaled in updates.items():
             table = self._table(name)
             table.step += 1
+            self._stepped.add(name)
             update = columns.scaled(unscaled, scale)
             if name in self._copies:
                 # A flush since the lookups, as for `len`, has dropped the copies to be trained.
@@ -197,7 +200,7 @@ class DelayedEngine(Engine):
         if self._unsent:
             for name, copies in self._copies.items():
                 if (differences := copies.drain()) is not None:
-                    steps.append(Step(self._table(name), Update.of(differences), 0.0))
+                    steps.append(Step(self._table(name), Update.of(differences), copies.lr))
             self._replies.append(self.group.apply(steps, covered=self._unsent))
         self._unsent = 0
         for prefetcher in self._prefetchers.values():
@@ -207,9 +210,13 @@ class DelayedEngine(Engine):
         """Wait for the replies to what was sent, but for the last few, and keep the tables to `max_rows`."""
         while len(self._replies) > leaving:
             sizes = self._replies.popleft()()
-            for table in self.tables.values():
+            for name, table in self.tables.items():
+                # A shard's count is the highest of the workers'. One that fell behind would add no time to it.
+                if name not in self._stepped and table.key in sizes:
+                    table.step = max(table.step, sizes[table.key].step)
                 if table.spec.max_rows is not None:
                     table.evict(sizes[table.key])
+            self._stepped = set()
 
     def flush(self) -> None:
         if self._unsent:

@@ -96,10 +96,13 @@ def has_single_ids(slots: Slots) -> bool:
 
 
 def checked(slots: Slots) -> tuple[Ids, Ints, Floats]:
-    """The arrays of `slots`. Users can build Slots, and the kernels check no bounds."""
+    """The arrays of `slots`. Users can build Slots, and the kernels check no bounds.
+
+    Offsets and weights are copied, since a loop may refill them before backward has read them.
+    """
     ids = as_ids(slots.ids)
-    offsets = np.ascontiguousarray(slots.offsets.numpy(), np.int64)
-    factors = NO_FACTORS if slots.weights is None else np.ascontiguousarray(slots.weights.detach().numpy(), np.float32)
+    offsets = slots.offsets.numpy().astype(np.int64, order="C")
+    factors = NO_FACTORS if slots.weights is None else slots.weights.detach().numpy().astype(np.float32, order="C")
     if (
         offsets.shape != (len(slots) * len(slots.names) + 1,)
         or not _offsets_are_valid(offsets, len(ids))

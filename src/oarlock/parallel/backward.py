@@ -9,7 +9,7 @@ import contextlib
 import dataclasses
 import functools
 import weakref
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -107,10 +107,26 @@ def _run(roots: list[Any], gradients: Any, run: Callable[[Any], None]) -> None:
                 owner = _owner(leaf)
                 if owner is None or owner.precision is None:  # A model with fp16 keeps this hook on its own.
                     stack.enter_context(leaf.register_hook(precision.unscale))
+        if replica.in_step and not (current.rows or replica.merger or replica.replaced):
+            stack.enter_context(_earlier_gradients_kept(replica))
         stack.enter_context(context.in_backward(current))
         run(gradients)
         for finish in current.afterwards:
             finish()
+
+
+@contextlib.contextmanager
+def _earlier_gradients_kept(replica: Replica) -> Iterator[None]:
+    """An empty slice's gradients are dropped, and the others' bring back the earlier sum, unless all are empty."""
+    earlier = {parameter: parameter.grad for parameter in replica.parameters.values()}
+    for parameter in earlier:
+        parameter.grad = None
+    try:
+        yield
+    finally:
+        for parameter, gradient in earlier.items():
+            if parameter.grad is None:
+                parameter.grad = gradient
 
 
 def _find_model(nodes: list[Node]) -> tuple[Replica | None, int]:

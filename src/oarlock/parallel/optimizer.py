@@ -226,9 +226,6 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def _check_and_commit(self, merged: Backward | None) -> None:
         precision = self._replica.precision
         fault = self._replica.mode.review(merged)
-        if merged is None:  # The workers may have agreed on their gradients before those were set aside.
-            for name in self._others_tables():
-                self._replica.mode.updates.pop(name, None)
         overflowed = precision is not None and precision.adjust_scale(finite=fault is None)
         if fault is None:
             self._commit()

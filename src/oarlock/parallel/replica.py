@@ -108,7 +108,8 @@ class Replica:
     @property
     def has_rows(self) -> bool:
         """Whether any of the slices behind the gradients had rows. It outlasts a step, for another optimizer's."""
-        return self._had_rows or self.last_rows() > 0
+        gradients = (handle.grad for handle in self.handles.values())  # A table may be called apart from its model.
+        return self._had_rows or self.last_rows() > 0 or any(each is not None and len(each) for each in gradients)
 
     def note_rows(self, rows: int) -> None:
         """A slice of this size may add to the gradients."""

@@ -2,7 +2,6 @@
 
 import abc
 import weakref
-from collections.abc import Iterable
 
 import torch
 
@@ -95,7 +94,7 @@ class Mode(abc.ABC):
             self.discard()
             for parameter in (*self.replica.parameters.values(), *self.replica.handles.values()):
                 parameter.grad = None
-        self._take_updates([name for name, handle in self.replica.handles.items() if handle.grad is not None])
+        self._take_updates()
 
     def sparse_squares(self, rates: Rates) -> float:
         """The squared norm of the tables' gradients. `commit` must follow."""
@@ -126,10 +125,11 @@ class Mode(abc.ABC):
             handle.clear_gradient()
             handle.renew_captured()
 
-    def _take_updates(self, tables: Iterable[str]) -> None:
-        """Move these tables' gradients from their handles, where the dense optimizer must not find them."""
-        for name in tables:
-            self.updates[name] = self.replica.tables[name].handle.take_gradient() or self._no_update(name)
+    def _take_updates(self) -> None:
+        """Move the tables' gradients from their handles, where the dense optimizer must not find them."""
+        for name, table in self.replica.tables.items():
+            if table.handle.grad is not None:
+                self.updates[name] = table.handle.take_gradient() or self._no_update(name)
 
     def _no_update(self, table: str) -> Columns:
         return no_update(self.replica.tables[table]._backing.table)

@@ -35,8 +35,6 @@ class Synchronous(Mode):
         self._table_fault = False
         # The workers whose own dense gradients were not finite.
         self._dense_faults: set[int] = set()
-        # The tables for which any worker has a gradient.
-        self._reached: list[str] = []
         self._drifted = False
         self._buffers_changed = False
         self._buffer_versions = self._versions()
@@ -58,7 +56,7 @@ class Synchronous(Mode):
         if not self._reduced:
             self._reducer.begin(merged or self._weigh_without_backward())
             self._finish()
-        self._take_updates(self._reached)
+        self._take_updates()
         if self._drifted:
             self._drifted = False
             self.replica.check_drift()
@@ -151,11 +149,9 @@ class Synchronous(Mode):
         self._dense_faults |= {worker for worker, note in enumerate(notes) if note.dense_fault}
         self._buffers_changed |= any(note.buffers_changed for note in notes)
         self._drifted = len({note.fingerprint for note in notes}) > 1
-        self._reached = [name for k, name in enumerate(updates) if any(note.reached[k] for note in notes)]
-        for name in self._reached:
-            # Clipping gathers the gradient on all workers together, so each must have a part that is not yet gathered.
-            handle = self.replica.handles[name]
-            if handle.partial and (updates[name] is None or handle.is_gathered):
+        for k, (name, handle) in enumerate(self.replica.handles.items()):
+            # Workers step a table together, and clipping gathers its gradient from them all. So each needs a part.
+            if any(note.reached[k] for note in notes) and (updates[name] is None or handle.is_gathered):
                 handle.set_gradient(updates[name] or self._no_update(name))
 
     def _offer(self, updates: Mapping[str, Columns | None]) -> None:

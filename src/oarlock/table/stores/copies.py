@@ -20,6 +20,8 @@ class Copies:
     def __init__(self, table: Table, steps: int) -> None:
         self._table = table
         self._steps = steps
+        # That of the last step. The shards work out the rows' decay by `l2` from it.
+        self.lr = 0.0
         self.clear()
 
     def clear(self) -> None:
@@ -45,6 +47,7 @@ class Copies:
         return self._copies.pull(ids, "zeros")["weight"]
 
     def train(self, update: Columns, lr: float) -> None:
+        self.lr = lr
         spec = self._table.spec
         rows = self._copies.rows
         target = optimizers.Target.in_table(rows.matrix.floats, spec.dim)
