@@ -1,16 +1,22 @@
 """Models on a GPU, in one worker and in two."""
 
+import itertools
 import os
 import sys
 
+import every_model
 import gpu_scenarios
 import pytest
 import scenarios
 import torch
 from jobs.clicks import predict
-from processes import OARLOCK, finish, free_port, oarlock, run_workers, started, write_script
+from jobs.kills import Killed
+from jobs.shop import write_log
+from processes import OARLOCK, finish, free_port, oarlock, run_workers, started, stored_bytes, write_script
 
 from oarlock import Predictor
+from oarlock.jobs import jobfile, training
+from oarlock.parallel.graphs import ForwardBackward
 
 pytestmark = pytest.mark.gpu
 
@@ -56,8 +62,37 @@ def test_a_job_uses_the_gpu_repeats_and_agrees_with_the_cpu(clicks, tmp_path):
     first, again = (clicks.train(tmp_path / name, "train.epochs=1")["test"] for name in ("first", "again"))
     assert torch.cuda.memory_stats()["allocation.all.allocated"] > before
     assert first == again
+    assert stored_bytes(tmp_path / "first/model") == stored_bytes(tmp_path / "again/model")
     on_cpu = clicks.train(tmp_path / "cpu", "train.epochs=1", "train.device=cpu")["test"]
     assert first["logloss"] == pytest.approx(on_cpu["logloss"], abs=1e-3)
+
+
+def assert_resumes_to_the_same_bits(job, folder, monkeypatch):
+    training.train(job, folder / "whole")
+    calls = itertools.count()
+    run = ForwardBackward.run
+
+    def fatal(*arguments):  # A graph's replay computes no loss in Python, so `kill_after` would miss it.
+        if next(calls) == 8:
+            raise Killed
+        return run(*arguments)
+
+    monkeypatch.setattr(ForwardBackward, "run", fatal)
+    with pytest.raises(Killed):
+        training.train(job, folder / "cut")
+    training.train(job, folder / "cut")
+    assert stored_bytes(folder / "cut/model") == stored_bytes(folder / "whole/model")
+
+
+def test_a_job_that_replays_a_graph_resumes_to_the_same_bits(clicks, tmp_path, monkeypatch, lone_worker):
+    job = jobfile.read(clicks.job, ["train.epochs=1", "train.checkpoint_every=3"])
+    assert_resumes_to_the_same_bits(job, tmp_path, monkeypatch)
+
+
+@pytest.mark.parametrize(("case", "name"), [*((name, name) for name in every_model.CASES), ("mmoe", "deepfm")])
+def test_each_kind_of_model_resumes_to_the_same_bits(tmp_path, monkeypatch, lone_worker, case, name):
+    job = every_model.job(write_log(tmp_path, rows=501), case, f"model.name={name}", "train.checkpoint_every=2")
+    assert_resumes_to_the_same_bits(job, tmp_path, monkeypatch)
 
 
 def test_scoring_on_the_gpu_agrees_with_the_cpu(clicks, tmp_path):

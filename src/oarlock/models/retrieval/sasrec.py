@@ -101,7 +101,7 @@ class _Block(nn.Module):
     def forward(self, values: Tensor, packing: _Packing) -> Tensor:
         queries, keys, contents = (packing.pad(part)[:, None] for part in self.project(values).chunk(3, 1))
         # The gradients of a GPU's fused kernels differ from run to run.
-        with sdpa_kernel(SDPBackend.MATH) if values.is_cuda else contextlib.nullcontext():
+        with sdpa_kernel(SDPBackend.MATH) if values.is_cuda and torch.is_grad_enabled() else contextlib.nullcontext():
             # Padding comes after the real tokens, so the causal mask hides it from them.
             attended = functional.scaled_dot_product_attention(queries, keys, contents, is_causal=True)
         values = values + packing.drop(self.after_attention, packing.pack(attended[:, 0]))

@@ -14,6 +14,8 @@ from oarlock.table.stores.gpu import row_kernels
 PAGE_BYTES = 16 << 20
 # With no limit given, this part of a GPU is left for the rest of the model.
 _LEFT_FREE = 0.3
+# Pages that are kept until those of the next table go.
+_unreleased: dict[torch.device, list[torch.Tensor]] = {}
 
 
 class Pages:
@@ -86,5 +88,9 @@ class Pages:
 def _release(pages: list[torch.Tensor], device: torch.device) -> None:
     """Torch would hand a pinned page out again at once, not knowing that a kernel may still be using it."""
     if device.type == "cuda" and pages and pages[-1].is_cpu:
-        torch.cuda.synchronize(device)
+        if torch.cuda.is_current_stream_capturing():  # The collector may come here within it, and a wait would end it.
+            _unreleased.setdefault(device, []).extend(pages)
+        else:
+            torch.cuda.synchronize(device)
+            _unreleased.pop(device, None)
     pages.clear()
