@@ -97,6 +97,12 @@ def idle_rows_decay_by_l2(mode):
     torch.testing.assert_close(model.read_rows(own), torch.tensor([[-0.9]]).exp())
 
 
+def each_worker_has_draws_of_its_own_for_admission(mode):
+    model, _, step = counter({"entry": oarlock.ProbabilityEntry(0.5)}, mode=mode, k_steps=2)
+    step(torch.arange(4000))
+    assert 2900 < len(settled(model)) < 3100
+
+
 def a_frozen_worker_does_not_stop_the_other(mode):
     model, _, step = counter(mode=mode, k_steps=4)
     other = roles.worker().pids["worker-1"]
@@ -258,6 +264,7 @@ SCENARIOS = [
     *((a_frozen_table_counts_no_steps, mode) for mode in ("async", "geo")),
     *((a_tables_steps_add_up_when_workers_take_turns_at_it, mode) for mode in ("async", "geo")),
     *((idle_rows_decay_by_l2, mode) for mode in ("async", "geo")),
+    *((each_worker_has_draws_of_its_own_for_admission, mode) for mode in ("async", "geo")),
     (loading_a_state_dict_counts_once,),
     (geo_loses_no_gradient_to_a_look_at_the_table_and_reads_what_was_written,),
     (every_mode_learns,),

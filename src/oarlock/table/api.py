@@ -28,7 +28,7 @@ class Pulled(NamedTuple):
 class Update(NamedTuple):
     """One worker's part of a step: distinct ids, how often each occurred, and a gradient or a difference for each.
 
-    A difference is what a worker did to its own copy of a row's weights and state.
+    A difference is what a worker did to its own copy of a row's weights and state, but for `optimizers.sent_whole`.
     """
 
     ids: torch.Tensor

@@ -46,16 +46,31 @@ def update(rule: options.SparseOptimizer, lr: float, target: Target, rows: Ints,
             _ftrl(*common, np.float32(rule.beta), np.float32(rule.l1), np.float32(rule.l2))
 
 
+def sent_whole(rule: options.SparseOptimizer, dim: int) -> slice:
+    """The columns of a row's weights and state in which workers' differences do not add up.
+
+    Each worker would forget the same old value, and the sum of their changes would overshoot more at every exchange.
+    So a worker sends its own value of these, and the last one counts.
+    """
+    match rule:
+        case options.Adam():  # Its two moving averages.
+            return slice(dim, 3 * dim)
+        case options.FTRL():  # Its weights, which every step works out anew.
+            return slice(0, dim)
+    return slice(0, 0)
+
+
 def add(rule: options.SparseOptimizer, dim: int, target: Target, rows: Ints, differences: Floats) -> None:
     """Add the differences in weights and state that a worker made to its copies."""
-    chosen = rows[rows >= 0]
+    trained = (rows >= 0) & differences.any(1)
+    chosen = rows[trained]
     weights = target.weights[:, target.weight_at : target.weight_at + dim]
     states = target.states[:, target.state_at :]
-    weights[chosen] += differences[rows >= 0, :dim]
-    states[chosen] += differences[rows >= 0, dim:]
-    if isinstance(rule, options.Adam):
-        # Several workers may each have decayed the same second moment.
-        states[chosen, dim : 2 * dim] = np.maximum(states[chosen, dim : 2 * dim], np.square(states[chosen, :dim]))
+    values = np.hstack([weights[chosen], states[chosen]])
+    values[:, sent_whole(rule, dim)] = 0
+    values += differences[trained]
+    weights[chosen] = values[:, :dim]
+    states[chosen] = values[:, dim:]
 
 
 @helper

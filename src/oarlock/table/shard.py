@@ -118,8 +118,13 @@ class Shard:
             found = {"weight": weight, "state": rates, "seen": matrix.words[rows, SEEN]}
             weight[:] = penalty.caught_up(self.spec.dtype, found, self.step)
 
-    def apply(self, update: Columns, step: int, lr: float, keep: Callable[[Overwritten], None] | None = None) -> None:
-        """Take step number `step`, counted from 1. The update's ids are distinct. `keep` gets what would undo it."""
+    def apply(
+        self, update: Columns, step: int, lr: float, keep: Callable[[Overwritten], None] | None = None, worker: int = 0
+    ) -> None:
+        """Take step number `step`, counted from 1. The update's ids are distinct. `keep` gets what would undo it.
+
+        In the async modes each `worker` has a step of that number, and so needs draws of its own for admission.
+        """
         ids = update["ids"]
         counts = update["counts"]
         rows_before = self.rows.count
@@ -130,7 +135,8 @@ class Shard:
             # A row admitted now read as zeros in this step, so the step's gradient is not its own.
             trained = rows.copy()
             new = np.flatnonzero(rows < 0)
-            rows[new[~admission.admit(self.spec, self.waiting, ids[new], counts[new], step)]] = -2
+            admitted = admission.admit(self.spec, self.waiting, ids[new], counts[new], step + (worker << 32))
+            rows[new[~admitted]] = -2
         self.rows.insert(ids, rows)
         if keep is not None and marks is not None:
             keep(Overwritten(ids, cells.copy_rows(self.rows.matrix.words[:rows_before], rows), marks, self.step))

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from oarlock.errors import OarlockError
 
 # Both ends of a connection begin with this. Raise the number on any change to messages.
-GREETING = b"oarlock4"
+GREETING = b"oarlock5"
 MAX_BYTES = 1 << 30
 
 # The length of the whole message, and that of its header.

@@ -30,6 +30,7 @@ class TableUpdate(NamedTuple):
     step: int
     lr: float
     update: Columns
+    worker: int = 0  # In lockstep it is everyone's.
 
 
 class Session:
@@ -116,7 +117,7 @@ class Session:
         updates = [self._checked_update(part) for part in request.parts]
         scale = None if request.fields.get("scale") is None else _real(request, "scale")
         if not self._lockstep:
-            self._apply(updates, 1.0 if scale is None else scale)
+            self._apply([each._replace(worker=worker) for each in updates], 1.0 if scale is None else scale)
             self._pace.advance(worker, steps)
             self.progress += 1
         elif self._hold(request, updates):
@@ -156,8 +157,8 @@ class Session:
         self.progress += 1
 
     def _apply(self, updates: list[TableUpdate], scale: float) -> None:
-        for _, shard, step, lr, update in updates:
-            shard.apply(columns.scaled(update, scale), step, lr)
+        for _, shard, step, lr, update, worker in updates:
+            shard.apply(columns.scaled(update, scale), step, lr, worker=worker)
 
     def squares(self, _: Message) -> Message:
         return Message({"squares": sum((columns.squares(each.update) for each in self._staged), 0.0)})

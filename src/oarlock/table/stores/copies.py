@@ -63,8 +63,14 @@ class Copies:
         ids = update["ids"]
         spec = self._table.spec
         copied = self._copies.rows.find(ids) >= 0
-        now, then = (shard.read(ids[copied], _TRAINED[1:]) for shard in (self._copies, self._fetched))
+        now, then = (_values(shard, ids[copied]) for shard in (self._copies, self._fetched))
+        then[:, optimizers.sent_whole(spec.optimizer, spec.dim)] = 0
         update["difference"] = np.zeros((len(ids), spec.dim + spec.state_width), np.float32)
-        update["difference"][copied] = np.hstack([now[name] - then[name] for name in _TRAINED[1:]])
+        update["difference"][copied] = now - then
         self.clear()
         return update
+
+
+def _values(shard: Shard, ids: Ids) -> Floats:
+    found = shard.read(ids, ("weight", "state"))
+    return np.hstack([found["weight"], found["state"]])

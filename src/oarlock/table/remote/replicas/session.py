@@ -99,7 +99,7 @@ class ReplicatedSession(Session):
             super()._apply(updates, scale)
             return
         overwritten = self.journal.begin_step(pushed, self._push.field("undo_from", int))
-        for key, shard, step, lr, update in updates:
+        for key, shard, step, lr, update, _ in updates:
             shard.apply(columns.scaled(update, scale), step, lr, functools.partial(overwritten.__setitem__, key))
 
     def note(self, request: Message) -> Message:

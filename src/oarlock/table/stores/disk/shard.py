@@ -128,13 +128,15 @@ class SpillingShard(Shard):
             batch.early = None
             super().pull_into(weight, state, ids, missing)
 
-    def apply(self, update: Columns, step: int, lr: float, keep: Callable[[Overwritten], None] | None = None) -> None:
+    def apply(
+        self, update: Columns, step: int, lr: float, keep: Callable[[Overwritten], None] | None = None, worker: int = 0
+    ) -> None:
         with self._changing():
             ids = update["ids"]
             # Most often they have just been pulled, and are still in memory.
             pulled = next((batch for batch in self._pulled if batch.has(ids)), None)
             self._bring(self._not_in_memory(ids) if pulled is None else self._may_be_on_disk(pulled))
-            super().apply(update, step, lr, keep)
+            super().apply(update, step, lr, keep, worker)
             self._use[_STEPS] += 1
             if pulled is not None:
                 self._pulled.remove(pulled)  # Its rows need no longer be kept from leaving.
