@@ -47,6 +47,16 @@ def test_a_table_takes_a_step_only_if_some_worker_has_a_gradient_for_it(results,
     assert results["steps of tables"] == update_cases.steps_of_tables() == expected
 
 
+def test_a_step_of_a_table_that_another_model_has_taken_is_refused(lone_worker):
+    embed = SparseEmbedding(2, name="shared")
+    first, second = (torch.nn.Sequential(embed) for _ in range(2))
+    optimizer = fleet.distributed_optimizer(None, first)
+    fleet.distributed_model(second)
+    first(torch.arange(3)).sum().backward()
+    with pytest.raises(ConfigError, match="another distributed model"):
+        optimizer.step()
+
+
 def test_an_empty_call_of_the_model_keeps_the_gradients_of_its_parts(lone_worker):
     model = torch.nn.Sequential(SparseEmbedding(2))
     optimizer = fleet.distributed_optimizer(None, model)

@@ -102,7 +102,7 @@ class Mode(abc.ABC):
 
     def commit(self, rates: Rates, scale: float) -> None:
         """Step the tables at these learning rates, on gradients times `scale`."""
-        if self.engine.tables:
+        if self.replica.tables:  # Even with no updates, the engine fetches rows ahead.
             with phases.during(phases.PUSH):
                 self.engine.commit(self.updates, rates, scale)
 
