@@ -180,6 +180,33 @@ def test_a_captured_loop_trains_as_an_eager_one_while_the_table_grows_and_is_rel
     assert_same(model.state_dict(), eager.state_dict())
 
 
+def test_one_optimizers_zero_grad_leaves_the_replayed_gradient_of_anothers_table():
+    def build():
+        model = Net().to(DEVICE)
+        parts = (model.head, model.embed)
+        return model, [fleet.distributed_optimizer(plain(part), model) for part in parts]
+
+    def step(optimizers, *, set_to_none):
+        for optimizer in optimizers:
+            optimizer.step()
+            optimizer.zero_grad(set_to_none=set_to_none)
+
+    eager, optimizers = build()
+    for number in range(2):
+        eager(batch(number)).backward()
+        step(optimizers, set_to_none=True)
+
+    model, optimizers = build()
+    model(batch(0)).backward()
+    step(optimizers, set_to_none=True)
+    ids = batch(1)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        model(ids).backward()
+    graph.replay()
+    step(optimizers, set_to_none=False)
+    assert_same(model.state_dict(), eager.state_dict())
+
+
 def test_two_graphs_take_turns_if_each_ones_gradients_are_handed_back():
     eager = Net().to(DEVICE)
     optimizer = wrapped(eager)

@@ -104,7 +104,9 @@ class DistributedOptimizer(torch.optim.Optimizer):
     def zero_grad(self, set_to_none: bool = True) -> None:
         with self._others_tables_kept():
             self._replica.mode.discard()
-            for handle in self._replica.handles.values():  # Those that are set aside have no gradient to zero.
+        others = self._others_tables()
+        for name, handle in self._replica.handles.items():
+            if name not in others:
                 handle.zero_captured(set_to_none=set_to_none)
         inner = self._groups.optimizer
         if set_to_none and type(inner).zero_grad is torch.optim.Optimizer.zero_grad:
