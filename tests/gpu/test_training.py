@@ -1,6 +1,5 @@
 """Models on a GPU, in one worker and in two."""
 
-import itertools
 import os
 import sys
 
@@ -10,13 +9,12 @@ import pytest
 import scenarios
 import torch
 from jobs.clicks import predict
-from jobs.kills import Killed
+from jobs.kills import Killed, kill_after
 from jobs.shop import write_log
 from processes import OARLOCK, finish, free_port, oarlock, run_workers, started, stored_bytes, write_script
 
 from oarlock import Predictor
 from oarlock.jobs import jobfile, training
-from oarlock.parallel.graphs import ForwardBackward
 
 pytestmark = pytest.mark.gpu
 
@@ -69,15 +67,7 @@ def test_a_job_uses_the_gpu_repeats_and_agrees_with_the_cpu(clicks, tmp_path):
 
 def assert_resumes_to_the_same_bits(job, folder, monkeypatch):
     training.train(job, folder / "whole")
-    calls = itertools.count()
-    run = ForwardBackward.run
-
-    def fatal(*arguments):  # A graph's replay computes no loss in Python, so `kill_after` would miss it.
-        if next(calls) == 8:
-            raise Killed
-        return run(*arguments)
-
-    monkeypatch.setattr(ForwardBackward, "run", fatal)
+    kill_after(monkeypatch, 8)
     with pytest.raises(Killed):
         training.train(job, folder / "cut")
     training.train(job, folder / "cut")

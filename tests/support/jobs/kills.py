@@ -2,7 +2,7 @@
 
 import itertools
 
-from oarlock.tasks.objective import Objective
+from oarlock.parallel.graphs import ForwardBackward
 
 
 class Killed(BaseException):
@@ -10,13 +10,13 @@ class Killed(BaseException):
 
 
 def kill_after(monkeypatch, steps):
-    """Raise `Killed` once, when this many more losses have been computed."""
+    """Raise `Killed` once, when this many more batches have had their gradients, from a CUDA graph or not."""
     calls = itertools.count()
-    loss = Objective.loss
+    run = ForwardBackward.run
 
     def fatal(*arguments):
         if next(calls) == steps:
             raise Killed
-        return loss(*arguments)
+        return run(*arguments)
 
-    monkeypatch.setattr(Objective, "loss", fatal)
+    monkeypatch.setattr(ForwardBackward, "run", fatal)
